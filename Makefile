@@ -1,0 +1,43 @@
+PYTHON ?= python3
+VENV := .venv
+BIN := $(VENV)/bin
+PIPELINE ?= pipelines/quickstart/pipeline.toml
+PYTEST := $(BIN)/pytest -n 2 --dist worksteal
+
+.PHONY: setup run test test-extended test-all test-slow lint lock
+
+setup: $(VENV)/installed
+
+# The lock is a constraints file, so that pip is free to take the build of torch that suits the machine.
+$(VENV)/installed: pyproject.toml envs/trl.lock
+	$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "tuneproof needs Python 3.11 or newer: make PYTHON=python3.11")'
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --compile --constraint envs/trl.lock --editable '.[trl,dev]'
+	touch $@
+
+run: setup
+	$(BIN)/snakemake --cores all --config pipeline="$(PIPELINE)"
+
+test: setup
+	$(PYTEST) -m 'not extended and not slow'
+
+test-extended: setup
+	$(PYTEST) -m extended
+
+test-all: test test-extended
+
+test-slow: setup
+	$(PYTEST) -m slow
+
+lint: setup
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(BIN)/snakefmt --check Snakefile src/tuneproof/workflow
+
+# Needs uv. torch's CUDA build pins its own libraries, so the lock leaves them out.
+lock:
+	uv pip compile --quiet --python-version 3.11 --no-header --no-annotate --extra trl --extra dev \
+		pyproject.toml envs/trl.in --output-file envs/trl.lock > /dev/null
+	sed -i -E '/^(nvidia-|cuda-|triton)/d' envs/trl.lock

@@ -1,0 +1,1 @@
+"""Compare post-training methods on a task, with proof that each run really trained."""

@@ -1,0 +1,100 @@
+"""The `tuneproof` command. Each subcommand imports what it needs when it is called, so that `--help` is instant."""
+
+import sys
+from importlib import metadata
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from tuneproof.errors import Exit, InputError
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+
+File = Annotated[Path, typer.Argument(metavar="FILE", help="The pipeline file.", show_default=False)]
+Results = Annotated[Path, typer.Option(metavar="DIR", help="The folder of results.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+RESULTS = Path("results")
+
+
+def _version(is_asked: bool) -> None:
+    if is_asked:
+        print(metadata.version("tuneproof"))
+        raise typer.Exit
+
+
+@app.callback()
+def tuneproof(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    """Which post-training method helps on your task, and can the number be trusted?
+
+    Exit codes: 0 fine, 1 crash, 2 bad input, 3 a run was rejected or failed verification.
+    """
+
+
+@app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})
+def run(context: typer.Context, file: File, results: Results = RESULTS) -> None:
+    """Train, prove, evaluate and rank. Flags after FILE go to Snakemake."""
+    from tuneproof.cli.run import run_workflow
+
+    raise typer.Exit(run_workflow(file, results, context.args))
+
+
+@app.command()
+def plan(file: File, results: Results = RESULTS, as_json: AsJson = False) -> None:
+    """Show what would run, and which fields changed. Writes nothing."""
+    from tuneproof.cli.plan import show_plan
+
+    show_plan(file, results, as_json)
+
+
+@app.command()
+def verify(
+    path: Annotated[
+        Path, typer.Argument(metavar="PATH", help="A results folder, stage, adapter or trl output folder.")
+    ],
+    parent: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="The adapter that a foreign run started from.")
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Derive verdicts again from the stored evidence, and check every hash."""
+    from tuneproof.cli.verify import show_verdicts
+
+    raise typer.Exit(show_verdicts(path, parent, as_json))
+
+
+@app.command()
+def leaderboard(
+    results: Results = RESULTS,
+    check: Annotated[bool, typer.Option("--check", help="Write nothing; exit 3 if a table or record is off.")] = False,
+) -> None:
+    """Rebuild the tables from the records alone."""
+    from tuneproof.cli.leaderboard import rebuild
+
+    raise typer.Exit(rebuild(results, check))
+
+
+@app.command()
+def clean(
+    results: Results = RESULTS,
+    yes: Annotated[bool, typer.Option("--yes", help="Remove them without asking.")] = False,
+) -> None:
+    """List the stages that no pipeline's last run used, and offer to remove them."""
+    from tuneproof.cli.clean import remove_unused
+
+    remove_unused(results, yes)
+
+
+def main() -> None:
+    try:
+        app()
+    except InputError as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(Exit.BAD_INPUT)
+    except OSError as error:
+        print(f"error: {error}. Mend that and run the same command again.", file=sys.stderr)
+        sys.exit(Exit.CRASH)

@@ -1,0 +1,60 @@
+"""`tuneproof run`: plans, starts Snakemake, passes signals on to the workers, and reports."""
+
+import os
+import shutil
+import signal
+import subprocess
+import sys
+from contextlib import suppress
+from pathlib import Path
+from types import FrameType
+
+import psutil
+
+from tuneproof.errors import Exit
+from tuneproof.recipe.failure import FAILURE
+from tuneproof.shipped import PACKAGE, shipped
+from tuneproof.workflow.finish import finish
+from tuneproof.workflow.launch import SCRATCH_VARIABLE, Launch, checked_plan
+
+SIGNALLED = 128
+
+
+def run_workflow(file: Path, results: Path, flags: list[str]) -> int:
+    launch = Launch(checked_plan(file, results))
+    launch.save()
+    workflow = ["--snakefile", PACKAGE / "workflow" / "Snakefile", "--workflow-profile", shipped("profiles/default")]
+    command = [sys.executable, "-P", "-m", "snakemake", "stages", *map(str, workflow), "--cores", "all", *flags]
+    # Snakemake's own output is progress; standard output is kept for the table.
+    snakemake = subprocess.Popen(command, env=os.environ | {SCRATCH_VARIABLE: str(launch.scratch.resolve())}, stdout=2)
+    code, received = _wait(snakemake)
+    if not any((launch.scratch / name).exists() for name in ("prepared", FAILURE)):
+        shutil.rmtree(launch.scratch, ignore_errors=True)  # A dry run, or a flag that Snakemake refused.
+        return SIGNALLED + received if received else code if code in (Exit.FINE, Exit.BAD_INPUT) else Exit.CRASH
+    outcome = finish(launch.scratch)
+    return SIGNALLED + received if received else outcome
+
+
+def _wait(snakemake: subprocess.Popen) -> tuple[int, int]:
+    """Snakemake's exit code, and the first signal that arrived meanwhile, or 0."""
+    received: list[int] = []
+    family: set[psutil.Process] = set()
+
+    def pass_on(number: int, frame: FrameType | None) -> None:
+        with suppress(psutil.Error):
+            process = psutil.Process(snakemake.pid)
+            family.update([process, *process.children(recursive=True)])
+        if not received:
+            os.write(2, b"\nStopping: running steps are finished and saved first. Interrupt again to stop at once.\n")
+        for member in family:
+            with suppress(psutil.Error):
+                member.send_signal(
+                    signal.SIGKILL if received else signal.SIGINT if member.pid == snakemake.pid else number
+                )
+        received.append(number)
+
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, pass_on)
+    code = snakemake.wait()
+    psutil.wait_procs(list(family))
+    return code, received[0] if received else 0

@@ -1,0 +1,38 @@
+"""`tuneproof verify`."""
+
+import json
+from collections import Counter
+from pathlib import Path
+
+from tuneproof.errors import Exit
+from tuneproof.leaderboard.verification import verify
+from tuneproof.recipe.pipeline import BASE
+
+
+def show_verdicts(path: Path, parent: Path | None, as_json: bool) -> Exit:
+    findings = verify(path, parent)
+    # The base model did not train, so it has something to show only if its record is at fault.
+    findings = [one for one in findings if not one.label or one.label.run != BASE or one.verdict.reasons] or findings
+    if as_json:
+        runs = [
+            {
+                "path": str(finding.path),
+                **{key: finding.label and getattr(finding.label, key) for key in ("model", "task", "run", "seed")},
+                "verdict": finding.verdict.outcome,
+                "reasons": [reason.plain() for reason in finding.verdict.reasons],
+                "claims": [claim.plain() for claim in finding.verdict.claims],
+            }
+            for finding in findings
+        ]
+        print(json.dumps({"format": 1, "runs": runs}, indent=1))
+    else:
+        for finding in findings:
+            print(f"{finding.verdict.outcome.upper()}  {f'{finding.label}  ' if finding.label else ''}{finding.path}")
+            for claim in finding.verdict.claims:
+                print(f"  {claim.name:<13} {claim.status:<15} {claim.measured}")
+            for reason in finding.verdict.reasons:
+                print(f"  {reason}")
+            print()
+        counts = Counter(finding.verdict.outcome for finding in findings)
+        print(", ".join(f"{count} {outcome}" for outcome, count in counts.items()) or "No run has finished yet.")
+    return Exit.REJECTED if any(finding.verdict.reasons for finding in findings) else Exit.FINE

@@ -1,0 +1,133 @@
+"""Records and manifests: the small files that are committed, and all that a leaderboard is built from."""
+
+import json
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+from pydantic import Field
+
+from tuneproof.errors import InputError
+from tuneproof.proof.verdict import Verdict
+from tuneproof.recipe.recipes import Split
+from tuneproof.recipe.stage import PREFIX, Label
+from tuneproof.storage import Frozen, digest, write_atomically
+
+MANIFEST, RECORDS = "manifest.json", "records"
+
+
+class Cost(Frozen):
+    seconds: float
+    peak_memory_mb: int
+    software: dict[str, str]
+
+
+class Record(Frozen):
+    """The score of one run and seed, or its rejection. It holds hashes of the items, never their text."""
+
+    format: Literal[1] = 1
+    recipes: dict[str, dict[str, Any]]
+    """By role, exactly as stored: train, prove, eval, and the data of the first and the last."""
+    adapter: str | None = None
+    verdict: Verdict | None = None
+    notes: dict[str, str] = Field(default_factory=dict)
+    items: dict[str, float] | None = None
+    truncated: float | None = None
+    cost: dict[str, Cost]
+
+    def fingerprint(self, role: str) -> str | None:
+        return digest(self.recipes[role]) if role in self.recipes else None
+
+    def publish(self, folder: Path) -> str:
+        """Returns the file's name: fingerprint and digest, so that copies from two machines never collide."""
+        body = self.plain()
+        name = _name(str(self.fingerprint("eval") or self.fingerprint("prove")), digest(body))
+        # A record that was edited stays as it is, for `verify` to find.
+        if not (folder / RECORDS / name).exists():
+            write_atomically(folder / RECORDS / name, json.dumps({"digest": digest(body), **body}, indent=1) + "\n")
+        return name
+
+
+def _name(fingerprint: str, body_digest: str) -> str:
+    return f"{fingerprint[:PREFIX]}-{body_digest[:PREFIX]}.json"
+
+
+def read_record(path: Path) -> Record | None:
+    """None if it is not, byte for meaningful byte, the record that was published under this name."""
+    try:
+        body = json.loads(path.read_bytes())
+        if body.pop("digest") != (actual := digest(body)) or path.name != _name(path.name, actual):
+            return None
+    except (OSError, ValueError, KeyError, AttributeError, TypeError):
+        return None
+    _require_known_format(body, path)
+    return Record.model_validate(body)
+
+
+def _require_known_format(body: Any, path: Path) -> None:
+    if isinstance(body, dict) and isinstance(version := body.get("format"), int) and version > 1:
+        raise InputError(f"{path}: format {version} is from a later version of tuneproof. Upgrade tuneproof.")
+
+
+class Entry(Frozen):
+    label: Label
+    method: str
+    parent: str | None
+    train: str | None
+    prove: str | None
+    eval: str
+    record: str | None
+    """The record that the pipeline's last run published. Another with the same fingerprints is a reproduction."""
+    blocked: bool
+
+
+class Manifest(Frozen):
+    """The fingerprints that are current for one pipeline."""
+
+    format: Literal[1] = 1
+    split: Split
+    data: list[str]
+    entries: list[Entry]
+
+    def fingerprints(self) -> set[str]:
+        return {*self.data, *(one for entry in self.entries for one in (entry.train, entry.prove, entry.eval) if one)}
+
+
+def read_manifest(folder: Path) -> Manifest:
+    path = folder / MANIFEST
+    try:
+        _require_known_format(body := json.loads(path.read_bytes()), path)
+        return Manifest.model_validate(body)
+    except ValueError:
+        raise InputError(f"{path}: not a valid manifest. Restore it, or run its pipeline again.") from None
+
+
+def pipeline_folders(results: Path) -> list[Path]:
+    """`results` is a results folder, or one pipeline's folder in it."""
+    return [results] if (results / MANIFEST).exists() else sorted(path.parent for path in results.glob(f"*/{MANIFEST}"))
+
+
+class Found(NamedTuple):
+    path: Path
+    record: Record | None
+    """None if the file was altered."""
+
+
+class Shelf:
+    """A pipeline's records, found by fingerprint."""
+
+    def __init__(self, folder: Path) -> None:
+        self.paths = sorted((folder / RECORDS).glob("*.json"))
+        self._by_fingerprint: dict[str, list[Path]] = {}
+        for path in self.paths:
+            self._by_fingerprint.setdefault(path.name[:PREFIX], []).append(path)
+
+    def find(self, entry: Entry) -> Found | None:
+        keys = [fingerprint[:PREFIX] for fingerprint in (entry.eval, entry.prove) if fingerprint]
+        paths = [path for key in keys for path in self._by_fingerprint.get(key, [])]
+        for path in sorted(paths, key=lambda path: path.name != entry.record):
+            record = read_record(path)
+            if record is None or (
+                record.fingerprint("prove") == entry.prove and record.fingerprint("eval") in (entry.eval, None)
+            ):
+                return Found(path, record)
+        return None

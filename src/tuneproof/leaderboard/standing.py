@@ -1,0 +1,50 @@
+"""What became of each entry of a manifest, going by its record and by its adapter where that is present."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from tuneproof.leaderboard.records import Entry, Found, Manifest, Record, Shelf
+from tuneproof.proof.evidence import ADAPTER
+from tuneproof.proof.reasons import Reason, reason
+from tuneproof.proof.weights import adapter_digest
+from tuneproof.recipe.stage import read_receipt
+from tuneproof.recipe.store import Store
+
+
+class Standing(NamedTuple):
+    entry: Entry
+    path: Path | None
+    record: Record | None
+    faults: list[Reason]
+    """What is wrong with the record, or between it and the adapter."""
+    training: Path | None
+    """The train stage's folder, if it is on this machine."""
+
+    @property
+    def reasons(self) -> list[Reason]:
+        return self.faults or (self.record.verdict.reasons if self.record and self.record.verdict else [])
+
+    @property
+    def items(self) -> dict[str, float] | None:
+        return self.record.items if self.record and not self.reasons else None
+
+
+def standings(folder: Path, manifest: Manifest) -> Iterator[Standing]:
+    shelf, store = Shelf(folder), Store(folder.resolve().parent)
+    for entry in manifest.entries:
+        found = None if entry.blocked else shelf.find(entry)
+        training = store.find(entry.train)
+        training = training if training and read_receipt(training) else None
+        yield Standing(entry, found and found.path, found and found.record, _faults(entry, found, training), training)
+
+
+def _faults(entry: Entry, found: Found | None, training: Path | None) -> list[Reason]:
+    if found is None:
+        return [reason("record_altered", f"the record {entry.record} is gone")] if entry.record else []
+    if found.record is None:
+        return [reason("record_altered", f"the record {found.path.name} does not match its digest")]
+    is_present = training is not None and (training / ADAPTER).exists()
+    if training and is_present and found.record.items and adapter_digest(training / ADAPTER) != found.record.adapter:
+        return [reason("files_altered", "the adapter is not the one that was scored")]
+    return []

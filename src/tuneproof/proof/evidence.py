@@ -1,0 +1,152 @@
+"""What a trainer records about itself. Measurements only: judging them is the job of `claims`."""
+
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from tuneproof.recipe.recipes import Precision
+from tuneproof.recipe.settings import REWARD_TOLERANCE
+from tuneproof.storage import Frozen, digest
+from tuneproof.tasks.example import Message
+
+ADAPTER, START, EVIDENCE, EVENTS, ROLLOUTS = "adapter", "start", "evidence.json", "events.jsonl", "rollouts.txt"
+
+Tally = Annotated[int, Field(ge=0, strict=True)]
+MethodName = Literal["sft", "grpo", "opd"]
+
+
+def prompts_digest(prompts: Iterable[Sequence[int]]) -> str:
+    """Names a batch by the token ids of its prompts, in any order."""
+    return digest(sorted(map(list, prompts)))[:16]
+
+
+def is_flat(rewards: Sequence[float], tolerance: float = REWARD_TOLERANCE) -> bool:
+    return max(rewards) - min(rewards) <= tolerance
+
+
+class Group(Frozen):
+    """The samples whose rewards GRPO compared with each other."""
+
+    prompts: Tally
+    """Distinct prompts among them."""
+    rewards: list[float]
+    tokens: list[Tally]
+    """Each sample's tokens in the loss."""
+    truncated: Tally
+
+    def is_informative(self, tolerance: float = REWARD_TOLERANCE) -> bool:
+        """Rewards differ, and a sample that differs from the mean still has tokens in the loss."""
+        if not self.rewards or is_flat(self.rewards, tolerance):
+            return False
+        mean = sum(self.rewards) / len(self.rewards)
+        pairs = zip(self.rewards, self.tokens, strict=True)
+        return any(tokens and abs(reward - mean) > REWARD_TOLERANCE / 2 for reward, tokens in pairs)
+
+
+class Sample(Frozen):
+    prompt: str
+    completion: str
+    reward: float | None = None
+
+
+class Step(Frozen):
+    """One line of the event log. Fields that a method does not have keep their defaults."""
+
+    format: Literal[1] = 1
+    step: Tally
+    loss: float
+    grad_norm: float
+    learning_rate: float
+    applied: bool
+    """The optimizer really stepped."""
+    prompts: str
+    tokens: Tally
+    """Tokens that carry loss."""
+    stop_tokens: Tally = 0
+    groups: list[Group] = Field(default_factory=list)
+    kl: float | None = None
+    teacher_gap: float | None = None
+    """Mean KL to the teacher, per token."""
+    sampler_gap: float | None = None
+    """Mean difference between the sampler's log-probs and the trainer's, on the steps that measure it."""
+    samples: list[Sample] = Field(default_factory=list)
+    seconds: float
+
+    @property
+    def rewards(self) -> list[float]:
+        return [reward for group in self.groups for reward in group.rewards]
+
+
+class ModuleChange(Frozen):
+    """Frobenius norms, from the stage's starting adapter to the saved one."""
+
+    b: float
+    product: float
+    """Of the scaled product B·A."""
+    beyond_decay: float
+    """The part of B's change that no shrinking or rounding explains."""
+
+
+class Weights(Frozen):
+    modules: dict[str, ModuleChange] = Field(default_factory=dict)
+    unreadable: str | None = None
+
+
+class Probe(Frozen):
+    """Log-probs of the ends of a few fixed sequences."""
+
+    sequences: list[list[int]]
+    start: list[float]
+    trained: list[float]
+    messages: list[Message] = Field(default_factory=list)
+    prompt_ids: list[int] = Field(default_factory=list)
+    """How the trainer rendered `messages`."""
+
+
+class Request(Frozen):
+    """What the trainer was asked to do."""
+
+    method: MethodName
+    steps: Tally
+    precision: Precision
+    group_size: Tally | None = None
+    prompts: list[str] | None = None
+    """The `prompts_digest` planned for each step, where the order of the data was planned."""
+
+
+class Evidence(Frozen):
+    format: Literal[1] = 1
+    request: Request
+    trainable_tensors: Tally
+    base_before: str
+    base_after: str
+    """Checksums of the frozen weights."""
+    adapter: str
+    """Digest of the saved adapter."""
+    weights: Weights
+    probe: Probe
+    stopped_early: bool
+    notes: dict[str, str] = Field(default_factory=dict)
+    """How it ran: the fast path or why not, the sampling settings, rows left out."""
+
+
+class Reload(Frozen):
+    """The probe again, by the evaluation engine, from the saved files, in a new process."""
+
+    format: Literal[1] = 1
+    adapter: str
+    start: list[float] = Field(default_factory=list)
+    trained: list[float] = Field(default_factory=list)
+    prompt_ids: list[int] = Field(default_factory=list)
+    error: str | None = None
+
+
+def reload_path(folder: Path, engine: str) -> Path:
+    """Each evaluation engine takes the probe once, and its result stays beside the adapter."""
+    return folder / f"reload-{engine[:16]}.json"
+
+
+def read_steps(folder: Path) -> list[Step]:
+    return [Step.model_validate_json(line) for line in (folder / EVENTS).read_bytes().splitlines()]

@@ -1,0 +1,24 @@
+"""When a run can no longer be proved, or has shown no signal for long enough, it stops spending its budget."""
+
+import math
+from collections.abc import Sequence
+
+from tuneproof.proof.evidence import Step
+from tuneproof.recipe.settings import TEACHER_GAP_TOLERANCE
+
+
+def has_signal(step: Step) -> bool:
+    if step.groups:
+        return any(group.is_informative() for group in step.groups)
+    return step.tokens > 0 and (step.teacher_gap is None or step.teacher_gap > TEACHER_GAP_TOLERANCE)
+
+
+def is_finite(step: Step) -> bool:
+    return math.isfinite(step.loss) and math.isfinite(step.grad_norm)
+
+
+def should_stop(steps: Sequence[Step], patience: int | None) -> bool:
+    """Signal that dries up later is no reason to stop: that is what solving the task looks like."""
+    if steps and not (is_finite(steps[-1]) and all(map(math.isfinite, steps[-1].rewards))):
+        return True
+    return len(steps) == patience and not any(map(has_signal, steps))

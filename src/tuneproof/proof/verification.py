@@ -1,0 +1,33 @@
+"""Derives a verdict again from the files beside an adapter. Needs no torch, model or data."""
+
+from pathlib import Path
+
+from tuneproof.proof.claims import judge
+from tuneproof.proof.evidence import ADAPTER, EVENTS, EVIDENCE, Evidence, Reload, read_steps
+from tuneproof.proof.integrity import altered
+from tuneproof.proof.reasons import reason
+from tuneproof.proof.verdict import Claim, Verdict, judged
+from tuneproof.proof.weights import adapter_digest
+from tuneproof.recipe.settings import Thresholds
+from tuneproof.recipe.stage import RECIPE
+
+
+def files_claim(changed: list[str]) -> Claim:
+    if changed:
+        message = f"{', '.join(dict.fromkeys(changed))} changed after the stage finished"
+        return judged("files", message, [reason("files_altered", message)])
+    return judged("files", "every file has the hash that was recorded", [])
+
+
+def verify_training(folder: Path, thresholds: Thresholds, reload: Path | None = None) -> Verdict:
+    """`folder` is a train stage, or what `with_proof` wrote. Without `reload`, the newest probe there is used."""
+    changed = altered(folder) if (folder / RECIPE).exists() else []
+    reload = reload or max(folder.glob("reload-*.json"), key=lambda path: path.stat().st_mtime, default=None)
+    try:
+        evidence, steps = Evidence.read(folder / EVIDENCE), read_steps(folder)
+        verdict = judge(evidence, steps, Reload.read(reload) if reload and reload.exists() else None, thresholds)
+    except (OSError, ValueError):
+        return Verdict(claims=[files_claim(changed or [f"{EVIDENCE}, {EVENTS} or the reload probe"])])
+    if not changed and adapter_digest(folder / ADAPTER) != evidence.adapter:
+        changed = [ADAPTER]
+    return verdict.plus(files_claim(changed))

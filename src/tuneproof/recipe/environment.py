@@ -1,0 +1,63 @@
+"""The software and the device that will run a worker, found without importing torch."""
+
+import os
+import re
+import subprocess
+from collections.abc import Iterable
+from functools import cache
+from importlib import metadata
+from typing import Literal
+
+from tuneproof.recipe.recipes import Precision
+from tuneproof.shipped import shipped
+
+EVALUATION_PACKAGES = ("torch", "transformers", "tokenizers", "peft")
+TRAINING_PACKAGES = (*EVALUATION_PACKAGES, "trl", "accelerate", "datasets")
+FIRST_BF16_CAPABILITY = 8.0
+
+
+@cache
+def installed_version(package: str) -> str | None:
+    try:
+        return metadata.version(package)
+    except metadata.PackageNotFoundError:
+        return None
+
+
+def trainers_are_installed() -> bool:
+    return all(map(installed_version, TRAINING_PACKAGES))
+
+
+def public_version(version: str) -> str:
+    """Without a local label such as torch's `+cpu`, which is recorded but not fingerprinted."""
+    return version.partition("+")[0]
+
+
+def versions(packages: Iterable[str]) -> dict[str, str]:
+    """From this environment if the workers can run in it, otherwise from its lock."""
+    installed = {name: installed_version(name) for name in packages} if trainers_are_installed() else {}
+    return {name: public_version(installed.get(name) or _locked_versions()[name]) for name in packages}
+
+
+@cache
+def _locked_versions() -> dict[str, str]:
+    return dict(re.findall(r"^([\w.-]+)==(\S+)", shipped("envs/trl.lock").read_text(), re.MULTILINE))
+
+
+def choose_device(device: str, precision: str) -> tuple[Literal["cpu", "cuda"], Precision]:
+    """Resolves "auto". A named "cuda" is taken on trust, because a login node has no GPU."""
+    capabilities = [] if device == "cpu" else _gpu_capabilities()
+    on_gpu = device == "cuda" or bool(capabilities)
+    has_bf16 = on_gpu and all(capability >= FIRST_BF16_CAPABILITY for capability in capabilities)
+    return "cuda" if on_gpu else "cpu", "bf16" if precision == "bf16" or (precision == "auto" and has_bf16) else "fp32"
+
+
+def _gpu_capabilities() -> list[float]:
+    if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
+        return []
+    query = ["nvidia-smi", "--query-gpu=compute_cap", "--format=csv,noheader"]
+    try:
+        listing = subprocess.run(query, capture_output=True, text=True, check=True, timeout=30).stdout
+        return [float(line) for line in listing.split()]
+    except (OSError, ValueError, subprocess.SubprocessError):
+        return []

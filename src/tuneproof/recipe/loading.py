@@ -1,0 +1,98 @@
+"""Reads a pipeline file, and turns each mistake in it into one line."""
+
+import tomllib
+from graphlib import CycleError, TopologicalSorter
+from pathlib import Path
+from typing import Any, get_args
+
+from pydantic import BaseModel, ValidationError
+from pydantic_core import ErrorDetails
+
+from tuneproof.errors import InputError, suggest
+from tuneproof.recipe.pipeline import BASE, AnyRun, Pipeline, Task
+from tuneproof.recipe.settings import Thresholds
+from tuneproof.tasks.generators import Generator
+from tuneproof.tasks.readers import read_text
+
+RUN_TABLES: dict[str, type[BaseModel]] = {table.model_fields["method"].default: table for table in get_args(AnyRun)}
+
+
+def load_pipeline(path: Path) -> Pipeline:
+    try:
+        pipeline = Pipeline.model_validate(tomllib.loads(read_text(path)), strict=True)
+    except tomllib.TOMLDecodeError as error:
+        raise InputError(f"{path}: not valid TOML: {error}. Correct that line.") from None
+    except ValidationError as error:
+        # A misspelt key also shows up as a missing one, and is the better explanation.
+        first = min(error.errors(), key=lambda detail: detail["type"] != "extra_forbidden")
+        raise InputError(f"{path}: {_explain(first)}") from None
+    if problem := _task_problem(pipeline) or _run_problem(pipeline):
+        raise InputError(f"{path}: {problem}")
+    return pipeline
+
+
+def _explain(detail: ErrorDetails) -> str:
+    table, keys = _locate(detail["loc"])
+    place, given = ".".join(keys), detail["input"]
+    match detail["type"]:
+        case "extra_forbidden":
+            owners = [method for method, other in RUN_TABLES.items() if keys[-1] in other.model_fields]
+            if owners and table in RUN_TABLES.values():
+                return f"{place}: this key is for {' and '.join(owners)} runs only. Remove it."
+            return f"{place}: unknown key. {suggest(keys[-1], table.model_fields)}"
+        case "missing":
+            return f"{place}: this key is required. Add it."
+        case "union_tag_not_found":
+            return f"{place}.method: this key is required. Choose from: {', '.join(RUN_TABLES)}."
+        case "union_tag_invalid":
+            return f"{place}.method: unknown method {given['method']!r}. {suggest(str(given['method']), RUN_TABLES)}"
+        case "model_type" | "dict_type" | "model_attributes_type":
+            return f"{place}: got {given!r}. Write it as a table, under [{place}]."
+    return f"{place}: got {given!r}. {detail['msg'].removeprefix('Value error, ')}."
+
+
+def _locate(location: tuple[Any, ...]) -> tuple[type[BaseModel], list[str]]:
+    """The table that an error lies in, and its keys without the tags that pydantic adds for unions."""
+    keys = [str(key) for key in location]
+    match keys:
+        case ["runs", name, method, *rest] if method in RUN_TABLES:
+            return RUN_TABLES[method], ["runs", name, *rest]
+        case ["tasks", name, source, "<file>" | "<generator>", *rest]:
+            return Generator, ["tasks", name, source, *rest]
+        case ["tasks", _, *_]:
+            return Task, keys
+        case ["proof", _, *_]:
+            return Thresholds, keys
+    return Pipeline, keys
+
+
+def _task_problem(pipeline: Pipeline) -> str | None:
+    for name, task in pipeline.tasks.items():
+        if task.test is not None and task.test_size is not None:
+            return f"tasks.{name}.test_size: it holds items out of `train`, but `test` is given. Remove one of them."
+        if pipeline.evaluate_on == "validation" and task.validation is None:
+            return f"tasks.{name}.validation: `evaluate_on` asks for this split. Name its source."
+    return None
+
+
+def _run_problem(pipeline: Pipeline) -> str | None:
+    if BASE in pipeline.runs:
+        return f"runs.{BASE}: that name is kept for the untrained model. Rename the run."
+    for name in pipeline.runs:
+        for task in pipeline.tasks_of(name):
+            if task not in pipeline.tasks:
+                return f"runs.{name}.tasks: there is no task {task!r}. {suggest(task, pipeline.tasks)}"
+        for key, needed in pipeline.needs(name).items():
+            if needed not in pipeline.runs:
+                return (
+                    f"runs.{name}.{key}: there is no run {needed!r}. {suggest(needed, pipeline.runs.keys() - {name})}"
+                )
+            if missing := [task for task in pipeline.tasks_of(name) if task not in pipeline.tasks_of(needed)]:
+                return f"runs.{name}.{key}: {needed!r} does not run on the task {missing[0]!r}. Align their `tasks`."
+    try:
+        TopologicalSorter({name: pipeline.needs(name).values() for name in pipeline.runs}).prepare()
+    except CycleError as error:
+        cycle = error.args[1][::-1]
+        key = next(key for key, needed in pipeline.needs(cycle[0]).items() if needed == cycle[1])
+        return f"runs.{cycle[0]}.{key}: these runs form a cycle: {' -> '.join(cycle)}. Start one from the base model."
+    return None

@@ -1,0 +1,99 @@
+"""The schema of the pipeline file."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, BeforeValidator, Discriminator, Field, Tag
+
+from tuneproof.recipe.settings import Count, Grpo, Opd, Positive, Settings, Sft, Thresholds
+from tuneproof.tasks.generators import Generator
+
+BASE = "base"
+"""The run name of the untrained model."""
+
+
+def _distinct(values: list[Any]) -> list[Any]:
+    if len(set(values)) < len(values):
+        raise ValueError("a value is listed twice")
+    return values
+
+
+def _listed(value: Any) -> Any:
+    return value if isinstance(value, list) else [value]
+
+
+Name = Annotated[str, Field(min_length=1)]
+Names = Annotated[list[Name], BeforeValidator(_listed), Field(min_length=1), AfterValidator(_distinct)]
+Seeds = Annotated[list[Annotated[int, Field(ge=0, lt=2**32)]], Field(min_length=1), AfterValidator(_distinct)]
+Source = Annotated[
+    Annotated[Name, Tag("<file>")] | Annotated[Generator, Tag("<generator>")],
+    Discriminator(lambda value: "<generator>" if isinstance(value, dict | Generator) else "<file>"),
+]
+
+
+class Task(Settings):
+    train: Source
+    test: Source | None = None
+    """Left out, the test items are held out of `train`."""
+    test_size: Count | None = None
+    validation: Source | None = None
+    prompt: Name | None = None
+    answer: Name | None = None
+    system: str | None = None
+    grader: Name = "exact"
+    reward: Name | None = None
+    max_new_tokens: Count = 64
+    time_limit: Positive = 30.0
+    """Seconds that the user's own grader or reward may take for one completion."""
+
+
+class Run(Settings):
+    """What a run's table holds beside the settings of its method."""
+
+    tasks: Names | None = None
+    start_from: Name | None = None
+    backend: Literal["trl"] = "trl"
+    fast_path: bool | None = None
+    save_every: Count = 20
+    lora_rank: Count | None = None
+    lora_alpha: Positive | None = None
+    lora_modules: Names | None = None
+
+
+class SftRun(Run, Sft):
+    pass
+
+
+class GrpoRun(Run, Grpo):
+    reward: Name | None = None
+
+
+class OpdRun(Run, Opd):
+    teacher: Name
+
+
+AnyRun = SftRun | GrpoRun | OpdRun
+
+
+class Pipeline(Settings):
+    name: Name | None = None
+    model: Names
+    seeds: Seeds = Field(default=[0])
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    precision: Literal["auto", "fp32", "bf16"] = "auto"
+    container: Literal["auto", "none"] = "auto"
+    fast_path: bool = True
+    evaluate_on: Literal["test", "validation"] = "test"
+    proof: Thresholds = Thresholds()
+    tasks: dict[Name, Task] = Field(min_length=1)
+    runs: dict[Name, Annotated[AnyRun, Field(discriminator="method")]] = Field(default_factory=dict)
+
+    def needs(self, run: str) -> dict[str, str]:
+        """The runs that must be proved before `run` starts, by the key that names each."""
+        table = self.runs[run]
+        needed = {"start_from": table.start_from} if table.start_from not in (None, BASE) else {}
+        if isinstance(table, OpdRun) and table.teacher in self.runs:
+            needed["teacher"] = table.teacher
+        return {key: name for key, name in needed.items() if name}
+
+    def tasks_of(self, run: str) -> list[str]:
+        return self.runs[run].tasks or list(self.tasks)

@@ -1,0 +1,111 @@
+"""Recipes: everything that can change a stage's result, and nothing else. A fingerprint is a recipe's digest."""
+
+from functools import cached_property
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from tuneproof.recipe.settings import Lora, Method, Thresholds
+from tuneproof.storage import Frozen, digest
+from tuneproof.tasks.columns import Columns
+from tuneproof.tasks.generators import Generator
+
+Precision = Literal["fp32", "bf16"]
+Split = Literal["train", "validation", "test"]
+
+
+class HubModel(Frozen):
+    id: str
+    commit: str
+
+
+class LocalModel(Frozen):
+    content: str
+    """Digest of the weights, config, tokenizer and chat template."""
+
+
+Model = HubModel | LocalModel
+
+
+class DataFile(Frozen):
+    suffix: str
+    content: str
+
+
+class ScorerRecipe(Frozen):
+    name: str
+    content: str | None = None
+    """Digest of the user's file and the files beside it that it imports; None for a built-in grader."""
+
+
+class Runtime(Frozen):
+    device: Literal["cpu", "cuda"]
+    precision: Precision
+    gpus: int
+    fast_path: bool
+    software: dict[str, str]
+
+
+class Recipe(Frozen):
+    format: Literal[1] = 1
+    code: str
+    """Digest of the tuneproof source that the stage runs."""
+
+    @cached_property
+    def fingerprint(self) -> str:
+        return digest(self.plain())
+
+
+class DataRecipe(Recipe):
+    kind: Literal["data"] = "data"
+    source: DataFile | Generator
+    columns: Columns
+    held_out: bool = False
+    """Keep only `held_out_size` of the source's prompts."""
+    held_out_size: int | None = None
+    without: dict[str, str]
+    """By split, the data stages whose prompts are removed."""
+    software: dict[str, str]
+
+
+class Teacher(Frozen):
+    model: Model
+    train: str | None
+
+
+class TrainRecipe(Recipe):
+    kind: Literal["train"] = "train"
+    backend: Literal["trl"]
+    model: Model
+    parent: str | None
+    data: str
+    seed: int
+    settings: Method
+    lora: Lora
+    max_new_tokens: int | None = None
+    reward: ScorerRecipe | None = None
+    teacher: Teacher | None = None
+    runtime: Runtime
+
+
+class ProveRecipe(Recipe):
+    kind: Literal["prove"] = "prove"
+    model: Model
+    train: str
+    thresholds: Thresholds
+    runtime: Runtime
+    engine: str
+    """Digest of the evaluation engine's code and runtime, which is all that the reload probe depends on."""
+
+
+class EvalRecipe(Recipe):
+    kind: Literal["eval"] = "eval"
+    model: Model
+    train: str | None
+    data: str
+    grader: ScorerRecipe
+    max_new_tokens: int
+    runtime: Runtime
+
+
+AnyRecipe = Annotated[DataRecipe | TrainRecipe | ProveRecipe | EvalRecipe, Field(discriminator="kind")]

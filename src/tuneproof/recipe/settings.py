@@ -1,0 +1,82 @@
+"""The settings of each method and of the proof. Every field here can change a result, so each is fingerprinted."""
+
+from typing import Annotated, Literal
+
+from pydantic import ConfigDict, Field
+
+from tuneproof.storage import Frozen
+
+Count = Annotated[int, Field(ge=1)]
+Positive = Annotated[float, Field(gt=0)]
+NonNegative = Annotated[float, Field(ge=0)]
+
+
+class Settings(Frozen):
+    model_config = ConfigDict(allow_inf_nan=False)
+
+
+class Training(Settings):
+    steps: Count = 50
+    """Optimizer updates."""
+    batch_size: Count = 8
+    """Prompts per update."""
+    learning_rate: Positive = 3e-4
+    schedule: Literal["linear", "constant"] = "linear"
+    weight_decay: NonNegative = 0.0
+    max_grad_norm: Positive = 1.0
+
+
+class Sft(Training):
+    method: Literal["sft"] = "sft"
+
+
+class Sampling(Training):
+    """A method that trains on the model's own samples."""
+
+    temperature: Positive = 1.0
+
+
+class Grpo(Sampling):
+    method: Literal["grpo"] = "grpo"
+    learning_rate: Positive = 5e-5
+    schedule: Literal["linear", "constant"] = "constant"
+    group_size: int = Field(default=8, ge=2)
+    loss: Literal["dr_grpo", "grpo", "dapo"] = "dr_grpo"
+    kl_coef: NonNegative = 0.0
+    """Weight of the KL to the run's starting policy."""
+    mask_truncated: bool = True
+    patience: Count = 20
+    """The run stops if none of its first `patience` steps has an informative group."""
+
+
+class Opd(Sampling):
+    method: Literal["opd"] = "opd"
+    estimator: Literal["full", "sampled"] = "full"
+    """Reverse KL over the whole vocabulary, or estimated from the sampled tokens."""
+
+
+Method = Annotated[Sft | Grpo | Opd, Field(discriminator="method")]
+
+
+class Lora(Settings):
+    rank: Count
+    alpha: Positive
+    modules: tuple[str, ...] | None
+    """None is every linear layer."""
+
+
+REWARD_TOLERANCE = 1e-6
+TEACHER_GAP_TOLERANCE = 1e-6
+PROBE_TOLERANCE = 1e-4
+
+
+class Thresholds(Settings):
+    """What the proof demands. Each default is also the loosest value allowed, so the proof cannot be switched off."""
+
+    min_informative_groups: Count = 1
+    min_informative_fraction: float = Field(default=0.0, ge=0, le=1)
+    min_reward_spread: float = Field(default=REWARD_TOLERANCE, ge=REWARD_TOLERANCE)
+    min_teacher_gap: float = Field(default=TEACHER_GAP_TOLERANCE, ge=TEACHER_GAP_TOLERANCE)
+    min_supervised_tokens: Count = 1
+    min_weight_change: NonNegative = 0.0
+    min_probe_change: float = Field(default=PROBE_TOLERANCE, ge=PROBE_TOLERANCE)

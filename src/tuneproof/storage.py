@@ -1,0 +1,70 @@
+"""How everything is stored: frozen models, canonical JSON, digests and atomic writes."""
+
+import hashlib
+import json
+import os
+import uuid
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any, Self
+
+from pydantic import BaseModel, ConfigDict
+
+
+class Frozen(BaseModel):
+    # Non-finite numbers are evidence, so they must survive a trip through JSON.
+    model_config = ConfigDict(frozen=True, extra="forbid", ser_json_inf_nan="strings", defer_build=True)
+
+    def plain(self) -> dict[str, Any]:
+        return json.loads(self.model_dump_json())
+
+    def write(self, path: Path) -> None:
+        write_atomically(path, self.model_dump_json(indent=1) + "\n")
+
+    @classmethod
+    def read(cls, path: Path) -> Self:
+        return cls.model_validate_json(path.read_bytes())
+
+
+def digest(value: Any) -> str:
+    """SHA-256 of a JSON value, whatever the order of its keys."""
+    return hashlib.sha256(json.dumps(value, sort_keys=True, separators=(",", ":")).encode()).hexdigest()
+
+
+def file_digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def file_digests(folder: Path, paths: Iterable[Path]) -> dict[str, str]:
+    """The digest of each file, by its name within `folder`."""
+    return {path.relative_to(folder).as_posix(): file_digest(path) for path in sorted(paths) if path.is_file()}
+
+
+def altered_files(folder: Path, digests: dict[str, str]) -> list[str]:
+    """The names in `digests` whose files are missing or hold other bytes now."""
+    found = file_digests(folder, (folder / name for name in digests))
+    return [name for name, expected in digests.items() if found.get(name) != expected]
+
+
+def flush_to_disk(paths: Iterable[Path]) -> None:
+    """Call before writing the file that vouches for `paths`, or a power cut could keep it and lose them."""
+    for path in paths:
+        if path.is_file():
+            with path.open("rb") as file:
+                os.fsync(file.fileno())
+
+
+def write_atomically(path: Path, text: str) -> None:
+    """Readers see the old file or the new one, never a part. An unchanged file is left alone."""
+    data = text.encode()
+    if path.is_file() and path.read_bytes() == data:
+        return
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(f".{uuid.uuid4().hex}.tmp")
+    try:
+        draft.write_bytes(data)
+        flush_to_disk([draft])
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)

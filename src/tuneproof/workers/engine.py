@@ -1,0 +1,62 @@
+"""The evaluation engine: a model as its saved files describe it."""
+
+import json
+from collections.abc import Iterator, Sequence
+from functools import lru_cache
+from pathlib import Path
+
+from safetensors import SafetensorError
+
+from tuneproof.proof.evidence import ADAPTER, EVIDENCE, START, Evidence, Reload
+from tuneproof.proof.weights import adapter_digest, read_adapter
+from tuneproof.recipe.recipes import Runtime
+from tuneproof.workers.applicability import tree_obstacle
+from tuneproof.workers.decoding import Completion, decode_on_tree, decode_plainly
+from tuneproof.workers.models import load_adapter, load_base
+from tuneproof.workers.probing import take_probe
+from tuneproof.workers.rendering import Renderer
+
+
+class Engine:
+    def __init__(self, model: Path, runtime: Runtime, training: Path | None) -> None:
+        """With `training`, the folder of a finished run, it loads that adapter and takes the probe on the way."""
+        self.renderer = Renderer.load(model)
+        self.model = load_base(model, runtime, self.renderer)
+        self.on_tree = runtime.fast_path and tree_obstacle(self.model) is None
+        self.reload = self._reload(training, merge=runtime.precision == "fp32") if training else None
+
+    def generate(self, prompts: Sequence[Sequence[int]], max_new_tokens: int) -> Iterator[tuple[int, Completion]]:
+        decode = decode_on_tree if self.on_tree else decode_plainly
+        return decode(self.model, prompts, max_new_tokens, self.renderer.stop_ids)
+
+    def _reload(self, folder: Path, merge: bool) -> Reload:
+        probe, adapter = Evidence.read(folder / EVIDENCE).probe, adapter_digest(folder / ADAPTER)
+        try:
+            if any(module.b.any() for module in read_adapter(folder / START).values()):
+                warm = load_adapter(self.model, folder / START)
+                start, self.model = take_probe(warm, probe.sequences, self.on_tree), warm.unload()
+            else:
+                start = take_probe(self.model, probe.sequences, self.on_tree)
+            self.model = load_adapter(self.model, folder / ADAPTER)
+        except (SafetensorError, ValueError, RuntimeError) as error:
+            if "memory" in str(error):
+                raise
+            return Reload(adapter=adapter, error=type(error).__name__)
+        if merge:  # Faster to decode from. In half precision, merging would round much of the adapter away.
+            self.model = self.model.merge_and_unload()
+        return Reload(
+            adapter=adapter,
+            start=start,
+            trained=take_probe(self.model, probe.sequences, self.on_tree),
+            prompt_ids=self.renderer.prompt(probe.messages) if probe.messages else [],
+        )
+
+
+def open_engine(model: Path, runtime: Runtime, training: Path | None) -> Engine:
+    """A run's proof and its evaluation share a process, so the model that is scored is the very one that was probed."""
+    return _open(model, json.dumps(runtime.plain()), training, training and adapter_digest(training / ADAPTER))
+
+
+@lru_cache(maxsize=1)
+def _open(model: Path, runtime: str, training: Path | None, adapter: str | None) -> Engine:
+    return Engine(model, Runtime.model_validate_json(runtime), training)

@@ -1,0 +1,29 @@
+"""The prove stage: judges a training's evidence, after having its adapter reloaded if that is still open."""
+
+from tuneproof.proof.evidence import reload_path
+from tuneproof.proof.reasons import reason
+from tuneproof.proof.verdict import VERDICT, judged
+from tuneproof.proof.verification import verify_training
+from tuneproof.recipe.recipes import ProveRecipe
+from tuneproof.recipe.stage import Job
+from tuneproof.workers.outputs import Outputs
+from tuneproof.workers.reporter import Reporter
+
+
+def run(job: Job[ProveRecipe], progress: Reporter) -> Outputs:
+    recipe, training = job.recipe, job.inputs["subject"]
+    reload = reload_path(training, recipe.engine)
+    verdict = verify_training(training, recipe.thresholds, reload)
+    if not verdict.reasons and not reload.exists():
+        from tuneproof.workers.engine import open_engine  # Judging stored evidence again needs no torch.
+
+        if measured := open_engine(job.files["model"], recipe.runtime, training).reload:
+            measured.write(reload)
+        verdict = verify_training(training, recipe.thresholds, reload)
+    if verdict.outcome == "cannot tell":
+        open_claims = ", ".join(claim.name for claim in verdict.claims if claim.status == "cannot tell")
+        message = f"the trainer left no evidence for: {open_claims}"
+        verdict = verdict.plus(judged("evidence", message, [reason("evidence_missing", message)]))
+    verdict.write(job.folder / VERDICT)
+    progress.say(f"rejected. {verdict.reasons[0]}" if verdict.reasons else f"proved: {verdict.claims[0].measured}")
+    return Outputs([VERDICT], rejected=verdict.outcome != "proved")

@@ -1,0 +1,107 @@
+"""Runs one stage: under its lock, at most once, on unchanged inputs, and with its receipt written last."""
+
+import importlib
+import resource
+import shutil
+import sys
+import time
+from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
+
+from filelock import Timeout
+
+from tuneproof.errors import InputError
+from tuneproof.proof.integrity import require_intact
+from tuneproof.recipe.code import own_code_digest, user_code_digest
+from tuneproof.recipe.environment import installed_version, public_version
+from tuneproof.recipe.models import folder_digest
+from tuneproof.recipe.recipes import DataFile, DataRecipe, LocalModel, ScorerRecipe
+from tuneproof.recipe.stage import RECEIPT, RECIPE, Receipt, Stage, receipt_digest
+from tuneproof.recipe.store import stage_lock
+from tuneproof.storage import file_digest, file_digests, flush_to_disk
+from tuneproof.workers.reporter import Reporter
+
+UNFINISHED = ("checkpoints",)
+"""What a stage needs only until it has its receipt."""
+
+
+def run_stage(stage: Stage, progress: Reporter, logging: AbstractContextManager[None] | None = None) -> None:
+    lock = stage_lock(stage.folder)
+    try:
+        lock.acquire(timeout=0)
+    except Timeout:
+        progress.say("waiting for another process, which is running this stage")
+        lock.acquire(poll_interval=0.5)
+    try:
+        if stage.state() == "todo":
+            if (stage.folder / RECEIPT).exists():  # It describes a training that is gone, or it cannot be read.
+                _set_aside(stage.folder)
+            stage.recipe.write(stage.folder / RECIPE)
+            with logging or nullcontext():
+                _run(stage, progress)
+    finally:
+        lock.release()
+
+
+def _set_aside(folder: Path) -> None:
+    """Keeps the name's pattern, with no fingerprint's ending, so that `tuneproof clean` offers to remove it."""
+    folder.rename(folder.with_name(f"{folder.name}-{time.time_ns():016x}"))
+
+
+def _run(stage: Stage, progress: Reporter) -> None:
+    started, software = time.monotonic(), _checked_software(stage)
+    _check_files(stage)
+    for role, folder in stage.inputs.items():
+        if role != "subject" or stage.recipe.kind != "prove":  # A proof reports damage as its verdict.
+            require_intact(folder)
+    outputs = importlib.import_module(stage.worker).run(stage, progress)
+    files = [stage.folder / RECIPE]
+    for name in outputs.files:
+        files += [stage.folder / name, *(stage.folder / name).rglob("*")]
+    flush_to_disk(files)
+    subject = stage.inputs.get("subject")
+    peak_memory = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // (2**20 if sys.platform == "darwin" else 2**10)
+    Receipt(
+        fingerprint=stage.recipe.fingerprint,
+        files=file_digests(stage.folder, files),
+        subject=receipt_digest(subject) if subject else None,
+        rejected=outputs.rejected,
+        seconds=round(time.monotonic() - started + outputs.earlier_seconds, 2),
+        peak_memory_mb=peak_memory,
+        software=software,
+    ).write(stage.folder / RECEIPT)
+    for name in UNFINISHED:
+        shutil.rmtree(stage.folder / name, ignore_errors=True)
+
+
+def _checked_software(stage: Stage) -> dict[str, str]:
+    """The full versions of what is installed, once they are known to be the recipe's."""
+    recipe, found = stage.recipe, {}
+    if own_code_digest(stage.worker) != recipe.code:
+        raise InputError("tuneproof's own code changed after this run was planned. Run the same command again.")
+    for package, planned in (recipe if isinstance(recipe, DataRecipe) else recipe.runtime).software.items():
+        version = installed_version(package)
+        if version is None or public_version(version) != planned:
+            raise InputError(
+                f"this stage needs {package} {planned}, but {sys.executable} has {version or 'none'}. "
+                "Run `make setup`, or install tuneproof with its `trl` extra."
+            )
+        found[package] = version
+    return found
+
+
+def _check_files(stage: Stage) -> None:
+    """A file that was edited after planning would be stored under the wrong fingerprint."""
+    for role, path in stage.files.items():
+        planned = getattr(stage.recipe, role)
+        match getattr(planned, "model", planned):
+            case DataFile(content=content):
+                is_same = path.is_file() and file_digest(path) == content
+            case ScorerRecipe(content=content):
+                is_same = path.is_file() and user_code_digest(path) == content
+            case LocalModel(content=content):
+                is_same = path.is_dir() and folder_digest(path) == content
+            case _:
+                is_same = True
+        if not is_same:
+            raise InputError(f"{path} changed after this run was planned. Run the same command again.")

@@ -1,0 +1,50 @@
+"""The proof for people who run trl from a script of their own."""
+
+import subprocess
+import sys
+import warnings
+from typing import Any
+
+import torch
+from peft import LoraConfig, PeftModel
+from trl import DistillationTrainer, GRPOTrainer, SFTTrainer
+
+from tuneproof.workers.trl.witness import GrpoWitness, OpdWitness, SftWitness, Witness
+
+WITNESSES = {SFTTrainer: SftWitness, GRPOTrainer: GrpoWitness, DistillationTrainer: OpdWitness}
+PRECISIONS = {torch.float32: "fp32", torch.bfloat16: "bf16"}
+
+
+class _OwnScript(Witness):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        if not (isinstance(self.model, PeftModel) and isinstance(self.model.active_peft_config, LoraConfig)):
+            raise ValueError("with_proof needs a LoRA adapter: pass `peft_config=LoraConfig(...)` or a PeftModel.")
+        if self.accelerator.num_processes > 1:
+            raise ValueError("with_proof records one process only. Train on one device.")
+
+    def train(self, *args: Any, **kwargs: Any) -> Any:
+        result = super().train(*args, **kwargs)
+        base, precision = self.model.get_base_model(), PRECISIONS.get(self.model.dtype)
+        if not self.journal.opening:
+            return result
+        command = [sys.executable, "-m", "tuneproof.workers.reload", str(self.watch.folder), base.name_or_path]
+        is_reloadable = precision and base.name_or_path and not getattr(base, "is_quantized", False)
+        revision = getattr(base.config, "_commit_hash", None) or "main"
+        if not is_reloadable or subprocess.run([*command, revision, base.device.type, str(precision)]).returncode:
+            warnings.warn("The adapter could not be reloaded, so one claim will read 'cannot tell'.", stacklevel=2)
+        return result
+
+
+def with_proof(trainer_class: type) -> type:
+    """A subclass of a trl trainer that trains the same, and records evidence in `OUTPUT_DIR/proof`.
+
+    >>> trainer = with_proof(GRPOTrainer)(model=..., args=GRPOConfig("out"), peft_config=LoraConfig(), ...)
+    >>> trainer.train()
+
+    Then `tuneproof verify out` gives the verdict.
+    """
+    for trl_class, witness in WITNESSES.items():
+        if issubclass(trainer_class, trl_class):
+            return type(trainer_class.__name__, (_OwnScript, witness, trainer_class), {})
+    raise TypeError(f"with_proof takes {', '.join(known.__name__ for known in WITNESSES)}, or a subclass of one.")

@@ -1,0 +1,163 @@
+"""What every method's training shares: the model, the data's order, trl's common arguments, and the run itself."""
+
+from statistics import fmean
+from typing import Any
+
+from datasets import Dataset
+from peft import LoraConfig, get_peft_model
+from transformers import PrinterCallback, set_seed
+
+from tuneproof.errors import InputError
+from tuneproof.proof.evidence import ADAPTER, EVENTS, EVIDENCE, ROLLOUTS, START, Step, prompts_digest
+from tuneproof.recipe.recipes import HubModel, TrainRecipe
+from tuneproof.recipe.settings import Sampling
+from tuneproof.recipe.stage import Job
+from tuneproof.tasks.example import read_examples
+from tuneproof.workers import interruption
+from tuneproof.workers.applicability import tree_obstacle
+from tuneproof.workers.models import context_length, load_adapter, load_base
+from tuneproof.workers.outputs import Outputs
+from tuneproof.workers.rendering import Renderer
+from tuneproof.workers.reporter import Reporter
+from tuneproof.workers.schedule import schedule
+from tuneproof.workers.trl.checkpoints import CHECKPOINTS, Resumable, last_good
+from tuneproof.workers.trl.witness import Watch
+
+STOCK_MICRO_BATCH = 8
+
+
+class Session:
+    def __init__(self, job: Job[TrainRecipe], progress: Reporter) -> None:
+        self.job, self.recipe, self.progress = job, job.recipe, progress
+        self.renderer = Renderer.load(job.files["model"])
+        self.examples = read_examples(job.inputs["data"])
+        self.notes = {"fast_path": "on" if self.recipe.runtime.fast_path else "off"}
+        base = load_base(job.files["model"], self.recipe.runtime, self.renderer)
+        self.require_tree_support(base, "model")
+        self.prompt_ids: dict[int, list[int]] = {}
+        self.order = self._schedule(context_length(base))
+        self.model = self._with_adapter(base)
+
+    @property
+    def on_tree(self) -> bool:
+        return self.notes["fast_path"] == "on"
+
+    def require_tree_support(self, model: Any, role: str) -> None:
+        """Falls back to stock trl, and says so, if the tree would be wrong for `model`."""
+        if self.on_tree and (obstacle := tree_obstacle(model)):
+            self.notes["fast_path"] = f"off, because of the {role}: {obstacle}"
+            self.progress.say(f"the fast path is {self.notes['fast_path']}")
+
+    def _schedule(self, context: float) -> list[int]:
+        def fits(index: int) -> bool:
+            example = self.examples[index]
+            self.prompt_ids[index] = self.renderer.prompt(example.messages)
+            reply = self.recipe.max_new_tokens or len(self.renderer.target(example.target))
+            return len(self.prompt_ids[index]) + reply <= context
+
+        settings = self.recipe.settings
+        order, too_long = schedule(len(self.examples), settings.steps * settings.batch_size, self.recipe.seed, fits)
+        if not order:
+            raise InputError(
+                f"tasks.{self.job.label.task}: no training example fits the model's {context} tokens with its reply. "
+                "Shorten the examples, or lower `max_new_tokens`."
+            )
+        if too_long:
+            self.notes["rows_too_long"] = str(too_long)
+            self.progress.say(f"left out {too_long} examples that do not fit the model's {context} tokens")
+        return order
+
+    def _with_adapter(self, base: Any) -> Any:
+        if parent := self.job.inputs.get("parent"):
+            return load_adapter(base, parent / ADAPTER, trainable=True)
+        lora, origin = self.recipe.lora, self.recipe.model
+        modules = list(lora.modules) if lora.modules else "all-linear"
+        names = [f".{name}" for name, _ in base.named_modules()]
+        if unknown := [one for one in lora.modules or () if not any(name.endswith(f".{one}") for name in names)]:
+            raise InputError(
+                f"runs.{self.job.label.run}.lora_modules: the model has no layer {unknown[0]!r}. Remove it."
+            )
+        set_seed(self.recipe.seed)
+        config = LoraConfig(r=lora.rank, lora_alpha=lora.alpha, target_modules=modules, task_type="CAUSAL_LM")
+        model = get_peft_model(base, config)
+        if isinstance(origin, HubModel):  # So that the adapter finds its base on any machine.
+            model.active_peft_config.base_model_name_or_path = origin.id
+            model.active_peft_config.revision = origin.commit
+        return model
+
+    def arguments(self, rows_per_prompt: int = 1) -> dict[str, Any]:
+        """For any of trl's config classes. Everything that shapes the result is set, whatever trl's default."""
+        settings, runtime = self.recipe.settings, self.recipe.runtime
+        rows = settings.batch_size * rows_per_prompt
+        micro = rows if self.on_tree else max(size for size in range(1, STOCK_MICRO_BATCH + 1) if rows % size == 0)
+        arguments = {
+            "output_dir": str(self.job.folder / CHECKPOINTS),
+            "max_steps": settings.steps,
+            "per_device_train_batch_size": micro,
+            "gradient_accumulation_steps": rows // micro,
+            "learning_rate": settings.learning_rate,
+            "lr_scheduler_type": settings.schedule,
+            "weight_decay": settings.weight_decay,
+            "max_grad_norm": settings.max_grad_norm,
+            "seed": self.recipe.seed,
+            "use_cpu": runtime.device == "cpu",
+            "bf16": runtime.precision == "bf16",
+            "activation_checkpointing": runtime.device == "cuda",
+            "dataloader_pin_memory": False,
+            "shuffle_dataset": False,
+            "pad_to_multiple_of": None,
+            "save_steps": self.job.save_every,
+            "logging_steps": 1,
+            "logging_nan_inf_filter": False,
+            "disable_tqdm": True,
+            "report_to": "none",
+        }
+        if isinstance(settings, Sampling):
+            sampling = {"temperature": settings.temperature, "top_p": 1.0, "top_k": 0, "repetition_penalty": 1.0}
+            self.notes["sampling"] = ", ".join(f"{name} {value:g}" for name, value in sampling.items())
+            arguments |= {**sampling, "max_completion_length": self.recipe.max_new_tokens}
+        return arguments
+
+    def prompts(self) -> dict[str, Any]:
+        """The data of a trainer that samples. A prompt is the index of its example."""
+        return {
+            "train_dataset": Dataset.from_dict({"prompt": [str(index) for index in self.order]}),
+            "prompt_ids": {str(index): ids for index, ids in self.prompt_ids.items()},
+        }
+
+    def build(self, trainer_class: type, patience: int = 1, rows_per_prompt: int = 1, **arguments: Any) -> Any:
+        size = self.recipe.settings.batch_size
+        batches = [self.order[start : start + size] * rows_per_prompt for start in range(0, len(self.order), size)]
+        watch = Watch(
+            folder=self.job.folder,
+            on_tree=self.on_tree,
+            prompts=[prompts_digest(self.prompt_ids[index] for index in batch) for batch in batches],
+            patience=patience,
+            rendered=(list(self.examples[self.order[0]].messages), self.prompt_ids[self.order[0]]),
+            notes=self.notes,
+            on_step=self._report,
+        )
+        trainer = trainer_class(
+            model=self.model,
+            processing_class=self.renderer.tokenizer,
+            callbacks=[Resumable(self.job.folder)],
+            watch=watch,
+            **arguments,
+        )
+        trainer.remove_callback(PrinterCallback)
+        return trainer
+
+    def train(self, trainer: Any) -> Outputs:
+        checkpoint, done = last_good(self.job.folder, self.progress)
+        self.progress.advance("step", done, self.recipe.settings.steps)
+        with interruption.deferred():
+            trainer.train(resume_from_checkpoint=checkpoint and str(checkpoint))
+        steps = trainer.journal.steps
+        if len(steps) < self.recipe.settings.steps:
+            self.progress.say(f"stopped after step {len(steps)} of {self.recipe.settings.steps}")
+        files = [ADAPTER, START, EVIDENCE, EVENTS, ROLLOUTS]
+        return Outputs(files, earlier_seconds=sum(step.seconds for step in steps[:done]))
+
+    def _report(self, step: Step) -> None:
+        values = {"reward": fmean(step.rewards)} if step.rewards else {"loss": step.loss}
+        self.progress.advance("step", step.step, self.recipe.settings.steps, **values)

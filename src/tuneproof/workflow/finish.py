@@ -1,0 +1,65 @@
+"""The last job, also after a failure: publishes what finished, shows the table, and picks the exit code."""
+
+import os
+import shutil
+import sys
+from pathlib import Path
+
+from tuneproof.errors import Exit
+from tuneproof.leaderboard.board import build_board
+from tuneproof.leaderboard.publishing import publish
+from tuneproof.leaderboard.tables import write_tables
+from tuneproof.leaderboard.terminal import show
+from tuneproof.proof.evidence import ADAPTER
+from tuneproof.recipe.failure import FAILURE, Failure
+from tuneproof.recipe.plan import Plan
+from tuneproof.workflow.launch import PLAN
+
+
+def finish(scratch: Path) -> Exit:
+    try:
+        plan = Plan.read(scratch / PLAN)
+        if (scratch / FAILURE).exists():
+            return _report([("", Failure.read(scratch / FAILURE))])
+        failures = [
+            (f"{stage.recipe.kind} {stage.label}: ", Failure.read(note))
+            for stage in plan.pending()
+            if (note := scratch / stage.folder.name / FAILURE).exists()
+        ]
+        try:
+            has_rejections = _show_results(plan)
+        except OSError as error:
+            message = f"cannot write to {plan.results} ({error.strerror}). Mend that and run the same command again."
+            return _report([*failures, ("", Failure(exit=Exit.CRASH, message=message))])
+        return _report(failures) or (Exit.CRASH if plan.pending() else Exit.REJECTED if has_rejections else Exit.FINE)
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
+
+
+def _show_results(plan: Plan) -> bool:
+    folder = publish(plan)
+    write_tables(folder, board := build_board(folder))
+    show(plan.name, board, sys.stdout)
+    print(f"\nLeaderboard  {_short(folder / 'leaderboard.md')} (also .json and .csv)")
+    for target in plan.targets:
+        if target.train and target.prove and (state := target.prove.state()) in ("done", "rejected"):
+            kind, path = (
+                ("Adapter", target.train.folder / ADAPTER) if state == "done" else ("Evidence", target.train.folder)
+            )
+            print(f"{kind:<12} {_short(path)}")
+    sys.stdout.flush()
+    return bool(board.rejected)
+
+
+def _short(path: Path) -> str:
+    return os.path.relpath(path) if path.is_relative_to(Path.cwd()) else str(path)
+
+
+def _report(failures: list[tuple[str, Failure]]) -> Exit:
+    for where, failure in failures:
+        print(f"error: {where}{failure.message}", file=sys.stderr)
+    return min((failure.exit for _, failure in failures), default=Exit.FINE)
+
+
+if __name__ == "__main__":
+    sys.exit(finish(Path(sys.argv[1])))

@@ -1,0 +1,96 @@
+"""One start of the workflow: its plan, its scratch folder, and the jobs that are left to do.
+
+Snakemake deletes a job's outputs before it runs and after it fails. So it is given only files in a scratch folder of
+this start's own. Stage folders are written by workers alone, under a lock, and two starts can share them safely.
+"""
+
+import math
+import os
+import sys
+import uuid
+from pathlib import Path
+from typing import Any
+
+from tuneproof.errors import Exit, InputError
+from tuneproof.recipe.expansion import expand
+from tuneproof.recipe.plan import Plan
+from tuneproof.recipe.preflight import preflight
+from tuneproof.recipe.stage import RECIPE, Stage
+
+DEFAULT_PIPELINE, DEFAULT_RESULTS = "pipelines/quickstart/pipeline.toml", "results"
+SCRATCH_VARIABLE = "TUNEPROOF_SCRATCH"
+PLAN = "plan.json"
+MAX_SIDE_BY_SIDE = 4
+
+
+def checked_plan(pipeline: Path, results: Path) -> Plan:
+    if results.exists() and not results.is_dir():
+        raise InputError(f"{results}: this is a file. Name a folder for the results.")
+    plan = expand(pipeline, results)
+    preflight(plan)
+    return plan
+
+
+class Launch:
+    def __init__(self, plan: Plan, scratch: Path | None = None) -> None:
+        self.plan = plan
+        self.scratch = scratch or Path(".snakemake", "tuneproof", uuid.uuid4().hex[:12])
+        self.pending = {stage.folder.name: stage for stage in plan.pending()}
+        # A proof and the evaluation after it are one job, so that the model is loaded once.
+        self._together = {
+            target.prove.folder.name: target.eval.folder.name
+            for target in plan.targets
+            if target.prove and target.eval.folder.name in self.pending
+        }
+        self._proofs = {evaluation: proof for proof, evaluation in self._together.items() if proof in self.pending}
+
+    @classmethod
+    def saved(cls, scratch: Path) -> "Launch":
+        return cls(Plan.read(scratch / PLAN), scratch)
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> "Launch":
+        """For the Snakefile. `tuneproof run` has planned already, and says where through the environment."""
+        if scratch := os.environ.get(SCRATCH_VARIABLE):
+            return cls.saved(Path(scratch))
+        try:
+            if unknown := config.keys() - {"pipeline", "results"}:
+                raise InputError(f"--config: unknown key {min(unknown)!r}. Choose from: pipeline, results.")
+            pipeline, results = config.get("pipeline", DEFAULT_PIPELINE), config.get("results", DEFAULT_RESULTS)
+            return cls(checked_plan(Path(str(pipeline)), Path(str(results))))
+        except InputError as error:
+            print(f"error: {error}", file=sys.stderr)
+            raise SystemExit(Exit.BAD_INPUT) from None
+
+    def save(self) -> None:
+        self.plan.write(self.scratch / PLAN)
+
+    def recipe_file(self, name: str) -> str:
+        """A stage's recipe with its paths on this machine. The folder's name ends in the fingerprint."""
+        return str(self.scratch / name / RECIPE)
+
+    def done_file(self, name: str) -> str:
+        return str(self.scratch / self._together.get(name, name) / "done")
+
+    def job(self, name: str) -> dict[str, list[str]]:
+        """A job's inputs: the recipes that it runs, and the jobs that it waits for."""
+        stages = [self.pending[one] for one in (self._proofs.get(name), name) if one]
+        needed = {folder.name for stage in stages for folder in _needs(stage)} & self.pending.keys()
+        waits = {self.done_file(one) for one in needed} - {self.done_file(name)}
+        return {"recipes": [self.recipe_file(stage.folder.name) for stage in stages], "after": sorted(waits)}
+
+    def threads(self, cores: int) -> int:
+        """Shares the cores among the runs that can go side by side; on a GPU that is one.
+
+        It looks at the whole plan, not at what is left, so a resumed run gets the threads, and thus the rounding, that
+        it had before.
+        """
+        trainings = [target.train for target in self.plan.targets if target.train]
+        if not trainings or any(stage.recipe.runtime.gpus for stage in trainings):  # type: ignore[union-attr]
+            return cores
+        leaves = {stage.folder for stage in trainings} - {folder for stage in trainings for folder in _needs(stage)}
+        return math.floor(cores / min(len(leaves), cores, MAX_SIDE_BY_SIDE))
+
+
+def _needs(stage: Stage) -> list[Path]:
+    return [*stage.inputs.values(), *(proof for _, proof in stage.gates)]

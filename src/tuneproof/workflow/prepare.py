@@ -1,0 +1,44 @@
+"""The first job: fetches the models, so that workers can run offline, and writes each stage's job file."""
+
+import sys
+from functools import cache
+from pathlib import Path
+
+from tuneproof.errors import Exit, InputError
+from tuneproof.leaderboard.publishing import publish
+from tuneproof.recipe.failure import FAILURE, Failure
+from tuneproof.recipe.models import fetch
+from tuneproof.recipe.preflight import check_teacher
+from tuneproof.recipe.recipes import HubModel
+from tuneproof.recipe.stage import Stage
+from tuneproof.workflow.launch import Launch
+
+
+def with_models(stage: Stage) -> Stage:
+    teacher = getattr(stage.recipe, "teacher", None)
+    models = {"model": getattr(stage.recipe, "model", None), "teacher": teacher and teacher.model}
+    fetched = {role: _fetch_once(model) for role, model in models.items() if isinstance(model, HubModel)}
+    located = stage.model_copy(update={"files": stage.files | fetched})
+    check_teacher(located)
+    return located
+
+
+_fetch_once = cache(fetch)
+
+
+def main(scratch: Path) -> Exit:
+    launch = Launch.saved(scratch)
+    try:
+        for name, stage in launch.pending.items():
+            with_models(stage).write(Path(launch.recipe_file(name)))
+        # The manifest keeps `tuneproof clean` away from the stages that are about to be made.
+        publish(launch.plan)
+    except (InputError, OSError) as error:
+        failure = Failure(exit=Exit.BAD_INPUT if isinstance(error, InputError) else Exit.CRASH, message=str(error))
+        failure.write(scratch / FAILURE)
+        return failure.exit
+    return Exit.FINE
+
+
+if __name__ == "__main__":
+    sys.exit(main(Path(sys.argv[1])))
