@@ -39,11 +39,15 @@ def standings(folder: Path, manifest: Manifest) -> Iterator[Standing]:
         yield Standing(entry, found and found.path, found and found.record, _faults(entry, found, training), training)
 
 
+def record_altered(path: Path) -> Reason:
+    return reason("record_altered", f"the record {path.name} does not match its digest")
+
+
 def _faults(entry: Entry, found: Found | None, training: Path | None) -> list[Reason]:
     if found is None:
         return [reason("record_altered", f"the record {entry.record} is gone")] if entry.record else []
     if found.record is None:
-        return [reason("record_altered", f"the record {found.path.name} does not match its digest")]
+        return [record_altered(found.path)]
     is_present = training is not None and (training / ADAPTER).exists()
     if training and is_present and found.record.items and adapter_digest(training / ADAPTER) != found.record.adapter:
         return [reason("files_altered", "the adapter is not the one that was scored")]

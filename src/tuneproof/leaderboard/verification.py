@@ -6,18 +6,20 @@ from pathlib import Path
 from typing import NamedTuple
 
 from tuneproof.errors import InputError
-from tuneproof.leaderboard.records import MANIFEST, RECORDS, Shelf, pipeline_folders, read_manifest, read_record
-from tuneproof.leaderboard.standing import Standing, standings
+from tuneproof.leaderboard.records import MANIFEST, RECORDS, Record, Shelf, pipeline_folders, read_manifest, read_record
+from tuneproof.leaderboard.standing import Standing, record_altered, standings
 from tuneproof.proof.audit import audit, find_adapter
-from tuneproof.proof.evidence import ADAPTER, EVENTS, EVIDENCE, reload_path
+from tuneproof.proof.evidence import ADAPTER, EVENTS, EVIDENCE
 from tuneproof.proof.integrity import altered
-from tuneproof.proof.reasons import reason
+from tuneproof.proof.reasons import Reason, reason
 from tuneproof.proof.scores import SCORES, Scores
 from tuneproof.proof.verdict import Claim, Verdict, cannot_tell, judged
-from tuneproof.proof.verification import files_claim, verify_training
+from tuneproof.proof.verification import files_claim, verify_by_proof, verify_training
 from tuneproof.recipe.settings import Thresholds
-from tuneproof.recipe.stage import PREFIX, RECEIPT, RECIPE, Label, read_receipt
+from tuneproof.recipe.stage import PREFIX, RECEIPT, RECIPE, Label, current_receipt, read_receipt
 from tuneproof.recipe.store import STAGES, Store
+
+REMEDY = "Name a results folder, a stage or an adapter."
 
 
 class Finding(NamedTuple):
@@ -28,17 +30,17 @@ class Finding(NamedTuple):
 
 def verify(path: Path, parent: Path | None = None) -> list[Finding]:
     if not path.exists():
-        raise InputError(f"{path}: there is no such folder. Name a results folder, a stage or an adapter.")
+        raise InputError(f"{path}: there is no such folder. {REMEDY}")
     if path.is_file():
-        if path.parent.name == RECORDS:
+        if path.resolve().parent.name == RECORDS:
             return [_lone_record(path)]
         path = path.parent
-    if path.name == ADAPTER and (path.parent / EVIDENCE).exists() and parent is None:
-        path = path.parent
+    if parent is None and path.resolve().name == ADAPTER and (path.resolve().parent / EVIDENCE).exists():
+        path = path.resolve().parent
+    is_stage = (path / RECIPE).exists() or (path / RECEIPT).exists()
     own = next((folder for folder in (path, path / "proof") if (folder / EVIDENCE).exists()), None)
     pipelines = pipeline_folders(path.parent if path.name == STAGES else path)
-    is_stage = (path / RECIPE).exists() or (path / RECEIPT).exists()
-    if parent and (own or pipelines or is_stage):
+    if parent and (is_stage or own or pipelines):
         raise InputError(f"--parent: {path} has evidence of where it started. Leave the option out.")
     if is_stage:
         return [_stage(path.resolve())]
@@ -48,9 +50,7 @@ def verify(path: Path, parent: Path | None = None) -> list[Finding]:
         return [finding for folder in pipelines for finding in _pipeline(folder)]
     if adapter := find_adapter(path):
         return [Finding(adapter, None, audit(path, adapter, parent))]
-    raise InputError(
-        f"{path}: it has no {MANIFEST}, {EVIDENCE} or adapter. Name a results folder, a stage or an adapter."
-    )
+    raise InputError(f"{path}: it has no {MANIFEST}, {EVIDENCE} or adapter. {REMEDY}")
 
 
 def _pipeline(folder: Path) -> Iterator[Finding]:
@@ -64,68 +64,62 @@ def _pipeline(folder: Path) -> Iterator[Finding]:
 
 
 def _entry(standing: Standing, store: Store) -> Verdict:
+    def finished(fingerprint: str | None) -> Path | None:
+        folder = store.find(fingerprint)
+        return folder if folder and current_receipt(folder, standing.training) else None
+
     entry, record = standing.entry, standing.record
-    stages = [
-        folder for one in (entry.prove, entry.eval) if (folder := store.find(one)) and (folder / RECEIPT).exists()
-    ]
-    changed = [f"{folder.name}/{name}" for folder in stages for name in altered(folder)]
     if standing.training:
-        recipe = record.recipes["prove"] if record else _recipe(store.find(entry.prove))
-        verdict = _training(standing.training, recipe)
-    elif entry.train is None:
-        verdict = Verdict(claims=[])
+        verdict = verify_by_proof(standing.training, finished(entry.prove))
     else:
-        recorded = record.verdict.claims if record and record.verdict else []
-        absent = cannot_tell("files", "the adapter and its evidence are not here, so the claims are as recorded")
-        verdict = Verdict(claims=[*(claim for claim in recorded if claim.name != "files"), absent])
-    if changed:
-        return verdict.plus(files_claim(changed).model_copy(update={"name": "record"}))
-    return verdict.plus(_record_claim(standing, store.find(entry.eval) if store.find(entry.eval) in stages else None))
+        verdict = _as_recorded(record) if entry.train else Verdict(claims=[])
+    if not record and not standing.faults:
+        return verdict.plus(cannot_tell("record", "the run has no record yet"))
+    return verdict.plus(_record_claim(standing.faults or _against_evaluation(record, finished(entry.eval))))
 
 
-def _record_claim(standing: Standing, evaluation: Path | None) -> Claim:
-    if standing.faults:
-        return judged("record", standing.faults[0].message, standing.faults)
-    if standing.record is None:
-        return cannot_tell("record", "the run has no record yet")
-    if evaluation and standing.record.items and (evaluation / SCORES).exists():
-        scores = Scores.read(evaluation / SCORES)
-        if scores.adapter and scores.adapter == standing.record.adapter and scores.items != standing.record.items:
-            message = "its scores are not those of the evaluation"
-            return judged("record", message, [reason("record_altered", message)])
-    return judged("record", "it matches its digest", [])
+def _against_evaluation(record: Record | None, evaluation: Path | None) -> list[Reason]:
+    if not (record and record.items and evaluation):
+        return []
+    if changed := altered(evaluation):
+        return files_claim([f"{evaluation.name}/{name}" for name in changed]).reasons
+    scores = Scores.read(evaluation / SCORES)
+    if (scores.adapter, scores.items) != (record.adapter, record.items):
+        return [reason("record_altered", "the record's scores are not those of the evaluation")]
+    return []
+
+
+def _as_recorded(record: Record | None) -> Verdict:
+    recorded = record.verdict.claims if record and record.verdict else []
+    absent = cannot_tell("files", "the adapter and its evidence are not here, so the claims are as recorded")
+    return Verdict(claims=[*(claim for claim in recorded if claim.name != "files" or claim.reasons), absent])
+
+
+def _record_claim(faults: list[Reason]) -> Claim:
+    return judged("record", faults[0].message if faults else "it matches its digest", faults)
 
 
 def _lone_record(path: Path) -> Finding:
-    if record := read_record(path):
-        claims = record.verdict.claims if record.verdict else []
-        return Finding(path, None, Verdict(claims=[*claims, judged("record", "it matches its digest", [])]))
-    message = f"the record {path.name} does not match its digest"
-    return Finding(path, None, Verdict(claims=[judged("record", message, [reason("record_altered", message)])]))
+    record = read_record(path)
+    verdict = _as_recorded(record) if record and record.verdict else Verdict(claims=[])
+    return Finding(path, None, verdict.plus(_record_claim([] if record else [record_altered(path)])))
 
 
 def _stage(folder: Path) -> Finding:
     """By the thresholds and the record of a pipeline that uses the stage, where there is one."""
     if not (folder / RECEIPT).exists():
         raise InputError(f"{folder}: this stage has not finished. Run its pipeline again.")
-    store, receipt, recipe = Store(folder.parents[1]), read_receipt(folder), _recipe(folder)
-    for pipeline in pipeline_folders(folder.parents[1]) if store.find(folder.name[-PREFIX:]) == folder else []:
+    results = folder.parent.parent
+    store, receipt = Store(results), read_receipt(folder)
+    for pipeline in pipeline_folders(results) if store.find(folder.name[-PREFIX:]) == folder else []:
         for standing in standings(pipeline, read_manifest(pipeline)):
             entry = standing.entry
             if receipt and receipt.fingerprint in (entry.train, entry.prove, entry.eval):
                 return Finding(folder, entry.label, _entry(standing, store))
-    if (folder / EVENTS).exists() or recipe.get("kind") == "train":
-        return Finding(folder, None, _training(folder, {}))
-    if not (changed := altered(folder)) and (training := store.find(recipe.get("train"))):
-        return Finding(folder, None, _training(training, recipe))
+    if (folder / EVENTS).exists():
+        return Finding(folder, None, verify_by_proof(folder, None))
+    if not (changed := altered(folder)):
+        recipe = json.loads((folder / RECIPE).read_bytes())
+        if training := store.find(recipe.get("train")):
+            return Finding(folder, None, verify_by_proof(training, folder if recipe["kind"] == "prove" else None))
     return Finding(folder, None, Verdict(claims=[files_claim(changed)]))
-
-
-def _training(folder: Path, prove_recipe: dict) -> Verdict:
-    reload = reload_path(folder, prove_recipe["engine"]) if "engine" in prove_recipe else None
-    return verify_training(folder, Thresholds.model_validate(prove_recipe.get("thresholds", {})), reload)
-
-
-def _recipe(folder: Path | None) -> dict:
-    """Empty unless the stage is intact."""
-    return json.loads((folder / RECIPE).read_bytes()) if folder and not altered(folder) else {}

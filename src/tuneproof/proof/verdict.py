@@ -8,7 +8,7 @@ from pydantic import Field
 from tuneproof.proof.reasons import Reason
 from tuneproof.storage import Frozen
 
-VERDICT = "verdict.json"
+VERDICT, RELOAD_DIGEST = "verdict.json", "reload.sha256"
 CLAIMS = ("signal", "plan", "weights", "rollouts", "scored_model")
 
 Outcome = Literal["proved", "rejected", "cannot tell"]

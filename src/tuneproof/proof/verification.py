@@ -1,15 +1,17 @@
 """Derives a verdict again from the files beside an adapter. Needs no torch, model or data."""
 
+import json
 from pathlib import Path
 
 from tuneproof.proof.claims import judge
-from tuneproof.proof.evidence import ADAPTER, EVENTS, EVIDENCE, Evidence, Reload, read_steps
+from tuneproof.proof.evidence import ADAPTER, EVENTS, EVIDENCE, Evidence, Reload, read_steps, reload_path
 from tuneproof.proof.integrity import altered
 from tuneproof.proof.reasons import reason
-from tuneproof.proof.verdict import Claim, Verdict, judged
+from tuneproof.proof.verdict import RELOAD_DIGEST, Claim, Verdict, judged
 from tuneproof.proof.weights import adapter_digest
 from tuneproof.recipe.settings import Thresholds
 from tuneproof.recipe.stage import RECIPE
+from tuneproof.storage import altered_files
 
 
 def files_claim(changed: list[str]) -> Claim:
@@ -31,3 +33,16 @@ def verify_training(folder: Path, thresholds: Thresholds, reload: Path | None = 
     if not changed and adapter_digest(folder / ADAPTER) != evidence.adapter:
         changed = [ADAPTER]
     return verdict.plus(files_claim(changed))
+
+
+def verify_by_proof(training: Path, proof: Path | None) -> Verdict:
+    """With the thresholds and the probe that the prove stage in `proof` used, or else with the defaults."""
+    if proof is None:
+        return verify_training(training, Thresholds())
+    if changed := altered(proof):
+        return Verdict(claims=[files_claim([f"{proof.name}/{name}" for name in changed])])
+    recipe = json.loads((proof / RECIPE).read_bytes())
+    reload, expected = reload_path(training, recipe["engine"]), (proof / RELOAD_DIGEST).read_text()
+    if expected and altered_files(training, {reload.name: expected}):
+        return Verdict(claims=[files_claim([reload.name])])
+    return verify_training(training, Thresholds.model_validate(recipe["thresholds"]), reload)

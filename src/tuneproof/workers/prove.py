@@ -2,10 +2,11 @@
 
 from tuneproof.proof.evidence import reload_path
 from tuneproof.proof.reasons import reason
-from tuneproof.proof.verdict import VERDICT, judged
+from tuneproof.proof.verdict import RELOAD_DIGEST, VERDICT, judged
 from tuneproof.proof.verification import verify_training
 from tuneproof.recipe.recipes import ProveRecipe
 from tuneproof.recipe.stage import Job
+from tuneproof.storage import file_digest, write_atomically
 from tuneproof.workers.outputs import Outputs
 from tuneproof.workers.reporter import Reporter
 
@@ -25,5 +26,7 @@ def run(job: Job[ProveRecipe], progress: Reporter) -> Outputs:
         message = f"the trainer left no evidence for: {open_claims}"
         verdict = verdict.plus(judged("evidence", message, [reason("evidence_missing", message)]))
     verdict.write(job.folder / VERDICT)
+    # The training's receipt came before the probe, so it is this stage's receipt that vouches for it.
+    write_atomically(job.folder / RELOAD_DIGEST, file_digest(reload) if reload.exists() else "")
     progress.say(f"rejected. {verdict.reasons[0]}" if verdict.reasons else f"proved: {verdict.claims[0].measured}")
-    return Outputs([VERDICT], rejected=verdict.outcome != "proved")
+    return Outputs([VERDICT, RELOAD_DIGEST], rejected=verdict.outcome != "proved")

@@ -1,0 +1,45 @@
+import os
+
+# Before torch or huggingface_hub is imported. The tests need no network, and two run side by side.
+os.environ.update(HF_HUB_OFFLINE="1", HF_HUB_DISABLE_TELEMETRY="1", OMP_NUM_THREADS="1", TOKENIZERS_PARALLELISM="false")
+
+import pytest
+from hypothesis import settings
+
+import tiny
+from harness import GRPO, OPD, SFT, Project
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def model(tmp_path_factory):
+    return tiny.make_model(tmp_path_factory.mktemp("models") / "tiny")
+
+
+@pytest.fixture
+def project(tmp_path, model):
+    """A pipeline on the tiny model, with no runs yet."""
+    return Project(tmp_path / "demo", model)
+
+
+@pytest.fixture(scope="session")
+def _trained(tmp_path_factory, model):
+    project = Project(tmp_path_factory.mktemp("trained") / "demo", model)
+    project.runs.update(sft=dict(SFT), grpo=dict(GRPO), opd=dict(OPD))
+    project.run()
+    return project
+
+
+@pytest.fixture
+def trained(_trained, tmp_path):
+    """A copy of a finished pipeline with the runs sft, grpo (from sft) and opd (taught by sft)."""
+    return _trained.copy(tmp_path / "demo")
+
+
+@pytest.fixture
+def warm(trained):
+    """The same with only sft listed, as a parent or a teacher for a run of the test's own."""
+    del trained.runs["grpo"], trained.runs["opd"]
+    return trained

@@ -1,0 +1,160 @@
+"""Drives tuneproof on a folder: its workers in this process, or its command in another."""
+
+import copy
+import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import tomli_w
+from typer.testing import CliRunner
+
+import tiny
+from tuneproof.cli.main import app
+from tuneproof.leaderboard.board import build_board
+from tuneproof.leaderboard.publishing import publish
+from tuneproof.leaderboard.tables import write_tables
+from tuneproof.proof.evidence import Evidence, read_steps
+from tuneproof.proof.verdict import Verdict
+from tuneproof.workers.runner import run_stage
+from tuneproof.workflow.launch import checked_plan
+
+ROOT = Path(__file__).parents[1]
+SFT = {"method": "sft", "steps": 8, "learning_rate": 1e-2}
+GRPO = {"method": "grpo", "start_from": "sft", "steps": 4, "batch_size": 4, "learning_rate": 3e-3}
+OPD = {"method": "opd", "teacher": "sft", "steps": 4, "learning_rate": 1e-2}
+RUNS = {"sft": SFT, "grpo": GRPO, "opd": OPD}
+
+
+class Heard:
+    def __init__(self):
+        self.lines = []
+
+    def say(self, text):
+        self.lines.append(text)
+
+    def advance(self, unit, done, total, **values):
+        self.lines.append(f"{unit} {done}/{total}")
+
+
+def invoke(*arguments):
+    """A command that trains nothing, in this process. An InputError propagates."""
+    return CliRunner().invoke(app, [str(argument) for argument in arguments], catch_exceptions=False)
+
+
+def verify(*arguments):
+    """The exit code, and the report on each run."""
+    result = invoke("verify", *arguments, "--json")
+    return result.exit_code, json.loads(result.stdout)["runs"]
+
+
+def codes_of(runs):
+    return {reason["code"] for run in runs for reason in run["reasons"]}
+
+
+def snapshot(folder):
+    return {path: (path.stat().st_mtime_ns, path.is_file() and path.read_bytes()) for path in folder.rglob("*")}
+
+
+def flip_a_byte(path):
+    data = bytearray(path.read_bytes())
+    data[-3] ^= 1
+    path.write_bytes(data)
+
+
+class Project:
+    def __init__(self, folder, model):
+        folder.mkdir(parents=True)
+        tiny.write_task(folder)
+        self.folder, self.heard = folder, Heard()
+        task = {"train": "train.csv", "test": "test.csv", "max_new_tokens": 3}
+        self.config = {"model": str(model), "device": "cpu", "tasks": {"colours": task}, "runs": {}}
+
+    runs = property(lambda self: self.config["runs"])
+    task = property(lambda self: self.config["tasks"]["colours"])
+    results = property(lambda self: self.folder / "results")
+    published = property(lambda self: self.results / self.folder.name)
+
+    @property
+    def file(self):
+        (self.folder / "pipeline.toml").write_text(tomli_w.dumps(self.config))
+        return self.folder / "pipeline.toml"
+
+    def copy(self, folder):
+        other = copy.deepcopy(self)
+        other.folder, other.heard = shutil.copytree(self.folder, folder), Heard()
+        return other
+
+    def function(self, body, name="reward", parameters="completion, answer, prompt, row"):
+        """Writes a scoring function, and returns how a pipeline file names it."""
+        lines = "".join(f"    {line}\n" for line in body.splitlines())
+        (self.folder / f"{name}.py").write_text(f"import os, random, time\n\ndef score({parameters}):\n{lines}")
+        return f"{name}.py:score"
+
+    def plan(self):
+        return checked_plan(self.file, self.results)
+
+    def todo(self):
+        return {f"{stage.recipe.kind} {stage.label.run or stage.label.split}" for stage in self.plan().pending()}
+
+    def stage(self, kind, run, seed=0):
+        wanted = (kind, run, None if run == "base" or kind == "data" else seed)
+        stages = self.plan().stages()
+        return next(s for s in stages if (s.recipe.kind, s.label.run or s.label.split, s.label.seed) == wanted)
+
+    def run(self, kinds=("data", "train", "prove", "eval")):
+        plan = self.plan()
+        for stage in plan.pending():
+            if stage.recipe.kind in kinds:
+                run_stage(stage, self.heard)
+        folder = publish(plan)
+        write_tables(folder, board := build_board(folder))
+        return board
+
+    def verdict(self, run, seed=0):
+        return Verdict.read(self.stage("prove", run, seed).folder / "verdict.json")
+
+    def codes(self, run):
+        """Runs what is left, and gives the reasons for which `run` was rejected. A rejected run has no score."""
+        board = self.run()
+        codes = {code for rejected in board.rejected if rejected.run == run for code in rejected.codes}
+        assert (run in {row.run for row in board.rows}) == (not codes)
+        return codes
+
+    def evidence(self, run):
+        return Evidence.read(self.stage("train", run).folder / "evidence.json")
+
+    def steps(self, run):
+        return read_steps(self.stage("train", run).folder)
+
+    def adapter(self, run):
+        from safetensors.numpy import load_file
+
+        return load_file(self.stage("train", run).folder / "adapter" / "adapter_model.safetensors")
+
+    def start(self, *flags, inject=None, prefix=()):
+        """Starts `tuneproof run`, in a process group of its own. See inject/sitecustomize.py for `inject`."""
+        environment = {"PYTHONPATH": str(ROOT / "tests" / "inject"), "INJECT": json.dumps(inject)} if inject else {}
+        return subprocess.Popen(
+            [*prefix, sys.executable, "-m", "tuneproof", "run", self.file.name, *flags],
+            cwd=self.folder,
+            env=os.environ | environment,
+            text=True,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            start_new_session=True,
+        )
+
+    def command(self, *flags, **options):
+        return finished(self.start(*flags, **options))
+
+
+def finished(process):
+    try:
+        output, errors = process.communicate(timeout=600)
+    except subprocess.TimeoutExpired:
+        os.killpg(process.pid, 9)
+        raise
+    return subprocess.CompletedProcess(process.args, process.returncode, output, errors)
