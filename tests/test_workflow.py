@@ -116,7 +116,7 @@ def test_a_dry_run_does_not_make_the_results_folder(project):
 def test_two_commands_at_once_train_each_stage_once(project):
     project.runs.update(RUNS)
     results = [finished(process) for process in [project.start(), project.start()]]
-    assert [result.returncode for result in results] == [0, 0], results
+    assert [result.returncode for result in results] == [0, 0], "".join(result.stderr for result in results)
     progress = "".join(result.stderr for result in results)
     assert [progress.count(f"[train colours/{run} seed 0] step 1/") for run in RUNS] == [1, 1, 1]
     assert "waiting for another process" in progress

@@ -46,11 +46,10 @@ def _wait(snakemake: subprocess.Popen) -> tuple[int, int]:
             family.update([process, *process.children(recursive=True)])
         if not received:
             os.write(2, b"\nStopping: running steps are finished and saved first. Interrupt again to stop at once.\n")
+        # On SIGTERM Snakemake starts no further job, and a worker saves its step.
         for member in family:
             with suppress(psutil.Error):
-                member.send_signal(
-                    signal.SIGKILL if received else signal.SIGINT if member.pid == snakemake.pid else number
-                )
+                member.send_signal(signal.SIGKILL if received else signal.SIGTERM)
         received.append(number)
 
     for number in (signal.SIGINT, signal.SIGTERM):

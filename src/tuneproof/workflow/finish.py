@@ -13,12 +13,12 @@ from tuneproof.leaderboard.terminal import show
 from tuneproof.proof.evidence import ADAPTER
 from tuneproof.recipe.failure import FAILURE, Failure
 from tuneproof.recipe.plan import Plan
-from tuneproof.workflow.launch import PLAN
+from tuneproof.workflow.launch import Launch
 
 
 def finish(scratch: Path) -> Exit:
     try:
-        plan = Plan.read(scratch / PLAN)
+        plan = Launch.saved(scratch).plan
         if (scratch / FAILURE).exists():
             return _report([("", Failure.read(scratch / FAILURE))])
         failures = [

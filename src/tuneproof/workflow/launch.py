@@ -4,7 +4,6 @@ Snakemake deletes a job's outputs before it runs and after it fails. So it is gi
 this start's own. Stage folders are written by workers alone, under a lock, and two starts can share them safely.
 """
 
-import math
 import os
 import sys
 import uuid
@@ -16,10 +15,11 @@ from tuneproof.recipe.expansion import expand
 from tuneproof.recipe.plan import Plan
 from tuneproof.recipe.preflight import preflight
 from tuneproof.recipe.stage import RECIPE, Stage
+from tuneproof.storage import Frozen
 
 DEFAULT_PIPELINE, DEFAULT_RESULTS = "pipelines/quickstart/pipeline.toml", "results"
 SCRATCH_VARIABLE = "TUNEPROOF_SCRATCH"
-PLAN = "plan.json"
+AGENDA = "agenda.json"
 MAX_SIDE_BY_SIDE = 4
 
 
@@ -31,11 +31,17 @@ def checked_plan(pipeline: Path, results: Path) -> Plan:
     return plan
 
 
+class Agenda(Frozen):
+    plan: Plan
+    pending: list[Stage]
+    """Fixed once: another command may finish a stage meanwhile, and all jobs must still agree on what there is."""
+
+
 class Launch:
-    def __init__(self, plan: Plan, scratch: Path | None = None) -> None:
+    def __init__(self, plan: Plan, scratch: Path | None = None, pending: list[Stage] | None = None) -> None:
         self.plan = plan
         self.scratch = scratch or Path(".snakemake", "tuneproof", uuid.uuid4().hex[:12])
-        self.pending = {stage.folder.name: stage for stage in plan.pending()}
+        self.pending = {stage.folder.name: stage for stage in (plan.pending() if pending is None else pending)}
         # A proof and the evaluation after it are one job, so that the model is loaded once.
         self._together = {
             target.prove.folder.name: target.eval.folder.name
@@ -46,7 +52,8 @@ class Launch:
 
     @classmethod
     def saved(cls, scratch: Path) -> "Launch":
-        return cls(Plan.read(scratch / PLAN), scratch)
+        agenda = Agenda.read(scratch / AGENDA)
+        return cls(agenda.plan, scratch, agenda.pending)
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> "Launch":
@@ -63,7 +70,7 @@ class Launch:
             raise SystemExit(Exit.BAD_INPUT) from None
 
     def save(self) -> None:
-        self.plan.write(self.scratch / PLAN)
+        Agenda(plan=self.plan, pending=list(self.pending.values())).write(self.scratch / AGENDA)
 
     def recipe_file(self, name: str) -> str:
         """A stage's recipe with its paths on this machine. The folder's name ends in the fingerprint."""
@@ -89,7 +96,7 @@ class Launch:
         if not trainings or any(stage.recipe.runtime.gpus for stage in trainings):  # type: ignore[union-attr]
             return cores
         leaves = {stage.folder for stage in trainings} - {folder for stage in trainings for folder in _needs(stage)}
-        return math.floor(cores / min(len(leaves), cores, MAX_SIDE_BY_SIDE))
+        return cores // min(len(leaves), cores, MAX_SIDE_BY_SIDE)
 
 
 def _needs(stage: Stage) -> list[Path]:

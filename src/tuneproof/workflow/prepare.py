@@ -1,5 +1,6 @@
 """The first job: fetches the models, so that workers can run offline, and writes each stage's job file."""
 
+import os
 import sys
 from functools import cache
 from pathlib import Path
@@ -28,6 +29,7 @@ _fetch_once = cache(fetch)
 
 def main(scratch: Path) -> Exit:
     launch = Launch.saved(scratch)
+    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     try:
         for name, stage in launch.pending.items():
             with_models(stage).write(Path(launch.recipe_file(name)))
