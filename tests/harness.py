@@ -13,7 +13,7 @@ from typer.testing import CliRunner
 
 import tiny
 from tuneproof.cli.main import app
-from tuneproof.leaderboard.board import build_board
+from tuneproof.leaderboard.board import build_leaderboard
 from tuneproof.leaderboard.publishing import publish
 from tuneproof.leaderboard.tables import write_tables
 from tuneproof.proof.evidence import Evidence, read_steps
@@ -94,7 +94,7 @@ class Project:
         return f"{name}.py:score"
 
     def plan(self):
-        return checked_plan(self.file, self.results)
+        return checked_plan(self.file, self.results)[0]
 
     def todo(self):
         return {f"{stage.recipe.kind} {stage.label.run or stage.label.split}" for stage in self.plan().pending()}
@@ -104,14 +104,14 @@ class Project:
         stages = self.plan().stages()
         return next(s for s in stages if (s.recipe.kind, s.label.run or s.label.split, s.label.seed) == wanted)
 
-    def run(self, kinds=("data", "train", "prove", "eval")):
+    def run(self, kinds=("data", "train", "prove", "eval", "choose")):
         plan = self.plan()
         for stage in plan.pending():
             if stage.recipe.kind in kinds:
                 run_stage(stage, self.heard)
         folder = publish(plan)
-        write_tables(folder, board := build_board(folder))
-        return board
+        write_tables(folder, leaderboard := build_leaderboard(folder))
+        return leaderboard.board
 
     def verdict(self, run, seed=0):
         return Verdict.read(self.stage("prove", run, seed).folder / "verdict.json")

@@ -43,7 +43,7 @@ def test_new_training_data_reruns_everything_below_it_and_undoing_it_nothing(tra
     trained.run()
     (trained.folder / "train.csv").write_bytes(original)
     assert trained.todo() == set()
-    assert trained.run() == before
+    assert trained.run().rows == before.rows
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ from tuneproof.errors import InputError
 from tuneproof.tasks.columns import Columns
 from tuneproof.tasks.generators import Generator
 from tuneproof.tasks.readers import read_rows
-from tuneproof.tasks.split import hold_out, without
+from tuneproof.tasks.split import hold_out, separate
 
 CLEAN = 'question,answer\n"Café, or\ntea?",007\nNone,NA\n'
 PAIRS = [("Café, or\ntea?", "007"), ("None", "NA")]
@@ -111,7 +111,7 @@ def generated(**settings):
 def test_generator_seeds_overlap_so_the_split_goes_by_content():
     first, second = generated(size=200, seed=42), generated(size=200, seed=43)
     assert len({example.prompt for example in first}) == 200
-    assert len(without(second, first)) < 5
+    assert len(separate(second, first)[0]) < 5
 
 
 @given(st.randoms())
@@ -120,7 +120,7 @@ def test_the_held_out_prompts_do_not_depend_on_row_order(random):
     examples = Columns().examples(iter(rows), "")
     held = hold_out(random.sample(examples, len(examples)), None)
     assert {example.prompt for example in held} == {example.prompt for example in hold_out(examples, None)}
-    assert (len(held), len(without(examples, held))) == (8, 32)
+    assert (len(held), len(separate(examples, held)[0])) == (8, 32)
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ from filelock import FileLock
 
 from harness import GRPO, SFT, codes_of, flip_a_byte, invoke, snapshot, verify
 from tuneproof.errors import InputError
-from tuneproof.leaderboard.board import build_board
+from tuneproof.leaderboard.board import build_leaderboard
 from tuneproof.workers import engine
 
 
@@ -65,8 +65,8 @@ def test_nothing_is_built_on_a_changed_adapter(warm):
 def test_an_edited_score_fails_verify_and_leaves_the_run_out(trained, run):
     path = record_of(trained, run)
     record = json.loads(path.read_text())
-    key = next(iter(record["items"]))
-    record["items"][key] = 1 - record["items"][key]
+    key = next(iter(record["scores"]["items"]))
+    record["scores"]["items"][key] = 1 - record["scores"]["items"][key]
     path.write_text(json.dumps(record))
     for place in (trained.results, path):
         code, runs = verify(place)
@@ -125,10 +125,10 @@ def test_a_tighter_threshold_judges_again_without_training_or_loading(trained, m
     assert trained.codes(run) == {code}
     assert codes_of(verify(trained.stage("train", run).folder)[1]) == {code}
     if run == "sft":
-        assert {blocked.run for blocked in build_board(trained.published).blocked} == {"grpo", "opd"}
+        assert {blocked.run for blocked in build_leaderboard(trained.published).board.blocked} == {"grpo", "opd"}
     del trained.config["proof"]
     assert trained.todo() == set()
-    assert trained.run() == before
+    assert trained.run().rows == before.rows
     assert verify(trained.results)[0] == 0
 
 

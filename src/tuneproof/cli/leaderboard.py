@@ -4,7 +4,7 @@ import sys
 from pathlib import Path
 
 from tuneproof.errors import Exit, InputError
-from tuneproof.leaderboard.board import build_board
+from tuneproof.leaderboard.board import build_leaderboard
 from tuneproof.leaderboard.records import MANIFEST, Shelf, pipeline_folders, read_record
 from tuneproof.leaderboard.tables import render, write_tables
 from tuneproof.leaderboard.terminal import show
@@ -15,15 +15,15 @@ def rebuild(results: Path, check: bool) -> Exit:
         raise InputError(f"{results}: no pipeline has left a {MANIFEST} here. Run one, or name another --results.")
     faults = []
     for folder in folders:
-        name, board = folder.resolve().name, build_board(folder)
+        leaderboard = build_leaderboard(folder)
         if not check:
-            write_tables(folder, board)
-            show(name, board, sys.stdout)
+            write_tables(folder, leaderboard)
+            show(leaderboard, sys.stdout)
             continue
         faults += [
             f"{path} does not match its digest. Restore it." for path in Shelf(folder).paths if not read_record(path)
         ]
-        for file, text in render(name, board).items():
+        for file, text in render(leaderboard).items():
             if not (folder / file).exists() or (folder / file).read_bytes() != text.encode():
                 faults.append(f"{folder / file} is not what the records give. Run `tuneproof leaderboard`.")
     for fault in faults:

@@ -79,6 +79,23 @@ def leaderboard(
 
 
 @app.command()
+def export(
+    run: Annotated[str, typer.Argument(metavar="RUN", help="A run's name, or its train stage's folder.")],
+    target: Annotated[Path, typer.Argument(metavar="DIR", help="A new folder to write to.")],
+    results: Results = RESULTS,
+    merge: Annotated[bool, typer.Option("--merge", help="Write a whole model, not an adapter.")] = False,
+    task: Annotated[str | None, typer.Option(help="Its task, if it has several.")] = None,
+    model: Annotated[str | None, typer.Option(help="Its model, as the leaderboard names it.")] = None,
+    seed: Annotated[int | None, typer.Option(help="Its seed, if it has several.")] = None,
+    base: Annotated[Path | None, typer.Option(metavar="DIR", help="Where a local base model is now.")] = None,
+) -> None:
+    """Hand over a proved run in the Hugging Face layout, with a model card."""
+    from tuneproof.cli.export import export_run
+
+    raise typer.Exit(export_run(run, target, results, merge, base, {"task": task, "model": model, "seed": seed}))
+
+
+@app.command()
 def clean(
     results: Results = RESULTS,
     yes: Annotated[bool, typer.Option("--yes", help="Remove them without asking.")] = False,

@@ -1,45 +1,95 @@
 """`tuneproof plan`."""
 
 import json
+import os
 import re
 from collections import Counter
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from tuneproof.recipe.changes import Change, History
+from tuneproof.recipe.estimates import Estimate, Estimator
+from tuneproof.recipe.stage import Stage, State
 from tuneproof.recipe.store import Store
-from tuneproof.workflow.launch import checked_plan
+from tuneproof.storage import Frozen
+from tuneproof.workflow.launch import checked_plan, threads_per_stage
 
 SHOWN = 12
 
 
+class Line(NamedTuple):
+    stage: Stage
+    state: State
+    changes: list[Change]
+    estimate: Estimate | None
+
+
+class Total(Frozen):
+    tokens: int
+    seconds: int | None
+    """On the clock, with stages side by side."""
+    memory_mb: int | None
+    cost: float | None
+
+
 def show_plan(file: Path, results: Path, as_json: bool) -> None:
-    plan = checked_plan(file, results)
-    history = History(Store(plan.results))
-    stages = [(stage, state, history.changes(stage) if state == "todo" else []) for stage, state in plan.states()]
+    plan, examples = checked_plan(file, results)
+    threads = threads_per_stage(plan, cores := os.cpu_count() or 1)
+    history, estimator = History(Store(plan.results)), Estimator(examples, threads)
+    lines = [
+        Line(stage, state, history.changes(stage), estimator.estimate(stage))
+        if state == "todo"
+        else Line(stage, state, [], None)
+        for stage, state in plan.states()
+    ]
+    expected = {line.stage.folder: line.estimate for line in lines if line.estimate and line.stage.when.is_expected()}
+    total = _total(list(expected.values()), cores // threads, plan.price_per_hour)
     if as_json:
-        listed = [
-            {
-                "kind": stage.recipe.kind,
-                **stage.label.plain(),
-                "fingerprint": stage.recipe.fingerprint,
-                "state": state,
-                "path": str(stage.folder),
-                "changed": [change.plain() for change in changes],
-            }
-            for stage, state, changes in stages
-        ]
-        print(json.dumps({"format": 1, "stages": listed}, indent=1))
+        print(json.dumps({"format": 1, "stages": list(map(_as_json, lines)), "estimate": total.plain()}, indent=1))
         return
-    model = None
-    width = max(len(str(stage.label)) for stage, _, _ in stages)
-    for stage, state, changes in stages:
+    model, width = None, max(len(str(line.stage.label)) for line in lines)
+    for stage, state, changes, estimate in lines:
         if stage.label.model != model:
             print(f"\n{(model := stage.label.model)}")
-        why = "; ".join(map(_describe, changes))
-        line = f"{state:<9}{stage.recipe.kind:<6}{stage.label!s:<{width}}  {stage.recipe.fingerprint[:SHOWN]}  {why}"
-        print(line.rstrip())
-    print("\n" + ", ".join(f"{count} {state}" for state, count in Counter(state for _, state, _ in stages).items()))
+        notes = [*([_amounts(estimate)] if estimate else []), *map(_describe, changes)]
+        name = f"{state:<9}{stage.recipe.kind:<7}{stage.label!s:<{width}}"
+        print(f"{name}  {stage.recipe.fingerprint[:SHOWN]}  {'; '.join(notes)}".rstrip())
+    print("\n" + ", ".join(f"{count} {state}" for state, count in Counter(line.state for line in lines).items()))
+    if expected:
+        cost = "" if total.cost is None else f", costing {total.cost:.2f}"
+        unknown = " Time and memory are unknown until the model has been downloaded." * (total.seconds is None)
+        print(f"Estimate: {_amounts(total)}{cost}.{unknown}")
+
+
+def _total(estimates: list[Estimate], side_by_side: int, price_per_hour: float | None) -> Total:
+    tokens = sum(estimate.tokens for estimate in estimates)
+    if any(estimate.seconds is None for estimate in estimates):
+        return Total(tokens=tokens, seconds=None, memory_mb=None, cost=None)
+    times = [estimate.seconds or 0 for estimate in estimates]
+    seconds = max([sum(times) // side_by_side, *times])
+    memory = sum(sorted((estimate.memory_mb or 0 for estimate in estimates), reverse=True)[:side_by_side])
+    cost = None if price_per_hour is None else round(price_per_hour * seconds / 3600, 4)
+    return Total(tokens=tokens, seconds=seconds, memory_mb=memory, cost=cost)
+
+
+def _as_json(line: Line) -> dict[str, Any]:
+    return {
+        "kind": line.stage.recipe.kind,
+        **line.stage.label.model_dump(),
+        "fingerprint": line.stage.recipe.fingerprint,
+        "state": line.state,
+        "path": str(line.stage.folder),
+        "changed": [change.plain() for change in line.changes],
+        "estimate": line.estimate and line.estimate.model_dump(),
+    }
+
+
+def _amounts(estimate: Estimate | Total) -> str:
+    tokens = f"~{float(f'{estimate.tokens:.2g}'):,.0f} tokens"
+    if estimate.seconds is None or estimate.memory_mb is None:
+        return tokens
+    time = f"{estimate.seconds} s" if estimate.seconds < 120 else f"{estimate.seconds / 60:,.0f} min"
+    return f"{tokens}, {time}, {estimate.memory_mb / 1024:.1f} GiB"
 
 
 def _describe(change: Change) -> str:

@@ -21,7 +21,7 @@ SIGNALLED = 128
 
 
 def run_workflow(file: Path, results: Path, flags: list[str]) -> int:
-    launch = Launch(checked_plan(file, results))
+    launch = Launch(checked_plan(file, results)[0])
     launch.save()
     workflow = ["--snakefile", PACKAGE / "workflow" / "Snakefile", "--workflow-profile", shipped("profiles/default")]
     command = [sys.executable, "-P", "-m", "snakemake", "stages", *map(str, workflow), "--cores", "all", *flags]
@@ -31,7 +31,7 @@ def run_workflow(file: Path, results: Path, flags: list[str]) -> int:
     if not any((launch.scratch / name).exists() for name in ("prepared", FAILURE)):
         shutil.rmtree(launch.scratch, ignore_errors=True)  # A dry run, or a flag that Snakemake refused.
         return SIGNALLED + received if received else code if code in (Exit.FINE, Exit.BAD_INPUT) else Exit.CRASH
-    outcome = finish(launch.scratch)
+    outcome = finish(launch.scratch, is_whole=code == Exit.FINE)
     return SIGNALLED + received if received else outcome
 
 

@@ -6,13 +6,14 @@ from pathlib import Path
 
 from tuneproof.errors import Exit
 from tuneproof.leaderboard.verification import verify
-from tuneproof.recipe.pipeline import BASE
 
 
 def show_verdicts(path: Path, parent: Path | None, as_json: bool) -> Exit:
     findings = verify(path, parent)
-    # The base model did not train, so it has something to show only if its record is at fault.
-    findings = [one for one in findings if not one.label or one.label.run != BASE or one.verdict.reasons] or findings
+    # The base model and the levels did not train, so they have something to show only if their record is at fault.
+    findings = [
+        one for one in findings if not one.label or one.label.seed is not None or one.verdict.reasons
+    ] or findings
     if as_json:
         runs = [
             {

@@ -1,115 +1,92 @@
 """The leaderboard, as a function of a manifest and its records."""
 
 from pathlib import Path
-from typing import Literal
+from typing import Any, NamedTuple
 
-import numpy as np
-
-from tuneproof.leaderboard.records import read_manifest
+from tuneproof.leaderboard.records import Manifest, Record, Shelf, read_manifest, read_record
+from tuneproof.leaderboard.rows import Runs, averages, rounded, task_rows
+from tuneproof.leaderboard.schema import Absent, Board, Candidate, Rejected, Superseded
+from tuneproof.leaderboard.series import Series
 from tuneproof.leaderboard.standing import Standing, standings
-from tuneproof.leaderboard.statistics import Lift, paired_lift
-from tuneproof.recipe.pipeline import BASE
-from tuneproof.storage import Frozen
-
-DIGITS = 6
+from tuneproof.recipe.stage import Label
 
 
-class Row(Frozen):
-    model: str
-    task: str
-    run: str
-    method: str
-    score: float
-    lift: float | None
-    lift_interval: tuple[float, float] | None
-    parent: str | None
-    parent_lift: float | None
-    parent_lift_interval: tuple[float, float] | None
-    items: int
-    seeds: list[int]
-    seeds_planned: int
+class Leaderboard(NamedTuple):
+    name: str
+    board: Board
+    records: dict[str, Record]
+    """Of the rows and the rejected runs, by file name, without their items."""
 
 
-class Absent(Frozen):
-    model: str
-    task: str
-    run: str
-    seed: int | None
-
-
-class Rejected(Absent):
-    codes: list[str]
-    reasons: list[str]
-
-
-class Board(Frozen):
-    format: Literal[1] = 1
-    split: str
-    rows: list[Row]
-    rejected: list[Rejected]
-    blocked: list[Absent]
-    """Not trained, because a run that they build on was rejected."""
-    unfinished: list[Absent]
-
-
-def build_board(folder: Path) -> Board:
+def build_leaderboard(folder: Path) -> Leaderboard:
     manifest = read_manifest(folder)
-    scored: dict[tuple[str, str], dict[str, list[Standing]]] = {}
-    planned: dict[tuple[str, str, str], int] = {}
-    rejected: list[Rejected] = []
-    blocked: list[Absent] = []
-    unfinished: list[Absent] = []
+    found: dict[tuple[Label, bool], Series] = {}
+    unscored: dict[Label, Standing] = {}
     for standing in standings(folder, manifest):
-        label = standing.entry.label
-        model, task, run = key = str(label.model), label.task, str(label.run)
-        planned[key] = planned.get(key, 0) + 1
-        absent = Absent(model=model, task=task, run=run, seed=label.seed)
-        if standing.items:
-            scored.setdefault((model, task), {}).setdefault(run, []).append(standing)
-        elif reasons := standing.reasons:
-            codes = [reason.code for reason in reasons]
-            rejected.append(Rejected(**dict(absent), codes=codes, reasons=list(map(str, reasons))))
+        entry = standing.entry
+        series = found.setdefault(
+            (entry.label.model_copy(update={"seed": None}), entry.role == "candidate"), Series(entry)
+        )
+        series.planned += 1
+        if standing.scores and standing.record and standing.path:
+            series.add(entry, standing.path.name, standing.record)
         else:
-            (blocked if standing.entry.blocked else unfinished).append(absent)
-    rows = []
-    for (model, task), runs in scored.items():
-        group = [_row(model, task, run, runs, planned[model, task, run]) for run in runs]
-        rows += sorted(group, key=lambda row: (-row.score, row.run))
-    return Board(split=manifest.split, rows=rows, rejected=rejected, blocked=blocked, unfinished=unfinished)
+            series.rejected += bool(standing.reasons)
+            unscored.setdefault(entry.label, standing)
+
+    scored = [series for series in found.values() if series.scores]
+    records = {name: record for series in scored for name, record in series.records.items()}
+    trainings = {str(record.fingerprint("train")): record for record in records.values() if record.training}
+    tasks: dict[str, Runs] = {task: {} for task in manifest.weights}
+    for series in scored:
+        if series.entry.role != "candidate":
+            tasks[series.entry.label.task][series.entry.label.model, series.entry.label.run] = series
+    rejected = [standing for standing in unscored.values() if standing.reasons]
+    waiting = [standing.entry for standing in unscored.values() if not standing.reasons]
+    board = Board(
+        split=manifest.split,
+        rows=[row for runs in tasks.values() for row in task_rows(runs, trainings)],
+        weights=manifest.weights,
+        averages=list(averages(tasks, manifest.weights)),
+        sweeps=[_candidate(series, found) for series in scored if series.entry.role == "candidate"],
+        overlap={
+            one.label.task: one.training.overlap for one in trainings.values() if one.training and one.training.overlap
+        },
+        rejected=list(map(_rejected, rejected)),
+        blocked=[Absent(**_names(entry.label)) for entry in waiting if entry.blocked],
+        unfinished=[Absent(**_names(entry.label)) for entry in waiting if not entry.blocked],
+        superseded=_superseded(folder, manifest),
+    )
+    records |= {one.path.name: one.record for one in rejected if one.path and one.record and not one.faults}
+    return Leaderboard(folder.resolve().name, board, records)
 
 
-def _row(model: str, task: str, run: str, runs: dict[str, list[Standing]], planned: int) -> Row:
-    own, entry = runs[run], runs[run][0].entry
-    scores = np.array([_vector(standing) for standing in own])
-    lift = Lift(0, 0, 0) if run == BASE else _lift(own, runs.get(BASE, []))
-    over_parent = _lift(own, runs.get(entry.parent, [])) if entry.parent else None
-    return Row(
-        model=model,
-        task=task,
-        run=run,
-        method=entry.method,
-        score=round(float(scores.mean()), DIGITS),
-        lift=lift and lift.value,
-        lift_interval=lift and (lift.low, lift.high),
-        parent=entry.parent,
-        parent_lift=over_parent and over_parent.value,
-        parent_lift_interval=over_parent and (over_parent.low, over_parent.high),
-        items=scores.shape[1],
-        seeds=[seed for standing in own if (seed := standing.entry.label.seed) is not None],
-        seeds_planned=0 if run == BASE else planned,
+def _names(label: Label) -> dict[str, Any]:
+    return label.model_dump(exclude={"split"})
+
+
+def _candidate(series: Series, found: dict[tuple[Label, bool], Series]) -> Candidate:
+    label = series.entry.label
+    final = found.get((label.model_copy(update={"seed": None}), False))
+    names = label.model_dump(exclude={"split", "seed"})
+    return Candidate(
+        **names, validation_score=rounded(series.score), seeds=series.seeds, chosen=bool(final and final.scores)
     )
 
 
-def _vector(standing: Standing) -> np.ndarray:
-    items = standing.items or {}
-    return np.array([items[key] for key in sorted(items)])
+def _rejected(standing: Standing) -> Rejected:
+    return Rejected(
+        **_names(standing.entry.label),
+        codes=[reason.code for reason in standing.reasons],
+        reasons=list(map(str, standing.reasons)),
+        record=standing.path and standing.path.name,
+    )
 
 
-def _lift(own: list[Standing], others: list[Standing]) -> Lift | None:
-    """Each seed against the same seed of the other run. The base model has none, and stands against all."""
-    by_seed = {other.entry.label.seed: other for other in others}
-    pairs = [(one, other) for one in own if (other := by_seed.get(one.entry.label.seed) or by_seed.get(None))]
-    if not pairs:
-        return None
-    lift = paired_lift(np.array([_vector(one) - _vector(other) for one, other in pairs]))
-    return Lift(*(round(value, DIGITS) + 0.0 for value in lift))
+def _superseded(folder: Path, manifest: Manifest) -> list[Superseded]:
+    listed = [
+        Superseded(**record.label.model_dump(), score=record.scores and rounded(record.scores.mean), record=path.name)
+        for path in Shelf(folder).superseded(manifest)
+        if (record := read_record(path))
+    ]
+    return sorted(listed, key=lambda one: (one.task, str(one.model), str(one.run), one.seed or 0, one.record))

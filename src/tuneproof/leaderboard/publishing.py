@@ -1,78 +1,105 @@
 """Turns finished stages into records, and writes the pipeline's manifest."""
 
-import json
+import math
+from collections.abc import Sequence
 from pathlib import Path
+from statistics import fmean
 
-from tuneproof.leaderboard.records import MANIFEST, Cost, Entry, Manifest, Record
-from tuneproof.proof.evidence import EVIDENCE, Evidence
-from tuneproof.proof.scores import SCORES, Scores
+from tuneproof.leaderboard.records import MANIFEST, Entry, Manifest, Record, Training
+from tuneproof.proof.evidence import EVENTS, EVIDENCE, Evidence, Step, read_steps
+from tuneproof.proof.scores import OVERLAP, SCORES, Overlap, Scores
 from tuneproof.proof.verdict import VERDICT, Verdict
 from tuneproof.recipe.plan import Plan, Target
-from tuneproof.recipe.stage import Stage
+from tuneproof.recipe.stage import Label, Stage, read_receipt
 from tuneproof.recipe.store import STAGES
 from tuneproof.storage import altered_files, write_atomically
+
+CURVE_POINTS = 100
 
 
 def publish(plan: Plan) -> Path:
     """Returns the pipeline's folder of results."""
-    folder, data = plan.results / plan.name, {stage.folder: stage for stage in plan.data}
+    folder, data = plan.results / plan.name, plan.data
     entries = []
     for target in plan.targets:
-        record = _record(target, data)
+        if not target.eval.when.is_expected():
+            continue
+        label = target.label.model_copy(update={"model": plan.public_names.get(str(target.label.model))})
+        record = _record(target, label, data)
         entries.append(
             Entry(
-                label=target.label.model_copy(update={"model": plan.public_names[str(target.label.model)]}),
+                label=label,
                 method=target.method,
+                role=target.role,
                 parent=target.parent,
                 train=target.train and target.train.recipe.fingerprint,
                 prove=target.prove and target.prove.recipe.fingerprint,
                 eval=target.eval.recipe.fingerprint,
                 record=record and record.publish(folder),
-                blocked=target.train is not None and target.train.is_blocked(),
+                blocked=target.train is not None and target.train.state() == "blocked",
             )
         )
-    manifest = Manifest(split=plan.split, data=[stage.recipe.fingerprint for stage in plan.data], entries=entries)
-    manifest.write(folder / MANIFEST)
+    stages = sorted({stage.recipe.fingerprint for stage in plan.stages()})
+    Manifest(split=plan.split, weights=plan.weights, entries=entries, stages=stages).write(folder / MANIFEST)
     if not (plan.results / ".gitignore").exists():
         write_atomically(plan.results / ".gitignore", f"/{STAGES}/\n")
     return folder
 
 
-def _record(target: Target, data: dict[Path, Stage]) -> Record | None:
+def _is_intact(folder: Path, *names: str) -> bool:
+    """An edited file must not be laundered into a new record."""
+    receipt = read_receipt(folder)
+    return receipt is not None and not altered_files(folder, {name: receipt.files.get(name, "") for name in names})
+
+
+def _record(target: Target, label: Label, data: dict[Path, Stage]) -> Record | None:
     stages = [stage for stage in target.stages() if stage.state() in ("done", "rejected")]
-    if not stages or not (stages[-1] is target.eval or stages[-1].state() == "rejected"):
+    is_scored = len(stages) == len(target.stages()) and _is_intact(target.eval.folder, SCORES)
+    train, prove = target.train, target.prove
+    if not (is_scored or (prove and prove.state() == "rejected")) or (prove and not _is_intact(prove.folder, VERDICT)):
         return None
-    if target.prove and target.prove not in stages:
-        return None
-    receipts = {stage.recipe.kind: receipt for stage in stages if (receipt := stage.receipt())}
-
-    def intact(stage: Stage | None, name: str) -> bytes | None:
-        """An edited file must not be laundered into a new record."""
-        if stage not in stages or stage is None:
-            return None
-        is_altered = altered_files(stage.folder, {name: receipts[stage.recipe.kind].files[name]})
-        return None if is_altered else (stage.folder / name).read_bytes()
-
-    evidence, verdict, scores = (
-        intact(target.train, EVIDENCE),
-        intact(target.prove, VERDICT),
-        intact(target.eval, SCORES),
-    )
-    if (target.prove and not verdict) or (target.eval in stages and not scores):
-        return None
-    trained = Evidence.model_validate(json.loads(evidence)) if evidence else None
-    scored = Scores.model_validate_json(scores) if scores else None
     recipes = {stage.recipe.kind: stage.recipe.plain() for stage in stages}
+    sources = {
+        f"{one.recipe.kind}_data": data[one.inputs["data"]].recipe.plain() for one in stages if "data" in one.inputs
+    }
     return Record(
-        recipes=recipes
-        | {f"{s.recipe.kind}_data": data[s.inputs["data"]].recipe.plain() for s in stages if "data" in s.inputs},
-        adapter=scored.adapter if scored else trained and trained.adapter,
-        verdict=Verdict.model_validate_json(verdict) if verdict else None,
-        notes=trained.notes if trained else {},
-        items=scored and scored.items,
-        truncated=scored and scored.truncated,
-        cost={
-            kind: Cost(seconds=receipt.seconds, peak_memory_mb=receipt.peak_memory_mb, software=receipt.software)
-            for kind, receipt in receipts.items()
-        },
+        label=label.model_copy(update={"split": target.eval.label.split}),
+        recipes={**recipes, **sources},
+        verdict=Verdict.read(prove.folder / VERDICT) if prove else None,
+        training=_training(train) if train and _is_intact(train.folder, EVIDENCE, EVENTS) else None,
+        scores=Scores.read(target.eval.folder / SCORES) if is_scored else None,
+        cost={stage.recipe.kind: receipt.cost for stage in stages if (receipt := stage.receipt())},
     )
+
+
+def _training(train: Stage) -> Training:
+    steps, data = read_steps(train.folder), train.inputs["data"]
+    return Training(
+        steps=len(steps),
+        tokens=sum(step.all_tokens for step in steps),
+        curves=_curves(steps),
+        overlap=Overlap.read(data / OVERLAP) if _is_intact(data, OVERLAP) else None,
+        notes=Evidence.read(train.folder / EVIDENCE).notes,
+    )
+
+
+def _curves(steps: Sequence[Step]) -> dict[str, list[float | None]]:
+    series: dict[str, Sequence[float | None]] = {
+        "reward": [
+            fmean(step.rewards) if step.rewards and all(map(math.isfinite, step.rewards)) else None for step in steps
+        ],
+        "loss": [step.loss for step in steps],
+        "teacher gap": [step.teacher_gap if step.teacher_gap != step.loss else None for step in steps],
+        "KL": [step.kl for step in steps],
+        "gradient norm": [step.grad_norm for step in steps],
+    }
+    width = max(1, math.ceil(len(steps) / CURVE_POINTS))
+    curves = {
+        name: [_mean(values[i : i + width]) for i in range(0, len(steps), width)] for name, values in series.items()
+    }
+    return {name: points for name, points in curves.items() if any(point is not None for point in points)}
+
+
+def _mean(values: Sequence[float | None]) -> float | None:
+    finite = [value for value in values if value is not None and math.isfinite(value)]
+    return float(f"{fmean(finite):.4g}") if finite else None

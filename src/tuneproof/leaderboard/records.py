@@ -4,34 +4,37 @@ import json
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
-from pydantic import Field
-
 from tuneproof.errors import InputError
+from tuneproof.proof.scores import Overlap, Scores
 from tuneproof.proof.verdict import Verdict
+from tuneproof.recipe.plan import Role
 from tuneproof.recipe.recipes import Split
-from tuneproof.recipe.stage import PREFIX, Label
+from tuneproof.recipe.stage import PREFIX, Cost, Label
 from tuneproof.storage import Frozen, digest, write_atomically
 
 MANIFEST, RECORDS = "manifest.json", "records"
 
 
-class Cost(Frozen):
-    seconds: float
-    peak_memory_mb: int
-    software: dict[str, str]
+class Training(Frozen):
+    steps: int
+    tokens: int
+    curves: dict[str, list[float | None]]
+    """Means over equal spans of steps. None where a value was not finite."""
+    overlap: Overlap | None
+    notes: dict[str, str]
 
 
 class Record(Frozen):
     """The score of one run and seed, or its rejection. It holds hashes of the items, never their text."""
 
     format: Literal[1] = 1
+    label: Label
+    """What the run was called when this was published."""
     recipes: dict[str, dict[str, Any]]
     """By role, exactly as stored: train, prove, eval, and the data of the first and the last."""
-    adapter: str | None = None
     verdict: Verdict | None = None
-    notes: dict[str, str] = Field(default_factory=dict)
-    items: dict[str, float] | None = None
-    truncated: float | None = None
+    training: Training | None = None
+    scores: Scores | None = None
     cost: dict[str, Cost]
 
     def fingerprint(self, role: str) -> str | None:
@@ -52,7 +55,7 @@ def _name(fingerprint: str, body_digest: str) -> str:
 
 
 def read_record(path: Path) -> Record | None:
-    """None if it is not, byte for meaningful byte, the record that was published under this name."""
+    """None if it is not, the record that was published under this name."""
     try:
         body = json.loads(path.read_bytes())
         if body.pop("digest") != (actual := digest(body)) or path.name != _name(path.name, actual):
@@ -71,6 +74,7 @@ def _require_known_format(body: Any, path: Path) -> None:
 class Entry(Frozen):
     label: Label
     method: str
+    role: Role
     parent: str | None
     train: str | None
     prove: str | None
@@ -85,11 +89,10 @@ class Manifest(Frozen):
 
     format: Literal[1] = 1
     split: Split
-    data: list[str]
+    weights: dict[str, float]
     entries: list[Entry]
-
-    def fingerprints(self) -> set[str]:
-        return {*self.data, *(one for entry in self.entries for one in (entry.train, entry.prove, entry.eval) if one)}
+    stages: list[str]
+    """Every stage of the plan, data included."""
 
 
 def read_manifest(folder: Path) -> Manifest:
@@ -131,3 +134,7 @@ class Shelf:
             ):
                 return Found(path, record)
         return None
+
+    def superseded(self, manifest: Manifest) -> list[Path]:
+        current = {fingerprint[:PREFIX] for fingerprint in manifest.stages}
+        return [path for path in self.paths if path.name[:PREFIX] not in current]

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from tuneproof.leaderboard.records import Entry, Found, Manifest, Record, Shelf
 from tuneproof.proof.evidence import ADAPTER
 from tuneproof.proof.reasons import Reason, reason
+from tuneproof.proof.scores import Scores
 from tuneproof.proof.weights import adapter_digest
 from tuneproof.recipe.stage import read_receipt
 from tuneproof.recipe.store import Store
@@ -26,8 +27,8 @@ class Standing(NamedTuple):
         return self.faults or (self.record.verdict.reasons if self.record and self.record.verdict else [])
 
     @property
-    def items(self) -> dict[str, float] | None:
-        return self.record.items if self.record and not self.reasons else None
+    def scores(self) -> Scores | None:
+        return self.record.scores if self.record and not self.reasons else None
 
 
 def standings(folder: Path, manifest: Manifest) -> Iterator[Standing]:
@@ -48,7 +49,7 @@ def _faults(entry: Entry, found: Found | None, training: Path | None) -> list[Re
         return [reason("record_altered", f"the record {entry.record} is gone")] if entry.record else []
     if found.record is None:
         return [record_altered(found.path)]
-    is_present = training is not None and (training / ADAPTER).exists()
-    if training and is_present and found.record.items and adapter_digest(training / ADAPTER) != found.record.adapter:
+    adapter, scores = training and training / ADAPTER, found.record.scores
+    if adapter and adapter.exists() and scores and adapter_digest(adapter) != scores.adapter:
         return [reason("files_altered", "the adapter is not the one that was scored")]
     return []

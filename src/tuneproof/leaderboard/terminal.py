@@ -1,4 +1,4 @@
-"""Shows a leaderboard in the terminal."""
+"""Shows a leaderboard's rankings in the terminal."""
 
 from typing import TextIO
 
@@ -7,28 +7,35 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
-from tuneproof.leaderboard.board import Board
-from tuneproof.leaderboard.tables import HEADINGS, absences, by_model, caption, cells
+from tuneproof.leaderboard.board import Leaderboard
+from tuneproof.leaderboard.sheets import Sheet, absences, caption, sections
 
-UNWRAPPED = 1000
+UNWRAPPED = 10_000
 
 
-def show(name: str, board: Board, stream: TextIO) -> None:
+def show(leaderboard: Leaderboard, stream: TextIO) -> None:
     console = Console(
         file=stream, highlight=False, markup=False, emoji=False, width=None if stream.isatty() else UNWRAPPED
     )
-    for model, rows in by_model(board).items():
-        columns = [
-            Column(text, justify="left" if i < 3 else "right", overflow="fold") for i, text in enumerate(HEADINGS)
-        ]
-        table = Table(*columns, box=box.SIMPLE_HEAD, pad_edge=False)
-        for row, following in zip(rows, [*rows[1:], rows[-1]], strict=True):
-            table.add_row(*map(Text, cells(row)), end_section=following.task != row.task)
-        console.print(f"\n{name}: {model}", style="bold")
-        console.print(table)
+    board = leaderboard.board
+    for section in sections(board):
+        console.print(f"\n{leaderboard.name}: {section.title}", style="bold")
+        _print(console, section.ranking)
     if board.rows:
-        console.print(caption(board))
-    for heading, lines in absences(board).items():
-        console.print(f"\n{heading}", style="bold red")
-        for line in lines:
-            console.print(f"  {line}", soft_wrap=True)
+        console.print(f"\n{caption(board)}", style="dim")
+    for sheet in absences(board):
+        console.print(f"\n{sheet.title}", style="bold red")
+        _print(console, sheet)
+
+
+def _print(console: Console, sheet: Sheet) -> None:
+    columns = [
+        Column(Text(heading), justify="right" if is_numeric else "left", overflow="fold")
+        for heading, is_numeric in zip(sheet.headings, sheet.numeric, strict=True)
+    ]
+    table = Table(*columns, box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, collapse_padding=True)
+    for row in sheet.rows:
+        table.add_row(*(Text(cell.text) for cell in row))
+    console.print(table)
+    if sheet.note:
+        console.print(sheet.note, style="dim")

@@ -12,7 +12,7 @@ from tuneproof.recipe.store import Store, stage_lock
 
 def unused_stages(results: Path) -> list[Path]:
     manifests = [read_manifest(folder) for folder in pipeline_folders(results)]
-    used = {fingerprint[:PREFIX] for manifest in manifests for fingerprint in manifest.fingerprints()}
+    used = {fingerprint[:PREFIX] for manifest in manifests for fingerprint in manifest.stages}
     return [folder for folder in Store(results) if folder.name[-PREFIX:] not in used]
 
 

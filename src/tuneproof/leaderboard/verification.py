@@ -10,11 +10,11 @@ from tuneproof.leaderboard.records import MANIFEST, RECORDS, Record, Shelf, pipe
 from tuneproof.leaderboard.standing import Standing, record_altered, standings
 from tuneproof.proof.audit import audit, find_adapter
 from tuneproof.proof.evidence import ADAPTER, EVENTS, EVIDENCE
-from tuneproof.proof.integrity import altered
 from tuneproof.proof.reasons import Reason, reason
 from tuneproof.proof.scores import SCORES, Scores
 from tuneproof.proof.verdict import Claim, Verdict, cannot_tell, judged
 from tuneproof.proof.verification import files_claim, verify_by_proof, verify_training
+from tuneproof.recipe.integrity import altered
 from tuneproof.recipe.settings import Thresholds
 from tuneproof.recipe.stage import PREFIX, RECEIPT, RECIPE, Label, current_receipt, read_receipt
 from tuneproof.recipe.store import STAGES, Store
@@ -58,12 +58,14 @@ def _pipeline(folder: Path) -> Iterator[Finding]:
     for standing in standings(folder, read_manifest(folder)):
         current.add(standing.path)
         if standing.path or standing.faults or (standing.training and not standing.entry.blocked):
-            yield Finding(standing.training or standing.path or folder, standing.entry.label, _entry(standing, store))
+            yield Finding(
+                standing.training or standing.path or folder, standing.entry.label, verify_entry(standing, store)
+            )
     # Records of superseded recipes rank nowhere, but they are published all the same.
     yield from (_lone_record(path) for path in Shelf(folder).paths if path not in current and not read_record(path))
 
 
-def _entry(standing: Standing, store: Store) -> Verdict:
+def verify_entry(standing: Standing, store: Store) -> Verdict:
     def finished(fingerprint: str | None) -> Path | None:
         folder = store.find(fingerprint)
         return folder if folder and current_receipt(folder, standing.training) else None
@@ -79,12 +81,11 @@ def _entry(standing: Standing, store: Store) -> Verdict:
 
 
 def _against_evaluation(record: Record | None, evaluation: Path | None) -> list[Reason]:
-    if not (record and record.items and evaluation):
+    if not (record and record.scores and evaluation):
         return []
     if changed := altered(evaluation):
         return files_claim([f"{evaluation.name}/{name}" for name in changed]).reasons
-    scores = Scores.read(evaluation / SCORES)
-    if (scores.adapter, scores.items) != (record.adapter, record.items):
+    if Scores.read(evaluation / SCORES) != record.scores:
         return [reason("record_altered", "the record's scores are not those of the evaluation")]
     return []
 
@@ -115,7 +116,7 @@ def _stage(folder: Path) -> Finding:
         for standing in standings(pipeline, read_manifest(pipeline)):
             entry = standing.entry
             if receipt and receipt.fingerprint in (entry.train, entry.prove, entry.eval):
-                return Finding(folder, entry.label, _entry(standing, store))
+                return Finding(folder, entry.label, verify_entry(standing, store))
     if (folder / EVENTS).exists():
         return Finding(folder, None, verify_by_proof(folder, None))
     if not (changed := altered(folder)):

@@ -32,6 +32,8 @@ class Group(Frozen):
     prompts: Tally
     """Distinct prompts among them."""
     rewards: list[float]
+    true_rewards: list[float] | None = None
+    """In a control, the rewards before they were shuffled."""
     tokens: list[Tally]
     """Each sample's tokens in the loss."""
     truncated: Tally
@@ -64,6 +66,8 @@ class Step(Frozen):
     prompts: str
     tokens: Tally
     """Tokens that carry loss."""
+    all_tokens: Tally
+    """Of every prompt and completion, as if none shared a prefix."""
     stop_tokens: Tally = 0
     groups: list[Group] = Field(default_factory=list)
     kl: float | None = None

@@ -1,17 +1,49 @@
-"""What an evaluation leaves in its folder."""
+"""What a data stage and an evaluation leave in their folders, beside text. All of it is published."""
 
+from statistics import fmean
 from typing import Literal
+
+from pydantic import Field
 
 from tuneproof.storage import Frozen
 
-SCORES, COMPLETIONS = "scores.json", "completions.jsonl"
+SCORES, COMPLETIONS, OVERLAP, NEAR_DUPLICATES = (
+    "scores.json",
+    "completions.jsonl",
+    "overlap.json",
+    "near-duplicates.jsonl",
+)
+
+
+class Overlap(Frozen):
+    """Between a split's source and a held-out split."""
+
+    format: Literal[1] = 1
+    exact: int
+    normalised: int
+    """Rows removed: the same prompt, or the same but for case, spacing or Unicode form."""
+    near: int
+    """Held-out prompts that a remaining row nearly equals. Those rows stay."""
+
+
+class ClassScore(Frozen):
+    items: int
+    score: float
 
 
 class Scores(Frozen):
     format: Literal[1] = 1
-    adapter: str | None
-    """Digest of the adapter that was loaded; None for the base model."""
+    adapter: str | None = None
+    """Digest of the adapter that was loaded."""
     items: dict[str, float]
     """By prompt hash. Rows that repeat a prompt are averaged, so it counts once."""
-    truncated: float
+    classes: dict[str, ClassScore] = Field(default_factory=dict)
+    truncated: float | None = None
     """The share of completions that did not stop by themselves."""
+    unparsed: float | None = None
+    """The share that gave no answer of the expected form. None where only the user's grader could tell."""
+    pass_at: dict[int, float] = Field(default_factory=dict)
+
+    @property
+    def mean(self) -> float:
+        return fmean(self.items.values())

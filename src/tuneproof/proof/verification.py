@@ -5,10 +5,10 @@ from pathlib import Path
 
 from tuneproof.proof.claims import judge
 from tuneproof.proof.evidence import ADAPTER, EVENTS, EVIDENCE, Evidence, Reload, read_steps, reload_path
-from tuneproof.proof.integrity import altered
 from tuneproof.proof.reasons import reason
 from tuneproof.proof.verdict import RELOAD_DIGEST, Claim, Verdict, judged
 from tuneproof.proof.weights import adapter_digest
+from tuneproof.recipe.integrity import altered
 from tuneproof.recipe.settings import Thresholds
 from tuneproof.recipe.stage import RECIPE
 from tuneproof.storage import altered_files

@@ -9,12 +9,12 @@ from tuneproof.recipe.stage import Job
 from tuneproof.tasks.example import Example
 from tuneproof.tasks.generators import Generator
 from tuneproof.tasks.readers import read_rows
-from tuneproof.tasks.split import hold_out, without
+from tuneproof.tasks.split import hold_out, separate
 
 
 class Kept(NamedTuple):
     examples: list[Example]
-    removed: int
+    removed: list[Example]
     """Rows of the source that belong to another split."""
 
 
@@ -31,9 +31,10 @@ def freeze(job: Job[DataRecipe], other_splits: Iterable[Example]) -> Kept:
     examples = recipe.columns.examples(rows, source_name(job))
     if recipe.held_out:
         examples = hold_out(examples, recipe.held_out_size)
-    if not (kept := without(examples, other_splits)):
+    kept, removed = separate(examples, other_splits)
+    if not kept:
         raise InputError(
             f"{source_name(job)}: every prompt is in the {' or '.join(recipe.without)} split too, so none is left for "
             f"{job.label.split}. Give each split its own prompts, or leave `test` out and set a small `test_size`."
         )
-    return Kept(kept, len(examples) - len(kept))
+    return Kept(kept, removed)

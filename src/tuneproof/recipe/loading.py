@@ -9,26 +9,43 @@ from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
 from tuneproof.errors import InputError, suggest
-from tuneproof.recipe.pipeline import BASE, AnyRun, Pipeline, Task
+from tuneproof.recipe.pipeline import BASE, AnyRun, GrpoRun, Pipeline, Task
 from tuneproof.recipe.settings import Thresholds
+from tuneproof.recipe.sweeps import variants_of
 from tuneproof.tasks.generators import Generator
 from tuneproof.tasks.readers import read_text
 
 RUN_TABLES: dict[str, type[BaseModel]] = {table.model_fields["method"].default: table for table in get_args(AnyRun)}
 
 
-def load_pipeline(path: Path) -> Pipeline:
+def load_pipeline(path: Path) -> tuple[Pipeline, dict[str, dict[str | None, AnyRun]]]:
+    """The pipeline, in which a swept run has its first values, and every variant of each run."""
     try:
-        pipeline = Pipeline.model_validate(tomllib.loads(read_text(path)), strict=True)
+        document = tomllib.loads(read_text(path))
     except tomllib.TOMLDecodeError as error:
         raise InputError(f"{path}: not valid TOML: {error}. Correct that line.") from None
+    runs = document.get("runs")
+    tables = {name: variants_of(table) for name, table in runs.items()} if isinstance(runs, dict) else {}
+    firsts = {name: next(iter(options.values())) for name, options in tables.items()}
+    pipeline = _validated(path, document | {"runs": firsts} if firsts else document)
+    variants: dict[str, dict[str | None, AnyRun]] = {name: {None: run} for name, run in pipeline.runs.items()}
+    for name, options in tables.items():
+        if None not in options:
+            alone = {key: _validated(path, document | {"runs": {name: table}}) for key, table in options.items()}
+            variants[name] = {key: one.runs[name] for key, one in alone.items()}
+    swept = [name for name, options in variants.items() if None not in options]
+    if problem := _task_problem(pipeline) or _run_problem(pipeline) or _sweep_problem(pipeline, swept):
+        raise InputError(f"{path}: {problem}")
+    return pipeline, variants
+
+
+def _validated(path: Path, document: dict[str, Any]) -> Pipeline:
+    try:
+        return Pipeline.model_validate(document, strict=True)
     except ValidationError as error:
         # A misspelt key also shows up as a missing one, and is the better explanation.
         first = min(error.errors(), key=lambda detail: detail["type"] != "extra_forbidden")
         raise InputError(f"{path}: {_explain(first)}") from None
-    if problem := _task_problem(pipeline) or _run_problem(pipeline):
-        raise InputError(f"{path}: {problem}")
-    return pipeline
 
 
 def _explain(detail: ErrorDetails) -> str:
@@ -67,6 +84,8 @@ def _locate(location: tuple[Any, ...]) -> tuple[type[BaseModel], list[str]]:
 
 
 def _task_problem(pipeline: Pipeline) -> str | None:
+    if not any(task.weight for task in pipeline.tasks.values()):
+        return "tasks: every `weight` is 0. Give one task some weight."
     for name, task in pipeline.tasks.items():
         if task.test is not None and task.test_size is not None:
             return f"tasks.{name}.test_size: it holds items out of `train`, but `test` is given. Remove one of them."
@@ -76,8 +95,13 @@ def _task_problem(pipeline: Pipeline) -> str | None:
 
 
 def _run_problem(pipeline: Pipeline) -> str | None:
-    if BASE in pipeline.runs:
-        return f"runs.{BASE}: that name is kept for the untrained model. Rename the run."
+    kept = {BASE: "the untrained model"}
+    kept |= {task.baseline: f"the baseline of tasks.{name}" for name, task in pipeline.tasks.items() if task.baseline}
+    for name, run in pipeline.runs.items():
+        if isinstance(run, GrpoRun) and run.shuffled_control:
+            kept[f"{name}-shuffled"] = f"the control of runs.{name}"
+    for name in sorted(kept.keys() & pipeline.runs.keys()):
+        return f"runs.{name}: that name is kept for {kept[name]}. Rename the run."
     for name in pipeline.runs:
         for task in pipeline.tasks_of(name):
             if task not in pipeline.tasks:
@@ -95,4 +119,12 @@ def _run_problem(pipeline: Pipeline) -> str | None:
         cycle = error.args[1][::-1]
         key = next(key for key, needed in pipeline.needs(cycle[0]).items() if needed == cycle[1])
         return f"runs.{cycle[0]}.{key}: these runs form a cycle: {' -> '.join(cycle)}. Start one from the base model."
+    return None
+
+
+def _sweep_problem(pipeline: Pipeline, swept: list[str]) -> str | None:
+    for name in swept:
+        for task in pipeline.tasks_of(name):
+            if pipeline.tasks[task].validation is None:
+                return f"runs.{name}: a sweep is never chosen on the test split. Set tasks.{task}.validation."
     return None

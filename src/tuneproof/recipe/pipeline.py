@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Discriminator, Field, Tag
 
-from tuneproof.recipe.settings import Count, Grpo, Opd, Positive, Settings, Sft, Thresholds
+from tuneproof.recipe.settings import Count, Grpo, NonNegative, Opd, Positive, Settings, Sft, Thresholds
 from tuneproof.tasks.generators import Generator
 
 BASE = "base"
@@ -42,6 +42,12 @@ class Task(Settings):
     grader: Name = "exact"
     reward: Name | None = None
     max_new_tokens: Count = 64
+    baseline: Literal["chance", "majority"] | None = None
+    per_class: bool = True
+    pass_at: Annotated[list[Count], BeforeValidator(_listed), AfterValidator(_distinct)] = Field(default_factory=list)
+    pass_temperature: Positive = 1.0
+    weight: NonNegative = 1.0
+    """In the average across tasks."""
     time_limit: Positive = 30.0
     """Seconds that the user's own grader or reward may take for one completion."""
 
@@ -65,6 +71,8 @@ class SftRun(Run, Sft):
 
 class GrpoRun(Run, Grpo):
     reward: Name | None = None
+    shuffled_control: bool = False
+    """Adds the run NAME-shuffled: this one with `shuffle_rewards`."""
 
 
 class OpdRun(Run, Opd):
@@ -83,6 +91,8 @@ class Pipeline(Settings):
     container: Literal["auto", "none"] = "auto"
     fast_path: bool = True
     evaluate_on: Literal["test", "validation"] = "test"
+    report_to: Annotated[list[Literal["tensorboard", "wandb"]], BeforeValidator(_listed)] = Field(default_factory=list)
+    price_per_hour: NonNegative | None = None
     proof: Thresholds = Thresholds()
     tasks: dict[Name, Task] = Field(min_length=1)
     runs: dict[Name, Annotated[AnyRun, Field(discriminator="method")]] = Field(default_factory=dict)

@@ -2,17 +2,22 @@
 
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Literal
 
 from tuneproof.recipe.recipes import Split
 from tuneproof.recipe.stage import Label, Stage, State
 from tuneproof.storage import Frozen
 
+Role = Literal["ranked", "control", "level", "candidate"]
+"""A control trains on shuffled rewards; a level is chance or the majority answer; a candidate is part of a sweep."""
+
 
 class Target(Frozen):
-    """One model x task x run x seed. The untrained model has an evaluation only."""
+    """One score to be had. The untrained model and the levels have an evaluation only."""
 
     label: Label
     method: str
+    role: Role = "ranked"
     parent: str | None = None
     """The run that it starts from."""
     train: Stage | None = None
@@ -28,26 +33,38 @@ class Plan(Frozen):
     results: Path
     split: Split
     public_names: dict[str, str]
-    """What published files call each model: never a path."""
-    data: list[Stage]
-    targets: list[Target]
+    weights: dict[str, float]
+    price_per_hour: float | None
+    sequence: list[Stage | Target]
+    """In an order in which they can run."""
+
+    @property
+    def data(self) -> dict[Path, Stage]:
+        return {stage.folder: stage for stage in self.stages() if stage.recipe.kind == "data"}
+
+    @property
+    def targets(self) -> list[Target]:
+        return [one for one in self.sequence if isinstance(one, Target)]
 
     def stages(self) -> list[Stage]:
-        """In an order in which they can run."""
-        return [*self.data, *(stage for target in self.targets for stage in target.stages())]
+        return [stage for one in self.sequence for stage in (one.stages() if isinstance(one, Target) else [one])]
 
     def pending(self) -> list[Stage]:
-        """What is left to do. Two runs with one recipe share their stages."""
+        """What is left to do. Two runs with one recipe share their stages, under the easier conditions."""
         unique: dict[Path, Stage] = {}
         for stage in self.stages():
-            if stage.state() == "todo":
-                unique.setdefault(stage.folder, stage)
+            known = unique.get(stage.folder)
+            if (known is None or len(stage.when.choices) < len(known.when.choices)) and stage.state() == "todo":
+                unique[stage.folder] = stage
         return list(unique.values())
 
     def states(self) -> Iterator[tuple[Stage, State]]:
-        """As users see them: a train stage shows its verdict."""
-        yield from ((stage, stage.state()) for stage in self.data)
-        for target in self.targets:
-            is_rejected = target.prove is not None and target.prove.state() == "rejected"
-            for stage in target.stages():
-                yield stage, "rejected" if is_rejected and stage is target.train else stage.state()
+        """As users see them: a train stage shows its verdict, and what a sweep decided against is left out."""
+        seen = set()
+        for one in self.sequence:
+            train, prove = (one.train, one.prove) if isinstance(one, Target) else (None, None)
+            for stage in one.stages() if isinstance(one, Target) else [one]:
+                if (stage.folder, stage.label) not in seen and not stage.when.has_lost():
+                    seen.add((stage.folder, stage.label))
+                    is_rejected = stage is train and prove is not None and prove.state() == "rejected"
+                    yield stage, "rejected" if is_rejected else stage.state()

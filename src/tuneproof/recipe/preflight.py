@@ -5,56 +5,73 @@ from pathlib import Path
 from typing import Any
 
 from tuneproof.errors import InputError
-from tuneproof.recipe.environment import trainers_are_installed
+from tuneproof.recipe.environment import installed_version, trainers_are_installed
 from tuneproof.recipe.freezing import freeze, source_name
+from tuneproof.recipe.integrity import require_intact
 from tuneproof.recipe.models import token_map
 from tuneproof.recipe.plan import Plan
-from tuneproof.recipe.recipes import DataRecipe, EvalRecipe, ScorerRecipe, TrainRecipe
+from tuneproof.recipe.recipes import DataRecipe, EvalRecipe, LevelRecipe, ScorerRecipe, TrainRecipe
 from tuneproof.recipe.stage import Stage
-from tuneproof.tasks.example import EXAMPLES, Example, read_examples
+from tuneproof.tasks.example import Example, read_examples
 from tuneproof.tasks.scoring import open_scorer
 from tuneproof.tasks.user_function import MissingPackage
 
 USER_GRADER_TRIALS = 20
 
 
-def preflight(plan: Plan) -> None:
-    data: dict[Path, Any] = {stage.folder: stage for stage in plan.data}
+class Examples(dict[Path, list[Example]]):
+    """The examples of each data stage, by its folder. A stage that has not run yet is read from its source."""
 
-    @cache
-    def examples(folder: Path) -> list[Example]:
-        stage = data[folder]
-        if stage.receipt() and (folder / EXAMPLES).exists():
-            return read_examples(folder)
-        return freeze(stage, [example for other in stage.inputs.values() for example in examples(other)]).examples
+    def __init__(self, plan: Plan) -> None:
+        self.stages: dict[Path, Any] = plan.data
 
+    def __missing__(self, folder: Path) -> list[Example]:
+        stage = self.stages[folder]
+        if stage.receipt():
+            require_intact(folder)
+            return self.setdefault(folder, read_examples(folder))
+        held_out = [example for other in stage.inputs.values() for example in self[other]]
+        return self.setdefault(folder, freeze(stage, held_out).examples)
+
+    def source(self, folder: Path) -> str:
+        return source_name(self.stages[folder])
+
+
+def preflight(plan: Plan, examples: Examples) -> None:
     @cache
     def try_scorer(scorer: ScorerRecipe, file: Path | None, folder: Path | None, time_limit: float) -> None:
         try:
             with open_scorer(scorer.name, file, time_limit) as score:
                 if folder and file:
-                    _check_user_grader(f"{file}:{scorer.name}", score, examples(folder)[:USER_GRADER_TRIALS])
+                    _check_user_grader(f"{file}:{scorer.name}", score, examples[folder][:USER_GRADER_TRIALS])
                 elif folder:
-                    _check_golds(scorer.name, score, examples(folder), source_name(data[folder]))
+                    _check_golds(scorer.name, score, examples[folder], examples.source(folder))
         except MissingPackage:
             # Where the trainers are missing too, this is not the environment that will run it.
             if trainers_are_installed():
                 raise
 
+    @cache
+    def check_answers(folder: Path) -> None:
+        _check_answers(examples[folder], examples.source(folder))
+
     for stage in plan.pending():
         recipe, folder = stage.recipe, stage.inputs.get("data", stage.folder)
         match recipe:
             case DataRecipe():
-                examples(folder)
-            case EvalRecipe():
+                examples[folder]
+            case EvalRecipe() | LevelRecipe():
                 try_scorer(recipe.grader, stage.files.get("grader"), folder, stage.time_limit)
             case TrainRecipe(reward=ScorerRecipe() as reward):
                 # A user's reward need not favour the gold answer: the proof judges it by what it does in training.
                 file = stage.files.get("reward")
                 try_scorer(reward, file, None if file else folder, stage.time_limit)
             case TrainRecipe() if recipe.settings.method == "sft":
-                _check_answers(examples(folder), source_name(data[folder]))
+                check_answers(folder)
         check_teacher(stage)
+        for logger in stage.report_to:
+            if trainers_are_installed() and not installed_version(logger):
+                raise InputError(f"report_to: {logger} is not installed. Run `pip install {logger}`, or remove it.")
 
 
 def check_teacher(stage: Stage) -> None:

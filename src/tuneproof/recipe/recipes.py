@@ -1,9 +1,7 @@
 """Recipes: everything that can change a stage's result, and nothing else. A fingerprint is a recipe's digest."""
 
 from functools import cached_property
-from typing import Annotated, Literal
-
-from pydantic import Field
+from typing import Literal
 
 from tuneproof.recipe.settings import Lora, Method, Thresholds
 from tuneproof.storage import Frozen, digest
@@ -63,6 +61,8 @@ class DataRecipe(Recipe):
     held_out: bool = False
     """Keep only `held_out_size` of the source's prompts."""
     held_out_size: int | None = None
+    shares_source: bool = False
+    """The test split is held out of this split's source."""
     without: dict[str, str]
     """By split, the data stages whose prompts are removed."""
     software: dict[str, str]
@@ -98,6 +98,11 @@ class ProveRecipe(Recipe):
     """Digest of the evaluation engine's code and runtime, which is all that the reload probe depends on."""
 
 
+class PassAt(Frozen):
+    k: tuple[int, ...]
+    temperature: float
+
+
 class EvalRecipe(Recipe):
     kind: Literal["eval"] = "eval"
     model: Model
@@ -105,7 +110,25 @@ class EvalRecipe(Recipe):
     data: str
     grader: ScorerRecipe
     max_new_tokens: int
+    per_class: bool
+    pass_at: PassAt | None
     runtime: Runtime
 
 
-AnyRecipe = Annotated[DataRecipe | TrainRecipe | ProveRecipe | EvalRecipe, Field(discriminator="kind")]
+class LevelRecipe(Recipe):
+    kind: Literal["eval"] = "eval"
+    level: Literal["chance", "majority"]
+    data: str
+    answers: str
+    """The data stage whose answers are the guesses."""
+    grader: ScorerRecipe
+    per_class: bool
+
+
+class ChooseRecipe(Recipe):
+    kind: Literal["choose"] = "choose"
+    candidates: list[list[tuple[str, str]]]
+    """By candidate and seed, the fingerprints of the proof and of the evaluation on the validation split."""
+
+
+AnyRecipe = DataRecipe | TrainRecipe | ProveRecipe | EvalRecipe | LevelRecipe | ChooseRecipe

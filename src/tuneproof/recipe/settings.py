@@ -45,6 +45,8 @@ class Grpo(Sampling):
     kl_coef: NonNegative = 0.0
     """Weight of the KL to the run's starting policy."""
     mask_truncated: bool = True
+    shuffle_rewards: bool = False
+    """Makes the run a control: it trains just as much, on rewards that say nothing about the completion."""
     patience: Count = 20
     """The run stops if none of its first `patience` steps has an informative group."""
 

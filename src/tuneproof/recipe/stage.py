@@ -24,10 +24,23 @@ class Label(Frozen):
     run: str | None = None
     seed: int | None = None
     split: Split | None = None
+    variant: str | None = None
+    """In a sweep, the values that it has."""
 
     def __str__(self) -> str:
         seed = "" if self.seed is None else f" seed {self.seed}"
-        return f"{self.task}/{self.run or self.split}{seed}"
+        variant = f" ({self.variant})" if self.variant else ""
+        split = " on validation" if self.run and self.split == "validation" else ""
+        return f"{self.task}/{self.run or self.split}{variant}{seed}{split}"
+
+
+class Cost(Frozen):
+    seconds: float
+    threads: int | None
+    peak_memory_mb: int
+    """On the GPU if one was used, otherwise of the process."""
+    software: dict[str, str]
+    """Versions in full, with local labels such as `+cpu`."""
 
 
 class Receipt(Frozen):
@@ -38,9 +51,9 @@ class Receipt(Frozen):
     subject: str | None = None
     """For a proof or an evaluation, the digest of the receipt of the training that it looked at."""
     rejected: bool = False
-    seconds: float
-    peak_memory_mb: int
-    software: dict[str, str]
+    chosen: int | None = None
+    """For a sweep, the candidate that won."""
+    cost: Cost
 
 
 def read_receipt(folder: Path) -> Receipt | None:
@@ -52,6 +65,30 @@ def read_receipt(folder: Path) -> Receipt | None:
 
 def receipt_digest(folder: Path) -> str | None:
     return file_digest(folder / RECEIPT) if (folder / RECEIPT).exists() else None
+
+
+class Conditions(Frozen):
+    """What must turn out well for a stage to run."""
+
+    proofs: tuple[tuple[Path, Path], ...] = ()
+    """Each training that it builds on, and the proof that must accept it."""
+    choices: tuple[tuple[Path, int], ...] = ()
+    """Each sweep that it follows, and the candidate that must win it."""
+
+    def have_failed(self) -> bool:
+        if any((receipt := read_receipt(choice)) and receipt.chosen != index for choice, index in self.choices):
+            return True
+        return any((proof := current_receipt(prove, train)) and proof.rejected for train, prove in self.proofs)
+
+    def has_lost(self) -> bool:
+        """Another candidate won. Where none did, the first stands for the sweep."""
+        return any(
+            (receipt := read_receipt(choice)) and (receipt.chosen or 0) != index for choice, index in self.choices
+        )
+
+    def is_expected(self) -> bool:
+        """Of the alternatives that follow a sweep, this is the winner's, or until there is one, the first."""
+        return all((getattr(read_receipt(choice), "chosen", None) or 0) == index for choice, index in self.choices)
 
 
 class Job(Frozen, Generic[R]):
@@ -67,22 +104,27 @@ class Job(Frozen, Generic[R]):
     """Folders of the stages that it reads, by role."""
     files: dict[str, Path] = Field(default_factory=dict)
     """The user's files and the models' folders, by role."""
-    gates: tuple[tuple[Path, Path], ...] = ()
-    """Each training that it builds on, and the proof that must accept it."""
+    when: Conditions = Conditions()
+    trials: list[list[tuple[Path, Conditions]]] = Field(default_factory=list)
+    """For choosing in a sweep: by candidate and seed, the evaluation's folder and its conditions."""
     save_every: int | None = None
+    report_to: list[str] = Field(default_factory=list)
     time_limit: float = 0.0
 
     def receipt(self) -> Receipt | None:
         return current_receipt(self.folder, self.inputs.get("subject"))
 
-    def is_blocked(self) -> bool:
-        return any((proof := current_receipt(prove, train)) and proof.rejected for train, prove in self.gates)
-
     def state(self) -> State:
-        if self.is_blocked():
+        if self.when.have_failed():
             return "blocked"
         receipt = self.receipt()
         return "todo" if receipt is None else "rejected" if receipt.rejected else "done"
+
+    def needs(self) -> list[Path]:
+        """The stages that must have had their turn first."""
+        conditions = [*(proof for _, proof in self.when.proofs), *(choice for choice, _ in self.when.choices)]
+        trials = [path for seeds in self.trials for folder, when in seeds for path in (folder, when.proofs[-1][1])]
+        return [*self.inputs.values(), *conditions, *trials]
 
 
 Stage = Job[AnyRecipe]

@@ -28,7 +28,7 @@ class Store:
         self._folders = {folder.name[-PREFIX:]: folder for folder in self}
 
     def __iter__(self) -> Iterator[Path]:
-        pattern = re.compile(rf"(data|train|prove|eval)-.*-[0-9a-f]{{{PREFIX}}}")
+        pattern = re.compile(rf"(data|train|prove|eval|choose)-.*-[0-9a-f]{{{PREFIX}}}")
         return (path for path in sorted(self.root.glob("*")) if pattern.fullmatch(path.name) and path.is_dir())
 
     def find(self, fingerprint: str | None) -> Path | None:

@@ -14,6 +14,10 @@ def hold_out(examples: list[Example], size: int | None) -> list[Example]:
     return [example for example in examples if example.content_key in held]
 
 
-def without(examples: list[Example], held_out: Iterable[Example]) -> list[Example]:
+def separate(examples: list[Example], held_out: Iterable[Example]) -> tuple[list[Example], list[Example]]:
+    """The examples whose prompts are not held out, and those whose prompts are."""
     held = {example.content_key for example in held_out}
-    return [example for example in examples if example.content_key not in held]
+    parts: tuple[list[Example], list[Example]] = [], []
+    for example in examples:
+        parts[example.content_key in held].append(example)
+    return parts

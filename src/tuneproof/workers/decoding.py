@@ -73,9 +73,10 @@ def _draw(log_probs: Tensor, index: Tensor, draws: Tensor) -> Tensor:
 
 
 def decode_plainly(
-    model: Any, prompts: Sequence[Sequence[int]], max_new_tokens: int, stop_ids: list[int]
+    model: Any, prompts: Sequence[Sequence[int]], max_new_tokens: int, stop_ids: list[int], temperature: float = 0.0
 ) -> Iterator[tuple[int, Completion]]:
-    """Greedy, through `generate`, without log-probs. Batches hold prompts of one length, so padding has no say."""
+    """Through `generate`, without log-probs. Batches hold prompts of one length, so padding has no say."""
+    sampling = {"do_sample": True, "temperature": temperature, "top_k": 0} if temperature else {"do_sample": False}
     by_length: dict[int, list[int]] = {}
     for index, prompt in enumerate(prompts):
         by_length.setdefault(len(prompt), []).append(index)
@@ -85,7 +86,7 @@ def decode_plainly(
             ids = torch.tensor([list(prompts[index]) for index in batch], device=model.device)
             with autocast(model):
                 output = model.generate(
-                    input_ids=ids, attention_mask=torch.ones_like(ids), max_new_tokens=max_new_tokens, do_sample=False
+                    input_ids=ids, attention_mask=torch.ones_like(ids), max_new_tokens=max_new_tokens, **sampling
                 )
             for index, row in zip(batch, output[:, length:].tolist(), strict=True):
                 end = next((place + 1 for place, token in enumerate(row) if token in stop_ids), len(row))

@@ -4,6 +4,7 @@ import json
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from pathlib import Path
+from typing import Any
 
 from safetensors import SafetensorError
 
@@ -25,19 +26,17 @@ class Engine:
         self.on_tree = runtime.fast_path and tree_obstacle(self.model) is None
         self.reload = self._reload(training, merge=runtime.precision == "fp32") if training else None
 
-    def generate(self, prompts: Sequence[Sequence[int]], max_new_tokens: int) -> Iterator[tuple[int, Completion]]:
+    def generate(
+        self, prompts: Sequence[Sequence[int]], max_new_tokens: int, temperature: float
+    ) -> Iterator[tuple[int, Completion]]:
         decode = decode_on_tree if self.on_tree else decode_plainly
-        return decode(self.model, prompts, max_new_tokens, self.renderer.stop_ids)
+        return decode(self.model, prompts, max_new_tokens, self.renderer.stop_ids, temperature)
 
     def _reload(self, folder: Path, merge: bool) -> Reload:
         probe, adapter = Evidence.read(folder / EVIDENCE).probe, adapter_digest(folder / ADAPTER)
         try:
-            if any(module.b.any() for module in read_adapter(folder / START).values()):
-                warm = load_adapter(self.model, folder / START)
-                start, self.model = take_probe(warm, probe.sequences, self.on_tree), warm.unload()
-            else:
-                start = take_probe(self.model, probe.sequences, self.on_tree)
-            self.model = load_adapter(self.model, folder / ADAPTER)
+            start, base = probe_start(self.model, folder, probe.sequences, self.on_tree)
+            self.model = load_adapter(base, folder / ADAPTER)
         except (SafetensorError, ValueError, RuntimeError) as error:
             if "memory" in str(error):
                 raise
@@ -50,6 +49,14 @@ class Engine:
             trained=take_probe(self.model, probe.sequences, self.on_tree),
             prompt_ids=self.renderer.prompt(probe.messages) if probe.messages else [],
         )
+
+
+def probe_start(base: Any, training: Path, sequences: list[list[int]], on_tree: bool) -> tuple[list[float], Any]:
+    """The probe of the model that a training started from, and `base` without an adapter again."""
+    if not any(module.b.any() for module in read_adapter(training / START).values()):
+        return take_probe(base, sequences, on_tree), base
+    warm = load_adapter(base, training / START)
+    return take_probe(warm, sequences, on_tree), warm.unload()
 
 
 def open_engine(model: Path, runtime: Runtime, training: Path | None) -> Engine:

@@ -1,16 +1,18 @@
-"""The eval stage: greedy completions for every held-out item, and their grades."""
+"""The eval stage: a greedy completion for every held-out item, samples for pass@k if asked, and their grades."""
 
 import json
-from statistics import fmean
+from collections.abc import Sequence
+
+import torch
 
 from tuneproof.errors import InputError
 from tuneproof.proof.scores import COMPLETIONS, SCORES, Scores
 from tuneproof.recipe.recipes import EvalRecipe
 from tuneproof.recipe.stage import Job
 from tuneproof.storage import write_atomically
-from tuneproof.tasks.example import read_examples
-from tuneproof.tasks.scoring import open_scorer
-from tuneproof.workers.engine import open_engine
+from tuneproof.tasks.example import Example, read_examples
+from tuneproof.workers import grading
+from tuneproof.workers.engine import Engine, open_engine
 from tuneproof.workers.models import context_length
 from tuneproof.workers.outputs import Outputs
 from tuneproof.workers.reporter import Reporter
@@ -19,42 +21,50 @@ from tuneproof.workers.reporter import Reporter
 def run(job: Job[EvalRecipe], progress: Reporter) -> Outputs:
     recipe, examples, training = job.recipe, read_examples(job.inputs["data"]), job.inputs.get("subject")
     engine = open_engine(job.files["model"], recipe.runtime, training)
-    if training and engine.reload and engine.reload.error:
+    if engine.reload and engine.reload.error:
         raise RuntimeError(f"the adapter in {training} was proved, but now fails to load: {engine.reload.error}")
-    prompts = [engine.renderer.prompt(example.messages) for example in examples]
-    for example, prompt in zip(examples, prompts, strict=True):
-        if len(prompt) + recipe.max_new_tokens > (limit := context_length(engine.model)):
-            raise InputError(
-                f"tasks.{job.label.task}: the held-out prompt at {example.place} has {len(prompt)} tokens, and with "
-                f"{recipe.max_new_tokens} new ones passes the model's {limit}. Shorten it, or lower `max_new_tokens`."
-            )
+    prompts, samples = _prompts(job, engine, examples), max(recipe.pass_at.k) if recipe.pass_at else 0
 
-    ids: dict[int, list[int]] = {}
-    progress.advance("item", 0, len(prompts))
-    for index, completion in engine.generate(prompts, recipe.max_new_tokens):
-        ids[index] = completion.ids
-        progress.advance("item", len(ids), len(prompts))
-    texts = [engine.renderer.text(ids[index]) for index in range(len(prompts))]
-    with open_scorer(recipe.grader.name, job.files.get("grader"), job.time_limit) as grade:
-        grades = grade(examples, texts)
+    # For each example, the greedy completion and then its samples.
+    ids: list[list[list[int]]] = [[] for _ in examples]
+    progress.advance("completion", done := 0, total := len(prompts) * (1 + samples))
+    torch.manual_seed(0)
+    for repeats, temperature in [(1, 0.0)] + ([(samples, recipe.pass_at.temperature)] if recipe.pass_at else []):
+        repeated = [prompt for prompt in prompts for _ in range(repeats)]
+        for index, completion in engine.generate(repeated, recipe.max_new_tokens, temperature):
+            ids[index // repeats].append(completion.ids)
+            progress.advance("completion", done := done + 1, total)
+    texts = [list(map(engine.renderer.text, completions)) for completions in ids]
+    grades = grading.grade(job, examples, texts)
 
-    by_prompt: dict[str, list[float]] = {}
-    lines = []
-    for example, text, value in zip(examples, texts, grades, strict=True):
-        if not 0 <= value <= 1:
-            raise InputError(
-                f"{job.files.get('grader')}:{recipe.grader.name}: a grader must return a number from 0 to 1, but it "
-                f"gave {value} for the completion {text[:60]!r} of the example at {example.place}. Mend it."
-            )
-        by_prompt.setdefault(example.id, []).append(value)
-        line = {"prompt": example.prompt, "answer": example.answer, "completion": text, "score": value}
-        lines.append(json.dumps(line, ensure_ascii=False) + "\n")
-    write_atomically(job.folder / COMPLETIONS, "".join(lines))
+    greedy, values = [completions[0] for completions in texts], [values[0] for values in grades]
+    lines = (
+        {"prompt": example.prompt, "answer": example.answer, "completion": text, "score": value}
+        for example, text, value in zip(examples, greedy, values, strict=True)
+    )
+    write_atomically(job.folder / COMPLETIONS, "".join(json.dumps(line, ensure_ascii=False) + "\n" for line in lines))
     scores = Scores(
         adapter=engine.reload.adapter if engine.reload else None,
-        items={key: fmean(values) for key, values in sorted(by_prompt.items())},
-        truncated=fmean(completion[-1] not in engine.renderer.stop_ids for completion in ids.values()),
+        items=grading.by_prompt(examples, values),
+        classes=grading.by_class(examples, values) if recipe.per_class else {},
+        truncated=grading.rate(examples, [one[0][-1] not in engine.renderer.stop_ids for one in ids]),
+        unparsed=grading.unparsed(job, examples, greedy),
+        pass_at={
+            k: grading.rate(examples, [grading.pass_at(values[1:], k) for values in grades])
+            for k in (recipe.pass_at.k if recipe.pass_at else ())
+        },
     )
     scores.write(job.folder / SCORES)
-    progress.say(f"score {fmean(scores.items.values()):.1%} on {len(scores.items)} items")
+    progress.say(f"score {scores.mean:.1%} on {len(scores.items)} items")
     return Outputs([SCORES, COMPLETIONS])
+
+
+def _prompts(job: Job[EvalRecipe], engine: Engine, examples: Sequence[Example]) -> list[list[int]]:
+    prompts, new_tokens = [engine.renderer.prompt(example.messages) for example in examples], job.recipe.max_new_tokens
+    for example, prompt in zip(examples, prompts, strict=True):
+        if len(prompt) + new_tokens > (limit := context_length(engine.model)):
+            raise InputError(
+                f"tasks.{job.label.task}: the held-out prompt at {example.place} has {len(prompt)} tokens, and with "
+                f"{new_tokens} new ones passes the model's {limit}. Shorten it, or lower `max_new_tokens`."
+            )
+    return prompts

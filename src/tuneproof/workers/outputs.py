@@ -7,5 +7,6 @@ class Outputs(NamedTuple):
     files: list[str]
     """Files and folders in the stage's folder that the receipt vouches for."""
     rejected: bool = False
+    chosen: int | None = None
     earlier_seconds: float = 0.0
     """Time that interrupted attempts spent on work that was kept."""

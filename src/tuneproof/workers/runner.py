@@ -11,12 +11,12 @@ from pathlib import Path
 from filelock import Timeout
 
 from tuneproof.errors import InputError
-from tuneproof.proof.integrity import require_intact
 from tuneproof.recipe.code import own_code_digest, user_code_digest
 from tuneproof.recipe.environment import installed_version, public_version
+from tuneproof.recipe.integrity import require_intact
 from tuneproof.recipe.models import folder_digest
-from tuneproof.recipe.recipes import DataFile, DataRecipe, LocalModel, ScorerRecipe
-from tuneproof.recipe.stage import RECEIPT, RECIPE, Receipt, Stage, receipt_digest
+from tuneproof.recipe.recipes import DataFile, LocalModel, ScorerRecipe
+from tuneproof.recipe.stage import RECEIPT, RECIPE, Cost, Receipt, Stage, receipt_digest
 from tuneproof.recipe.store import stage_lock
 from tuneproof.storage import file_digest, file_digests, flush_to_disk
 from tuneproof.workers.reporter import Reporter
@@ -60,18 +60,25 @@ def _run(stage: Stage, progress: Reporter) -> None:
         files += [stage.folder / name, *(stage.folder / name).rglob("*")]
     flush_to_disk(files)
     subject = stage.inputs.get("subject")
-    peak_memory = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // (2**20 if sys.platform == "darwin" else 2**10)
     Receipt(
         fingerprint=stage.recipe.fingerprint,
         files=file_digests(stage.folder, files),
         subject=receipt_digest(subject) if subject else None,
         rejected=outputs.rejected,
-        seconds=round(time.monotonic() - started + outputs.earlier_seconds, 2),
-        peak_memory_mb=peak_memory,
-        software=software,
+        chosen=outputs.chosen,
+        cost=_cost(time.monotonic() - started + outputs.earlier_seconds, software),
     ).write(stage.folder / RECEIPT)
     for name in UNFINISHED:
         shutil.rmtree(stage.folder / name, ignore_errors=True)
+
+
+def _cost(seconds: float, software: dict[str, str]) -> Cost:
+    memory = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 2**10)
+    torch = sys.modules.get("torch")
+    if torch and torch.cuda.is_initialized():
+        memory = torch.cuda.max_memory_allocated()
+    threads = torch.get_num_threads() if torch else None
+    return Cost(seconds=round(seconds, 2), threads=threads, peak_memory_mb=memory // 2**20, software=software)
 
 
 def _checked_software(stage: Stage) -> dict[str, str]:
@@ -79,7 +86,7 @@ def _checked_software(stage: Stage) -> dict[str, str]:
     recipe, found = stage.recipe, {}
     if own_code_digest(stage.worker) != recipe.code:
         raise InputError("tuneproof's own code changed after this run was planned. Run the same command again.")
-    for package, planned in (recipe if isinstance(recipe, DataRecipe) else recipe.runtime).software.items():
+    for package, planned in getattr(getattr(recipe, "runtime", recipe), "software", {}).items():
         version = installed_version(package)
         if version is None or public_version(version) != planned:
             raise InputError(

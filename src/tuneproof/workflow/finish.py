@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 from tuneproof.errors import Exit
-from tuneproof.leaderboard.board import build_board
+from tuneproof.leaderboard.board import build_leaderboard
 from tuneproof.leaderboard.publishing import publish
 from tuneproof.leaderboard.tables import write_tables
 from tuneproof.leaderboard.terminal import show
@@ -16,7 +16,8 @@ from tuneproof.recipe.plan import Plan
 from tuneproof.workflow.launch import Launch
 
 
-def finish(scratch: Path) -> Exit:
+def finish(scratch: Path, is_whole: bool) -> Exit:
+    """`is_whole` says that Snakemake did all that it was asked to."""
     try:
         plan = Launch.saved(scratch).plan
         if (scratch / FAILURE).exists():
@@ -31,24 +32,26 @@ def finish(scratch: Path) -> Exit:
         except OSError as error:
             message = f"cannot write to {plan.results} ({error.strerror}). Mend that and run the same command again."
             return _report([*failures, ("", Failure(exit=Exit.CRASH, message=message))])
-        return _report(failures) or (Exit.CRASH if plan.pending() else Exit.REJECTED if has_rejections else Exit.FINE)
+        return _report(failures) or (Exit.CRASH if not is_whole else Exit.REJECTED if has_rejections else Exit.FINE)
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
 
 
 def _show_results(plan: Plan) -> bool:
     folder = publish(plan)
-    write_tables(folder, board := build_board(folder))
-    show(plan.name, board, sys.stdout)
-    print(f"\nLeaderboard  {_short(folder / 'leaderboard.md')} (also .json and .csv)")
+    write_tables(folder, leaderboard := build_leaderboard(folder))
+    show(leaderboard, sys.stdout)
+    places = {folder / "leaderboard.html": "Leaderboard"}
     for target in plan.targets:
-        if target.train and target.prove and (state := target.prove.state()) in ("done", "rejected"):
-            kind, path = (
-                ("Adapter", target.train.folder / ADAPTER) if state == "done" else ("Evidence", target.train.folder)
-            )
-            print(f"{kind:<12} {_short(path)}")
+        if target.train and target.prove and target.prove.state() == "rejected":
+            places[target.train.folder] = "Evidence"
+        elif target.train and target.role == "ranked" and target.eval.state() == "done":
+            places[target.train.folder / ADAPTER] = "Adapter"
+    print()
+    for path, kind in places.items():
+        print(f"{kind:<12} {_short(path)}" + " (also .md, .csv and .json)" * (kind == "Leaderboard"))
     sys.stdout.flush()
-    return bool(board.rejected)
+    return bool(leaderboard.board.rejected)
 
 
 def _short(path: Path) -> str:
@@ -62,4 +65,4 @@ def _report(failures: list[tuple[str, Failure]]) -> Exit:
 
 
 if __name__ == "__main__":
-    sys.exit(finish(Path(sys.argv[1])))
+    sys.exit(finish(Path(sys.argv[1]), is_whole=True))

@@ -13,7 +13,8 @@ from typing import Any
 from tuneproof.errors import Exit, InputError
 from tuneproof.recipe.expansion import expand
 from tuneproof.recipe.plan import Plan
-from tuneproof.recipe.preflight import preflight
+from tuneproof.recipe.preflight import Examples, preflight
+from tuneproof.recipe.recipes import TrainRecipe
 from tuneproof.recipe.stage import RECIPE, Stage
 from tuneproof.storage import Frozen
 
@@ -23,12 +24,12 @@ AGENDA = "agenda.json"
 MAX_SIDE_BY_SIDE = 4
 
 
-def checked_plan(pipeline: Path, results: Path) -> Plan:
+def checked_plan(pipeline: Path, results: Path) -> tuple[Plan, Examples]:
     if results.exists() and not results.is_dir():
         raise InputError(f"{results}: this is a file. Name a folder for the results.")
     plan = expand(pipeline, results)
-    preflight(plan)
-    return plan
+    preflight(plan, examples := Examples(plan))
+    return plan, examples
 
 
 class Agenda(Frozen):
@@ -43,11 +44,11 @@ class Launch:
         self.scratch = scratch or Path(".snakemake", "tuneproof", uuid.uuid4().hex[:12])
         self.pending = {stage.folder.name: stage for stage in (plan.pending() if pending is None else pending)}
         # A proof and the evaluation after it are one job, so that the model is loaded once.
-        self._together = {
-            target.prove.folder.name: target.eval.folder.name
-            for target in plan.targets
-            if target.prove and target.eval.folder.name in self.pending
-        }
+        self._together: dict[str, str] = {}
+        for target in plan.targets:
+            evaluation = self.pending.get(target.eval.folder.name)
+            if target.prove and evaluation and evaluation.when.choices == target.prove.when.choices:
+                self._together.setdefault(target.prove.folder.name, evaluation.folder.name)
         self._proofs = {evaluation: proof for proof, evaluation in self._together.items() if proof in self.pending}
 
     @classmethod
@@ -64,7 +65,7 @@ class Launch:
             if unknown := config.keys() - {"pipeline", "results"}:
                 raise InputError(f"--config: unknown key {min(unknown)!r}. Choose from: pipeline, results.")
             pipeline, results = config.get("pipeline", DEFAULT_PIPELINE), config.get("results", DEFAULT_RESULTS)
-            return cls(checked_plan(Path(str(pipeline)), Path(str(results))))
+            return cls(checked_plan(Path(str(pipeline)), Path(str(results)))[0])
         except InputError as error:
             print(f"error: {error}", file=sys.stderr)
             raise SystemExit(Exit.BAD_INPUT) from None
@@ -82,22 +83,19 @@ class Launch:
     def job(self, name: str) -> dict[str, list[str]]:
         """A job's inputs: the recipes that it runs, and the jobs that it waits for."""
         stages = [self.pending[one] for one in (self._proofs.get(name), name) if one]
-        needed = {folder.name for stage in stages for folder in _needs(stage)} & self.pending.keys()
+        needed = {folder.name for stage in stages for folder in stage.needs()} & self.pending.keys()
         waits = {self.done_file(one) for one in needed} - {self.done_file(name)}
         return {"recipes": [self.recipe_file(stage.folder.name) for stage in stages], "after": sorted(waits)}
 
-    def threads(self, cores: int) -> int:
-        """Shares the cores among the runs that can go side by side; on a GPU that is one.
 
-        It looks at the whole plan, not at what is left, so a resumed run gets the threads, and thus the rounding, that
-        it had before.
-        """
-        trainings = [target.train for target in self.plan.targets if target.train]
-        if not trainings or any(stage.recipe.runtime.gpus for stage in trainings):  # type: ignore[union-attr]
-            return cores
-        leaves = {stage.folder for stage in trainings} - {folder for stage in trainings for folder in _needs(stage)}
-        return cores // min(len(leaves), cores, MAX_SIDE_BY_SIDE)
+def threads_per_stage(plan: Plan, cores: int) -> int:
+    """Shares the cores among the runs that can go side by side; on a GPU that is one.
 
-
-def _needs(stage: Stage) -> list[Path]:
-    return [*stage.inputs.values(), *(proof for _, proof in stage.gates)]
+    It looks at the whole plan, not at what is left, so a resumed run gets the threads, and thus the rounding, that it
+    had before.
+    """
+    trainings = [target.train for target in plan.targets if target.train]
+    if not trainings or any(isinstance(one.recipe, TrainRecipe) and one.recipe.runtime.gpus for one in trainings):
+        return cores
+    leaves = {stage.folder for stage in trainings} - {folder for stage in trainings for folder in stage.needs()}
+    return cores // min(len(leaves), cores, MAX_SIDE_BY_SIDE)

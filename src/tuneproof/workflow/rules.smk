@@ -2,12 +2,14 @@
 import logging
 import sys
 
-from tuneproof.workflow.launch import SCRATCH_VARIABLE
+from tuneproof.workflow.launch import SCRATCH_VARIABLE, threads_per_stage
 
+THREADS = threads_per_stage(launch.plan, workflow.cores or 1)
 WORKER = "{params.python:q} -P -m tuneproof.workers {input.recipes:q} && touch {output:q}"
 
 
 localrules:
+    choose,
     prepare,
     stages,
 
@@ -24,7 +26,7 @@ onerror:
     if launch.scratch.exists() and SCRATCH_VARIABLE not in os.environ:
         from tuneproof.workflow.finish import finish
 
-        finish(launch.scratch)
+        finish(launch.scratch, is_whole=False)
 
 
 rule stages:
@@ -62,7 +64,18 @@ rule train:
     output:
         launch.scratch / "{stage,train-[^/]+}" / "done",
     priority: 1
-    threads: launch.threads(workflow.cores or 1)
+    threads: THREADS
+    params:
+        python=sys.executable,
+    shell:
+        WORKER
+
+
+rule choose:
+    input:
+        unpack(lambda wildcards: launch.job(wildcards.stage)),
+    output:
+        launch.scratch / "{stage,choose-[^/]+}" / "done",
     params:
         python=sys.executable,
     shell:
@@ -74,7 +87,7 @@ rule prove_and_evaluate:
         unpack(lambda wildcards: launch.job(wildcards.stage)),
     output:
         launch.scratch / "{stage,(prove|eval)-[^/]+}" / "done",
-    threads: launch.threads(workflow.cores or 1)
+    threads: THREADS
     params:
         python=sys.executable,
     shell:

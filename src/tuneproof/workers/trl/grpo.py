@@ -1,5 +1,6 @@
 """GRPO, on trl's GRPOTrainer. The loss is trl's own on both paths; the fast one only supplies its log-probs."""
 
+import random
 from typing import Any
 
 import torch
@@ -69,7 +70,12 @@ def build(session: Session, score: Scorer) -> Any:
     def reward(prompts: list[str], completion_ids: list[list[int]], trainer_state: Any, **_: Any) -> list[float]:
         examples = [session.examples[int(index)] for index in prompts]
         texts = [session.renderer.text(ids) for ids in completion_ids]
-        return score(examples, texts, step_seed(session.recipe.seed, trainer_state.global_step))
+        rewards = score(examples, texts, seed := step_seed(session.recipe.seed, trainer_state.global_step))
+        if not settings.shuffle_rewards:
+            return rewards
+        trainer.true_rewards, generator, size = rewards, random.Random(seed), settings.group_size
+        groups = (rewards[start : start + size] for start in range(0, len(rewards), size))
+        return [reward for group in groups for reward in generator.sample(group, size)]
 
     config = GRPOConfig(
         **session.arguments(settings.group_size),
@@ -80,7 +86,7 @@ def build(session: Session, score: Scorer) -> Any:
         mask_truncated_completions=settings.mask_truncated,
         router_aux_loss_coef=0.0,
     )
-    return session.build(
+    trainer = session.build(
         Fast if session.on_tree else Stock,
         patience=settings.patience,
         rows_per_prompt=settings.group_size,
@@ -88,6 +94,7 @@ def build(session: Session, score: Scorer) -> Any:
         reward_funcs=reward,
         **session.prompts(),
     )
+    return trainer
 
 
 def run(job: Job[TrainRecipe], progress: Reporter) -> Outputs:

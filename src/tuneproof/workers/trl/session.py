@@ -1,5 +1,6 @@
 """What every method's training shares: the model, the data's order, trl's common arguments, and the run itself."""
 
+import os
 from statistics import fmean
 from typing import Any
 
@@ -110,7 +111,8 @@ class Session:
             "logging_steps": 1,
             "logging_nan_inf_filter": False,
             "disable_tqdm": True,
-            "report_to": "none",
+            "report_to": self.job.report_to or "none",
+            "run_name": str(self.job.label),
         }
         if isinstance(settings, Sampling):
             sampling = {"temperature": settings.temperature, "top_p": 1.0, "top_k": 0, "repetition_penalty": 1.0}
@@ -137,6 +139,8 @@ class Session:
             notes=self.notes,
             on_step=self._report,
         )
+        # Where transformers' loggers write, if the pipeline asks for any.
+        os.environ.update(TENSORBOARD_LOGGING_DIR=str(self.job.folder / "tensorboard"), WANDB_DIR=str(self.job.folder))
         trainer = trainer_class(
             model=self.model,
             processing_class=self.renderer.tokenizer,

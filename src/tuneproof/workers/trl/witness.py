@@ -54,6 +54,7 @@ class Draft:
     learning_rate: float = 0.0
     applied: bool = False
     tokens: int = 0
+    masked_tokens: int = 0
     stop_tokens: int = 0
     kl_sum: float | None = None
     teacher_gap: float | None = None
@@ -122,6 +123,7 @@ class Witness(Trainer):
             applied=draft.applied,
             prompts=prompts_digest(row.prompt for row in draft.rows),
             tokens=draft.tokens,
+            all_tokens=sum(len(row.ids) for row in draft.rows) + draft.masked_tokens,
             stop_tokens=draft.stop_tokens,
             groups=draft.groups,
             kl=None if draft.kl_sum is None else draft.kl_sum / max(draft.tokens, 1),
@@ -199,6 +201,8 @@ class SamplingWitness(Witness):
 
 class GrpoWitness(SamplingWitness):
     method = "grpo"
+    true_rewards: list[float] | None = None
+    """A reward function that shuffles its rewards leaves the true ones here."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -222,12 +226,14 @@ class GrpoWitness(SamplingWitness):
             Group(
                 prompts=len(set(map(tuple, prompts[span]))),
                 rewards=rewards[span],
+                true_rewards=self.true_rewards and self.true_rewards[span],
                 tokens=tokens[span],
                 truncated=sum(ids[-1] not in self.eos_token_ids for ids in completions[span]),
             )
             for span in spans
         ]
         self.draft.groups += groups
+        self.draft.masked_tokens += sum(map(len, completions)) - int(batch["completion_mask"].sum())
         shown = next((span for span, group in zip(spans, groups, strict=True) if group.is_informative()), spans[0])
         self.draft.samples = [
             self.sample(Row(row, prompts[row] + completions[row], len(completions[row])), rewards[row])

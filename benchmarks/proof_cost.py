@@ -1,0 +1,80 @@
+"""What the proof costs, as a share of the quickstart's training time. Takes about as long as the quickstart.
+
+Runs every training and proof of the pipeline, one task to a process and one thread each, and times the parts that
+exist only for the proof. Imports are left out of the training time, which makes the share larger, not smaller.
+"""
+
+import os
+import tempfile
+import time
+from collections import Counter
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from typing import Any
+
+PIPELINE = Path(__file__).parents[1] / "pipelines" / "quickstart" / "pipeline.toml"
+
+
+class Silent:
+    def say(self, text: str) -> None: ...
+
+    def advance(self, unit: str, done: int, total: int, **values: float) -> None: ...
+
+
+def measure(task: str) -> Counter[str]:
+    os.environ["OMP_NUM_THREADS"] = "1"
+    from tuneproof.recipe.expansion import expand
+    from tuneproof.workers import engine, prove
+    from tuneproof.workers.runner import run_stage
+    from tuneproof.workers.trl import grpo, journal, opd, sft, witness  # noqa: F401
+    from tuneproof.workflow.prepare import with_models
+
+    seconds: Counter[str] = Counter()
+
+    def timed(function: Callable[..., Any], part: str) -> Callable[..., Any]:
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
+            started = time.perf_counter()
+            try:
+                return function(*args, **kwargs)
+            finally:
+                seconds[part] += time.perf_counter() - started  # type: ignore[assignment]
+
+        return wrapper
+
+    parts = [
+        ("recording: starting model", journal.Journal, ["begin", "open"]),
+        ("recording: trained model", journal.Journal, ["close"]),
+        ("recording: steps", journal.Journal, ["add"]),
+        ("recording: steps", witness.Witness, ["finish_step"]),
+        ("recording: steps", witness.SftWitness, ["observe"]),
+        ("recording: steps", witness.SamplingWitness, ["observe"]),
+        ("recording: sampler check", witness, ["plain_log_probs"]),
+        # Loading the model and its adapter is the evaluation's work, which the proof shares.
+        ("reload probe", engine, ["read_adapter", "take_probe"]),
+        ("judging", prove, ["verify_training"]),
+    ]
+    for part, owner, names in parts:
+        for name in names:
+            setattr(owner, name, timed(getattr(owner, name), part))
+    load = engine.load_adapter
+    engine.load_adapter = lambda base, at: (timed(load, "reload probe") if at.name == "start" else load)(base, at)
+
+    with tempfile.TemporaryDirectory() as results:
+        for stage in expand(PIPELINE, Path(results)).pending():
+            if stage.label.task == task and stage.recipe.kind != "eval":
+                timed(run_stage, stage.recipe.kind)(with_models(stage), Silent())
+    return seconds
+
+
+def main() -> None:
+    with ProcessPoolExecutor(2) as pool:
+        seconds = sum(pool.map(measure, ["sums", "backwards"]), Counter())
+    proof = {part: value for part, value in seconds.items() if part not in ("data", "train", "prove")}
+    training = seconds["train"] - sum(value for part, value in proof.items() if part.startswith("recording"))
+    for part, value in {**proof, "the proof in all": sum(proof.values()), "training": training}.items():
+        print(f"{part:<28}{value:7.1f} s {value / training:7.1%}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,97 @@
+"""`tuneproof export`: finds a run, verifies it, and has a worker write and probe the model."""
+
+import json
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from tuneproof.errors import Exit, InputError, suggest
+from tuneproof.leaderboard.board import build_leaderboard
+from tuneproof.leaderboard.card import model_card
+from tuneproof.leaderboard.records import pipeline_folders, read_manifest
+from tuneproof.leaderboard.standing import Standing, standings
+from tuneproof.leaderboard.verification import verify_entry
+from tuneproof.proof.evidence import ADAPTER
+from tuneproof.proof.weights import CONFIG
+from tuneproof.recipe.environment import trainers_are_installed
+from tuneproof.recipe.models import fetch, folder_digest
+from tuneproof.recipe.recipes import HubModel
+from tuneproof.recipe.store import Store
+
+
+def export_run(run: str, target: Path, results: Path, merge: bool, base: Path | None, narrow: dict[str, Any]) -> int:
+    if target.exists() and (not target.is_dir() or any(target.iterdir())):
+        raise InputError(f"{target}: it is there already and is not an empty folder. Name a new one.")
+    folder, standing = _find(run, results, narrow)
+    label, record, training = standing.entry.label, standing.record, standing.training
+    reasons = verify_entry(standing, Store(folder.resolve().parent)).reasons
+    if reasons or standing.entry.blocked:
+        why = " ".join(map(str, reasons)) or "It builds on a rejected run."
+        print(f"error: {label} is rejected, so it is not exported. {why}", file=sys.stderr)
+        return Exit.REJECTED
+    if not (record and record.scores and training and standing.path):
+        raise InputError(f"{label}: its adapter or its score is not on this machine. Run the pipeline first.")
+    if not trainers_are_installed():
+        raise InputError("exporting loads the model. Run `make setup`, or install tuneproof with its `trl` extra.")
+    model = _base_model(record.recipes["train"]["model"], training, base)
+    board = build_leaderboard(folder).board
+    row = next(row for row in board.rows if standing.path.name in row.records)
+
+    target.resolve().parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=".export-", dir=target.resolve().parent) as scratch:
+        draft = Path(scratch, "model")
+        arguments = [training, model, draft, record.recipes["eval"]["max_new_tokens"], "merged" if merge else "adapter"]
+        if code := subprocess.run(
+            [sys.executable, "-P", "-m", "tuneproof.workers.export", *map(str, arguments)]
+        ).returncode:
+            return code if code in (Exit.BAD_INPUT, Exit.REJECTED) else Exit.CRASH
+        (draft / "README.md").write_text(model_card(record, row, board.split, merge), encoding="utf-8")
+        shutil.copy(standing.path, draft / "tuneproof-record.json")
+        draft.replace(target.resolve())
+    print(f"Exported {label} to {target}")
+    return Exit.FINE
+
+
+def _find(run: str, results: Path, narrow: dict[str, Any]) -> tuple[Path, Standing]:
+    stage = Path(run).resolve() if Path(run, "recipe.json").exists() else None
+    folders = pipeline_folders(stage.parent.parent if stage else results)
+    every = [(folder, one) for folder in folders for one in standings(folder, read_manifest(folder))]
+    trained = [
+        (folder, one) for folder, one in every if one.entry.train and (one.entry.role != "candidate" or one.reasons)
+    ]
+    matches = [
+        (folder, one)
+        for folder, one in trained
+        if (one.training == stage if stage else one.entry.label.run == run)
+        and all(value in (None, getattr(one.entry.label, key)) for key, value in narrow.items())
+    ]
+    if not stage:  # By name, a sweep means its winner.
+        matches = [match for match in matches if match[1].entry.role != "candidate"]
+    if not matches:
+        names = {str(one.entry.label.run) for _, one in trained}
+        remedy = (
+            "Check --task, --model and --seed."
+            if run in names
+            else suggest(run, names)
+            if names
+            else "Run a pipeline first."
+        )
+        raise InputError(f"{results}: no current run matches {run!r}. {remedy}")
+    if len({one.entry.train for _, one in matches}) > 1:
+        listed = ", ".join(f"{folder.name}: {one.entry.label}" for folder, one in matches[:6])
+        raise InputError(
+            f"{run!r} matches {len(matches)} runs ({listed}). Add --task, --model or --seed, or name its folder."
+        )
+    return matches[0]
+
+
+def _base_model(identity: dict[str, str], training: Path, base: Path | None) -> Path:
+    if "id" in identity:
+        return fetch(HubModel(**identity))
+    folder = base or Path(json.loads((training / ADAPTER / CONFIG).read_bytes())["base_model_name_or_path"])
+    if not folder.is_dir() or folder_digest(folder) != identity["content"]:
+        raise InputError(f"{folder}: this is not, or no longer, the model that the run trained. Name it with --base.")
+    return folder.resolve()

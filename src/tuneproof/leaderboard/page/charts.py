@@ -1,0 +1,138 @@
+"""The geometry of the page's charts, in percent of their box, so that they fit any screen."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from tuneproof.leaderboard.schema import Average, Row
+from tuneproof.leaderboard.sheets import lift_text
+from tuneproof.recipe.pipeline import BASE
+
+TICKS = 5
+MAX_LABELS = 16
+LABEL_HEIGHT, LABEL_WIDTH = 6, 30
+
+
+class Axis:
+    """Covers the values, from one round number to another."""
+
+    def __init__(self, values: Sequence[float], form: str, scale: float = 1) -> None:
+        low, high = min(values), max(values)
+        rough = (high - low) / TICKS or 0.01
+        unit = 10 ** math.floor(math.log10(rough))
+        step = next(size * unit for size in (1, 2, 5, 10) if size * unit >= rough * 0.999)
+        first = math.floor(low / step + 1e-9)
+        last = max(math.ceil(high / step - 1e-9), first + 1)
+        self._low, self._span = first * step, (last - first) * step
+        self.ticks = [(self.at(i * step), form.format(round(i * step * scale, 9))) for i in range(first, last + 1)]
+
+    def at(self, value: float) -> float:
+        return round(100 * (value - self._low) / self._span, 1) + 0.0
+
+
+class Mark(NamedTuple):
+    name: str
+    text: str
+    style: str
+    x: float
+    low: float = 0
+    high: float = 0
+    y: float = 0
+    label_y: float | None = None
+
+
+class Chart(NamedTuple):
+    x: Axis
+    marks: list[Mark]
+    y: Axis | None = None
+
+
+def _name(row: Row | Average, with_model: bool) -> str:
+    return f"{row.run} · {row.model}" if with_model and row.model else row.run
+
+
+def lift_chart(rows: Sequence[Row | Average], with_model: bool) -> Chart | None:
+    """Each lift with its interval. Against the parent too, where there is one: that is what the method added."""
+    lifts = []
+    for row in rows:
+        if row.run != BASE and row.lift is not None and row.lift_interval:
+            lifts.append((row, _name(row, with_model), row.lift, row.lift_interval, row.lift_significant))
+    for row in rows:
+        if isinstance(row, Row) and row.parent_lift is not None and row.parent_lift_interval:
+            name = f"{_name(row, with_model)} over {row.parent}"
+            lifts.append((row, name, row.parent_lift, row.parent_lift_interval, row.parent_lift_significant))
+    if not lifts:
+        return None
+    axis = Axis([0, *(end for *_, interval, _ in lifts for end in interval)], "{:+g}", scale=100)
+    marks = [
+        Mark(
+            name,
+            lift_text(value, span, is_sure),
+            _style(row, is_sure),
+            axis.at(value),
+            axis.at(span[0]),
+            axis.at(span[1]),
+        )
+        for row, name, value, span, is_sure in lifts
+    ]
+    return Chart(axis, marks)
+
+
+def _style(row: Row | Average, is_sure: bool | None = True) -> str:
+    return ("ranked" if row.rank else "unranked") + ("" if is_sure else " unsure")
+
+
+def cost_chart(rows: Sequence[Row | Average], with_model: bool) -> Chart | None:
+    points = [
+        (row, row.total_seconds or 0) for row in rows if isinstance(row, Row) and (row.total_seconds or not row.seeds)
+    ]
+    if not any(seconds for _, seconds in points):
+        return None
+    x, y = (
+        Axis([0, *(seconds for _, seconds in points)], "{:,g}"),
+        Axis([0, *(row.score for row, _ in points)], "{:g}%", 100),
+    )
+    marks: list[Mark] = []
+    for row, seconds in points:
+        mark = Mark(
+            _name(row, with_model),
+            f"{row.score:.1%} in {seconds:,.0f} s",
+            _style(row),
+            x.at(seconds),
+            y=y.at(row.score),
+        )
+        if len(marks) < MAX_LABELS:
+            # Rows come best first, so a label that would cover an earlier one moves down.
+            label_y = mark.y
+            for other in marks:
+                if other.label_y is not None and abs(other.x - mark.x) < LABEL_WIDTH:
+                    label_y = min(label_y, other.label_y - LABEL_HEIGHT)
+            mark = mark._replace(label_y=round(label_y, 1))
+        marks.append(mark)
+    return Chart(x, marks, y)
+
+
+class Curve(NamedTuple):
+    name: str
+    low: str
+    high: str
+    lines: list[str]
+    """For each seed, the points of an SVG polyline."""
+
+
+def curves(seeds: Sequence[dict[str, list[float | None]]]) -> list[Curve]:
+    drawn = []
+    for name in dict.fromkeys(name for seed in seeds for name in seed):
+        series = [seed[name] for seed in seeds if name in seed]
+        values = [value for one in series for value in one if value is not None]
+        low, span = min(values), max(values) - min(values)
+        lines = [
+            " ".join(
+                f"{100 * index / max(len(one) - 1, 1):.0f},{100 - 100 * (value - low) / span if span else 50:.0f}"
+                for index, value in enumerate(one * (2 if len(one) == 1 else 1))
+                if value is not None
+            )
+            for one in series
+        ]
+        drawn.append(Curve(name, f"{low:.3g}", f"{low + span:.3g}", lines))
+    return drawn

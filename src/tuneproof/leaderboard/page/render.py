@@ -1,0 +1,89 @@
+"""The leaderboard as one HTML file that needs no network."""
+
+import base64
+import hashlib
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from jinja2 import Environment, FileSystemLoader, StrictUndefined
+from markupsafe import Markup
+
+from tuneproof.leaderboard import sheets
+from tuneproof.leaderboard.board import Leaderboard
+from tuneproof.leaderboard.page import charts
+from tuneproof.leaderboard.records import Record
+from tuneproof.leaderboard.schema import Rejected, Row
+
+FOLDER = Path(__file__).parent
+
+
+class Panel(NamedTuple):
+    """The details of one run."""
+
+    id: str
+    title: str
+    verdict: str
+    records: dict[str, Record]
+    curves: list[charts.Curve]
+    recipe: dict[str, str]
+
+
+def render_page(leaderboard: Leaderboard) -> str:
+    templates = Environment(
+        loader=FileSystemLoader(FOLDER),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    board, script = leaderboard.board, (FOLDER / "page.js").read_text(encoding="utf-8")
+    with_model = sheets.has_several_models(board)
+    panels = {panel.id: panel for panel in _panels(leaderboard, with_model)}
+    return (
+        templates.get_template("page.html").render(
+            name=leaderboard.name,
+            caption=sheets.caption(board),
+            sections=[
+                (section, charts.lift_chart(section.rows, with_model), charts.cost_chart(section.rows, with_model))
+                for section in sheets.sections(board)
+            ],
+            absences=sheets.absences(board),
+            superseded=sheets.superseded(board),
+            panels=panels,
+            style=Markup((FOLDER / "page.css").read_text(encoding="utf-8")),
+            script=Markup(script),
+            script_digest=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
+        )
+        + "\n"
+    )
+
+
+def _panels(leaderboard: Leaderboard, with_model: bool) -> Iterator[Panel]:
+    runs: list[Row | Rejected] = [*leaderboard.board.rows, *leaderboard.board.rejected]
+    for run in runs:
+        names = run.records if isinstance(run, Row) else [str(run.record)]
+        if not (records := {name: leaderboard.records[name] for name in names if name in leaderboard.records}):
+            continue
+        extras = [run.model if with_model else None, run.variant, None if isinstance(run, Row) else f"seed {run.seed}"]
+        yield Panel(
+            id=names[0],
+            title=" · ".join([f"{run.task} / {run.run}", *filter(None, extras)]),
+            verdict=run.verdict if isinstance(run, Row) else "rejected",
+            records=records,
+            curves=charts.curves([record.training.curves for record in records.values() if record.training]),
+            recipe=dict(_fields(records[names[0]].recipes)),
+        )
+
+
+def _fields(value: Any, name: str = "") -> Iterator[tuple[str, str]]:
+    """A recipe's settings under dotted names. Digests are cut short; the record has them whole."""
+    if isinstance(value, dict):
+        for key, inner in value.items():
+            if key not in ("format", "kind"):
+                yield from _fields(inner, f"{name}.{key}".lstrip("."))
+    elif isinstance(value, str):
+        yield name, value[:16] if len(value) == 64 and value.isalnum() else value
+    elif value is not None:
+        yield name, json.dumps(value, ensure_ascii=False)

@@ -1,0 +1,108 @@
+"""The shape of leaderboard.json. Scores and lifts are fractions."""
+
+from typing import Literal
+
+from tuneproof.proof.scores import Overlap
+from tuneproof.recipe.plan import Role
+from tuneproof.storage import Frozen
+
+Interval = tuple[float, float]
+
+
+class Row(Frozen):
+    task: str
+    model: str | None
+    run: str
+    method: str
+    role: Role
+    variant: str | None
+    """The values that won its sweep."""
+    rank: int | None
+    verdict: Literal["proved", "partly proved", "not trained"]
+    score: float
+    lift: float | None = None
+    lift_interval: Interval | None = None
+    lift_p: float | None = None
+    lift_significant: bool | None = None
+    gained: float | None = None
+    lost: float | None = None
+    """Items that score higher or lower than with the base model, averaged over seeds."""
+    parent: str | None
+    parent_lift: float | None = None
+    parent_lift_interval: Interval | None = None
+    parent_lift_p: float | None = None
+    parent_lift_significant: bool | None = None
+    items: int
+    seeds: list[int]
+    seeds_planned: int
+    seeds_rejected: int
+    truncated: float | None
+    unparsed: float | None
+    pass_at: dict[int, float]
+    classes: dict[str, float]
+    tokens: float | None
+    seconds: float | None
+    """Of one seed's training."""
+    total_seconds: float | None
+    """With the runs that it starts from or is taught by."""
+    peak_memory_mb: int | None
+    fingerprint: str
+    """Of the first seed's training; for an untrained row, of its evaluation."""
+    records: list[str]
+
+
+class Average(Frozen):
+    model: str | None
+    run: str
+    rank: int | None
+    score: float
+    lift: float | None = None
+    lift_interval: Interval | None = None
+    lift_significant: bool | None = None
+
+
+class Absent(Frozen):
+    task: str
+    model: str | None
+    run: str | None
+    variant: str | None
+    seed: int | None
+
+
+class Rejected(Absent):
+    codes: list[str]
+    reasons: list[str]
+    record: str | None
+
+
+class Candidate(Frozen):
+    task: str
+    model: str | None
+    run: str
+    variant: str | None
+    validation_score: float
+    seeds: list[int]
+    chosen: bool
+
+
+class Superseded(Absent):
+    split: str | None
+    score: float | None
+    record: str
+
+
+class Board(Frozen):
+    format: Literal[1] = 1
+    split: str
+    rows: list[Row]
+    weights: dict[str, float]
+    averages: list[Average]
+    sweeps: list[Candidate]
+    overlap: dict[str, Overlap]
+    """By task, between its training data and its test split."""
+    rejected: list[Rejected]
+    blocked: list[Absent]
+    """Not trained, because a run that they build on was rejected."""
+    unfinished: list[Absent]
+    superseded: list[Superseded]
+    """Records of recipes that the pipeline no longer has."""

@@ -1,0 +1,186 @@
+"""Builds one stage of each kind: this is where it is decided what goes into a fingerprint."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from tuneproof.errors import suggest
+from tuneproof.recipe import environment
+from tuneproof.recipe.code import own_code_digest
+from tuneproof.recipe.pipeline import BASE, AnyRun, GrpoRun, OpdRun, Pipeline, Run
+from tuneproof.recipe.plan import Target
+from tuneproof.recipe.recipes import (
+    ChooseRecipe,
+    DataRecipe,
+    EvalRecipe,
+    LevelRecipe,
+    PassAt,
+    ProveRecipe,
+    Recipe,
+    Runtime,
+    Split,
+    Teacher,
+    TrainRecipe,
+)
+from tuneproof.recipe.resolver import Resolver
+from tuneproof.recipe.settings import Lora, Sampling
+from tuneproof.recipe.stage import Conditions, Label, Stage
+from tuneproof.recipe.store import Store
+from tuneproof.storage import digest
+from tuneproof.tasks.columns import Columns
+
+DEFAULT_RANK = 16
+
+
+def _fingerprint(stage: Stage | None) -> str | None:
+    return stage.recipe.fingerprint if stage else None
+
+
+def _paths(**roles: Path | Stage | None) -> dict[str, Path]:
+    return {role: one if isinstance(one, Path) else one.folder for role, one in roles.items() if one}
+
+
+class Builder:
+    def __init__(self, pipeline: Pipeline, resolver: Resolver, store: Store) -> None:
+        self.pipeline, self.resolver, self.store = pipeline, resolver, store
+        device, precision = environment.choose_device(pipeline.device, pipeline.precision)
+        self.evaluator = Runtime(
+            device=device,
+            precision=precision,
+            gpus=int(device == "cuda"),
+            fast_path=pipeline.fast_path,
+            software=environment.versions(environment.EVALUATION_PACKAGES),
+        )
+        self.engine = digest([own_code_digest("tuneproof.workers.engine"), self.evaluator.plain()])
+        self.splits = {name: self._data(name) for name in pipeline.tasks}
+
+    def _stage(self, kind: type[Recipe], label: Label, worker: str, recipe: dict[str, Any], **job: Any) -> Stage:
+        module = f"tuneproof.workers.{worker}"
+        made: Any = kind(code=own_code_digest(module), **recipe)
+        folder = self.store.place(made.kind, label, made.fingerprint)
+        time_limit = self.pipeline.tasks[label.task].time_limit
+        return Stage(recipe=made, label=label, folder=folder, worker=module, time_limit=time_limit, **job)
+
+    def _data(self, name: str) -> dict[Split, Stage]:
+        """One stage a split, so that new training data leaves the base model's score alone."""
+        task = self.pipeline.tasks[name]
+        self.resolver.scorer(f"tasks.{name}.grader", task.grader)
+        self.resolver.scorer(f"tasks.{name}.reward", task.reward or task.grader)
+        stages: dict[Split, Stage] = {}
+        splits: list[Split] = ["test", "validation", "train"] if task.validation else ["test", "train"]
+        for split in splits:
+            held_out = getattr(task, split) is None
+            key = "train" if held_out else split
+            source, path = self.resolver.source(f"tasks.{name}.{key}", getattr(task, key))
+            recipe = {
+                "source": source,
+                "columns": Columns(prompt=task.prompt, answer=task.answer, system=task.system),
+                "held_out": held_out,
+                "held_out_size": task.test_size if held_out else None,
+                "shares_source": split == "train" and task.test is None,
+                "without": {role: stage.recipe.fingerprint for role, stage in stages.items()},
+                "software": {} if path else environment.versions(["reasoning-gym"]),
+            }
+            job = {"inputs": {role: stage.folder for role, stage in stages.items()}, "files": _paths(source=path)}
+            stages[split] = self._stage(DataRecipe, Label(task=name, split=split), "data", recipe, **job)
+        return stages
+
+    def train(self, label: Label, run: AnyRun, parent: Stage | None, teacher: Stage | None, when: Conditions) -> Stage:
+        task, data = self.pipeline.tasks[label.task], self.splits[label.task]["train"]
+        model, folder = self.resolver.model("model", str(label.model))
+        files = _paths(model=folder)
+        own = {"software": environment.versions(environment.TRAINING_PACKAGES)}
+        fast_path = self.pipeline.fast_path if run.fast_path is None else run.fast_path
+        recipe: dict[str, Any] = {
+            "backend": run.backend,
+            "model": model,
+            "parent": _fingerprint(parent),
+            "data": data.recipe.fingerprint,
+            "seed": label.seed,
+            "settings": run.model_dump(exclude={*Run.model_fields, "reward", "shuffled_control", "teacher"}),
+            "lora": self._lora(label, run, parent),
+            "max_new_tokens": task.max_new_tokens if isinstance(run, Sampling) else None,
+            "runtime": self.evaluator.model_copy(update={**own, "fast_path": fast_path}),
+        }
+        if isinstance(run, GrpoRun):
+            name = run.reward or task.reward or task.grader
+            recipe["reward"], file = self.resolver.scorer(f"runs.{label.run}.reward", name)
+            files |= _paths(reward=file)
+        if isinstance(run, OpdRun):
+            if teacher is None and run.teacher != BASE:
+                hint = "" if "/" in run.teacher else f"Nor is it a run. {suggest(run.teacher, self.pipeline.runs)}"
+                model, folder = self.resolver.model(f"runs.{label.run}.teacher", run.teacher, hint)
+            recipe["teacher"] = Teacher(model=model, train=_fingerprint(teacher))
+            files |= _paths(teacher=folder)
+        job = {
+            "inputs": _paths(data=data, parent=parent, teacher=teacher),
+            "files": files,
+            "save_every": run.save_every,
+            "report_to": self.pipeline.report_to,
+        }
+        return self._stage(TrainRecipe, label, f"{run.backend}.{run.method}", recipe, when=when, **job)
+
+    def _lora(self, label: Label, run: Run, parent: Stage | None) -> Lora:
+        modules = tuple(sorted(run.lora_modules)) if run.lora_modules else None
+        if parent is None:
+            rank = run.lora_rank or DEFAULT_RANK
+            return Lora(rank=rank, alpha=run.lora_alpha or 2.0 * rank, modules=modules)
+        assert isinstance(parent.recipe, TrainRecipe)
+        for key, asked in {"rank": run.lora_rank, "alpha": run.lora_alpha, "modules": modules}.items():
+            if asked is not None and asked != getattr(parent.recipe.lora, key):
+                message = f"a run goes on with its parent's adapter. Set this key in runs.{run.start_from} instead."
+                raise self.resolver.error(f"runs.{label.run}.lora_{key}", message)
+        return parent.recipe.lora
+
+    def prove(self, train: Stage) -> Stage:
+        model, folder = self.resolver.model("model", str(train.label.model))
+        recipe = {
+            "model": model,
+            "train": train.recipe.fingerprint,
+            "thresholds": self.pipeline.proof,
+            "runtime": self.evaluator,
+            "engine": self.engine,
+        }
+        job = {"inputs": _paths(subject=train), "files": _paths(model=folder), "when": train.when}
+        return self._stage(ProveRecipe, train.label, "prove", recipe, **job)
+
+    def evaluate(self, label: Label, train: Stage | None, split: Split, when: Conditions) -> Stage:
+        task, data = self.pipeline.tasks[label.task], self.splits[label.task][split]
+        grader, file = self.resolver.scorer(f"tasks.{label.task}.grader", task.grader)
+        model, folder = self.resolver.model("model", str(label.model))
+        recipe = {
+            "model": model,
+            "train": _fingerprint(train),
+            "data": data.recipe.fingerprint,
+            "grader": grader,
+            "max_new_tokens": task.max_new_tokens,
+            "per_class": task.per_class,
+            "pass_at": PassAt(k=tuple(sorted(task.pass_at)), temperature=task.pass_temperature)
+            if task.pass_at
+            else None,
+            "runtime": self.evaluator,
+        }
+        job = {"inputs": _paths(data=data, subject=train), "files": _paths(model=folder, grader=file), "when": when}
+        return self._stage(EvalRecipe, label.model_copy(update={"split": split}), "evaluate", recipe, **job)
+
+    def level(self, label: Label) -> Stage:
+        task, splits = self.pipeline.tasks[label.task], self.splits[label.task]
+        data, answers = splits[self.pipeline.evaluate_on], splits["train"]
+        grader, file = self.resolver.scorer(f"tasks.{label.task}.grader", task.grader)
+        recipe = {
+            "level": task.baseline,
+            "data": data.recipe.fingerprint,
+            "answers": answers.recipe.fingerprint,
+            "grader": grader,
+            "per_class": task.per_class,
+        }
+        job = {"inputs": _paths(data=data, answers=answers), "files": _paths(grader=file)}
+        return self._stage(LevelRecipe, label, "level", recipe, **job)
+
+    def choose(self, label: Label, candidates: Sequence[Sequence[Target]], when: Conditions) -> Stage:
+        """`candidates` holds each one's seeds, scored on the validation split."""
+        recipe = {
+            "candidates": [[[_fingerprint(t.prove), _fingerprint(t.eval)] for t in seeds] for seeds in candidates]
+        }
+        trials = [[(target.eval.folder, target.eval.when) for target in seeds] for seeds in candidates]
+        return self._stage(ChooseRecipe, label, "choose", recipe, when=when, trials=trials)

@@ -1,0 +1,110 @@
+"""Rough estimates of what a stage will take, from the model's size and the data's length. No model is loaded."""
+
+import json
+import math
+from functools import cache
+from pathlib import Path
+from statistics import fmean
+from typing import NamedTuple
+
+from tuneproof.recipe.models import cached_folder
+from tuneproof.recipe.preflight import Examples
+from tuneproof.recipe.recipes import EvalRecipe, HubModel, Runtime, TrainRecipe
+from tuneproof.recipe.settings import Grpo, Opd
+from tuneproof.recipe.stage import Stage
+from tuneproof.storage import Frozen
+
+BYTES_PER_TOKEN, TOKENS_PER_TURN, MEASURED_ROWS = 3.5, 5, 500
+START_SECONDS, LIBRARY_MB, ACTIVATION_MB_PER_MILLION = 10, 700, 5
+CPU_FLOPS_PER_CORE, GPU_FLOPS = 35e9, 60e12
+DECODING_SECONDS = 0.04
+"""For one more token of a batch, beside its arithmetic."""
+
+
+class Estimate(Frozen):
+    tokens: int
+    """Of every prompt and reply, with replies at their limit."""
+    seconds: int | None
+    memory_mb: int | None
+    """None until the model has been downloaded."""
+
+
+class Lengths(NamedTuple):
+    """Mean tokens of one split."""
+
+    rows: int
+    prompt: float
+    shared: float
+    """The part of a prompt that all have in common."""
+    target: float
+
+
+class Estimator:
+    def __init__(self, examples: Examples, threads: int) -> None:
+        self._examples, self._threads = examples, threads
+        self._lengths = cache(self._measure)
+
+    def estimate(self, stage: Stage) -> Estimate | None:
+        """None for a stage that takes no time to speak of."""
+        recipe = stage.recipe
+        if not isinstance(recipe, TrainRecipe | EvalRecipe):
+            return None
+        lengths = self._lengths(stage.inputs["data"])
+        reply = recipe.max_new_tokens or lengths.target
+        passes: float
+        if isinstance(recipe, EvalRecipe):
+            prompts, samples = lengths.rows, 1 + (max(recipe.pass_at.k) if recipe.pass_at else 0)
+            batches, passes, copies = math.ceil(prompts / 32), 1, 1
+        else:
+            settings, batches = recipe.settings, recipe.settings.steps
+            prompts, samples = batches * settings.batch_size, getattr(settings, "group_size", 1)
+            # In forward passes: sampling is one, a teacher one, training two and a half; GRPO skips its flat groups.
+            passes, copies = (
+                2 if isinstance(settings, Grpo) else 4.5 if isinstance(settings, Opd) else 2.5,
+                1 + isinstance(settings, Opd),
+            )
+        tokens = prompts * samples * (lengths.prompt + reply)
+        own = prompts * (lengths.prompt - lengths.shared + reply * samples**0.5) + batches * lengths.shared
+        folder = stage.files.get("model") or (_cached(recipe.model) if isinstance(recipe.model, HubModel) else None)
+        if folder is None or not (size := _parameters(folder)):
+            return Estimate(tokens=round(tokens), seconds=None, memory_mb=None)
+        arithmetic = 2 * size * passes * (own if recipe.runtime.fast_path else tokens) / self._flops(recipe.runtime)
+        seconds = START_SECONDS + arithmetic + DECODING_SECONDS * batches * (recipe.max_new_tokens or 0)
+        weights = copies * size * (4 if recipe.runtime.precision == "fp32" else 2) / 2**20
+        activations = min(ACTIVATION_MB_PER_MILLION * size / 1e6, weights) if isinstance(recipe, TrainRecipe) else 0
+        return Estimate(
+            tokens=round(tokens), seconds=round(seconds), memory_mb=round(LIBRARY_MB + weights + activations)
+        )
+
+    def _flops(self, runtime: Runtime) -> float:
+        return GPU_FLOPS if runtime.gpus else CPU_FLOPS_PER_CORE * self._threads**0.6
+
+    def _measure(self, data: Path) -> Lengths:
+        examples = self._examples[data]
+        sample = examples[:: math.ceil(len(examples) / MEASURED_ROWS)]
+        prompts = ["".join(message.content for message in example.messages).encode() for example in sample]
+        common = next((i for i, column in enumerate(zip(*prompts, strict=False)) if len(set(column)) > 1), 0)
+        template = TOKENS_PER_TURN * (1 + len(sample[0].messages))
+        return Lengths(
+            rows=len(examples),
+            prompt=fmean(map(len, prompts)) / BYTES_PER_TOKEN + template,
+            shared=common / BYTES_PER_TOKEN + template - TOKENS_PER_TURN,
+            target=fmean(len(example.target.encode()) for example in sample) / BYTES_PER_TOKEN + 1,
+        )
+
+
+_cached = cache(cached_folder)
+
+
+@cache
+def _parameters(folder: Path) -> int:
+    """From the headers of the weight files; 0 if one is damaged."""
+    total = 0
+    for path in folder.glob("model*.safetensors"):
+        with path.open("rb") as file:
+            try:
+                header = json.loads(file.read(min(int.from_bytes(file.read(8), "little"), path.stat().st_size)))
+            except ValueError:
+                return 0
+        total += sum(math.prod(tensor["shape"]) for name, tensor in header.items() if name != "__metadata__")
+    return total

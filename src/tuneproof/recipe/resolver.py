@@ -1,0 +1,70 @@
+"""Resolves what a pipeline file names (files, models, graders) to identities, each once."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from tuneproof.errors import InputError, suggest
+from tuneproof.recipe.code import user_code_digest
+from tuneproof.recipe.models import resolve_model
+from tuneproof.recipe.recipes import DataFile, Model, ScorerRecipe
+from tuneproof.storage import file_digest
+from tuneproof.tasks.generators import Generator
+from tuneproof.tasks.graders import GRADERS
+
+
+class Resolver:
+    """Each method takes the key that named the thing, for errors, and returns an identity and a local path."""
+
+    def __init__(self, pipeline_file: Path) -> None:
+        self.file, self.folder = pipeline_file, pipeline_file.resolve().parent
+        self._models: dict[str, tuple[Model, Path | None]] = {}
+        self._scorers: dict[str, tuple[ScorerRecipe, Path | None]] = {}
+
+    def error(self, key: str, message: str) -> InputError:
+        return InputError(f"{self.file}: {key}: {message}")
+
+    def model(self, key: str, name: str, hint: str = "") -> tuple[Model, Path | None]:
+        if name not in self._models:
+            with self._at(key, hint):
+                self._models[name] = resolve_model(name, self.folder)
+        return self._models[name]
+
+    def source(self, key: str, source: str | Generator) -> tuple[DataFile | Generator, Path | None]:
+        if isinstance(source, Generator):
+            return source, None
+        path = self._user_file(key, source)
+        return DataFile(suffix=path.suffix.lower(), content=file_digest(path)), path
+
+    def scorer(self, key: str, name: str) -> tuple[ScorerRecipe, Path | None]:
+        if name in GRADERS:
+            return ScorerRecipe(name=name), None
+        if name not in self._scorers:
+            file, _, function = name.rpartition(":")
+            if not file.endswith(".py") or not function.isidentifier():
+                remedy = f'{suggest(name, GRADERS)} Your own is "file.py:function".'
+                raise self.error(key, f"unknown grader {name!r}. {remedy}")
+            path = self._user_file(key, file)
+            with self._at(key):
+                self._scorers[name] = ScorerRecipe(name=function, content=user_code_digest(path)), path
+        return self._scorers[name]
+
+    def public_names(self, models: list[str]) -> dict[str, str]:
+        """What published files call each model: never a path."""
+        folders = {name: self.model("model", name)[1] for name in models}
+        short = [folder.name if folder else name.partition("@")[0] for name, folder in folders.items()]
+        numbered = [f"{one} ({place})" if short.count(one) > 1 else one for place, one in enumerate(short, start=1)]
+        return dict(zip(models, numbered, strict=True))
+
+    def _user_file(self, key: str, name: str) -> Path:
+        path = self.folder / Path(name).expanduser()
+        if not path.is_file():
+            raise self.error(key, f"there is no file {path}. Paths are relative to the pipeline file.")
+        return path
+
+    @contextmanager
+    def _at(self, key: str, hint: str = "") -> Iterator[None]:
+        try:
+            yield
+        except InputError as error:
+            raise self.error(key, f"{error} {hint}".strip()) from None

@@ -1,0 +1,64 @@
+"""Writes a run in the Hugging Face layout, and probes the result. Arguments: TRAINING MODEL TARGET TOKENS FORM."""
+
+import json
+import shutil
+import sys
+from pathlib import Path
+
+import torch
+from peft import PeftModel
+from transformers import AutoModelForCausalLM, GenerationConfig
+from transformers.utils import logging
+
+from tuneproof.errors import Exit
+from tuneproof.proof.claims import scored_model_is_the_trained_one
+from tuneproof.proof.evidence import ADAPTER, EVIDENCE, Evidence, Reload
+from tuneproof.proof.verdict import Claim
+from tuneproof.proof.weights import CONFIG
+from tuneproof.recipe.settings import Thresholds
+from tuneproof.workers.engine import probe_start
+from tuneproof.workers.models import DTYPES
+from tuneproof.workers.probing import take_probe
+from tuneproof.workers.rendering import Renderer
+
+
+def export(training: Path, base: Path, target: Path, max_new_tokens: int, merge: bool) -> Claim:
+    """Uses plain transformers and peft throughout, as the export's users will. Returns the probe's verdict on it."""
+    evidence, renderer = Evidence.read(training / EVIDENCE), Renderer.load(base)
+    # A merged model is kept in fp32: half precision would round much of the adapter away.
+    dtype = torch.float32 if merge else DTYPES[evidence.request.precision]
+    model = AutoModelForCausalLM.from_pretrained(base, dtype=dtype)
+    start, model = probe_start(model, training, evidence.probe.sequences, on_tree=False)
+    if merge:
+        PeftModel.from_pretrained(model, training / ADAPTER).merge_and_unload().save_pretrained(target)
+        del model
+        exported = AutoModelForCausalLM.from_pretrained(target, dtype=dtype)
+    else:
+        config = json.loads((shutil.copytree(training / ADAPTER, target) / CONFIG).read_bytes())
+        if not config["revision"]:  # A local base, which may have moved since.
+            (target / CONFIG).write_text(json.dumps(config | {"base_model_name_or_path": str(base)}, indent=2))
+        exported = PeftModel.from_pretrained(model, target)
+    renderer.tokenizer.save_pretrained(target)
+    stops = {"eos_token_id": renderer.stop_ids, "pad_token_id": renderer.tokenizer.pad_token_id}
+    GenerationConfig(max_new_tokens=max_new_tokens, do_sample=False, **stops).save_pretrained(target)
+    reload = Reload(
+        adapter=evidence.adapter,
+        start=start,
+        trained=take_probe(exported, evidence.probe.sequences, on_tree=False),
+        prompt_ids=Renderer.load(target).prompt(evidence.probe.messages),
+    )
+    return scored_model_is_the_trained_one(evidence, reload, Thresholds())
+
+
+def main(training: str, base: str, target: str, max_new_tokens: str, form: str) -> Exit:
+    logging.disable_progress_bar()
+    claim = export(Path(training), Path(base), Path(target), int(max_new_tokens), merge=form == "merged")
+    if claim.reasons:
+        print(f"error: the export is not the trained model, so it was discarded. {claim.reasons[0]}", file=sys.stderr)
+        return Exit.REJECTED
+    print(f"Probe: {claim.measured}", file=sys.stderr)
+    return Exit.FINE
+
+
+if __name__ == "__main__":
+    sys.exit(main(*sys.argv[1:]))

@@ -1,0 +1,113 @@
+"""Sweeps are chosen on the validation split, and `plan` says what a pipeline will take."""
+
+import json
+
+import pytest
+
+from harness import GRPO, OPD, RUNS, SFT, invoke, verify
+from tuneproof.errors import InputError
+
+
+@pytest.fixture
+def swept(project):
+    rows = (project.folder / "train.csv").read_text().splitlines()
+    (project.folder / "validation.csv").write_text("\n".join(rows[::5]))
+    project.task["validation"] = "validation.csv"
+    project.runs["sft"] = SFT | {"learning_rate": [1e-4, 1e-2, 1e-3]}
+    return project
+
+
+def evaluated_on_test(project):
+    test = project.stage("data", "test").recipe.fingerprint
+    recipes = [json.loads(path.read_text()) for path in project.results.glob("stages/eval-*/recipe.json")]
+    return [recipe["train"] for recipe in recipes if recipe["data"] == test and recipe.get("train")]
+
+
+def test_only_the_winner_on_validation_meets_the_test_split(swept):
+    board = swept.run()
+    best = max(board.sweeps, key=lambda candidate: candidate.validation_score)
+    assert [candidate.chosen for candidate in board.sweeps] == [candidate is best for candidate in board.sweeps]
+    (row,) = [row for row in board.rows if row.run == "sft"]
+    assert row.variant == best.variant == "learning_rate = 0.01"
+    assert evaluated_on_test(swept) == [row.fingerprint]
+    assert (swept.todo(), board.unfinished, board.blocked) == (set(), [], [])
+
+    swept.runs["sft"] = SFT
+    assert swept.todo() == set(), "writing the winner into the file reruns nothing"
+
+
+def test_the_test_answers_have_no_say_in_the_choice(swept):
+    test = (swept.folder / "test.csv").read_text()
+    (swept.folder / "test.csv").write_text(test.replace(",red", ",x").replace(",blue", ",x").replace(",green", ",x"))
+    assert [row.variant for row in swept.run().rows if row.run == "sft"] == ["learning_rate = 0.01"]
+
+
+def test_children_build_on_the_winner_alone_and_can_sweep_too(swept):
+    swept.runs.update(grpo=GRPO | {"group_size": [4, 8], "shuffled_control": True}, opd=OPD | {"start_from": "grpo"})
+    board = swept.run()
+    rows = {row.run: row for row in board.rows}
+    assert rows.keys() == {"base", "sft", "grpo", "grpo-shuffled", "opd"}
+    assert rows["grpo-shuffled"].variant == rows["grpo"].variant
+    recipes = [json.loads(path.read_text()) for path in swept.results.glob("stages/train-*/recipe.json")]
+    assert len(recipes) == 3 + 2 + 1 + 1
+    assert {recipe["parent"] for recipe in recipes} == {None, rows["sft"].fingerprint, rows["grpo"].fingerprint}
+    assert {state for _, state in swept.plan().states()} == {"done"}
+
+
+def test_a_rejected_candidate_cannot_win(swept):
+    swept.runs["sft"]["learning_rate"] = [1e30, 1e-4]
+    board = swept.run()
+    assert [run.variant for run in board.rejected] == ["learning_rate = 1e+30"]
+    assert [row.variant for row in board.rows if row.run == "sft"] == ["learning_rate = 0.0001"]
+
+
+def test_a_sweep_without_a_proved_candidate_blocks_its_children(swept):
+    swept.runs.update(sft=SFT | {"learning_rate": [1e30, 1e-14]}, grpo=GRPO)
+    board = swept.run()
+    assert ([row.run for row in board.rows], len(board.rejected)) == (["base"], 2)
+    assert ([run.run for run in board.blocked], board.unfinished, swept.todo()) == (["grpo"], [], set())
+
+
+def test_a_sweep_needs_a_validation_split_and_valid_values(swept):
+    swept.runs["sft"]["steps"] = [4, 0]
+    with pytest.raises(InputError, match=r"runs\.sft\.steps: got 0"):
+        swept.plan()
+    swept.runs["sft"]["steps"] = 4
+    del swept.task["validation"]
+    with pytest.raises(InputError, match=r"never chosen on the test split\. Set tasks\.colours\.validation"):
+        swept.plan()
+
+
+@pytest.mark.extended
+def test_a_sweep_with_a_child_and_a_level_runs_in_one_command(swept):
+    swept.runs.update(sft=SFT | {"learning_rate": [1e-4, 1e-2]}, grpo=GRPO)
+    swept.task["baseline"] = "chance"
+    result = swept.command()
+    assert result.returncode == 0, result.stderr
+    assert "candidate 2 of 2 wins" in result.stderr
+    assert (len(evaluated_on_test(swept)), swept.todo(), verify(swept.results)[0]) == (2, set(), 0)
+
+
+def plan_of(project):
+    return json.loads(invoke("plan", project.file, "--results", project.results, "--json").stdout)
+
+
+def test_plan_estimates_what_is_left_to_do(project):
+    project.config["price_per_hour"] = 3600
+    project.runs.update(RUNS)
+    plan = plan_of(project)
+    estimates = {stage["run"]: stage["estimate"] for stage in plan["stages"] if stage["kind"] == "train"}
+    assert plan["estimate"]["cost"] == plan["estimate"]["seconds"] > 0
+    assert plan["estimate"]["tokens"] == sum(
+        stage["estimate"]["tokens"] for stage in plan["stages"] if stage["estimate"]
+    )
+    for row in project.run().rows:
+        if row.run in estimates:
+            assert row.tokens / 2 < estimates[row.run]["tokens"] < row.tokens * 2
+    assert plan_of(project)["estimate"] == {"tokens": 0, "seconds": 0, "memory_mb": 0, "cost": 0}
+
+
+def test_plan_does_not_guess_the_size_of_a_model_that_it_has_not_seen(project):
+    project.config["model"], project.runs["sft"] = "someone/something@" + "0" * 40, SFT
+    estimate = plan_of(project)["estimate"]
+    assert (estimate["tokens"] > 0, estimate["seconds"], estimate["cost"]) == (True, None, None)
