@@ -57,7 +57,8 @@ def measure(task: str) -> Counter[str]:
     for part, owner, names in parts:
         for name in names:
             setattr(owner, name, timed(getattr(owner, name), part))
-    load = engine.load_adapter
+    load, save = engine.load_adapter, journal.save_adapter
+    journal.save_adapter = lambda model, at: (timed(save, "saving") if at.name == "adapter" else save)(model, at)
     engine.load_adapter = lambda base, at: (timed(load, "reload probe") if at.name == "start" else load)(base, at)
 
     with tempfile.TemporaryDirectory() as results:
@@ -70,6 +71,7 @@ def measure(task: str) -> Counter[str]:
 def main() -> None:
     with ProcessPoolExecutor(2) as pool:
         seconds = sum(pool.map(measure, ["sums", "backwards"]), Counter())
+    seconds["recording: trained model"] -= seconds.pop("saving")  # Any training saves its adapter.
     proof = {part: value for part, value in seconds.items() if part not in ("data", "train", "prove")}
     training = seconds["train"] - sum(value for part, value in proof.items() if part.startswith("recording"))
     for part, value in {**proof, "the proof in all": sum(proof.values()), "training": training}.items():

@@ -82,3 +82,10 @@ def test_what_cannot_be_exported_says_what_to_do(warm):
     shutil.copytree(warm.published, warm.folder / "out")
     with pytest.raises(InputError, match="not an empty folder"):
         export_run(warm, "sft", "--seed", 0)
+
+
+def test_a_short_run_in_bf16_can_be_merged(warm):
+    warm.config["precision"], warm.runs["slight"] = "bf16", GRPO | {"learning_rate": 5e-5, "fast_path": False}
+    assert warm.codes("slight") == set()
+    arguments = [warm.stage("train", "slight").folder, warm.config["model"], warm.folder / "out", 3, "merged"]
+    assert export.main(*map(str, arguments)) == 0

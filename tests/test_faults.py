@@ -10,7 +10,7 @@ import torch
 import trl
 from peft import PeftModel
 from safetensors.torch import load_file, save_file
-from transformers import DefaultFlowCallback, GenerationConfig
+from transformers import DefaultFlowCallback, Gemma3Config, Gemma3ForConditionalGeneration, GenerationConfig
 
 import tiny
 from harness import GRPO, OPD, SFT, Project
@@ -459,3 +459,29 @@ def test_a_rejected_run_keeps_its_diagnostics_and_blocks_its_descendants(warm):
     assert {state for (_, run), state in states.items() if run in ("child", "pupil")} == {"blocked"}
     assert "reward 0.5: " in (warm.stage("train", "bad").folder / "rollouts.txt").read_text()
     assert not warm.stage("train", "child").folder.exists()
+
+
+@pytest.mark.parametrize("modules", [None, ["q_proj"]])
+def test_a_vision_tower_gets_no_lora_on_a_text_task(tmp_path, modules):
+    folder = tiny.make_model(tmp_path / "model")
+    vision = {
+        "hidden_size": 16,
+        "intermediate_size": 16,
+        "num_hidden_layers": 1,
+        "num_attention_heads": 2,
+        "image_size": 32,
+    }
+    text = tiny.SIZES | {"vocab_size": len(tiny.WORDS), "initializer_range": 0.15}
+    Gemma3ForConditionalGeneration(
+        Gemma3Config(text_config=text, vision_config=vision, mm_tokens_per_image=4)
+    ).save_pretrained(folder)
+    project = Project(tmp_path / "demo", folder)
+    project.runs["run"] = SFT | ({"lora_modules": modules} if modules else {})
+    assert project.codes("run") == set()
+    assert len(project.evidence("run").weights.modules) == (2 if modules else 14)
+
+
+def test_a_layer_that_cannot_take_lora_is_bad_input(project):
+    project.runs["bad"] = SFT | {"lora_modules": ["lm_head"]}
+    with pytest.raises(InputError, match=r"no linear layer 'lm_head'\. Choose from: down_proj"):
+        project.run()

@@ -172,6 +172,7 @@ def test_a_worker_that_runs_out_of_memory(warm, uninterrupted, action, message):
     result = with_run(warm, "opd").command(*ONE_CORE, inject=at_step(5, action))
     assert result.returncode == 1
     assert message in result.stderr.splitlines()[-1]
+    assert "Error in rule" not in result.stderr
     assert "Traceback" not in result.stderr
     assert_recovers(warm, uninterrupted, "opd", step=4)
 

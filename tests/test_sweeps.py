@@ -111,3 +111,18 @@ def test_plan_does_not_guess_the_size_of_a_model_that_it_has_not_seen(project):
     project.config["model"], project.runs["sft"] = "someone/something@" + "0" * 40, SFT
     estimate = plan_of(project)["estimate"]
     assert (estimate["tokens"] > 0, estimate["seconds"], estimate["cost"]) == (True, None, None)
+
+
+@pytest.mark.parametrize("how", ["in process", pytest.param("by command", marks=pytest.mark.extended)])
+def test_two_sweeps_may_share_a_candidate_that_wins_only_one(swept, how):
+    swept.runs.clear()
+    swept.runs.update(a=SFT | {"steps": [8, 40]}, b=SFT | {"learning_rate": [1e-2, 1e-4]})
+    swept.runs.update(a2=SFT | {"start_from": "a", "steps": 1}, b2=SFT | {"start_from": "b", "steps": 1})
+    if how == "by command":
+        assert swept.command().returncode == 0
+    board = swept.run(kinds=[]) if how == "by command" else swept.run()
+    assert {row.run: row.variant for row in board.rows if row.variant} == {
+        "a": "steps = 40",
+        "b": "learning_rate = 0.01",
+    }
+    assert (board.unfinished, swept.todo(), len(board.rows)) == ([], set(), 5)

@@ -5,11 +5,13 @@ import shutil
 
 import pytest
 from filelock import FileLock
+from transformers import set_seed
 
 from harness import GRPO, SFT, codes_of, flip_a_byte, invoke, snapshot, verify
 from tuneproof.errors import InputError
 from tuneproof.leaderboard.board import build_leaderboard
 from tuneproof.workers import engine
+from tuneproof.workers.runner import run_stage
 
 
 def record_of(project, run):
@@ -155,3 +157,53 @@ def test_clean_shows_unused_stages_first_and_spares_what_any_pipeline_uses(train
         invoke("clean", "--results", trained.results, "--yes")
     assert {folder for folder in old if folder.exists()} == {busy}
     assert trained.todo() == set()
+
+
+def test_restoring_a_damaged_adapter_lifts_its_rejection(warm):
+    warm.runs["short"] = SFT | {"steps": 2}
+    warm.run(kinds=["train"])
+    adapter = warm.stage("train", "short").folder / "adapter" / "adapter_model.safetensors"
+    flip_a_byte(adapter)
+    assert (warm.codes("short"), warm.todo()) == ({"files_altered"}, set())
+    flip_a_byte(adapter)
+    assert warm.codes("short") == set()
+
+
+def test_damaged_evidence_is_not_published_again(trained):
+    before = set((trained.published / "records").iterdir())
+    (trained.stage("train", "grpo").folder / "events.jsonl").write_text("")
+    trained.run()
+    assert set((trained.published / "records").iterdir()) == before
+
+
+def test_a_failing_device_is_no_verdict(warm, monkeypatch):
+    def fail(*_):
+        raise RuntimeError("CUBLAS_STATUS_ALLOC_FAILED")
+
+    warm.runs["short"] = SFT | {"steps": 2}
+    with monkeypatch.context() as patch, pytest.raises(RuntimeError, match="CUBLAS"):
+        patch.setattr(engine, "take_probe", fail)
+        warm.run()
+    assert warm.codes("short") == set()
+
+
+def test_a_reproduction_with_other_bytes_does_not_discredit_a_record(warm, monkeypatch):
+    warm.run()
+    shutil.rmtree(warm.results / "stages")
+    monkeypatch.setattr("tuneproof.workers.trl.session.set_seed", lambda seed: set_seed(99))
+    assert warm.run(kinds=["data", "train"]).rejected == []
+    code, runs = verify(warm.results)
+    assert (code, [run["verdict"] for run in runs]) == (0, ["cannot tell"])
+    warm.run()
+    assert [run["verdict"] for run in verify(warm.results)[1]] == ["proved"]
+
+
+def test_one_recipe_planned_under_two_names_at_once_trains_once(project):
+    plans = []
+    for name in ("first", "second"):
+        project.config["runs"] = {name: SFT}
+        plans.append(project.plan().pending())
+    for stage in plans[0] + plans[1]:
+        run_stage(stage, project.heard)
+    assert project.heard.lines.count("step 8/8") == 1
+    assert [stage.state() for stage in plans[1]] == ["done"] * 6

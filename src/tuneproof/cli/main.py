@@ -8,6 +8,7 @@ from typing import Annotated
 import typer
 
 from tuneproof.errors import Exit, InputError
+from tuneproof.streams import tolerate_any_locale
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 
@@ -107,6 +108,7 @@ def clean(
 
 
 def main() -> None:
+    tolerate_any_locale()
     try:
         app()
     except InputError as error:

@@ -40,7 +40,7 @@ def model_card(record: Record, row: Row, split: str, is_merged: bool) -> str:
         f"and greedy decoding of up to {scoring['max_new_tokens']} tokens as in generation_config.json.",
         _table(["Measure", "Value"], [list(pair) for pair in scores.items()]),
         "## Proof",
-        "tuneproof checked that the run really trained, and that these files reproduce the trainer's log-probs.",
+        "tuneproof checked that the run really trained, and that these files reproduce the proved adapter's log-probs.",
         _table(["Claim", "Status", "Measured"], claims),
         "## Recipe",
         f"Fingerprint `{record.fingerprint('train')}`.",

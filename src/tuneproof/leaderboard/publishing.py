@@ -58,6 +58,9 @@ def _record(target: Target, label: Label, data: dict[Path, Stage]) -> Record | N
     train, prove = target.train, target.prove
     if not (is_scored or (prove and prove.state() == "rejected")) or (prove and not _is_intact(prove.folder, VERDICT)):
         return None
+    training = _training(train) if train and _is_intact(train.folder, EVIDENCE, EVENTS) else None
+    if is_scored and train and not training:
+        return None
     recipes = {stage.recipe.kind: stage.recipe.plain() for stage in stages}
     sources = {
         f"{one.recipe.kind}_data": data[one.inputs["data"]].recipe.plain() for one in stages if "data" in one.inputs
@@ -66,7 +69,7 @@ def _record(target: Target, label: Label, data: dict[Path, Stage]) -> Record | N
         label=label.model_copy(update={"split": target.eval.label.split}),
         recipes={**recipes, **sources},
         verdict=Verdict.read(prove.folder / VERDICT) if prove else None,
-        training=_training(train) if train and _is_intact(train.folder, EVIDENCE, EVENTS) else None,
+        training=training,
         scores=Scores.read(target.eval.folder / SCORES) if is_scored else None,
         cost={stage.recipe.kind: receipt.cost for stage in stages if (receipt := stage.receipt())},
     )

@@ -11,6 +11,7 @@ from tuneproof.proof.scores import Scores
 from tuneproof.proof.weights import adapter_digest
 from tuneproof.recipe.stage import read_receipt
 from tuneproof.recipe.store import Store
+from tuneproof.storage import altered_files
 
 
 class Standing(NamedTuple):
@@ -35,21 +36,28 @@ def standings(folder: Path, manifest: Manifest) -> Iterator[Standing]:
     shelf, store = Shelf(folder), Store(folder.resolve().parent)
     for entry in manifest.entries:
         found = None if entry.blocked else shelf.find(entry)
-        training = store.find(entry.train)
-        training = training if training and read_receipt(training) else None
-        yield Standing(entry, found and found.path, found and found.record, _faults(entry, found, training), training)
+        training, faults = store.find(entry.train), _record_faults(entry, found)
+        receipt = read_receipt(training) if training else None
+        scores = found.record.scores if found and found.record else None
+        if (
+            training
+            and receipt
+            and scores
+            and (training / ADAPTER).exists()
+            and adapter_digest(training / ADAPTER) != scores.adapter
+        ):
+            if altered_files(training, {name: one for name, one in receipt.files.items() if name.startswith(ADAPTER)}):
+                faults = [reason("files_altered", "the adapter is not the one that was scored")]
+            else:
+                receipt = None  # An intact reproduction, with other rounding. The record's own adapter is elsewhere.
+        yield Standing(entry, found and found.path, found and found.record, faults, training if receipt else None)
 
 
 def record_altered(path: Path) -> Reason:
     return reason("record_altered", f"the record {path.name} does not match its digest")
 
 
-def _faults(entry: Entry, found: Found | None, training: Path | None) -> list[Reason]:
+def _record_faults(entry: Entry, found: Found | None) -> list[Reason]:
     if found is None:
         return [reason("record_altered", f"the record {entry.record} is gone")] if entry.record else []
-    if found.record is None:
-        return [record_altered(found.path)]
-    adapter, scores = training and training / ADAPTER, found.record.scores
-    if adapter and adapter.exists() and scores and adapter_digest(adapter) != scores.adapter:
-        return [reason("files_altered", "the adapter is not the one that was scored")]
-    return []
+    return [] if found.record else [record_altered(found.path)]

@@ -27,6 +27,8 @@ def remove_stage(folder: Path) -> bool:
             # The receipt goes first, so that an interrupted removal leaves nothing that looks finished.
             (folder / RECEIPT).unlink(missing_ok=True)
             shutil.rmtree(folder)
+            for link in filter(Path.is_symlink, folder.parent.glob(f"*-{folder.name[-PREFIX:]}")):
+                link.unlink()
     except Timeout:
         return False
     return True

@@ -77,7 +77,8 @@ def verify_entry(standing: Standing, store: Store) -> Verdict:
         verdict = _as_recorded(record) if entry.train else Verdict(claims=[])
     if not record and not standing.faults:
         return verdict.plus(cannot_tell("record", "the run has no record yet"))
-    return verdict.plus(_record_claim(standing.faults or _against_evaluation(record, finished(entry.eval))))
+    evaluation = finished(entry.eval) if standing.training or not entry.train else None
+    return verdict.plus(_record_claim(standing.faults or _against_evaluation(record, evaluation)))
 
 
 def _against_evaluation(record: Record | None, evaluation: Path | None) -> list[Reason]:
@@ -85,7 +86,9 @@ def _against_evaluation(record: Record | None, evaluation: Path | None) -> list[
         return []
     if changed := altered(evaluation):
         return files_claim([f"{evaluation.name}/{name}" for name in changed]).reasons
-    if Scores.read(evaluation / SCORES) != record.scores:
+    receipt = read_receipt(evaluation)
+    # A record with another cost is from another machine's evaluation, whose rounding may have differed.
+    if receipt and receipt.cost == record.cost["eval"] and Scores.read(evaluation / SCORES) != record.scores:
         return [reason("record_altered", "the record's scores are not those of the evaluation")]
     return []
 

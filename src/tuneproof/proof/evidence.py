@@ -102,6 +102,8 @@ class Probe(Frozen):
     """Log-probs of the ends of a few fixed sequences."""
 
     sequences: list[list[int]]
+    on_tree: bool
+    """The reload takes it the same way: in half precision the two ways differ by more than a short run does."""
     start: list[float]
     trained: list[float]
     messages: list[Message] = Field(default_factory=list)

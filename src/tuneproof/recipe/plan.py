@@ -50,13 +50,12 @@ class Plan(Frozen):
         return [stage for one in self.sequence for stage in (one.stages() if isinstance(one, Target) else [one])]
 
     def pending(self) -> list[Stage]:
-        """What is left to do. Two runs with one recipe share their stages, under the easier conditions."""
-        unique: dict[Path, Stage] = {}
+        """What is left to do. Runs with one recipe share their stages, which run if any of them needs it."""
+        wanted: dict[Path, list[Stage]] = {}
         for stage in self.stages():
-            known = unique.get(stage.folder)
-            if (known is None or len(stage.when.choices) < len(known.when.choices)) and stage.state() == "todo":
-                unique[stage.folder] = stage
-        return list(unique.values())
+            if stage.state() == "todo":
+                wanted.setdefault(stage.folder, []).append(stage)
+        return [_shared(stages) for stages in wanted.values()]
 
     def states(self) -> Iterator[tuple[Stage, State]]:
         """As users see them: a train stage shows its verdict, and what a sweep decided against is left out."""
@@ -68,3 +67,13 @@ class Plan(Frozen):
                     seen.add((stage.folder, stage.label))
                     is_rejected = stage is train and prove is not None and prove.state() == "rejected"
                     yield stage, "rejected" if is_rejected else stage.state()
+
+
+def _shared(stages: list[Stage]) -> Stage:
+    """Conditions that only add to another's are dropped, or the stage could wait for a sweep that waits for it."""
+    easiest: list[Stage] = []
+    for stage in sorted(stages, key=lambda stage: len(stage.when.choices)):
+        if not any(set(other.when.choices) <= set(stage.when.choices) for other in easiest):
+            easiest.append(stage)
+    first, *others = easiest
+    return first.model_copy(update={"or_when": [other.when for other in others]}) if others else first

@@ -6,7 +6,7 @@ from typing import Generic, Literal, TypeVar
 from pydantic import Field
 
 from tuneproof.recipe.recipes import AnyRecipe, Split
-from tuneproof.storage import Frozen, file_digest
+from tuneproof.storage import Frozen, altered_files, file_digest
 
 State = Literal["todo", "done", "rejected", "blocked"]
 R = TypeVar("R")
@@ -51,6 +51,8 @@ class Receipt(Frozen):
     subject: str | None = None
     """For a proof or an evaluation, the digest of the receipt of the training that it looked at."""
     rejected: bool = False
+    subject_was_damaged: bool = False
+    """The rejection stands only until the training's files are restored."""
     chosen: int | None = None
     """For a sweep, the candidate that won."""
     cost: Cost
@@ -105,6 +107,8 @@ class Job(Frozen, Generic[R]):
     files: dict[str, Path] = Field(default_factory=dict)
     """The user's files and the models' folders, by role."""
     when: Conditions = Conditions()
+    or_when: list[Conditions] = Field(default_factory=list)
+    """The conditions of other runs that share this stage."""
     trials: list[list[tuple[Path, Conditions]]] = Field(default_factory=list)
     """For choosing in a sweep: by candidate and seed, the evaluation's folder and its conditions."""
     save_every: int | None = None
@@ -115,14 +119,17 @@ class Job(Frozen, Generic[R]):
         return current_receipt(self.folder, self.inputs.get("subject"))
 
     def state(self) -> State:
-        if self.when.have_failed():
+        if all(when.have_failed() for when in (self.when, *self.or_when)):
             return "blocked"
         receipt = self.receipt()
         return "todo" if receipt is None else "rejected" if receipt.rejected else "done"
 
+    def sweeps(self) -> set[Path]:
+        return {choice for when in (self.when, *self.or_when) for choice, _ in when.choices}
+
     def needs(self) -> list[Path]:
         """The stages that must have had their turn first."""
-        conditions = [*(proof for _, proof in self.when.proofs), *(choice for choice, _ in self.when.choices)]
+        conditions = [*(proof for _, proof in self.when.proofs), *self.sweeps()]
         trials = [path for seeds in self.trials for folder, when in seeds for path in (folder, when.proofs[-1][1])]
         return [*self.inputs.values(), *conditions, *trials]
 
@@ -131,6 +138,12 @@ Stage = Job[AnyRecipe]
 
 
 def current_receipt(folder: Path, subject: Path | None) -> Receipt | None:
-    """None also if the stage looked at a training that has since been removed or made again."""
+    """None also if the stage looked at a training that has since been removed, made again or restored."""
     receipt = read_receipt(folder)
-    return receipt if receipt and (subject is None or receipt.subject == receipt_digest(subject)) else None
+    if receipt is None or subject is None:
+        return receipt
+    if receipt.subject != receipt_digest(subject):
+        return None
+    if receipt.subject_was_damaged and (own := read_receipt(subject)) and not altered_files(subject, own.files):
+        return None
+    return receipt

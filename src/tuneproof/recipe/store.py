@@ -20,6 +20,16 @@ def stage_lock(folder: Path) -> BaseFileLock:
     return FileLock(folder.parent / ".locks" / folder.name[-PREFIX:], fallback_to_soft=False)
 
 
+def link_to_twin(folder: Path) -> None:
+    """Two commands that were planned at once can have two names for one recipe. The later name becomes a link."""
+    if not folder.exists():
+        folder.unlink(missing_ok=True)
+        if twin := next(
+            (one for one in folder.parent.glob(f"*-{folder.name[-PREFIX:]}") if not one.is_symlink()), None
+        ):
+            folder.symlink_to(twin.name)
+
+
 class Store:
     """Stages are found by fingerprint alone, so pipelines share them and renaming a run retrains nothing."""
 
@@ -29,7 +39,8 @@ class Store:
 
     def __iter__(self) -> Iterator[Path]:
         pattern = re.compile(rf"(data|train|prove|eval|choose)-.*-[0-9a-f]{{{PREFIX}}}")
-        return (path for path in sorted(self.root.glob("*")) if pattern.fullmatch(path.name) and path.is_dir())
+        named = (path for path in sorted(self.root.glob("*")) if pattern.fullmatch(path.name))
+        return (path for path in named if path.is_dir() and not path.is_symlink())
 
     def find(self, fingerprint: str | None) -> Path | None:
         return self._folders.get(fingerprint[:PREFIX]) if fingerprint else None

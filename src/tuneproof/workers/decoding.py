@@ -12,6 +12,8 @@ from tuneproof.workers.tree import TOKEN_BUDGET, TokenTree, logits, split_by_bud
 
 CACHED_BUDGETS = 8
 """Generated tokens hold no activations, so a tree may grow to this many token budgets."""
+MAX_ROWS = 256
+"""Each row holds a distribution over the whole vocabulary."""
 PLAIN_BATCH = 16
 
 
@@ -27,7 +29,7 @@ def decode_on_tree(
     """Yields each prompt's index and completion, in no fixed order. Temperature 0 is greedy."""
     # Drawn beforehand, so that a sample does not depend on how the prompts are batched.
     draws = torch.rand(len(prompts), max_new_tokens, dtype=torch.float64) if temperature else None
-    max_rows = max(1, CACHED_BUDGETS * TOKEN_BUDGET[model.device.type] // max_new_tokens)
+    max_rows = min(MAX_ROWS, max(1, CACHED_BUDGETS * TOKEN_BUDGET[model.device.type] // max_new_tokens))
     for batch in split_by_budget(model, prompts, max_rows):
         rows, own_draws = [prompts[index] for index in batch], None if draws is None else draws[batch]
         yield from zip(batch, _grow(model, rows, max_new_tokens, stop_ids, temperature, own_draws), strict=True)

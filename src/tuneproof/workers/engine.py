@@ -6,8 +6,6 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
-from safetensors import SafetensorError
-
 from tuneproof.proof.evidence import ADAPTER, EVIDENCE, START, Evidence, Reload
 from tuneproof.proof.weights import adapter_digest, read_adapter
 from tuneproof.recipe.recipes import Runtime
@@ -35,10 +33,11 @@ class Engine:
     def _reload(self, folder: Path, merge: bool) -> Reload:
         probe, adapter = Evidence.read(folder / EVIDENCE).probe, adapter_digest(folder / ADAPTER)
         try:
-            start, base = probe_start(self.model, folder, probe.sequences, self.on_tree)
+            start, base = probe_start(self.model, folder, probe.sequences, probe.on_tree)
             self.model = load_adapter(base, folder / ADAPTER)
-        except (SafetensorError, ValueError, RuntimeError) as error:
-            if "memory" in str(error):
+        except (ValueError, RuntimeError) as error:
+            # Only what says that the adapter does not fit the model is a result. A busy device may pass.
+            if not any(words in str(error) for words in ("size mismatch", "not found in the base model")):
                 raise
             return Reload(adapter=adapter, error=type(error).__name__)
         if merge:  # Faster to decode from. In half precision, merging would round much of the adapter away.
@@ -46,7 +45,7 @@ class Engine:
         return Reload(
             adapter=adapter,
             start=start,
-            trained=take_probe(self.model, probe.sequences, self.on_tree),
+            trained=take_probe(self.model, probe.sequences, probe.on_tree),
             prompt_ids=self.renderer.prompt(probe.messages) if probe.messages else [],
         )
 

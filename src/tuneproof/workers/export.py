@@ -29,15 +29,20 @@ def export(training: Path, base: Path, target: Path, max_new_tokens: int, merge:
     dtype = torch.float32 if merge else DTYPES[evidence.request.precision]
     model = AutoModelForCausalLM.from_pretrained(base, dtype=dtype)
     start, model = probe_start(model, training, evidence.probe.sequences, on_tree=False)
+    proved = PeftModel.from_pretrained(model, training / ADAPTER)
+    # The reference is taken again here, because the trainer's may be in another precision.
+    probe = evidence.probe.model_copy(
+        update={"start": start, "trained": take_probe(proved, evidence.probe.sequences, on_tree=False)}
+    )
     if merge:
-        PeftModel.from_pretrained(model, training / ADAPTER).merge_and_unload().save_pretrained(target)
-        del model
+        proved.merge_and_unload().save_pretrained(target)
+        del model, proved
         exported = AutoModelForCausalLM.from_pretrained(target, dtype=dtype)
     else:
         config = json.loads((shutil.copytree(training / ADAPTER, target) / CONFIG).read_bytes())
         if not config["revision"]:  # A local base, which may have moved since.
             (target / CONFIG).write_text(json.dumps(config | {"base_model_name_or_path": str(base)}, indent=2))
-        exported = PeftModel.from_pretrained(model, target)
+        exported = PeftModel.from_pretrained(proved.unload(), target)
     renderer.tokenizer.save_pretrained(target)
     stops = {"eos_token_id": renderer.stop_ids, "pad_token_id": renderer.tokenizer.pad_token_id}
     GenerationConfig(max_new_tokens=max_new_tokens, do_sample=False, **stops).save_pretrained(target)
@@ -47,7 +52,7 @@ def export(training: Path, base: Path, target: Path, max_new_tokens: int, merge:
         trained=take_probe(exported, evidence.probe.sequences, on_tree=False),
         prompt_ids=Renderer.load(target).prompt(evidence.probe.messages),
     )
-    return scored_model_is_the_trained_one(evidence, reload, Thresholds())
+    return scored_model_is_the_trained_one(evidence.model_copy(update={"probe": probe}), reload, Thresholds())
 
 
 def main(training: str, base: str, target: str, max_new_tokens: str, form: str) -> Exit:

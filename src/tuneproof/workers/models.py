@@ -62,21 +62,24 @@ def context_length(model: Any) -> float:
 @contextmanager
 def evaluating(model: Any) -> Iterator[None]:
     """No gradients, no dropout, and no activation checkpointing, which would drop the cache."""
-    was_training = model.training
-    model.eval()
+    # Not `eval()` and `train()`, which take longer than a pass over a short prompt.
+    training = [module for module in model.modules() if module.training]
+    for module in training:
+        vars(module)["training"] = False
     try:
         with torch.no_grad():
             yield
     finally:
-        model.train(was_training)
+        for module in training:
+            vars(module)["training"] = True
 
 
 def save_adapter(model: Any, folder: Path) -> None:
     """The active adapter alone, in PEFT's layout, with the same bytes for the same weights."""
     shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir(parents=True)
-    name = model.active_adapter
-    tensors = get_peft_model_state_dict(model, adapter_name=name, save_embedding_layers=False)
+    name, parameters = model.active_adapter, {key: value.detach() for key, value in model.named_parameters()}
+    tensors = get_peft_model_state_dict(model, parameters, adapter_name=name, save_embedding_layers=False)
     save_file({key: value.contiguous() for key, value in tensors.items()}, folder / TENSORS, {"format": "pt"})
     config = copy.copy(model.peft_config[name])
     config.inference_mode = True

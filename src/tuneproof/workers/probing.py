@@ -7,7 +7,7 @@ from tuneproof.workers.models import evaluating
 from tuneproof.workers.tree import plain_log_probs, tree_log_probs
 
 PROBE_SEQUENCES = 2
-PROBE_TOKENS = 12
+PROBE_TOKENS = 8
 PROBE_CONTEXT = 256
 
 

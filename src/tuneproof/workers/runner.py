@@ -13,11 +13,11 @@ from filelock import Timeout
 from tuneproof.errors import InputError
 from tuneproof.recipe.code import own_code_digest, user_code_digest
 from tuneproof.recipe.environment import installed_version, public_version
-from tuneproof.recipe.integrity import require_intact
+from tuneproof.recipe.integrity import altered, require_intact
 from tuneproof.recipe.models import folder_digest
 from tuneproof.recipe.recipes import DataFile, LocalModel, ScorerRecipe
 from tuneproof.recipe.stage import RECEIPT, RECIPE, Cost, Receipt, Stage, receipt_digest
-from tuneproof.recipe.store import stage_lock
+from tuneproof.recipe.store import link_to_twin, stage_lock
 from tuneproof.storage import file_digest, file_digests, flush_to_disk
 from tuneproof.workers.reporter import Reporter
 
@@ -33,9 +33,10 @@ def run_stage(stage: Stage, progress: Reporter, logging: AbstractContextManager[
         progress.say("waiting for another process, which is running this stage")
         lock.acquire(poll_interval=0.5)
     try:
+        link_to_twin(stage.folder)
         if stage.state() == "todo":
             if (stage.folder / RECEIPT).exists():  # It describes a training that is gone, or it cannot be read.
-                _set_aside(stage.folder)
+                _set_aside(stage.folder.resolve())
             stage.recipe.write(stage.folder / RECIPE)
             with logging or nullcontext():
                 _run(stage, progress)
@@ -46,6 +47,7 @@ def run_stage(stage: Stage, progress: Reporter, logging: AbstractContextManager[
 def _set_aside(folder: Path) -> None:
     """Keeps the name's pattern, with no fingerprint's ending, so that `tuneproof clean` offers to remove it."""
     folder.rename(folder.with_name(f"{folder.name}-{time.time_ns():016x}"))
+    folder.mkdir()
 
 
 def _run(stage: Stage, progress: Reporter) -> None:
@@ -65,6 +67,7 @@ def _run(stage: Stage, progress: Reporter) -> None:
         files=file_digests(stage.folder, files),
         subject=receipt_digest(subject) if subject else None,
         rejected=outputs.rejected,
+        subject_was_damaged=bool(outputs.rejected and subject and altered(subject)),
         chosen=outputs.chosen,
         cost=_cost(time.monotonic() - started + outputs.earlier_seconds, software),
     ).write(stage.folder / RECEIPT)

@@ -13,6 +13,7 @@ from tuneproof.leaderboard.terminal import show
 from tuneproof.proof.evidence import ADAPTER
 from tuneproof.recipe.failure import FAILURE, Failure
 from tuneproof.recipe.plan import Plan
+from tuneproof.streams import tolerate_any_locale
 from tuneproof.workflow.launch import Launch
 
 
@@ -65,4 +66,5 @@ def _report(failures: list[tuple[str, Failure]]) -> Exit:
 
 
 if __name__ == "__main__":
+    tolerate_any_locale()
     sys.exit(finish(Path(sys.argv[1]), is_whole=True))

@@ -4,6 +4,7 @@ Snakemake deletes a job's outputs before it runs and after it fails. So it is gi
 this start's own. Stage folders are written by workers alone, under a lock, and two starts can share them safely.
 """
 
+import logging
 import os
 import sys
 import uuid
@@ -46,10 +47,12 @@ class Launch:
         # A proof and the evaluation after it are one job, so that the model is loaded once.
         self._together: dict[str, str] = {}
         for target in plan.targets:
-            evaluation = self.pending.get(target.eval.folder.name)
-            if target.prove and evaluation and evaluation.when.choices == target.prove.when.choices:
-                self._together.setdefault(target.prove.folder.name, evaluation.folder.name)
-        self._proofs = {evaluation: proof for proof, evaluation in self._together.items() if proof in self.pending}
+            proof, evaluation = (
+                self.pending.get(one.folder.name) if one else None for one in (target.prove, target.eval)
+            )
+            if proof and evaluation and proof.sweeps() == evaluation.sweeps():
+                self._together.setdefault(proof.folder.name, evaluation.folder.name)
+        self._proofs = {evaluation: proof for proof, evaluation in self._together.items()}
 
     @classmethod
     def saved(cls, scratch: Path) -> "Launch":
@@ -99,3 +102,7 @@ def threads_per_stage(plan: Plan, cores: int) -> int:
         return cores
     leaves = {stage.folder for stage in trainings} - {folder for stage in trainings for folder in stage.needs()}
     return cores // min(len(leaves), cores, MAX_SIDE_BY_SIDE)
+
+
+def is_about_a_failed_command(record: logging.LogRecord) -> bool:
+    return getattr(record, "event", None) == "job_error" or "CalledProcessError" in str(record.msg)

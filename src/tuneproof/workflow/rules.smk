@@ -2,7 +2,7 @@
 import logging
 import sys
 
-from tuneproof.workflow.launch import SCRATCH_VARIABLE, threads_per_stage
+from tuneproof.workflow.launch import SCRATCH_VARIABLE, is_about_a_failed_command, threads_per_stage
 
 THREADS = threads_per_stage(launch.plan, workflow.cores or 1)
 WORKER = "{params.python:q} -P -m tuneproof.workers {input.recipes:q} && touch {output:q}"
@@ -19,6 +19,8 @@ onstart:
     # From here on the workers say what is happening. Dry runs, and runs with --verbose or -p, keep Snakemake's account.
     if not (workflow.output_settings.verbose or workflow.output_settings.printshellcmds):
         logger.setLevel(logging.WARNING)
+        # A worker that fails has said why in one line, which a dump of its shell command would bury.
+        logger.addFilter(lambda record: not is_about_a_failed_command(record))
 
 
 onerror:

@@ -82,6 +82,7 @@ class Journal:
             weights=measure_change(self.folder / START, self.folder / ADAPTER),
             probe=Probe(
                 sequences=opening.sequences,
+                on_tree=self.on_tree,
                 start=opening.log_probs,
                 trained=self._probe(opening.sequences),
                 messages=prompt[0],

@@ -6,9 +6,11 @@ from typing import Any
 
 from datasets import Dataset
 from peft import LoraConfig, get_peft_model
+from torch.nn import Linear
 from transformers import PrinterCallback, set_seed
+from transformers.pytorch_utils import Conv1D
 
-from tuneproof.errors import InputError
+from tuneproof.errors import InputError, suggest
 from tuneproof.proof.evidence import ADAPTER, EVENTS, EVIDENCE, ROLLOUTS, START, Step, prompts_digest
 from tuneproof.recipe.recipes import HubModel, TrainRecipe
 from tuneproof.recipe.settings import Sampling
@@ -72,12 +74,7 @@ class Session:
         if parent := self.job.inputs.get("parent"):
             return load_adapter(base, parent / ADAPTER, trainable=True)
         lora, origin = self.recipe.lora, self.recipe.model
-        modules = list(lora.modules) if lora.modules else "all-linear"
-        names = [f".{name}" for name, _ in base.named_modules()]
-        if unknown := [one for one in lora.modules or () if not any(name.endswith(f".{one}") for name in names)]:
-            raise InputError(
-                f"runs.{self.job.label.run}.lora_modules: the model has no layer {unknown[0]!r}. Remove it."
-            )
+        modules = self._target_modules(base)
         set_seed(self.recipe.seed)
         config = LoraConfig(r=lora.rank, lora_alpha=lora.alpha, target_modules=modules, task_type="CAUSAL_LM")
         model = get_peft_model(base, config)
@@ -85,6 +82,25 @@ class Session:
             model.active_peft_config.base_model_name_or_path = origin.id
             model.active_peft_config.revision = origin.commit
         return model
+
+    def _target_modules(self, base: Any) -> str | list[str]:
+        """Layers of the text decoder only: no text passes through a vision tower, so its LoRA could never move."""
+        inside, head = set(base.get_decoder().modules()), base.get_output_embeddings()
+        linear = {
+            name: layer
+            for name, layer in base.named_modules()
+            if isinstance(layer, Linear | Conv1D) and layer is not head
+        }
+        own, asked = [name for name, layer in linear.items() if layer in inside], self.recipe.lora.modules
+        for wanted in asked or ():
+            if not any(f".{name}".endswith(f".{wanted}") for name in own):
+                remedy = suggest(wanted, {name.rpartition(".")[2] for name in own})
+                raise InputError(
+                    f"runs.{self.job.label.run}.lora_modules: the decoder has no linear layer {wanted!r}. {remedy}"
+                )
+        if len(own) == len(linear):
+            return list(asked) if asked else "all-linear"
+        return [name for name in own if not asked or any(name.endswith(f".{wanted}") for wanted in asked)]
 
     def arguments(self, rows_per_prompt: int = 1) -> dict[str, Any]:
         """For any of trl's config classes. Everything that shapes the result is set, whatever trl's default."""

@@ -181,8 +181,9 @@ class SamplingWitness(Witness):
         self.draft.tokens += int(loss_mask(inputs).sum())
 
     def _generate_single_turn(self, prompt_ids: list[list[int]], images: Any, *args: Any, **kwargs: Any) -> Any:
-        step, last = self.state.global_step + 1, self.state.max_steps
-        is_due = step == last or (step > last / 2 and all(past.sampler_gap is None for past in self.journal.steps))
+        # Checked on the run's last samples. trl can be told to train on one generation for several steps.
+        reuse = getattr(self.args, "steps_per_generation", 0) * getattr(self.args, "num_iterations", 1)
+        is_due = self.state.global_step + max(1, reuse / self.args.gradient_accumulation_steps) >= self.state.max_steps
         if not (is_due and self.model.training) or images is not None:
             return super()._generate_single_turn(prompt_ids, images, *args, **kwargs)
         self.sampler_log_probs = None
