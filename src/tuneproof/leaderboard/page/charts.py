@@ -9,8 +9,8 @@ from tuneproof.leaderboard.sheets import lift_text
 from tuneproof.recipe.pipeline import BASE
 
 TICKS = 5
-MAX_LABELS = 16
-LABEL_HEIGHT, LABEL_WIDTH = 6, 30
+LABEL_HEIGHT, LETTER_WIDTH, FLIP = 6, 2.2, 70
+"""In percent of the plot. Right of `FLIP`, a label stands before its point."""
 
 
 class Axis:
@@ -39,6 +39,15 @@ class Mark(NamedTuple):
     high: float = 0
     y: float = 0
     label_y: float | None = None
+
+    @property
+    def is_flipped(self) -> bool:
+        return self.x > FLIP
+
+    @property
+    def span(self) -> tuple[float, float]:
+        width = LETTER_WIDTH * (len(self.name) + 1)
+        return (self.x - width, self.x) if self.is_flipped else (self.x, self.x + width)
 
 
 class Chart(NamedTuple):
@@ -93,6 +102,7 @@ def cost_chart(rows: Sequence[Row | Average], with_model: bool) -> Chart | None:
         Axis([0, *(row.score for row, _ in points)], "{:g}%", 100),
     )
     marks: list[Mark] = []
+    labelled: list[Mark] = []
     for row, seconds in points:
         mark = Mark(
             _name(row, with_model),
@@ -101,15 +111,19 @@ def cost_chart(rows: Sequence[Row | Average], with_model: bool) -> Chart | None:
             x.at(seconds),
             y=y.at(row.score),
         )
-        if len(marks) < MAX_LABELS:
-            # Rows come best first, so a label that would cover an earlier one moves down.
-            label_y = mark.y
-            for other in marks:
-                if other.label_y is not None and abs(other.x - mark.x) < LABEL_WIDTH:
-                    label_y = min(label_y, other.label_y - LABEL_HEIGHT)
-            mark = mark._replace(label_y=round(label_y, 1))
-        marks.append(mark)
+        marks.append(mark._replace(label_y=_label_height(mark, labelled)))
+        labelled += marks[-1:] if marks[-1].label_y is not None else []
     return Chart(x, marks, y)
+
+
+def _label_height(mark: Mark, labelled: list[Mark]) -> float | None:
+    """Beside the point, or a line below or above it. Where all three are taken, the tooltip has to do."""
+    beside = [other for other in labelled if other.span[0] < mark.span[1] and mark.span[0] < other.span[1]]
+    for shift in (0, -LABEL_HEIGHT / 2, -LABEL_HEIGHT, LABEL_HEIGHT):
+        height = round(max(mark.y + shift, LABEL_HEIGHT / 2), 1)
+        if all(abs(height - (other.label_y or 0)) >= LABEL_HEIGHT for other in beside):
+            return height
+    return None
 
 
 class Curve(NamedTuple):

@@ -2,7 +2,7 @@
 
 import shutil
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import torch
 import xxhash
@@ -32,6 +32,7 @@ ADAPTER_PARAMETERS = ("lora_", "modules_to_save", "trainable_tokens")
 class Opening(Frozen):
     """The model before its first update, which stays the reference however often the run resumes."""
 
+    format: Literal[1] = 1
     base: str
     sequences: list[list[int]]
     log_probs: list[float]
