@@ -1,6 +1,9 @@
 """Runs that tuneproof did not make: stock trl's output folders, with and without `with_proof`."""
 
+import json
+import math
 import random
+import shutil
 
 import pytest
 import torch
@@ -123,3 +126,22 @@ def test_with_proof_on_other_trainers(model, tmp_path, method):
         grpo(model, tmp_path, varied, with_proof, num_iterations=2, max_steps=6)
     code, runs = verify(tmp_path)
     assert (code, runs[0]["verdict"]) == (0, "proved")
+
+
+@pytest.mark.parametrize(
+    ("entries", "codes"),
+    [
+        ([{"loss": 2, "grad_norm": math.inf}, {"loss": 1, "grad_norm": 1}], set()),
+        ([{"loss": 2, "grad_norm": math.nan}, {"loss": 2, "grad_norm": math.nan}], {"loss_not_finite"}),
+        ([{"loss": 2}, {"loss": math.nan}], {"loss_not_finite"}),
+        ([{"reward_std": 0}], set()),
+        ([{"reward_std": 0}, {"reward_std": 0}], {"no_reward_variance"}),
+    ],
+    ids=["fp16 overflow", "never a gradient", "nan loss", "flat until an early checkpoint", "flat to the end"],
+)
+def test_what_trls_log_can_show(healthy, tmp_path, entries, codes):
+    output = shutil.copytree(healthy, tmp_path / "output")
+    history = [entry | {"step": step} for step, entry in enumerate(entries, start=1)]
+    state = {"global_step": len(entries), "max_steps": 2, "log_history": history}
+    (output / "checkpoint-3" / "trainer_state.json").write_text(json.dumps(state))
+    assert codes_of(verify(output)[1]) == codes

@@ -1,11 +1,15 @@
 """Sweeps are chosen on the validation split, and `plan` says what a pipeline will take."""
 
 import json
+import shutil
 
 import pytest
 
+import tiny
 from harness import GRPO, OPD, RUNS, SFT, invoke, verify
 from tuneproof.errors import InputError
+from tuneproof.leaderboard.board import build_leaderboard
+from tuneproof.workflow.launch import threads_per_stage
 
 
 @pytest.fixture
@@ -126,3 +130,28 @@ def test_two_sweeps_may_share_a_candidate_that_wins_only_one(swept, how):
         "b": "learning_rate = 0.01",
     }
     assert (board.unfinished, swept.todo(), len(board.rows)) == ([], set(), 5)
+
+
+def test_records_alone_tell_the_winner_and_who_was_blocked(swept):
+    swept.runs.update(bad=GRPO | {"reward": swept.function("return 1")}, child=SFT | {"start_from": "bad"})
+    before = swept.run()
+    shutil.rmtree(swept.results / "stages")
+    (swept.published / "manifest.json").unlink()
+    assert swept.command("--until", "prepare").returncode == 3
+    assert build_leaderboard(swept.published).board == before
+    assert not list(swept.results.glob("stages/train-*"))
+
+
+def test_a_larger_teacher_costs_more(project, tmp_path):
+    large = tiny.make_model(tmp_path / "large", hidden_size=512, intermediate_size=2048, num_hidden_layers=4)
+    project.runs.update(
+        small=OPD | {"teacher": "base", "steps": 500}, large=OPD | {"teacher": str(large), "steps": 500}
+    )
+    estimates = {stage["run"]: stage["estimate"] for stage in plan_of(project)["stages"] if stage["kind"] == "train"}
+    assert all(estimates["large"][key] > estimates["small"][key] for key in ("seconds", "memory_mb"))
+
+
+def test_at_most_four_runs_go_side_by_side(project):
+    project.runs.update({f"run{steps}": SFT | {"steps": steps} for steps in range(1, 9)})
+    plan = project.plan()
+    assert [cores // threads_per_stage(plan, cores) for cores in (1, 2, 4, 5, 7, 8, 10, 64)] == [1, 2, 4, 2, 3, 4, 3, 4]

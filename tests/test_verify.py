@@ -207,3 +207,39 @@ def test_one_recipe_planned_under_two_names_at_once_trains_once(project):
         run_stage(stage, project.heard)
     assert project.heard.lines.count("step 8/8") == 1
     assert [stage.state() for stage in plans[1]] == ["done"] * 6
+
+
+def test_a_raised_threshold_holds_without_its_prove_stage(warm):
+    warm.config["proof"] = {"min_weight_change": 1000}
+    warm.run()
+    shutil.rmtree(warm.stage("prove", "sft").folder)
+    code, runs = verify(warm.results)
+    assert (code, codes_of(runs)) == (3, {"too_little_change"})
+
+
+def test_an_adapter_that_was_deleted_cannot_be_told(warm):
+    warm.run()
+    shutil.rmtree(warm.stage("train", "sft").folder / "adapter")
+    code, runs = verify(warm.results)
+    assert (code, runs[0]["verdict"], ranked(warm)) == (0, "cannot tell", {"base", "sft"})
+
+
+def test_an_altered_adapter_is_left_out_whatever_its_receipt_says(trained):
+    folder = trained.stage("train", "opd").folder
+    flip_a_byte(folder / "adapter" / "adapter_model.safetensors")
+    (folder / "receipt.json").write_text("{")
+    assert "opd" not in ranked(trained)
+
+
+def test_a_finished_run_that_cannot_be_published_says_why(warm):
+    (warm.stage("train", "sft").folder / "events.jsonl").unlink()
+    result = warm.command()
+    assert result.returncode == 3
+    assert "events.jsonl changed after the stage finished" in result.stderr.splitlines()[-1]
+
+
+def test_check_sees_tables_without_a_manifest_and_ignores_hidden_files(trained):
+    (trained.published / "records" / "._litter.json").touch()
+    assert invoke("leaderboard", "--results", trained.results, "--check").exit_code == 0
+    (shutil.copytree(trained.published, trained.results / "other") / "manifest.json").unlink()
+    assert invoke("leaderboard", "--results", trained.results, "--check").exit_code == 3

@@ -6,11 +6,15 @@ from pathlib import Path
 import typer
 
 from tuneproof.errors import InputError
-from tuneproof.leaderboard.records import pipeline_folders
+from tuneproof.leaderboard.records import MANIFEST, pipeline_folders
 from tuneproof.leaderboard.unused import remove_stage, size_on_disk, unused_stages
 
 
 def remove_unused(results: Path, yes: bool) -> None:
+    if (results / MANIFEST).exists():
+        raise InputError(
+            f"{results}: this is one pipeline's folder, but all share their stages. Name the one above it."
+        )
     if not pipeline_folders(results):
         raise InputError(f"{results}: no manifest here says which stages are in use. Name another --results.")
     sizes = {folder: size_on_disk(folder) / 1e6 for folder in unused_stages(results)}

@@ -32,6 +32,8 @@ def export_run(run: str, target: Path, results: Path, merge: bool, base: Path | 
         why = " ".join(map(str, reasons)) or "It builds on a rejected run."
         print(f"error: {label} is rejected, so it is not exported. {why}", file=sys.stderr)
         return Exit.REJECTED
+    if standing.entry.role == "candidate":
+        raise InputError(f"{label}: it did not win its sweep, so it has no test score. Give it a run of its own.")
     if not (record and record.scores and training and standing.path):
         raise InputError(f"{label}: its adapter or its score is not on this machine. Run the pipeline first.")
     if not trainers_are_installed():
@@ -59,9 +61,8 @@ def _find(run: str, results: Path, narrow: dict[str, Any]) -> tuple[Path, Standi
     stage = Path(run).resolve() if Path(run, "recipe.json").exists() else None
     folders = pipeline_folders(stage.parent.parent if stage else results)
     every = [(folder, one) for folder in folders for one in standings(folder, read_manifest(folder))]
-    trained = [
-        (folder, one) for folder, one in every if one.entry.train and (one.entry.role != "candidate" or one.reasons)
-    ]
+    # A sweep's winner comes after the candidates, and so stands for the folder that it shares with one of them.
+    trained = [(folder, one) for folder, one in every if one.entry.train]
     matches = [
         (folder, one)
         for folder, one in trained
@@ -85,7 +86,7 @@ def _find(run: str, results: Path, narrow: dict[str, Any]) -> tuple[Path, Standi
         raise InputError(
             f"{run!r} matches {len(matches)} runs ({listed}). Add --task, --model or --seed, or name its folder."
         )
-    return matches[0]
+    return matches[-1]
 
 
 def _base_model(identity: dict[str, str], training: Path, base: Path | None) -> Path:

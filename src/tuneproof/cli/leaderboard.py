@@ -13,7 +13,8 @@ from tuneproof.leaderboard.terminal import show
 def rebuild(results: Path, check: bool) -> Exit:
     if not (folders := pipeline_folders(results)):
         raise InputError(f"{results}: no pipeline has left a {MANIFEST} here. Run one, or name another --results.")
-    faults = []
+    orphans = {path.parent for path in results.glob("*/leaderboard.*")} - set(folders) if check else set()
+    faults = [f"{folder} has tables but no {MANIFEST}. Restore it, or remove the folder." for folder in sorted(orphans)]
     for folder in folders:
         leaderboard = build_leaderboard(folder)
         if not check:

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from statistics import fmean
 
-from tuneproof.leaderboard.records import MANIFEST, Entry, Manifest, Record, Training
+from tuneproof.leaderboard.outcomes import Outcomes
+from tuneproof.leaderboard.records import MANIFEST, Entry, Manifest, Record, Shelf, Training
 from tuneproof.proof.evidence import EVENTS, EVIDENCE, Evidence, Step, read_steps
 from tuneproof.proof.scores import OVERLAP, SCORES, Overlap, Scores
 from tuneproof.proof.verdict import VERDICT, Verdict
@@ -20,9 +21,9 @@ CURVE_POINTS = 100
 def publish(plan: Plan) -> Path:
     """Returns the pipeline's folder of results."""
     folder, data = plan.results / plan.name, plan.data
-    entries = []
+    outcomes, entries = Outcomes(plan, Shelf(folder)), []
     for target in plan.targets:
-        if not target.eval.when.is_expected():
+        if not outcomes.is_expected(target.eval.when):
             continue
         label = target.label.model_copy(update={"model": plan.public_names.get(str(target.label.model))})
         record = _record(target, label, data)
@@ -36,7 +37,7 @@ def publish(plan: Plan) -> Path:
                 prove=target.prove and target.prove.recipe.fingerprint,
                 eval=target.eval.recipe.fingerprint,
                 record=record and record.publish(folder),
-                blocked=target.train is not None and target.train.state() == "blocked",
+                blocked=target.train is not None and outcomes.is_blocked(target.train.when),
             )
         )
     stages = sorted({stage.recipe.fingerprint for stage in plan.stages()})

@@ -63,7 +63,10 @@ def read_record(path: Path) -> Record | None:
     except (OSError, ValueError, KeyError, AttributeError, TypeError):
         return None
     _require_known_format(body, path)
-    return Record.model_validate(body)
+    try:
+        return Record.model_validate(body)
+    except ValueError:
+        raise InputError(f"{path}: it is intact, but from a later version of tuneproof. Upgrade tuneproof.") from None
 
 
 def _require_known_format(body: Any, path: Path) -> None:
@@ -119,18 +122,19 @@ class Shelf:
     """A pipeline's records, found by fingerprint."""
 
     def __init__(self, folder: Path) -> None:
-        self.paths = sorted((folder / RECORDS).glob("*.json"))
+        self.paths = sorted((folder / RECORDS).glob("[!.]*.json"))
         self._by_fingerprint: dict[str, list[Path]] = {}
         for path in self.paths:
             self._by_fingerprint.setdefault(path.name[:PREFIX], []).append(path)
 
-    def find(self, entry: Entry) -> Found | None:
-        keys = [fingerprint[:PREFIX] for fingerprint in (entry.eval, entry.prove) if fingerprint]
+    def find(self, prove: str | None, evaluation: str | None, preferred: str | None = None) -> Found | None:
+        """The score or the rejection that these stages led to."""
+        keys = [fingerprint[:PREFIX] for fingerprint in (evaluation, prove) if fingerprint]
         paths = [path for key in keys for path in self._by_fingerprint.get(key, [])]
-        for path in sorted(paths, key=lambda path: path.name != entry.record):
+        for path in sorted(paths, key=lambda path: path.name != preferred):
             record = read_record(path)
             if record is None or (
-                record.fingerprint("prove") == entry.prove and record.fingerprint("eval") in (entry.eval, None)
+                record.fingerprint("prove") == prove and record.fingerprint("eval") in (evaluation, None)
             ):
                 return Found(path, record)
         return None

@@ -9,7 +9,7 @@ from tuneproof.proof.evidence import ADAPTER
 from tuneproof.proof.reasons import Reason, reason
 from tuneproof.proof.scores import Scores
 from tuneproof.proof.weights import adapter_digest
-from tuneproof.recipe.stage import read_receipt
+from tuneproof.recipe.stage import RECEIPT, read_receipt
 from tuneproof.recipe.store import Store
 from tuneproof.storage import altered_files
 
@@ -35,22 +35,22 @@ class Standing(NamedTuple):
 def standings(folder: Path, manifest: Manifest) -> Iterator[Standing]:
     shelf, store = Shelf(folder), Store(folder.resolve().parent)
     for entry in manifest.entries:
-        found = None if entry.blocked else shelf.find(entry)
-        training, faults = store.find(entry.train), _record_faults(entry, found)
-        receipt = read_receipt(training) if training else None
-        scores = found.record.scores if found and found.record else None
-        if (
-            training
-            and receipt
-            and scores
-            and (training / ADAPTER).exists()
-            and adapter_digest(training / ADAPTER) != scores.adapter
-        ):
-            if altered_files(training, {name: one for name, one in receipt.files.items() if name.startswith(ADAPTER)}):
-                faults = [reason("files_altered", "the adapter is not the one that was scored")]
+        found = None if entry.blocked else shelf.find(entry.prove, entry.eval, entry.record)
+        record, faults, training = found and found.record, _record_faults(entry, found), store.find(entry.train)
+        if not (training and (training / RECEIPT).exists() and (training / ADAPTER).exists()):
+            training = None
+        elif record and record.scores and adapter_digest(training / ADAPTER) != record.scores.adapter:
+            if _has_its_own_adapter(training):
+                training = None  # A reproduction, with other rounding. The adapter that was scored is elsewhere.
             else:
-                receipt = None  # An intact reproduction, with other rounding. The record's own adapter is elsewhere.
-        yield Standing(entry, found and found.path, found and found.record, faults, training if receipt else None)
+                faults = [reason("files_altered", "the adapter is not the one that was scored")]
+        yield Standing(entry, found and found.path, record, faults, training)
+
+
+def _has_its_own_adapter(training: Path) -> bool:
+    if (receipt := read_receipt(training)) is None:
+        return False
+    return not altered_files(training, {name: one for name, one in receipt.files.items() if name.startswith(ADAPTER)})
 
 
 def record_altered(path: Path) -> Reason:

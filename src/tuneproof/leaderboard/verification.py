@@ -71,7 +71,9 @@ def verify_entry(standing: Standing, store: Store) -> Verdict:
         return folder if folder and current_receipt(folder, standing.training) else None
 
     entry, record = standing.entry, standing.record
-    if standing.training:
+    if standing.training and record and not finished(entry.prove):
+        verdict = verify_training(standing.training, Thresholds.model_validate(record.recipes["prove"]["thresholds"]))
+    elif standing.training:
         verdict = verify_by_proof(standing.training, finished(entry.prove))
     else:
         verdict = _as_recorded(record) if entry.train else Verdict(claims=[])

@@ -27,7 +27,13 @@ def _places(folder: Path) -> list[Path]:
 
 def audit(folder: Path, adapter: Path, parent: Path | None) -> Verdict:
     state = _first_json([place / STATE for place in _places(folder)])
-    found = {claim.name: claim for claim in (_signal(state), _plan(state), _weights(adapter, parent)) if claim}
+    # An earlier checkpoint's log says nothing of the steps after it.
+    is_whole = (adapter / STATE).exists() or state.get("global_step") == state.get("max_steps")
+    found = {
+        claim.name: claim
+        for claim in (_signal(state) if is_whole else None, _plan(state), _weights(adapter, parent))
+        if claim
+    }
     return Verdict(claims=[found.get(name) or cannot_tell(name, "the files hold no evidence") for name in CLAIMS])
 
 
@@ -58,8 +64,10 @@ def _signal(state: dict[str, Any]) -> Claim | None:
 
 
 def _plan(state: dict[str, Any]) -> Claim | None:
-    logged = [*_logged(state, "loss").items(), *_logged(state, "grad_norm").items()]
-    if broken := [step for step, value in logged if not math.isfinite(value)]:
+    logged, norms = _logged(state, "loss").items(), _logged(state, "grad_norm")
+    # In fp16 the loss scaler overflows now and then by design, so only a gradient that is never finite counts.
+    never_finite = [] if any(map(math.isfinite, norms.values())) else list(norms)
+    if broken := [step for step, value in logged if not math.isfinite(value)] or never_finite:
         message = f"trl's log shows a loss or gradient that is not finite at step {min(broken)}"
         return judged("plan", message, [reason("loss_not_finite", message)])
     if "global_step" not in state:

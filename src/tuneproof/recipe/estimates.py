@@ -9,14 +9,15 @@ from typing import NamedTuple
 
 from tuneproof.recipe.models import cached_folder
 from tuneproof.recipe.preflight import Examples
-from tuneproof.recipe.recipes import EvalRecipe, HubModel, Runtime, TrainRecipe
-from tuneproof.recipe.settings import Grpo, Opd
+from tuneproof.recipe.recipes import EvalRecipe, HubModel, Model, Runtime, TrainRecipe
 from tuneproof.recipe.stage import Stage
 from tuneproof.storage import Frozen
 
 BYTES_PER_TOKEN, TOKENS_PER_TURN, MEASURED_ROWS = 3.5, 5, 500
-START_SECONDS, LIBRARY_MB, ACTIVATION_MB_PER_MILLION = 10, 700, 5
-CPU_FLOPS_PER_CORE, GPU_FLOPS = 35e9, 60e12
+START_SECONDS, LIBRARY_MB = 10, 700
+PASSES = {"sft": 2.5, "grpo": 2, "opd": 3.5}
+"""Forward passes' worth of the model for a token: sampling is 1 and training 2.5, but GRPO skips its flat groups."""
+CPU_FLOPS_PER_CORE, GPU_FLOPS = 65e9, 60e12
 DECODING_SECONDS = 0.04
 """For one more token of a batch, beside its arithmetic."""
 
@@ -51,29 +52,34 @@ class Estimator:
             return None
         lengths = self._lengths(stage.inputs["data"])
         reply = recipe.max_new_tokens or lengths.target
-        passes: float
         if isinstance(recipe, EvalRecipe):
             prompts, samples = lengths.rows, 1 + (max(recipe.pass_at.k) if recipe.pass_at else 0)
-            batches, passes, copies = math.ceil(prompts / 32), 1, 1
+            batches, passes = math.ceil(prompts / 32), 1.0 + bool(recipe.pass_at)
         else:
             settings, batches = recipe.settings, recipe.settings.steps
             prompts, samples = batches * settings.batch_size, getattr(settings, "group_size", 1)
-            # In forward passes: sampling is one, a teacher one, training two and a half; GRPO skips its flat groups.
-            passes, copies = (
-                2 if isinstance(settings, Grpo) else 4.5 if isinstance(settings, Opd) else 2.5,
-                1 + isinstance(settings, Opd),
-            )
-        tokens = prompts * samples * (lengths.prompt + reply)
+            passes = PASSES[settings.method]
+        tokens = round(prompts * samples * (lengths.prompt + reply))
         own = prompts * (lengths.prompt - lengths.shared + reply * samples**0.5) + batches * lengths.shared
-        folder = stage.files.get("model") or (_cached(recipe.model) if isinstance(recipe.model, HubModel) else None)
-        if folder is None or not (size := _parameters(folder)):
-            return Estimate(tokens=round(tokens), seconds=None, memory_mb=None)
-        arithmetic = 2 * size * passes * (own if recipe.runtime.fast_path else tokens) / self._flops(recipe.runtime)
-        seconds = START_SECONDS + arithmetic + DECODING_SECONDS * batches * (recipe.max_new_tokens or 0)
-        weights = copies * size * (4 if recipe.runtime.precision == "fp32" else 2) / 2**20
-        activations = min(ACTIVATION_MB_PER_MILLION * size / 1e6, weights) if isinstance(recipe, TrainRecipe) else 0
+        teacher = getattr(recipe, "teacher", None)
+        size, teacher_size = (
+            _size(stage, "model", recipe.model),
+            _size(stage, "teacher", teacher.model) if teacher else 0,
+        )
+        if size is None or teacher_size is None:
+            return Estimate(tokens=tokens, seconds=None, memory_mb=None)
+        flops = 2 * (size * passes + teacher_size) * (own if recipe.runtime.fast_path else tokens)
+        seconds = (
+            START_SECONDS
+            + flops / self._flops(recipe.runtime)
+            + DECODING_SECONDS * batches * (recipe.max_new_tokens or 0)
+        )
+        megabytes = (4 if recipe.runtime.precision == "fp32" else 2) / 2**20
+        activations = size * megabytes if isinstance(recipe, TrainRecipe) else 0
         return Estimate(
-            tokens=round(tokens), seconds=round(seconds), memory_mb=round(LIBRARY_MB + weights + activations)
+            tokens=tokens,
+            seconds=round(seconds),
+            memory_mb=round(LIBRARY_MB + (size + teacher_size) * megabytes + activations),
         )
 
     def _flops(self, runtime: Runtime) -> float:
@@ -94,6 +100,11 @@ class Estimator:
 
 
 _cached = cache(cached_folder)
+
+
+def _size(stage: Stage, role: str, model: Model) -> int | None:
+    folder = stage.files.get(role) or (_cached(model) if isinstance(model, HubModel) else None)
+    return (folder and _parameters(folder)) or None
 
 
 @cache

@@ -1,7 +1,9 @@
 """The choose stage: picks a sweep's winner on the validation split. It is never shown a test score."""
 
+from itertools import chain
 from statistics import fmean
 
+from tuneproof.proof.choice import winner
 from tuneproof.proof.scores import SCORES, Scores
 from tuneproof.recipe.integrity import require_intact
 from tuneproof.recipe.recipes import ChooseRecipe
@@ -11,17 +13,12 @@ from tuneproof.workers.reporter import Reporter
 
 
 def run(job: Job[ChooseRecipe], progress: Reporter) -> Outputs:
-    """Most proved seeds first, then the best mean score, then the first listed."""
-    merits = {}
-    for index, seeds in enumerate(job.trials):
-        proved = [folder for folder, when in seeds if not when.have_failed()]
-        for folder in proved:
-            require_intact(folder)
-        if proved:
-            merits[index] = len(proved), fmean(Scores.read(folder / SCORES).mean for folder in proved)
-    if not merits:
+    proved = [[folder for folder, when in seeds if not when.have_failed()] for seeds in job.trials]
+    for folder in chain(*proved):
+        require_intact(folder)
+    scores = [[Scores.read(folder / SCORES).mean for folder in seeds] for seeds in proved]
+    if (chosen := winner(scores)) is None:
         progress.say("no candidate was proved")
-        return Outputs([])
-    chosen = max(merits, key=merits.__getitem__)
-    progress.say(f"candidate {chosen + 1} of {len(job.trials)} wins, with {merits[chosen][1]:.1%} on validation")
+    else:
+        progress.say(f"candidate {chosen + 1} of {len(scores)} wins, with {fmean(scores[chosen]):.1%} on validation")
     return Outputs([], chosen=chosen)

@@ -5,13 +5,15 @@ import shutil
 import sys
 from pathlib import Path
 
-from tuneproof.errors import Exit
+from tuneproof.errors import Exit, InputError
 from tuneproof.leaderboard.board import build_leaderboard
 from tuneproof.leaderboard.publishing import publish
+from tuneproof.leaderboard.records import read_manifest
 from tuneproof.leaderboard.tables import write_tables
 from tuneproof.leaderboard.terminal import show
 from tuneproof.proof.evidence import ADAPTER
 from tuneproof.recipe.failure import FAILURE, Failure
+from tuneproof.recipe.integrity import require_intact
 from tuneproof.recipe.plan import Plan
 from tuneproof.streams import tolerate_any_locale
 from tuneproof.workflow.launch import Launch
@@ -30,6 +32,9 @@ def finish(scratch: Path, is_whole: bool) -> Exit:
         ]
         try:
             has_rejections = _show_results(plan)
+            failures += _unpublished(plan)
+        except InputError as error:
+            return _report([*failures, ("", Failure(exit=Exit.BAD_INPUT, message=str(error)))])
         except OSError as error:
             message = f"cannot write to {plan.results} ({error.strerror}). Mend that and run the same command again."
             return _report([*failures, ("", Failure(exit=Exit.CRASH, message=message))])
@@ -53,6 +58,20 @@ def _show_results(plan: Plan) -> bool:
         print(f"{kind:<12} {_short(path)}" + " (also .md, .csv and .json)" * (kind == "Leaderboard"))
     sys.stdout.flush()
     return bool(leaderboard.board.rejected)
+
+
+def _unpublished(plan: Plan) -> list[tuple[str, Failure]]:
+    """Runs that finished but got no record, which only damaged files can cause."""
+    missing = {entry.eval for entry in read_manifest(plan.results / plan.name).entries if entry.record is None}
+    finished = [target for target in plan.targets if all(stage.state() == "done" for stage in target.stages())]
+    failures = []
+    for target in finished:
+        try:
+            for stage in target.stages() if target.eval.recipe.fingerprint in missing else []:
+                require_intact(stage.folder)
+        except InputError as error:
+            failures.append((f"{target.label}: ", Failure(exit=Exit.REJECTED, message=str(error))))
+    return failures
 
 
 def _short(path: Path) -> str:

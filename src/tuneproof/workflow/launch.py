@@ -101,7 +101,8 @@ def threads_per_stage(plan: Plan, cores: int) -> int:
     if not trainings or any(isinstance(one.recipe, TrainRecipe) and one.recipe.runtime.gpus for one in trainings):
         return cores
     leaves = {stage.folder for stage in trainings} - {folder for stage in trainings for folder in stage.needs()}
-    return cores // min(len(leaves), cores, MAX_SIDE_BY_SIDE)
+    fewest = cores // (MAX_SIDE_BY_SIDE + 1) + 1
+    return max(cores // min(len(leaves), cores, MAX_SIDE_BY_SIDE), fewest)
 
 
 def is_about_a_failed_command(record: logging.LogRecord) -> bool:
