@@ -80,3 +80,9 @@ def test_an_average_weighs_tasks_and_not_their_sizes():
 def test_runs_that_cannot_be_told_apart_share_a_rank():
     runs = [(np.arange(100) < right).astype(float) for right in (90, 88, 60, 57, 10)]
     assert shared_ranks(runs, lambda better, worse: paired_lift((better - worse)[None])) == [1, 1, 3, 3, 5]
+
+
+def test_no_rank_boundary_falls_between_two_runs_that_cannot_be_told_apart():
+    runs = [(np.arange(100) < right).astype(float) for right in (90, 86, 82, 40)]
+    assert paired_lift((runs[0] - runs[2])[None]).is_significant
+    assert shared_ranks(runs, lambda better, worse: paired_lift((better - worse)[None])) == [1, 1, 1, 4]

@@ -2,6 +2,8 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import cache
+from itertools import product, starmap
 from typing import TypeVar
 
 import numpy as np
@@ -11,6 +13,8 @@ from tuneproof.leaderboard.statistics import Lift
 from tuneproof.storage import digest
 
 T = TypeVar("T")
+NEIGHBOURS = 10
+"""How many runs on each side of a boundary are compared, so that the work stays linear in the runs."""
 
 
 @dataclass
@@ -57,11 +61,16 @@ class Series:
 
 
 def shared_ranks(best_first: Sequence[T], lift: Callable[[T, T], Lift | None]) -> list[int]:
-    """A run shares the rank of the best run above it that it cannot be told apart from, if that run leads its rank."""
+    """A new rank starts only where each run above is significantly better than each run below."""
+
+    @cache
+    def is_better(above: int, below: int) -> bool:
+        lead = lift(best_first[above], best_first[below])
+        return lead is None or lead.is_significant
+
     ranks: list[int] = []
-    leader = 0
-    for place, run in enumerate(best_first):
-        if place and (lead := lift(best_first[leader], run)) and lead.is_significant:
-            leader = place
-        ranks.append(leader + 1)
+    for place in range(len(best_first)):
+        # The nearest pairs come first, and mostly settle it.
+        pairs = product(range(place)[::-1][:NEIGHBOURS], range(place, len(best_first))[:NEIGHBOURS])
+        ranks.append(place + 1 if all(starmap(is_better, pairs)) else ranks[-1])
     return ranks

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from itertools import product
 from typing import NamedTuple
 
 from tuneproof.leaderboard.schema import Average, Row
@@ -9,8 +10,9 @@ from tuneproof.leaderboard.sheets import lift_text
 from tuneproof.recipe.pipeline import BASE
 
 TICKS = 5
-LABEL_HEIGHT, LETTER_WIDTH, FLIP = 6, 2.2, 70
-"""In percent of the plot. Right of `FLIP`, a label stands before its point."""
+MAX_LABELS = 30
+LABEL_HEIGHT, LETTER_WIDTH = 6, 2.2
+"""In percent of the plot."""
 
 
 class Axis:
@@ -39,10 +41,8 @@ class Mark(NamedTuple):
     high: float = 0
     y: float = 0
     label_y: float | None = None
-
-    @property
-    def is_flipped(self) -> bool:
-        return self.x > FLIP
+    is_flipped: bool = False
+    """Its label stands before it."""
 
     @property
     def span(self) -> tuple[float, float]:
@@ -101,29 +101,35 @@ def cost_chart(rows: Sequence[Row | Average], with_model: bool) -> Chart | None:
         Axis([0, *(seconds for _, seconds in points)], "{:,g}"),
         Axis([0, *(row.score for row, _ in points)], "{:g}%", 100),
     )
-    marks: list[Mark] = []
-    labelled: list[Mark] = []
-    for row, seconds in points:
-        mark = Mark(
+    marks = [
+        Mark(
             _name(row, with_model),
             f"{row.score:.1%} in {seconds:,.0f} s",
             _style(row),
             x.at(seconds),
             y=y.at(row.score),
         )
-        marks.append(mark._replace(label_y=_label_height(mark, labelled)))
-        labelled += marks[-1:] if marks[-1].label_y is not None else []
+        for row, seconds in points
+    ]
+    for index in range(min(len(marks), MAX_LABELS)):
+        marks[index] = _labelled(marks[index], marks[:index] + marks[index + 1 :])
     return Chart(x, marks, y)
 
 
-def _label_height(mark: Mark, labelled: list[Mark]) -> float | None:
-    """Beside the point, or a line below or above it. Where all three are taken, the tooltip has to do."""
-    beside = [other for other in labelled if other.span[0] < mark.span[1] and mark.span[0] < other.span[1]]
-    for shift in (0, -LABEL_HEIGHT / 2, -LABEL_HEIGHT, LABEL_HEIGHT):
+def _labelled(mark: Mark, others: list[Mark]) -> Mark:
+    """Finds the label a place by its point, clear of other labels and points. Failing that, the tooltip has to do."""
+    for shift, is_flipped in product((0, -LABEL_HEIGHT / 2, LABEL_HEIGHT / 2), (False, True)):
         height = round(max(mark.y + shift, LABEL_HEIGHT / 2), 1)
-        if all(abs(height - (other.label_y or 0)) >= LABEL_HEIGHT for other in beside):
-            return height
-    return None
+        left, right = (placed := mark._replace(label_y=height, is_flipped=is_flipped)).span
+        hides_point = any(left < other.x < right and abs(height - other.y) < LABEL_HEIGHT / 2 for other in others)
+        hides_label = any(
+            abs(height - other.label_y) < LABEL_HEIGHT and other.span[0] < right and left < other.span[1]
+            for other in others
+            if other.label_y is not None
+        )
+        if left >= 0 and right <= 100 and not hides_point and not hides_label:
+            return placed
+    return mark
 
 
 class Curve(NamedTuple):
