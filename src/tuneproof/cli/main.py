@@ -1,5 +1,6 @@
 """The `tuneproof` command. Each subcommand imports what it needs when it is called, so that `--help` is instant."""
 
+import gc
 import sys
 from importlib import metadata
 from pathlib import Path
@@ -109,6 +110,8 @@ def clean(
 
 def main() -> None:
     tolerate_any_locale()
+    # Records make many objects and no cycles. At its default pace, the collector makes large tables superlinear.
+    gc.set_threshold(200_000, 50, 100)
     try:
         app()
     except InputError as error:
