@@ -77,12 +77,16 @@ def test_an_average_weighs_tasks_and_not_their_sizes():
     assert average_lift([small, large], [3, 1]).value == 0.75
 
 
-def test_runs_that_cannot_be_told_apart_share_a_rank():
-    runs = [(np.arange(100) < right).astype(float) for right in (90, 88, 60, 57, 10)]
-    assert shared_ranks(runs, lambda better, worse: paired_lift((better - worse)[None])) == [1, 1, 3, 3, 5]
-
-
-def test_no_rank_boundary_falls_between_two_runs_that_cannot_be_told_apart():
-    runs = [(np.arange(100) < right).astype(float) for right in (90, 86, 82, 40)]
-    assert paired_lift((runs[0] - runs[2])[None]).is_significant
-    assert shared_ranks(runs, lambda better, worse: paired_lift((better - worse)[None])) == [1, 1, 1, 4]
+@pytest.mark.parametrize(
+    ("right", "ranks"),
+    [
+        ([90, 88, 60, 57, 10], [1, 1, 3, 3, 5]),
+        ([90, 85, 84, 40], [1, 2, 2, 4]),
+        ([15, 10, 5, 0], [1, 1, 3, 3]),
+        ([50, 50, 50], [1, 1, 1]),
+    ],
+    ids=["clear groups", "the widest gap parts a chain of ties", "a chain does not tie its ends", "all alike"],
+)
+def test_runs_that_cannot_be_told_apart_share_a_rank(right, ranks):
+    runs = [(np.arange(100) < count).astype(float) for count in right]
+    assert shared_ranks(runs, right, lambda better, worse: paired_lift((better - worse)[None])) == ranks

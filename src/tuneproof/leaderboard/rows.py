@@ -28,7 +28,9 @@ def task_rows(runs: Runs, trainings: dict[str, Record]) -> Iterator[Row]:
     ranks: dict[int, int] = {}
     for setup in {series.setup for series in ordered}:
         ranked = [series for series in ordered if series.is_ranked and series.setup == setup]
-        ranks.update(zip(map(id, ranked), shared_ranks(ranked, _lift), strict=True))
+        ranks.update(
+            zip(map(id, ranked), shared_ranks(ranked, [rounded(one.score) for one in ranked], _lift), strict=True)
+        )
     for series in ordered:
         yield _row(series, runs, ranks.get(id(series)), trainings)
 
@@ -129,7 +131,7 @@ def averages(tasks: dict[str, Runs], weights: dict[str, float]) -> Iterator[Aver
     }
     ordered = sorted(whole, key=lambda key: (-scores[key], str(key[1])))
     ranked = [key for key in ordered if whole[key][0].is_ranked]
-    ranks = dict(zip(ranked, shared_ranks(ranked, lift), strict=True))
+    ranks = dict(zip(ranked, shared_ranks(ranked, [scores[key] for key in ranked], lift), strict=True))
     for key in ordered:
         over_base = lift(key, (key[0], BASE)) if whole[key][0].entry.train else None
         yield Average(

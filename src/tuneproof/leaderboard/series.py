@@ -2,8 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from functools import cache
-from itertools import product, starmap
 from typing import TypeVar
 
 import numpy as np
@@ -13,8 +11,6 @@ from tuneproof.leaderboard.statistics import Lift
 from tuneproof.storage import digest
 
 T = TypeVar("T")
-NEIGHBOURS = 10
-"""How many runs on each side of a boundary are compared, so that the work stays linear in the runs."""
 
 
 @dataclass
@@ -60,17 +56,18 @@ class Series:
         return self.scores[None if None in self.scores else seed]
 
 
-def shared_ranks(best_first: Sequence[T], lift: Callable[[T, T], Lift | None]) -> list[int]:
-    """A new rank starts only where each run above is significantly better than each run below."""
+def shared_ranks(best_first: Sequence[T], scores: Sequence[float], lift: Callable[[T, T], Lift | None]) -> list[int]:
+    """Runs share a rank so long as its best run is not significantly better than any of them.
 
-    @cache
-    def is_better(above: int, below: int) -> bool:
-        lead = lift(best_first[above], best_first[below])
-        return lead is None or lead.is_significant
-
+    Ties are not transitive, so a boundary may have to part two tied runs. It goes where the scores are furthest apart.
+    """
     ranks: list[int] = []
-    for place in range(len(best_first)):
-        # The nearest pairs come first, and mostly settle it.
-        pairs = product(range(place)[::-1][:NEIGHBOURS], range(place, len(best_first))[:NEIGHBOURS])
-        ranks.append(place + 1 if all(starmap(is_better, pairs)) else ranks[-1])
+    while (leader := len(ranks)) < len(best_first):
+        leads = ((place, lift(best_first[leader], best_first[place])) for place in range(leader + 1, len(best_first)))
+        beaten = next((place for place, lead in leads if lead and lead.is_significant), None)
+        if beaten is None:
+            end = len(best_first)
+        else:
+            end = max(range(beaten, leader, -1), key=lambda place: scores[place - 1] - scores[place])
+        ranks += [leader + 1] * (end - leader)
     return ranks
