@@ -60,33 +60,31 @@ def export_run(run: str, target: Path, results: Path, merge: bool, base: Path | 
 def _find(run: str, results: Path, narrow: dict[str, Any]) -> tuple[Path, Standing]:
     stage = Path(run).resolve() if Path(run, "recipe.json").exists() else None
     folders = pipeline_folders(stage.parent.parent if stage else results)
-    every = [(folder, one) for folder in folders for one in standings(folder, read_manifest(folder))]
-    # A sweep's winner comes after the candidates, and so stands for the folder that it shares with one of them.
-    trained = [(folder, one) for folder, one in every if one.entry.train]
+    trained = [
+        (folder, one) for folder in folders for one in standings(folder, read_manifest(folder)) if one.entry.train
+    ]
+    # By name, a sweep means its winner.
     matches = [
         (folder, one)
         for folder, one in trained
-        if (one.training == stage if stage else one.entry.label.run == run)
+        if (one.training == stage if stage else one.entry.label.run == run and one.entry.role != "candidate")
         and all(value in (None, getattr(one.entry.label, key)) for key, value in narrow.items())
     ]
-    if not stage:  # By name, a sweep means its winner.
-        matches = [match for match in matches if match[1].entry.role != "candidate"]
     if not matches:
-        names = {str(one.entry.label.run) for _, one in trained}
-        remedy = (
-            "Check --task, --model and --seed."
-            if run in names
-            else suggest(run, names)
-            if names
-            else "Run a pipeline first."
-        )
-        raise InputError(f"{results}: no current run matches {run!r}. {remedy}")
+        raise InputError(f"{results}: no current run matches {run!r}. {_remedy(run, [one for _, one in trained])}")
     if len({one.entry.train for _, one in matches}) > 1:
         listed = ", ".join(f"{folder.name}: {one.entry.label}" for folder, one in matches[:6])
         raise InputError(
             f"{run!r} matches {len(matches)} runs ({listed}). Add --task, --model or --seed, or name its folder."
         )
+    # A sweep's winner comes after the candidates, and so stands for the folder that it shares with one of them.
     return matches[-1]
+
+
+def _remedy(run: str, trained: list[Standing]) -> str:
+    if not (names := {str(one.entry.label.run) for one in trained}):
+        return "Run a pipeline first."
+    return "Check --task, --model and --seed." if run in names else suggest(run, names)
 
 
 def _base_model(identity: dict[str, str], training: Path, base: Path | None) -> Path:

@@ -63,11 +63,12 @@ def _show_results(plan: Plan) -> bool:
 def _unpublished(plan: Plan) -> list[tuple[str, Failure]]:
     """Runs that finished but got no record, which only damaged files can cause."""
     missing = {entry.eval for entry in read_manifest(plan.results / plan.name).entries if entry.record is None}
-    finished = [target for target in plan.targets if all(stage.state() == "done" for stage in target.stages())]
+    unrecorded = [target for target in plan.targets if target.eval.recipe.fingerprint in missing]
+    finished = [target for target in unrecorded if all(stage.state() == "done" for stage in target.stages())]
     failures = []
     for target in finished:
         try:
-            for stage in target.stages() if target.eval.recipe.fingerprint in missing else []:
+            for stage in target.stages():
                 require_intact(stage.folder)
         except InputError as error:
             failures.append((f"{target.label}: ", Failure(exit=Exit.REJECTED, message=str(error))))
