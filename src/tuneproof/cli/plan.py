@@ -33,9 +33,9 @@ class Total(Frozen):
 
 
 def show_plan(file: Path, results: Path, as_json: bool) -> None:
-    plan, examples = checked_plan(file, results)
+    plan, surveys = checked_plan(file, results)
     threads = threads_per_stage(plan, cores := os.cpu_count() or 1)
-    history, estimator = History(Store(plan.results)), Estimator(examples, threads)
+    history, estimator = History(Store(plan.results)), Estimator(surveys, threads)
     lines = [
         Line(stage, state, history.changes(stage), estimator.estimate(stage))
         if state == "todo"

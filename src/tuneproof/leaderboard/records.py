@@ -7,8 +7,8 @@ from typing import Any, Literal, NamedTuple
 from tuneproof.errors import InputError
 from tuneproof.proof.scores import Overlap, Scores
 from tuneproof.proof.verdict import Verdict
+from tuneproof.recipe.data_recipe import Split
 from tuneproof.recipe.plan import Role
-from tuneproof.recipe.recipes import Split
 from tuneproof.recipe.stage import PREFIX, Cost, Label
 from tuneproof.storage import Frozen, digest, write_atomically
 

@@ -7,18 +7,16 @@ from typing import Any
 from tuneproof.errors import suggest
 from tuneproof.recipe import environment
 from tuneproof.recipe.code import own_code_digest
+from tuneproof.recipe.data_recipe import DataRecipe, Recipe, Split
 from tuneproof.recipe.pipeline import BASE, AnyRun, GrpoRun, OpdRun, Pipeline, Run
 from tuneproof.recipe.plan import Target
 from tuneproof.recipe.recipes import (
     ChooseRecipe,
-    DataRecipe,
     EvalRecipe,
     LevelRecipe,
     PassAt,
     ProveRecipe,
-    Recipe,
     Runtime,
-    Split,
     Teacher,
     TrainRecipe,
 )
@@ -26,8 +24,8 @@ from tuneproof.recipe.resolver import Resolver
 from tuneproof.recipe.settings import Lora, Sampling
 from tuneproof.recipe.stage import Conditions, Label, Stage
 from tuneproof.recipe.store import Store
+from tuneproof.recipe.task_data import data_fields
 from tuneproof.storage import digest
-from tuneproof.tasks.columns import Columns
 
 DEFAULT_RANK = 16
 
@@ -67,20 +65,9 @@ class Builder:
         self.resolver.scorer(f"tasks.{name}.grader", task.grader)
         self.resolver.scorer(f"tasks.{name}.reward", task.reward or task.grader)
         stages: dict[Split, Stage] = {}
-        splits: list[Split] = ["test", "validation", "train"] if task.validation else ["test", "train"]
-        for split in splits:
-            held_out = getattr(task, split) is None
-            key = "train" if held_out else split
-            source, path = self.resolver.source(f"tasks.{name}.{key}", getattr(task, key))
-            recipe = {
-                "source": source,
-                "columns": Columns(prompt=task.prompt, answer=task.answer, system=task.system),
-                "held_out": held_out,
-                "held_out_size": task.test_size if held_out else None,
-                "shares_source": split == "train" and task.test is None,
-                "without": {role: stage.recipe.fingerprint for role, stage in stages.items()},
-                "software": {} if path else environment.versions(["reasoning-gym"]),
-            }
+        for split in task.splits:
+            recipe, path = data_fields(name, task, split, "last reply", self.resolver)
+            recipe["without"] = {role: stage.recipe.fingerprint for role, stage in stages.items()}
             job = {"inputs": {role: stage.folder for role, stage in stages.items()}, "files": _paths(source=path)}
             stages[split] = self._stage(DataRecipe, Label(task=name, split=split), "data", recipe, **job)
         return stages

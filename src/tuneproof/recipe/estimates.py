@@ -8,12 +8,12 @@ from statistics import fmean
 from typing import NamedTuple
 
 from tuneproof.recipe.models import cached_folder
-from tuneproof.recipe.preflight import Examples
 from tuneproof.recipe.recipes import EvalRecipe, HubModel, Model, Runtime, TrainRecipe
 from tuneproof.recipe.stage import Stage
+from tuneproof.recipe.survey import Surveys
 from tuneproof.storage import Frozen
 
-BYTES_PER_TOKEN, TOKENS_PER_TURN, MEASURED_ROWS = 3.5, 5, 500
+BYTES_PER_TOKEN, TOKENS_PER_TURN = 3.5, 5
 START_SECONDS, LIBRARY_MB = 10, 700
 PASSES = {"sft": 2.5, "grpo": 2, "opd": 3.5}
 """Forward passes' worth of the model for a token: sampling is 1 and training 2.5, but GRPO skips its flat groups."""
@@ -41,8 +41,8 @@ class Lengths(NamedTuple):
 
 
 class Estimator:
-    def __init__(self, examples: Examples, threads: int) -> None:
-        self._examples, self._threads = examples, threads
+    def __init__(self, surveys: Surveys, threads: int) -> None:
+        self._surveys, self._threads = surveys, threads
         self._lengths = cache(self._measure)
 
     def estimate(self, stage: Stage) -> Estimate | None:
@@ -86,13 +86,12 @@ class Estimator:
         return GPU_FLOPS if runtime.gpus else CPU_FLOPS_PER_CORE * self._threads**0.6
 
     def _measure(self, data: Path) -> Lengths:
-        examples = self._examples[data]
-        sample = examples[:: math.ceil(len(examples) / MEASURED_ROWS)]
+        sample = self._surveys[data].sample
         prompts = ["".join(message.content for message in example.messages).encode() for example in sample]
         common = next((i for i, column in enumerate(zip(*prompts, strict=False)) if len(set(column)) > 1), 0)
         template = TOKENS_PER_TURN * (1 + len(sample[0].messages))
         return Lengths(
-            rows=len(examples),
+            rows=self._surveys[data].size,
             prompt=fmean(map(len, prompts)) / BYTES_PER_TOKEN + template,
             shared=common / BYTES_PER_TOKEN + template - TOKENS_PER_TURN,
             target=fmean(len(example.target.encode()) for example in sample) / BYTES_PER_TOKEN + 1,

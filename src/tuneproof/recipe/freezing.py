@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from tuneproof.errors import InputError
-from tuneproof.recipe.recipes import DataRecipe
+from tuneproof.recipe.data_recipe import DataRecipe
 from tuneproof.recipe.stage import Job
 from tuneproof.tasks.example import Example
 from tuneproof.tasks.generators import Generator

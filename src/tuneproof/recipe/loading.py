@@ -12,7 +12,7 @@ from tuneproof.errors import InputError, suggest
 from tuneproof.recipe.pipeline import BASE, AnyRun, GrpoRun, Pipeline, Task
 from tuneproof.recipe.settings import Thresholds
 from tuneproof.recipe.sweeps import variants_of
-from tuneproof.tasks.generators import Generator
+from tuneproof.recipe.task_data import SOURCE_TABLES
 from tuneproof.tasks.readers import read_text
 
 RUN_TABLES: dict[str, type[BaseModel]] = {table.model_fields["method"].default: table for table in get_args(AnyRun)}
@@ -74,8 +74,8 @@ def _locate(location: tuple[Any, ...]) -> tuple[type[BaseModel], list[str]]:
     match keys:
         case ["runs", name, method, *rest] if method in RUN_TABLES:
             return RUN_TABLES[method], ["runs", name, *rest]
-        case ["tasks", name, source, "<file>" | "<generator>", *rest]:
-            return Generator, ["tasks", name, source, *rest]
+        case ["tasks", name, source, tag, *rest] if tag in SOURCE_TABLES:
+            return SOURCE_TABLES[tag], ["tasks", name, source, *rest]
         case ["tasks", _, *_]:
             return Task, keys
         case ["proof", _, *_]:
@@ -87,9 +87,9 @@ def _task_problem(pipeline: Pipeline) -> str | None:
     if not any(task.weight for task in pipeline.tasks.values()):
         return "tasks: every `weight` is 0. Give one task some weight."
     for name, task in pipeline.tasks.items():
-        if task.test is not None and task.test_size is not None:
-            return f"tasks.{name}.test_size: it holds items out of `train`, but `test` is given. Remove one of them."
-        if pipeline.evaluate_on == "validation" and task.validation is None:
+        if problem := task.data_problem():
+            return f"tasks.{name}.{problem}"
+        if pipeline.evaluate_on == "validation" and "validation" not in task.splits:
             return f"tasks.{name}.validation: `evaluate_on` asks for this split. Name its source."
     return None
 
@@ -125,6 +125,6 @@ def _run_problem(pipeline: Pipeline) -> str | None:
 def _sweep_problem(pipeline: Pipeline, swept: list[str]) -> str | None:
     for name in swept:
         for task in pipeline.tasks_of(name):
-            if pipeline.tasks[task].validation is None:
+            if "validation" not in pipeline.tasks[task].splits:
                 return f"runs.{name}: a sweep is never chosen on the test split. Set tasks.{task}.validation."
     return None

@@ -2,10 +2,10 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BeforeValidator, Discriminator, Field, Tag
+from pydantic import AfterValidator, BeforeValidator, Field
 
-from tuneproof.recipe.settings import Count, Grpo, NonNegative, Opd, Positive, Settings, Sft, Thresholds
-from tuneproof.tasks.generators import Generator
+from tuneproof.recipe.settings import Count, Grpo, Name, NonNegative, Opd, Positive, Settings, Sft, Thresholds
+from tuneproof.recipe.task_data import TaskData
 
 BASE = "base"
 """The run name of the untrained model."""
@@ -21,24 +21,11 @@ def _listed(value: Any) -> Any:
     return value if isinstance(value, list) else [value]
 
 
-Name = Annotated[str, Field(min_length=1)]
 Names = Annotated[list[Name], BeforeValidator(_listed), Field(min_length=1), AfterValidator(_distinct)]
 Seeds = Annotated[list[Annotated[int, Field(ge=0, lt=2**32)]], Field(min_length=1), AfterValidator(_distinct)]
-Source = Annotated[
-    Annotated[Name, Tag("<file>")] | Annotated[Generator, Tag("<generator>")],
-    Discriminator(lambda value: "<generator>" if isinstance(value, dict | Generator) else "<file>"),
-]
 
 
-class Task(Settings):
-    train: Source
-    test: Source | None = None
-    """Left out, the test items are held out of `train`."""
-    test_size: Count | None = None
-    validation: Source | None = None
-    prompt: Name | None = None
-    answer: Name | None = None
-    system: str | None = None
+class Task(TaskData):
     grader: Name = "exact"
     reward: Name | None = None
     max_new_tokens: Count = 64

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Literal
 
-from tuneproof.recipe.recipes import Split
+from tuneproof.recipe.data_recipe import Split
 from tuneproof.recipe.stage import Label, Stage, State
 from tuneproof.storage import Frozen
 

@@ -5,47 +5,29 @@ from pathlib import Path
 from typing import Any
 
 from tuneproof.errors import InputError
+from tuneproof.recipe.data_recipe import DataRecipe
 from tuneproof.recipe.environment import installed_version, trainers_are_installed
-from tuneproof.recipe.freezing import freeze, source_name
-from tuneproof.recipe.integrity import require_intact
 from tuneproof.recipe.models import token_map
 from tuneproof.recipe.plan import Plan
-from tuneproof.recipe.recipes import DataRecipe, EvalRecipe, LevelRecipe, ScorerRecipe, TrainRecipe
+from tuneproof.recipe.recipes import EvalRecipe, LevelRecipe, ScorerRecipe, TrainRecipe
 from tuneproof.recipe.stage import Stage
-from tuneproof.tasks.example import Example, read_examples
+from tuneproof.recipe.survey import Surveys
+from tuneproof.tasks.example import Example
 from tuneproof.tasks.scoring import open_scorer
 from tuneproof.tasks.user_function import MissingPackage
 
 USER_GRADER_TRIALS = 20
 
 
-class Examples(dict[Path, list[Example]]):
-    """The examples of each data stage, by its folder. A stage that has not run yet is read from its source."""
-
-    def __init__(self, plan: Plan) -> None:
-        self.stages: dict[Path, Any] = plan.data
-
-    def __missing__(self, folder: Path) -> list[Example]:
-        stage = self.stages[folder]
-        if stage.receipt():
-            require_intact(folder)
-            return self.setdefault(folder, read_examples(folder))
-        held_out = [example for other in stage.inputs.values() for example in self[other]]
-        return self.setdefault(folder, freeze(stage, held_out).examples)
-
-    def source(self, folder: Path) -> str:
-        return source_name(self.stages[folder])
-
-
-def preflight(plan: Plan, examples: Examples) -> None:
+def preflight(plan: Plan, surveys: Surveys) -> None:
     @cache
     def try_scorer(scorer: ScorerRecipe, file: Path | None, folder: Path | None, time_limit: float) -> None:
         try:
             with open_scorer(scorer.name, file, time_limit) as score:
                 if folder and file:
-                    _check_user_grader(f"{file}:{scorer.name}", score, examples[folder][:USER_GRADER_TRIALS])
+                    _check_user_grader(f"{file}:{scorer.name}", score, surveys[folder].sample[:USER_GRADER_TRIALS])
                 elif folder:
-                    _check_golds(scorer.name, score, examples[folder], examples.source(folder))
+                    _check_golds(scorer.name, score, surveys[folder].golds, surveys[folder].source)
         except MissingPackage:
             # Where the trainers are missing too, this is not the environment that will run it.
             if trainers_are_installed():
@@ -53,13 +35,13 @@ def preflight(plan: Plan, examples: Examples) -> None:
 
     @cache
     def check_answers(folder: Path) -> None:
-        _check_answers(examples[folder], examples.source(folder))
+        _check_answers(surveys[folder].golds, surveys[folder].source)
 
     for stage in plan.pending():
         recipe, folder = stage.recipe, stage.inputs.get("data", stage.folder)
         match recipe:
             case DataRecipe():
-                examples[folder]
+                surveys[folder]
             case EvalRecipe() | LevelRecipe():
                 try_scorer(recipe.grader, stage.files.get("grader"), folder, stage.time_limit)
             case TrainRecipe(reward=ScorerRecipe() as reward):

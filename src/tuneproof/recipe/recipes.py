@@ -1,15 +1,12 @@
 """Recipes: everything that can change a stage's result, and nothing else. A fingerprint is a recipe's digest."""
 
-from functools import cached_property
 from typing import Literal
 
+from tuneproof.recipe.data_recipe import DataRecipe, Recipe
 from tuneproof.recipe.settings import Lora, Method, Thresholds
-from tuneproof.storage import Frozen, digest
-from tuneproof.tasks.columns import Columns
-from tuneproof.tasks.generators import Generator
+from tuneproof.storage import Frozen
 
 Precision = Literal["fp32", "bf16"]
-Split = Literal["train", "validation", "test"]
 
 
 class HubModel(Frozen):
@@ -25,11 +22,6 @@ class LocalModel(Frozen):
 Model = HubModel | LocalModel
 
 
-class DataFile(Frozen):
-    suffix: str
-    content: str
-
-
 class ScorerRecipe(Frozen):
     name: str
     content: str | None = None
@@ -41,30 +33,6 @@ class Runtime(Frozen):
     precision: Precision
     gpus: int
     fast_path: bool
-    software: dict[str, str]
-
-
-class Recipe(Frozen):
-    format: Literal[1] = 1
-    code: str
-    """Digest of the tuneproof source that the stage runs."""
-
-    @cached_property
-    def fingerprint(self) -> str:
-        return digest(self.plain())
-
-
-class DataRecipe(Recipe):
-    kind: Literal["data"] = "data"
-    source: DataFile | Generator
-    columns: Columns
-    held_out: bool = False
-    """Keep only `held_out_size` of the source's prompts."""
-    held_out_size: int | None = None
-    shares_source: bool = False
-    """The test split is held out of this split's source."""
-    without: dict[str, str]
-    """By split, the data stages whose prompts are removed."""
     software: dict[str, str]
 
 

@@ -7,9 +7,7 @@ from pathlib import Path
 from tuneproof.errors import InputError, suggest
 from tuneproof.recipe.code import user_code_digest
 from tuneproof.recipe.models import resolve_model
-from tuneproof.recipe.recipes import DataFile, Model, ScorerRecipe
-from tuneproof.storage import file_digest
-from tuneproof.tasks.generators import Generator
+from tuneproof.recipe.recipes import Model, ScorerRecipe
 from tuneproof.tasks.graders import GRADERS
 
 
@@ -26,15 +24,9 @@ class Resolver:
 
     def model(self, key: str, name: str, hint: str = "") -> tuple[Model, Path | None]:
         if name not in self._models:
-            with self._at(key, hint):
+            with self.at(key, hint):
                 self._models[name] = resolve_model(name, self.folder)
         return self._models[name]
-
-    def source(self, key: str, source: str | Generator) -> tuple[DataFile | Generator, Path | None]:
-        if isinstance(source, Generator):
-            return source, None
-        path = self._user_file(key, source)
-        return DataFile(suffix=path.suffix.lower(), content=file_digest(path)), path
 
     def scorer(self, key: str, name: str) -> tuple[ScorerRecipe, Path | None]:
         if name in GRADERS:
@@ -44,8 +36,8 @@ class Resolver:
             if not file.endswith(".py") or not function.isidentifier():
                 remedy = f'{suggest(name, GRADERS)} Your own is "file.py:function".'
                 raise self.error(key, f"unknown grader {name!r}. {remedy}")
-            path = self._user_file(key, file)
-            with self._at(key):
+            path = self.user_file(key, file)
+            with self.at(key):
                 self._scorers[name] = ScorerRecipe(name=function, content=user_code_digest(path)), path
         return self._scorers[name]
 
@@ -56,14 +48,14 @@ class Resolver:
         numbered = [f"{one} ({place})" if short.count(one) > 1 else one for place, one in enumerate(short, start=1)]
         return dict(zip(models, numbered, strict=True))
 
-    def _user_file(self, key: str, name: str) -> Path:
+    def user_file(self, key: str, name: str) -> Path:
         path = self.folder / Path(name).expanduser()
         if not path.is_file():
             raise self.error(key, f"there is no file {path}. Paths are relative to the pipeline file.")
         return path
 
     @contextmanager
-    def _at(self, key: str, hint: str = "") -> Iterator[None]:
+    def at(self, key: str, hint: str = "") -> Iterator[None]:
         try:
             yield
         except InputError as error:

@@ -6,6 +6,7 @@ from pydantic import ConfigDict, Field
 
 from tuneproof.storage import Frozen
 
+Name = Annotated[str, Field(min_length=1)]
 Count = Annotated[int, Field(ge=1)]
 Positive = Annotated[float, Field(gt=0)]
 NonNegative = Annotated[float, Field(ge=0)]

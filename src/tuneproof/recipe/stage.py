@@ -5,7 +5,8 @@ from typing import Generic, Literal, TypeVar
 
 from pydantic import Field
 
-from tuneproof.recipe.recipes import AnyRecipe, Split
+from tuneproof.recipe.data_recipe import Split
+from tuneproof.recipe.recipes import AnyRecipe
 from tuneproof.storage import Frozen, altered_files, file_digest
 
 State = Literal["todo", "done", "rejected", "blocked"]

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, Literal
 
 from pydantic import ValidationError
 
@@ -15,12 +15,15 @@ USUAL_NAMES = {
     "prompt": ("prompt", "question", "messages", "problem", "instruction", "query", "text", "input"),
     "answer": ("answer", "completion", "label", "category", "target", "output", "response", "solution"),
 }
+Opening = Literal["last reply", "last question", "first question"]
+"""How much of a conversation is the prompt: all before its last reply, or up to its last or its first user turn."""
 
 
 class Columns(Frozen):
     prompt: str | None = None
     answer: str | None = None
     system: str | None = None
+    opening: Opening = "last reply"
 
     def is_header(self, cells: list[str]) -> bool:
         return bool(self._matches("prompt", cells))

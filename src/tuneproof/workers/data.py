@@ -3,8 +3,8 @@
 import json
 
 from tuneproof.proof.scores import NEAR_DUPLICATES, OVERLAP, Overlap
+from tuneproof.recipe.data_recipe import DataRecipe
 from tuneproof.recipe.freezing import freeze
-from tuneproof.recipe.recipes import DataRecipe
 from tuneproof.recipe.stage import Job
 from tuneproof.storage import write_atomically
 from tuneproof.tasks.example import EXAMPLES, Example, read_examples, write_examples

@@ -50,7 +50,7 @@ class Renderer:
         return self.tokenizer(text, add_special_tokens=False)["input_ids"]
 
     def _chat(self, messages: Sequence[Message], **options: bool) -> str:
-        turns = [message.model_dump() for message in messages]
+        turns = [message.as_chat() for message in messages]
         try:
             return self.tokenizer.apply_chat_template(
                 turns, tokenize=False, strftime_now=TEMPLATE_DATE.strftime, **options

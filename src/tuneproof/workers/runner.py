@@ -12,10 +12,11 @@ from filelock import Timeout
 
 from tuneproof.errors import InputError
 from tuneproof.recipe.code import own_code_digest, user_code_digest
+from tuneproof.recipe.data_recipe import DataFile
 from tuneproof.recipe.environment import installed_version, public_version
 from tuneproof.recipe.integrity import altered, require_intact
 from tuneproof.recipe.models import folder_digest
-from tuneproof.recipe.recipes import DataFile, LocalModel, ScorerRecipe
+from tuneproof.recipe.recipes import LocalModel, ScorerRecipe
 from tuneproof.recipe.stage import RECEIPT, RECIPE, Cost, Receipt, Stage, receipt_digest
 from tuneproof.recipe.store import link_to_twin, stage_lock
 from tuneproof.storage import file_digest, file_digests, flush_to_disk

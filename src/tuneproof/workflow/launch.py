@@ -14,9 +14,10 @@ from typing import Any
 from tuneproof.errors import Exit, InputError
 from tuneproof.recipe.expansion import expand
 from tuneproof.recipe.plan import Plan
-from tuneproof.recipe.preflight import Examples, preflight
+from tuneproof.recipe.preflight import preflight
 from tuneproof.recipe.recipes import TrainRecipe
 from tuneproof.recipe.stage import RECIPE, Stage
+from tuneproof.recipe.survey import Surveys
 from tuneproof.storage import Frozen
 
 DEFAULT_PIPELINE, DEFAULT_RESULTS = "pipelines/quickstart/pipeline.toml", "results"
@@ -25,12 +26,12 @@ AGENDA = "agenda.json"
 MAX_SIDE_BY_SIDE = 4
 
 
-def checked_plan(pipeline: Path, results: Path) -> tuple[Plan, Examples]:
+def checked_plan(pipeline: Path, results: Path) -> tuple[Plan, Surveys]:
     if results.exists() and not results.is_dir():
         raise InputError(f"{results}: this is a file. Name a folder for the results.")
     plan = expand(pipeline, results)
-    preflight(plan, examples := Examples(plan))
-    return plan, examples
+    preflight(plan, surveys := Surveys(plan))
+    return plan, surveys
 
 
 class Agenda(Frozen):
