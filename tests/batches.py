@@ -5,15 +5,17 @@ import importlib
 import torch
 
 from harness import Heard
+from tuneproof.tasks.contract import World
+from tuneproof.workers.rewarding import Rewards
 from tuneproof.workers.trl.session import Session
 
 
-def trainer_for(project, run):
+def trainer_for(project, run, world=None):
     """With an adapter that is the same each time, and away from both zero and its reference."""
     project.runs["tested"] = run
     job = project.stage("train", "tested")
-    session, worker = Session(job, Heard()), importlib.import_module(job.worker)
-    reward = [lambda examples, texts, seed: [float(len(text)) for text in texts]]
+    session, worker = Session(job, Heard(), world or World()), importlib.import_module(job.worker)
+    reward = [lambda episodes, moment: Rewards([float(len(one.reply) + len(one.ids)) for one in episodes], {}, 0)]
     trainer = worker.build(session, *reward * (run["method"] == "grpo"))
     torch.manual_seed(0)
     for parameter in trainer.model.parameters():

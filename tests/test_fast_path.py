@@ -15,6 +15,8 @@ from tuneproof.workers.applicability import tree_obstacle
 from tuneproof.workers.decoding import decode_on_tree, decode_plainly
 from tuneproof.workers.models import load_base
 from tuneproof.workers.rendering import Renderer
+from tuneproof.workers.rows import Row
+from tuneproof.workers.rules import Completion, Rules
 from tuneproof.workers.trl.session import Session
 
 RUNTIME = Runtime(device="cpu", precision="fp32", gpus=0, fast_path=True, software={})
@@ -23,6 +25,13 @@ SEQUENCES = st.lists(st.lists(st.integers(3, 5), min_size=2, max_size=7), min_si
 
 def load(folder):
     return load_base(folder, RUNTIME, Renderer.load(folder))
+
+
+def decoded(model, prompts, max_new_tokens, stop_ids=(), temperature=0, decode=decode_on_tree):
+    torch.manual_seed(0)
+    completions = [Completion(Rules(max_new_tokens, stop_ids), temperature) for _ in prompts]
+    assert sorted(decode(model, list(map(Row, prompts)), completions)) == list(range(len(prompts)))
+    return [completion.ids for completion in completions]
 
 
 @pytest.fixture(scope="module")
@@ -77,22 +86,22 @@ def test_stock_trl_is_proved_too(warm, method):
 
 @given(SEQUENCES)
 def test_log_probs_on_a_tree_equal_a_plain_pass(base, sequences):
-    scored = [len(sequence) - 1 for sequence in sequences]
-    on_tree, plain = (f(base, sequences, scored, 0.7) for f in (tree.tree_log_probs, tree.plain_log_probs))
+    rows = [Row(sequence, range(1, len(sequence), 1 + sequence[0] % 2)) for sequence in sequences]
+    on_tree, plain = (f(base, rows, 0.7) for f in (tree.tree_log_probs, tree.plain_log_probs))
     assert torch.allclose(on_tree, plain, atol=1e-5)
 
 
-@given(SEQUENCES)
-def test_greedy_decoding_on_a_tree_equals_generate(base, prompts):
-    on_tree, plain = (dict(decode(base, prompts, 4, [2, 7])) for decode in (decode_on_tree, decode_plainly))
-    assert {row: one.ids for row, one in on_tree.items()} == {row: one.ids for row, one in plain.items()}
+@given(SEQUENCES, st.sampled_from([0, 1.3]))
+def test_decoding_on_a_tree_equals_generate(base, prompts, temperature):
+    on_tree, plain = (decoded(base, prompts, 4, [2, 7], temperature, way) for way in (decode_on_tree, decode_plainly))
+    assert on_tree == plain
 
 
 def test_a_prompt_may_be_the_start_of_another(base):
     short = [1, 4, 8]
-    long = short + dict(decode_on_tree(base, [short], 2, []))[0].ids
-    together = dict(decode_on_tree(base, [short, long], 4, []))
-    assert together[0].ids[2:] == together[1].ids[:2]
+    long = short + decoded(base, [short], 2)[0]
+    together = decoded(base, [short, long], 4)
+    assert together[0][2:] == together[1][:2]
 
 
 def test_each_distinct_prefix_is_computed_once():
@@ -105,7 +114,7 @@ def test_each_distinct_prefix_is_computed_once():
 
 def test_samples_follow_the_models_distribution(base):
     torch.manual_seed(0)
-    drawn = [one.ids[0] for _, one in decode_on_tree(base, [[1, 4, 8]] * 20_000, 1, [], temperature=0.7)]
+    drawn = [ids[0] for ids in decoded(base, [[1, 4, 8]] * 20_000, 1, temperature=0.7)]
     expected = (base(torch.tensor([[1, 4, 8]])).logits[0, -1] / 0.7).softmax(-1).numpy()
     assert np.abs(np.bincount(drawn, minlength=len(expected)) / len(drawn) - expected).max() < 0.01
 
@@ -114,9 +123,7 @@ def test_samples_do_not_depend_on_the_budget(base, monkeypatch):
     samples = []
     for budget in (768, 4):
         monkeypatch.setitem(tree.TOKEN_BUDGET, "cpu", budget)
-        torch.manual_seed(0)
-        drawn = decode_on_tree(base, [[1, 4, token] for token in range(7, 15)] * 3, 5, [2], temperature=1.0)
-        samples.append({row: one.ids for row, one in drawn})
+        samples.append(decoded(base, [[1, 4, token] for token in range(7, 15)] * 3, 5, [2], temperature=1.0))
     assert samples[0] == samples[1]
 
 
@@ -134,6 +141,9 @@ def test_other_architectures_train_by_whichever_path_is_right(tmp_path, architec
     folder = tiny.make_model(tmp_path / "model", architecture, **settings)
     found = tree_obstacle(load(folder))
     assert found is None if obstacle is None else obstacle in found
+    prompts = [[1, 4, 8], [1, 4, 9, 10, 11, 12, 13, 5], [1, 3, 4, 5, 6]]
+    alone = [decoded(load(folder), [prompt], 6, decode=decode_plainly)[0] for prompt in prompts]
+    assert decoded(load(folder), prompts, 6, decode=decode_plainly) == alone, "padding has no say"
     project = Project(tmp_path / "demo", folder)
     project.runs.update(
         sft=SFT, opd=OPD, grpo=GRPO | {"mask_truncated": False, "reward": project.function("return len(completion)")}

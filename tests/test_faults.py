@@ -18,7 +18,7 @@ from tuneproof.errors import InputError
 from tuneproof.proof.scores import Scores
 from tuneproof.workers import decoding, engine, tree
 from tuneproof.workers.rendering import Renderer
-from tuneproof.workers.trl import grpo, journal, mixins, opd, session, sft
+from tuneproof.workers.trl import grpo, journal, opd, session, sft
 from tuneproof.workers.trl.rows import IGNORED
 
 COLD = {key: value for key, value in GRPO.items() if key != "start_from"}
@@ -243,13 +243,12 @@ def test_a_sampler_that_keeps_serving_the_base_weights(warm, monkeypatch, method
     def stale(sample):
         def without_adapter(model, *args, **kwargs):
             with model.disable_adapter():
-                result = sample(model, *args, **kwargs)
-                return list(result) if fast_path else result
+                return list(sample(model, *args, **kwargs))
 
         return without_adapter
 
-    monkeypatch.setattr(mixins, "decode_on_tree", stale(decoding.decode_on_tree))
-    monkeypatch.setattr("peft.PeftModelForCausalLM.generate", stale(lambda model, **k: model.base_model.generate(**k)))
+    for name in ("decode_on_tree", "decode_plainly"):
+        monkeypatch.setattr(session, name, stale(getattr(decoding, name)))
     noisy = COLD | {"reward": warm.function("return random.random()"), "mask_truncated": False}
     warm.runs["bad"] = (noisy if method == "grpo" else OPD) | {"fast_path": fast_path, "steps": 5}
     assert warm.codes("bad") == {"stale_sampler"}
@@ -425,9 +424,9 @@ def test_the_score_does_not_depend_on_batching(trained, monkeypatch, batching):
     shutil.rmtree(trained.stage("eval", "sft").folder)
     engine._open.cache_clear()
     monkeypatch.setitem(tree.TOKEN_BUDGET, "cpu", 8)
-    monkeypatch.setattr(decoding, "PLAIN_BATCH", 1 if "one by one" in batching else 16)
+    monkeypatch.setitem(decoding.PLAIN_BATCH, "cpu", 1 if "one by one" in batching else 16)
     if "generate" in batching:
-        monkeypatch.setattr(engine, "tree_obstacle", lambda model: "asked for")
+        monkeypatch.setattr(engine, "tree_obstacle", lambda *_: "asked for")
     trained.run()
     assert outcome() == before
     assert 0 < sum(before[0].values()) < len(before[0])

@@ -2,8 +2,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tuneproof.tasks.columns import Columns
-from tuneproof.tasks.graders import exact, number
+from tuneproof.errors import InputError
+from tuneproof.tasks.contract import Episode, Moment
+from tuneproof.tasks.example import Example, Message
+from tuneproof.tasks.graders.numbers import number
+from tuneproof.tasks.graders.texts import exact
 from tuneproof.tasks.scoring import open_scorer
 
 
@@ -76,17 +79,67 @@ def test_exact_ignores_only_the_whitespace_at_the_ends():
     assert [exact(text, "007") for text in (" 007\n", "7", "007.", "It is 007")] == [1, 0, 0, 0]
 
 
+def graded(name, completion, answer, choices=()):
+    prompt = (Message(role="user", content="?"),)
+    example = Example(messages=prompt, answer=answer, target=answer, row={}, place="line 1", choices=choices)
+    with open_scorer(name, 0.5 if name.startswith("regex") else 30) as score:
+        return score([Episode.replying(example, completion)], Moment())[0].value
+
+
 @pytest.mark.parametrize(
-    ("parameters", "body", "expected"),
+    ("name", "answer", "right", "wrong"),
     [
-        ("completion", "return len(completion)", 3),
-        ("*, answer, prompt", "return (answer, prompt) == ('4', '2 + 2')", 1),
-        ("row, bonus=0.5", "print('noise')\nreturn row['weight'] + bonus", 2.5),
-        ("**everything", "return len(everything)", 4),
+        (
+            "choice",
+            "B",
+            ["B", "b", "(B)", "B.", "**B**", "B) Paris", r"\boxed{\text{B}}", "A cat? No. The answer is (B).",
+             "Answer: B", '{"answer": "B"}', "I think so.\nB", "paris.", "The correct option is B because of A's size"],
+            ["", "A", "A or B", "B or C", "B, C", "A. Rome\nB. Paris\nC. Oslo", "Because", "Rome", "Both",
+             "The answer is A. No, the answer is B.", r"\boxed{A}\boxed{B}"],
+        ),
+        ("choice", "A", ["A", "The answer is A because of it."], ["A cat", "The answer is a mystery", "I do not"]),
+        (
+            "json",
+            '{"a": [1, 2.50], "b": true}',
+            ['{"b":true,"a":[1.0,2.5]}', 'Here:\n```json\n{"a": [1, 2.5], "b": true}\n```'],
+            ["", '{"a": [1, 2.5], "b": 1}', '{"a": [2.5, 1], "b": true}', '{"a": [1, 2.5]}', "[" * 100_000,
+             '{"a": [1, 2.5], "b": false} or {"a": [1, 2.5], "b": true}', '{"x": {"a": [1, 2.5], "b": true}', "NaN"],
+        ),
+        ("json", '[{"n": 1}, {"n": 2}]', ['<call>{"n": 1}</call><call>{"n": 2}</call>'], ['{"n": 1}']),
+        (
+            "math",
+            r"\frac{1}{2}",
+            ["0.5", "1/2", r"So it is $\boxed{\dfrac{2}{4}}$.", r"\frac12", "The answer is 0.5"],
+            ["", "2", r"\boxed{1/3} \boxed{1/2}", "0.4 or 0.5", "no idea"],
+        ),
+        ("math", r"2\sqrt{3}", [r"\sqrt{12}", r"It is \(\sqrt{3} \cdot 2\)"], ["2", "3"]),
+        ("math", "x^2 + 2x + 1", ["(x+1)^2", r"\boxed{1 + 2x + x^{2}}"], ["x^2 + 1", "1"]),
+        ("math", "2,400", ["2400", "It costs $2,400.", "#### 2,400"], ["400", "2.4"]),
+        ("regex", r"(?i)colou?r", ["Color", " colour\n"], ["", "colors", "a colour"]),
+        ("regex", ".*", ["x"], ["", " "]),
+        ("regex:<a>(.*?)</a>", "18", ["So <a> 18 </a>", "<a>18</a><a>18</a>"], ["", "18", "<a>17</a><a>18</a>"]),
+        (r"regex:^\d+$", "", ["12"], ["", "a 12"]),
+        ("number", "18", ["<think>17 or 19</think>18", "Maybe 17.</think>\n18"], ["<think>18", "<think>18</think>"]),
+        ("exact", "red", ["<think>\nblue\n</think>\n\nred"], ["<think>red</think>blue"]),
     ],
-)
-def test_a_users_function_takes_the_arguments_that_it_wants(project, parameters, body, expected):
-    project.function(body, parameters=parameters)
-    examples = Columns().examples(iter([("", {"question": "2 + 2", "answer": 4, "weight": 2})]), "")
-    with open_scorer("score", project.folder / "reward.py", 30) as score:
-        assert score(examples, ["abc"]) == [expected]
+)  # fmt: skip
+def test_each_grader_takes_one_right_answer_in_its_usual_forms(name, answer, right, wrong):
+    options = ("Rome", "Paris", "Oslo")
+    assert [text for text in right if graded(name, text, answer, options) != 1] == []
+    assert [text for text in wrong if graded(name, text, answer, options) != 0] == []
+
+
+@given(st.sampled_from(["exact", "number", "choice", "json", "regex:(.)"]), st.text('AB{}[]"1,.:() \n\\boxed#'))
+def test_no_text_breaks_a_grader(name, text):
+    assert graded(name, text, "1") in (0, 1)
+
+
+def test_the_math_grader_does_not_execute_a_completion(tmp_path):
+    call = f"open('{tmp_path}/made', 'w')"
+    assert [graded("math", form.format(call), "1") for form in ("{}", "${}$", "\\boxed{{\\text{{{}}}}}")] == [0, 0, 0]
+    assert not (tmp_path / "made").exists()
+
+
+def test_a_pattern_that_never_ends_is_no_wrong_answer():
+    with pytest.raises(InputError, match=r"gave no result within 0\.5 s on the example at line 1"):
+        graded("regex:(a+)+$", "a" * 60 + "!", "a")

@@ -10,8 +10,8 @@ from tuneproof.workers.trl.rows import labelled_rows, sampled_rows
 
 def distributions(model, row):
     """Log-probs over the vocabulary where the row has loss, and those of the tokens that stand there."""
-    every = model(input_ids=torch.tensor([row.ids])).logits[0, -row.scored - 1 : -1].log_softmax(-1)
-    return every, every[range(row.scored), row.ids[-row.scored :]]
+    every = model(input_ids=torch.tensor([row.ids])).logits[0, [place - 1 for place in row.scored]].log_softmax(-1)
+    return every, every[range(len(every)), row.targets]
 
 
 def assert_is(trainer, batch, loss, surrogate=None):
@@ -29,7 +29,7 @@ def test_sft_is_the_mean_loss_of_the_answer_and_its_stop_token(warm):
     rows = labelled_rows(batch)
     for row in rows:
         words = trainer.renderer.tokenizer.convert_ids_to_tokens(row.ids)
-        assert (row.scored, words[-3], words[-1], words.count("<s>")) == (2, "assistant", "<end>", 1)
+        assert (len(row.scored), words[-3], words[-1], words.count("<s>")) == (2, "assistant", "<end>", 1)
     assert_is(trainer, batch, -torch.cat([distributions(trainer.model, row)[1] for row in rows]).mean())
 
 
@@ -40,7 +40,7 @@ def test_dr_grpo_divides_by_sequences_times_maximum_length(warm):
     assert batch["advantages"].tolist() == pytest.approx(advantages)
     rows = [row for row in sampled_rows(batch) if row.scored]
     assert 0 < len(rows) < 32, "some samples should be truncated and masked"
-    loss = torch.tensor(-sum(advantages[row.place] * row.scored for row in rows) / (32 * 3))
+    loss = torch.tensor(-sum(advantages[row.place] * len(row.scored) for row in rows) / (32 * 3))
     surrogate = -sum(advantages[row.place] * distributions(trainer.model, row)[1].sum() for row in rows) / (32 * 3)
     assert_is(trainer, batch, loss, surrogate)
 

@@ -54,3 +54,53 @@ def write_task(folder):
     for name, part in {"test": rows[::5], "train": [row for i, row in enumerate(rows) if i % 5]}.items():
         with (folder / f"{name}.csv").open("w", newline="") as file:
             csv.writer(file).writerows([("text", "category"), *part])
+
+
+def byte_tokenizer(template=TEMPLATE, special=(), plain=()):
+    """A tokenizer that can write any text, as structured output and real chat templates need."""
+    from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+    from transformers import PreTrainedTokenizerFast
+
+    core = Tokenizer(models.BPE())
+    core.pre_tokenizer, core.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    trainer = trainers.BpeTrainer(
+        special_tokens=[*SPECIAL, *special], initial_alphabet=pre_tokenizers.ByteLevel.alphabet(), show_progress=False
+    )
+    core.train_from_iterator([*WORDS[3:], " ".join(WORDS[3:]), '{"a": "b"}'], trainer)
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=core, bos_token="<s>", eos_token="<end>", pad_token="<end>")
+    tokenizer.add_tokens(list(plain))
+    tokenizer.chat_template = template
+    return tokenizer
+
+
+def make_byte_model(folder, **options):
+    tokenizer = byte_tokenizer(**options)
+    make_model(folder, words=[*SPECIAL, *map(str, range(len(tokenizer) - 3))], max_position_embeddings=512)
+    tokenizer.save_pretrained(folder)
+    return folder
+
+
+def make_vision_model(folder):
+    """SmolVLM's architecture and processor, for images of 16 pixels."""
+    import torch
+    from transformers import AutoModelForImageTextToText, Idefics3Config, Idefics3ImageProcessorPil, Idefics3Processor
+
+    template = TEMPLATE.replace(
+        "{{ message.content }}",
+        "{% for part in message.content %}{{ '<image>' if part.type == 'image' else part.text }}{% endfor %}",
+    ).replace(" <end> ", "<end>")
+    tokenizer = byte_tokenizer(None, ["<image>", "<fake_token_around_image>", "<global-img>", "<end_of_utterance>"])
+    size = {"longest_edge": 16}
+    images = Idefics3ImageProcessorPil(size=size, max_image_size=size, do_image_splitting=False)
+    Idefics3Processor(images, tokenizer, image_seq_len=4, chat_template=template).save_pretrained(folder)
+    shared = {"initializer_range": 0.15, "pad_token_id": 2}
+    vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = Idefics3Config(
+        text_config=SIZES | shared | {"model_type": "llama", "vocab_size": len(tokenizer), "eos_token_id": 2},
+        vision_config=vision | {"image_size": 16, "patch_size": 4},
+        image_token_id=tokenizer.convert_tokens_to_ids("<image>"),
+        pad_token_id=2,
+    )
+    torch.manual_seed(0)
+    AutoModelForImageTextToText.from_config(config).save_pretrained(folder)
+    return folder

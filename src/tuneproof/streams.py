@@ -1,10 +1,35 @@
 """Standard output, for text that users wrote."""
 
 import io
+import json
+import os
 import sys
+from collections.abc import Iterable
+from typing import Any
+
+LINE_BREAKS = {code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}
+"""JSON allows them bare, but some readers of lines cut at them."""
+CONTROLS = {code: f"\\x{code:02x}" for code in (*range(9), *range(11, 32), *range(127, 160))}
 
 
 def tolerate_any_locale() -> None:
     """A name that the terminal's encoding lacks is escaped, and is no reason to crash."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
+
+
+def harmless(text: str) -> str:
+    """Without the characters that would steer a terminal."""
+    return text.translate(CONTROLS)
+
+
+def print_json_lines(values: Iterable[Any]) -> None:
+    # Python's own escapes for what a terminal lacks are not JSON.
+    is_unicode = (sys.stdout.encoding or "").lower().startswith("utf")
+    try:
+        for value in values:
+            print(json.dumps(value, ensure_ascii=not is_unicode).translate(LINE_BREAKS))
+        sys.stdout.flush()
+    except BrokenPipeError:
+        # Or Python would complain when it flushes at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -16,6 +16,8 @@ app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_
 File = Annotated[Path, typer.Argument(metavar="FILE", help="The pipeline file.", show_default=False)]
 Results = Annotated[Path, typer.Option(metavar="DIR", help="The folder of results.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+Prompt = Annotated[str | None, typer.Option(metavar="COL", help="The prompt's column. Default: detected.")]
+Answer = Annotated[str | None, typer.Option(metavar="COL", help="The answer's column. Default: detected.")]
 RESULTS = Path("results")
 
 
@@ -35,6 +37,65 @@ def tuneproof(
 
     Exit codes: 0 fine, 1 crash, 2 bad input, 3 a run was rejected or failed verification.
     """
+
+
+@app.command()
+def init(
+    folder: Annotated[Path, typer.Argument(metavar="DIR", help="Where to write pipeline.toml.")],
+    data: Annotated[Path | None, typer.Option(metavar="FILE", help="Your examples. Default: sample data.")] = None,
+    test: Annotated[Path | None, typer.Option(metavar="FILE", help="Your test items. Default: held out.")] = None,
+    prompt: Prompt = None,
+    answer: Answer = None,
+    model: Annotated[str | None, typer.Option(help="A hub id or a folder. Default: one that suits a CPU.")] = None,
+) -> None:
+    """Write a pipeline that runs as it is."""
+    from tuneproof.cli.init import write_pipeline
+    from tuneproof.tasks.columns import Columns
+
+    write_pipeline(folder, data, test, model, Columns(prompt=prompt, answer=answer))
+
+
+@app.command()
+def examples(
+    file: Annotated[Path, typer.Argument(metavar="FILE", help="A data file.")],
+    prompt: Prompt = None,
+    answer: Answer = None,
+    template: Annotated[str | None, typer.Option(metavar="TEXT", help="A prompt over {columns}.")] = None,
+) -> None:
+    """Print how a data file is read, as JSON lines."""
+    from tuneproof.cli.examples import show_examples
+
+    show_examples(file, prompt, answer, template)
+
+
+@app.command()
+def grade(
+    file: Annotated[Path, typer.Argument(metavar="FILE", help="JSON lines with `completion` and `answer`.")],
+    grader: Annotated[str, typer.Option(metavar="NAME", help="As in a pipeline file.")] = "exact",
+    time_limit: Annotated[float, typer.Option(metavar="SECONDS", help="For one completion.")] = 30.0,
+    executes_output: Annotated[bool | None, typer.Option(help="Run the grader in a container.")] = None,
+    answer_file: Annotated[str | None, typer.Option(metavar="NAME", help="Where a command finds the answer.")] = None,
+) -> None:
+    """Print each line again, with its `score`."""
+    from tuneproof.cli.grade import grade_file
+
+    options = {"time_limit": time_limit, "executes_output": executes_output, "answer_file": answer_file}
+    grade_file(file, {"grader": grader, **options})
+
+
+@app.command()
+def check(
+    file: File,
+    results: Results = RESULTS,
+    task: Annotated[str | None, typer.Option(help="Only this task.")] = None,
+    rows: Annotated[int | None, typer.Option(metavar="N", min=1, help="Only the first N rows of each split.")] = None,
+    sample: Annotated[bool, typer.Option("--sample", help="Sample the model, to see if GRPO has signal.")] = False,
+    prompts: Annotated[int, typer.Option(metavar="N", min=1, help="How many prompts to sample.")] = 16,
+) -> None:
+    """Test the tasks without training: the rendered example, the golds, and on request the signal."""
+    from tuneproof.cli.check import check_tasks
+
+    raise typer.Exit(check_tasks(file, results, task, rows, prompts * sample))
 
 
 @app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})

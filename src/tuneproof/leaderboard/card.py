@@ -14,8 +14,14 @@ def model_card(record: Record, row: Row, split: str, is_merged: bool) -> str:
     assert record.scores and record.verdict
     train, scoring, label = record.recipes["train"], record.recipes["eval"], record.label
     library, loader = ("transformers", "AutoModelForCausalLM") if is_merged else ("peft", "AutoPeftModelForCausalLM")
+    has_images = train["runtime"].get("vision", False)
+    library, loader = ("transformers", "AutoModelForImageTextToText") if has_images else (library, loader)
     # JSON values are valid YAML, and keep any name a plain string.
-    header = {"library_name": library, "pipeline_tag": "text-generation", "tags": ["tuneproof", "lora", row.method]}
+    header: dict[str, object] = {
+        "library_name": "transformers" if is_merged else "peft",
+        "pipeline_tag": "image-text-to-text" if has_images else "text-generation",
+    }
+    header |= {"tags": ["tuneproof", "lora", row.method]}
     header |= {"base_model": train["model"]["id"]} if "id" in train["model"] else {}
 
     scores = {
@@ -37,7 +43,9 @@ def model_card(record: Record, row: Row, split: str, is_merged: bool) -> str:
         f"```python\n{LOAD.format(library, loader, dtype)}\n```",
         "## Scores",
         f"On {row.items} items of the {split} split: the tokenizer's chat template, the system message in the recipe, "
-        f"and greedy decoding of up to {scoring['max_new_tokens']} tokens as in generation_config.json.",
+        f"and greedy decoding of up to {scoring['max_new_tokens']} tokens as in generation_config.json."
+        + " The recipe's `prompting` and `decoding` give the template's `enable_thinking`, and any tools, stop strings "
+        "or constraint." * ("prompting" in scoring),
         _table(["Measure", "Value"], [list(pair) for pair in scores.items()]),
         "## Proof",
         "tuneproof checked that the run really trained, and that these files reproduce the proved adapter's log-probs.",

@@ -88,10 +88,12 @@ def _training(train: Stage) -> Training:
 
 
 def _curves(steps: Sequence[Step]) -> dict[str, list[float | None]]:
+    components = dict.fromkeys(name for step in steps for name in step.components)
     series: dict[str, Sequence[float | None]] = {
         "reward": [
             fmean(step.rewards) if step.rewards and all(map(math.isfinite, step.rewards)) else None for step in steps
         ],
+        **{f"reward: {name}": [step.components.get(name) for step in steps] for name in components},
         "loss": [step.loss for step in steps],
         "teacher gap": [step.teacher_gap if step.teacher_gap != step.loss else None for step in steps],
         "KL": [step.kl for step in steps],

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
@@ -75,6 +75,10 @@ class Step(Frozen):
     """Mean KL to the teacher, per token."""
     sampler_gap: float | None = None
     """Mean difference between the sampler's log-probs and the trainer's, on the steps that measure it."""
+    components: dict[str, float] = Field(default_factory=dict)
+    """The mean of each part of a reward that has several, before its weight."""
+    timeouts: Tally = 0
+    """Samples whose execution ran out of time."""
     samples: list[Sample] = Field(default_factory=list)
     seconds: float
 
@@ -109,6 +113,9 @@ class Probe(Frozen):
     messages: list[Message] = Field(default_factory=list)
     prompt_ids: list[int] = Field(default_factory=list)
     """How the trainer rendered `messages`."""
+    tools: list[dict[str, Any]] = Field(default_factory=list)
+    thinking: bool | None = None
+    """None left the choice to the chat template."""
 
 
 class Request(Frozen):

@@ -39,9 +39,11 @@ class Scores(Frozen):
     """By prompt hash. Rows that repeat a prompt are averaged, so it counts once."""
     classes: dict[str, ClassScore] = Field(default_factory=dict)
     truncated: float | None = None
-    """The share of completions that did not stop by themselves."""
+    """The share of completions that did not stop by themselves, within their tokens and turns."""
     unparsed: float | None = None
     """The share that gave no answer of the expected form. None where only the user's grader could tell."""
+    timed_out: float = 0.0
+    """The share whose execution ran out of time."""
     pass_at: dict[int, float] = Field(default_factory=dict)
 
     @property

@@ -8,13 +8,17 @@ from tuneproof.errors import suggest
 from tuneproof.recipe import environment
 from tuneproof.recipe.code import own_code_digest
 from tuneproof.recipe.data_recipe import DataRecipe, Recipe, Split
+from tuneproof.recipe.models import PROCESSOR_FILES, folder_digest
 from tuneproof.recipe.pipeline import BASE, AnyRun, GrpoRun, OpdRun, Pipeline, Run
 from tuneproof.recipe.plan import Target
 from tuneproof.recipe.recipes import (
     ChooseRecipe,
+    CodeRecipe,
+    Decoding,
     EvalRecipe,
     LevelRecipe,
     PassAt,
+    Prompting,
     ProveRecipe,
     Runtime,
     Teacher,
@@ -25,7 +29,9 @@ from tuneproof.recipe.settings import Lora, Sampling
 from tuneproof.recipe.stage import Conditions, Label, Stage
 from tuneproof.recipe.store import Store
 from tuneproof.recipe.task_data import data_fields
+from tuneproof.recipe.user_code import TaskCode
 from tuneproof.storage import digest
+from tuneproof.tasks.columns import Opening
 
 DEFAULT_RANK = 16
 
@@ -36,6 +42,12 @@ def _fingerprint(stage: Stage | None) -> str | None:
 
 def _paths(**roles: Path | Stage | None) -> dict[str, Path]:
     return {role: one if isinstance(one, Path) else one.folder for role, one in roles.items() if one}
+
+
+def _libraries(scorers: Sequence[CodeRecipe], decoding: Decoding | None) -> list[str]:
+    """The packages that only some tasks use, and that can change their results."""
+    checks_formulas, is_constrained = CodeRecipe(name="math") in scorers, bool(decoding and decoding.constraint)
+    return ["math-verify", "sympy"] * checks_formulas + ["llguidance"] * is_constrained
 
 
 class Builder:
@@ -50,6 +62,7 @@ class Builder:
             software=environment.versions(environment.EVALUATION_PACKAGES),
         )
         self.engine = digest([own_code_digest("tuneproof.workers.engine"), self.evaluator.plain()])
+        self.code = {name: TaskCode(name, task, resolver) for name, task in pipeline.tasks.items()}
         self.splits = {name: self._data(name) for name in pipeline.tasks}
 
     def _stage(self, kind: type[Recipe], label: Label, worker: str, recipe: dict[str, Any], **job: Any) -> Stage:
@@ -62,21 +75,39 @@ class Builder:
     def _data(self, name: str) -> dict[Split, Stage]:
         """One stage a split, so that new training data leaves the base model's score alone."""
         task = self.pipeline.tasks[name]
-        self.resolver.scorer(f"tasks.{name}.grader", task.grader)
-        self.resolver.scorer(f"tasks.{name}.reward", task.reward or task.grader)
+        opening: Opening = "first question" if task.environment else "last question" if task.tools else "last reply"
         stages: dict[Split, Stage] = {}
         for split in task.splits:
-            recipe, path = data_fields(name, task, split, "last reply", self.resolver)
+            recipe, path = data_fields(name, task, split, opening, self.resolver)
             recipe["without"] = {role: stage.recipe.fingerprint for role, stage in stages.items()}
             job = {"inputs": {role: stage.folder for role, stage in stages.items()}, "files": _paths(source=path)}
             stages[split] = self._stage(DataRecipe, Label(task=name, split=split), "data", recipe, **job)
         return stages
 
+    def _runtime(self, label: Label, packages: Sequence[str] = (), **changes: Any) -> Runtime:
+        task = self.pipeline.tasks[label.task]
+        software = self.evaluator.software | environment.versions([*packages, *["pillow"] * bool(task.images)])
+        return self.evaluator.model_copy(update={"vision": bool(task.images), "software": software, **changes})
+
+    def _prompting(self, label: Label, folder: Path | None) -> Prompting:
+        task = self.pipeline.tasks[label.task]
+        return Prompting(
+            thinking=task.thinking,
+            world=self.code[label.task].world,
+            image_options=task.image_options,
+            processor=folder_digest(folder, PROCESSOR_FILES) if folder and task.images else None,
+        )
+
+    def _decoding(self, label: Label) -> Decoding:
+        task = self.pipeline.tasks[label.task]
+        constraint = self.code[label.task].constraint
+        return Decoding(max_turns=task.turns, stop=tuple(sorted(task.stop or ())), constraint=constraint)
+
     def train(self, label: Label, run: AnyRun, parent: Stage | None, teacher: Stage | None, when: Conditions) -> Stage:
         task, data = self.pipeline.tasks[label.task], self.splits[label.task]["train"]
         model, folder = self.resolver.model("model", str(label.model))
         files = _paths(model=folder)
-        own = {"software": environment.versions(environment.TRAINING_PACKAGES)}
+        code, samples = self.code[label.task], isinstance(run, Sampling)
         fast_path = self.pipeline.fast_path if run.fast_path is None else run.fast_path
         recipe: dict[str, Any] = {
             "backend": run.backend,
@@ -86,13 +117,18 @@ class Builder:
             "seed": label.seed,
             "settings": run.model_dump(exclude={*Run.model_fields, "reward", "shuffled_control", "teacher"}),
             "lora": self._lora(label, run, parent),
-            "max_new_tokens": task.max_new_tokens if isinstance(run, Sampling) else None,
-            "runtime": self.evaluator.model_copy(update={**own, "fast_path": fast_path}),
+            "max_new_tokens": task.max_new_tokens if samples else None,
+            "prompting": self._prompting(label, folder),
+            "decoding": self._decoding(label) if samples else None,
         }
+        scorers = []
         if isinstance(run, GrpoRun):
-            name = run.reward or task.reward or task.grader
-            recipe["reward"], file = self.resolver.scorer(f"runs.{label.run}.reward", name)
-            files |= _paths(reward=file)
+            reward = recipe["reward"] = code.reward(
+                f"runs.{label.run}.reward", run.reward or task.reward or task.grader
+            )
+            scorers = [part.scorer for part in reward] if isinstance(reward, tuple) else [reward]
+        packages = [*environment.TRAINING_PACKAGES, *_libraries(scorers, recipe["decoding"])]
+        recipe["runtime"] = self._runtime(label, packages, fast_path=fast_path)
         if isinstance(run, OpdRun):
             if teacher is None and run.teacher != BASE:
                 hint = "" if "/" in run.teacher else f"Nor is it a run. {suggest(run.teacher, self.pipeline.runs)}"
@@ -102,6 +138,7 @@ class Builder:
         job = {
             "inputs": _paths(data=data, parent=parent, teacher=teacher),
             "files": files,
+            "code": code.located(*scorers, *code.world),
             "save_every": run.save_every,
             "report_to": self.pipeline.report_to,
         }
@@ -125,7 +162,7 @@ class Builder:
             "model": model,
             "train": train.recipe.fingerprint,
             "thresholds": self.pipeline.proof,
-            "runtime": self.evaluator,
+            "runtime": self._runtime(train.label),
             "engine": self.engine,
         }
         job = {"inputs": _paths(subject=train), "files": _paths(model=folder), "when": train.when}
@@ -133,35 +170,42 @@ class Builder:
 
     def evaluate(self, label: Label, train: Stage | None, split: Split, when: Conditions) -> Stage:
         task, data = self.pipeline.tasks[label.task], self.splits[label.task][split]
-        grader, file = self.resolver.scorer(f"tasks.{label.task}.grader", task.grader)
+        code, decoding = self.code[label.task], self._decoding(label)
         model, folder = self.resolver.model("model", str(label.model))
         recipe = {
             "model": model,
             "train": _fingerprint(train),
             "data": data.recipe.fingerprint,
-            "grader": grader,
+            "grader": code.grader,
             "max_new_tokens": task.max_new_tokens,
+            "prompting": self._prompting(label, folder),
+            "decoding": decoding,
             "per_class": task.per_class,
             "pass_at": PassAt(k=tuple(sorted(task.pass_at)), temperature=task.pass_temperature)
             if task.pass_at
             else None,
-            "runtime": self.evaluator,
+            "runtime": self._runtime(label, _libraries([code.grader], decoding)),
         }
-        job = {"inputs": _paths(data=data, subject=train), "files": _paths(model=folder, grader=file), "when": when}
+        job = {
+            "inputs": _paths(data=data, subject=train),
+            "files": _paths(model=folder),
+            "code": code.located(code.grader, *code.world),
+            "when": when,
+        }
         return self._stage(EvalRecipe, label.model_copy(update={"split": split}), "evaluate", recipe, **job)
 
     def level(self, label: Label) -> Stage:
         task, splits = self.pipeline.tasks[label.task], self.splits[label.task]
         data, answers = splits[self.pipeline.evaluate_on], splits["train"]
-        grader, file = self.resolver.scorer(f"tasks.{label.task}.grader", task.grader)
+        code = self.code[label.task]
         recipe = {
             "level": task.baseline,
             "data": data.recipe.fingerprint,
             "answers": answers.recipe.fingerprint,
-            "grader": grader,
+            "grader": code.grader,
             "per_class": task.per_class,
         }
-        job = {"inputs": _paths(data=data, answers=answers), "files": _paths(grader=file)}
+        job = {"inputs": _paths(data=data, answers=answers), "code": code.located(code.grader)}
         return self._stage(LevelRecipe, label, "level", recipe, **job)
 
     def choose(self, label: Label, candidates: Sequence[Sequence[Target]], when: Conditions) -> Stage:

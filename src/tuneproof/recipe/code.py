@@ -7,7 +7,7 @@ from pathlib import Path
 
 from tuneproof.errors import InputError
 from tuneproof.shipped import PACKAGE
-from tuneproof.storage import digest, file_digest
+from tuneproof.storage import digest
 
 
 @cache
@@ -17,15 +17,15 @@ def own_code_digest(module: str, root: Path = PACKAGE.parent) -> str:
     return digest({file.relative_to(root).as_posix(): _meaning(file.read_bytes()) for file in files})
 
 
-def user_code_digest(file: Path) -> str:
-    """Of a user's file. Its own name does not count."""
+def user_imports(file: Path, must_parse: bool = True) -> dict[str, Path]:
+    """The files beside a user's file that it imports, by their relative names."""
     try:
         imported = _with_imports(file, file.parent, within=file.parent) - {file}
     except SyntaxError as error:
+        if not must_parse:
+            return {}
         raise InputError(f"{error.filename}, line {error.lineno}: {error.msg}. Correct the Python there.") from None
-    return digest(
-        [file_digest(file), {path.relative_to(file.parent).as_posix(): file_digest(path) for path in imported}]
-    )
+    return {path.relative_to(file.parent).as_posix(): path for path in sorted(imported)}
 
 
 def _with_imports(start: Path, root: Path, within: Path) -> set[Path]:

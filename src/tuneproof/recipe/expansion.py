@@ -6,8 +6,8 @@ from itertools import product
 from pathlib import Path
 
 from tuneproof.recipe.building import Builder
-from tuneproof.recipe.loading import load_pipeline
-from tuneproof.recipe.pipeline import BASE, AnyRun, GrpoRun
+from tuneproof.recipe.loading import load_pipeline, pipeline_file
+from tuneproof.recipe.pipeline import BASE, AnyRun, GrpoRun, Pipeline
 from tuneproof.recipe.plan import Plan, Target
 from tuneproof.recipe.resolver import Resolver
 from tuneproof.recipe.stage import Conditions, Label, Stage
@@ -17,10 +17,12 @@ Seeds = list[Target]
 """One recipe, in the order of the pipeline's seeds."""
 
 
-def expand(pipeline_file: Path, results: Path) -> Plan:
-    if pipeline_file.is_dir():
-        pipeline_file /= "pipeline.toml"
-    (pipeline, variants), resolver = load_pipeline(pipeline_file), Resolver(pipeline_file)
+def expand(file: Path, results: Path) -> Plan:
+    return expand_loaded(file := pipeline_file(file), *load_pipeline(file), results)
+
+
+def expand_loaded(file: Path, pipeline: Pipeline, variants: dict[str, dict[str | None, AnyRun]], results: Path) -> Plan:
+    resolver = Resolver(file)
     name = pipeline.name or resolver.folder.name
     if not name or name == STAGES or name.startswith(".") or any(character in name for character in "/\\\0"):
         raise resolver.error("name", f"{name!r} cannot name a folder of results. Set another `name`.")

@@ -13,9 +13,14 @@ from tuneproof.recipe.pipeline import BASE, AnyRun, GrpoRun, Pipeline, Task
 from tuneproof.recipe.settings import Thresholds
 from tuneproof.recipe.sweeps import variants_of
 from tuneproof.recipe.task_data import SOURCE_TABLES
+from tuneproof.tasks.constraints import Constraint
 from tuneproof.tasks.readers import read_text
 
 RUN_TABLES: dict[str, type[BaseModel]] = {table.model_fields["method"].default: table for table in get_args(AnyRun)}
+
+
+def pipeline_file(path: Path) -> Path:
+    return path / "pipeline.toml" if path.is_dir() else path
 
 
 def load_pipeline(path: Path) -> tuple[Pipeline, dict[str, dict[str | None, AnyRun]]]:
@@ -70,12 +75,14 @@ def _explain(detail: ErrorDetails) -> str:
 
 def _locate(location: tuple[Any, ...]) -> tuple[type[BaseModel], list[str]]:
     """The table that an error lies in, and its keys without the tags that pydantic adds for unions."""
-    keys = [str(key) for key in location]
+    keys = [str(key) for key in location if key not in ("<name>", "<weights>")]
     match keys:
         case ["runs", name, method, *rest] if method in RUN_TABLES:
             return RUN_TABLES[method], ["runs", name, *rest]
         case ["tasks", name, source, tag, *rest] if tag in SOURCE_TABLES:
             return SOURCE_TABLES[tag], ["tasks", name, source, *rest]
+        case ["tasks", _, "constraint", _, *_]:
+            return Constraint, keys
         case ["tasks", _, *_]:
             return Task, keys
         case ["proof", _, *_]:
@@ -87,7 +94,7 @@ def _task_problem(pipeline: Pipeline) -> str | None:
     if not any(task.weight for task in pipeline.tasks.values()):
         return "tasks: every `weight` is 0. Give one task some weight."
     for name, task in pipeline.tasks.items():
-        if problem := task.data_problem():
+        if problem := task.problem():
             return f"tasks.{name}.{problem}"
         if pipeline.evaluate_on == "validation" and "validation" not in task.splits:
             return f"tasks.{name}.validation: `evaluate_on` asks for this split. Name its source."
@@ -106,6 +113,8 @@ def _run_problem(pipeline: Pipeline) -> str | None:
         for task in pipeline.tasks_of(name):
             if task not in pipeline.tasks:
                 return f"runs.{name}.tasks: there is no task {task!r}. {suggest(task, pipeline.tasks)}"
+            if pipeline.tasks[task].images and pipeline.runs[name].method == "opd":
+                return f"runs.{name}: OPD cannot show its teacher the images of {task!r}. List other `tasks` for it."
         for key, needed in pipeline.needs(name).items():
             if needed not in pipeline.runs:
                 return (

@@ -21,6 +21,7 @@ MODEL_FILES = [
     "spiece.model",
     "chat_template.*",
 ]
+PROCESSOR_FILES = ["preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json"]
 HUB_NAME = re.compile(r"(?P<id>\w[\w.-]*(?:/\w[\w.-]*)?)(?:@(?P<revision>\S+))?")
 HUB_SECONDS = 20
 
@@ -42,8 +43,8 @@ def check_model_folder(folder: Path, name: str) -> None:
             raise InputError(f"model {name!r} has no {pattern}. Name a full model, saved with its tokenizer.")
 
 
-def folder_digest(folder: Path) -> str:
-    files = (path for path in folder.iterdir() if any(fnmatch(path.name, pattern) for pattern in MODEL_FILES))
+def folder_digest(folder: Path, patterns: list[str] = MODEL_FILES) -> str:
+    files = (path for path in folder.iterdir() if any(fnmatch(path.name, pattern) for pattern in patterns))
     return digest(file_digests(folder, files))
 
 
@@ -73,17 +74,19 @@ def cached_folder(model: HubModel) -> Path | None:
     return folder if all((folder / name).exists() for name in {*weights, "tokenizer.json"}) else None
 
 
-def fetch(model: HubModel) -> Path:
+def fetch(model: HubModel, weights: bool = True) -> Path:
     """Downloads what the cache lacks. Offline, whatever is cached has to do."""
     from huggingface_hub import snapshot_download
 
+    patterns = [pattern for pattern in MODEL_FILES + PROCESSOR_FILES if weights or "safetensors" not in pattern]
     try:
-        folder = Path(snapshot_download(model.id, revision=model.commit, allow_patterns=MODEL_FILES))
+        folder = Path(snapshot_download(model.id, revision=model.commit, allow_patterns=patterns))
     except Exception as error:
         if cached := cached_folder(model):
             return cached
         raise _unresolved(f"{model.id}@{model.commit}", error) from None
-    check_model_folder(folder, model.id)
+    if weights:
+        check_model_folder(folder, model.id)
     return folder
 
 

@@ -2,10 +2,11 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BeforeValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Discriminator, Field, JsonValue, Tag
 
 from tuneproof.recipe.settings import Count, Grpo, Name, NonNegative, Opd, Positive, Settings, Sft, Thresholds
 from tuneproof.recipe.task_data import TaskData
+from tuneproof.tasks.constraints import Constraint
 
 BASE = "base"
 """The run name of the untrained model."""
@@ -23,11 +24,28 @@ def _listed(value: Any) -> Any:
 
 Names = Annotated[list[Name], BeforeValidator(_listed), Field(min_length=1), AfterValidator(_distinct)]
 Seeds = Annotated[list[Annotated[int, Field(ge=0, lt=2**32)]], Field(min_length=1), AfterValidator(_distinct)]
+Reward = Annotated[
+    Annotated[Name, Tag("<name>")] | Annotated[dict[Name, float], Field(min_length=1), Tag("<weights>")],
+    Discriminator(lambda value: "<weights>" if isinstance(value, dict) else "<name>"),
+]
+USUAL_TURNS = 5
 
 
 class Task(TaskData):
     grader: Name = "exact"
-    reward: Name | None = None
+    reward: Reward | None = None
+    tools: Names | None = None
+    environment: Name | None = None
+    max_turns: Count | None = None
+    executes_output: bool | None = None
+    """Where the task's code could run the model's output, this must be stated either way."""
+    files: Names | None = None
+    """Files and folders that the task's code needs, beside those that it imports."""
+    answer_file: Annotated[str, Field(pattern=r"^\w[\w.-]*$")] | None = None
+    thinking: bool = False
+    stop: Names | None = None
+    constraint: Constraint | None = None
+    image_options: dict[str, JsonValue] = Field(default_factory=dict)
     max_new_tokens: Count = 64
     baseline: Literal["chance", "majority"] | None = None
     per_class: bool = True
@@ -37,6 +55,28 @@ class Task(TaskData):
     """In the average across tasks."""
     time_limit: Positive = 30.0
     """Seconds that the user's own grader or reward may take for one completion."""
+
+    @property
+    def is_interactive(self) -> bool:
+        return bool(self.tools or self.environment)
+
+    @property
+    def turns(self) -> int:
+        return self.max_turns or (USUAL_TURNS if self.is_interactive else 1)
+
+    def problem(self) -> str | None:
+        """Keys that contradict each other."""
+        if self.turns > 1 and not self.is_interactive:
+            return "max_turns: nothing here answers the model's turn. Add `tools` or an `environment`, or remove it."
+        if self.constraint and self.tools:
+            return "constraint: it holds for every turn, so no tool could be called. Remove it or `tools`."
+        if self.constraint and self.stop:
+            return "stop: it could cut a reply before it meets the `constraint`. Remove one of them."
+        if self.image_options and not self.images:
+            return "image_options: the task has no images. Set `images`, or remove this key."
+        if self.baseline and self.grader == "environment":
+            return "baseline: a guess plays no episode for the environment to score. Remove it."
+        return self.data_problem()
 
 
 class Run(Settings):
@@ -57,7 +97,7 @@ class SftRun(Run, Sft):
 
 
 class GrpoRun(Run, Grpo):
-    reward: Name | None = None
+    reward: Reward | None = None
     shuffled_control: bool = False
     """Adds the run NAME-shuffled: this one with `shuffle_rewards`."""
 

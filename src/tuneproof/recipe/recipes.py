@@ -2,9 +2,12 @@
 
 from typing import Literal
 
+from pydantic import Field, JsonValue
+
 from tuneproof.recipe.data_recipe import DataRecipe, Recipe
 from tuneproof.recipe.settings import Lora, Method, Thresholds
 from tuneproof.storage import Frozen
+from tuneproof.tasks.constraints import Constraint
 
 Precision = Literal["fp32", "bf16"]
 
@@ -22,10 +25,43 @@ class LocalModel(Frozen):
 Model = HubModel | LocalModel
 
 
-class ScorerRecipe(Frozen):
+class CodeRecipe(Frozen):
+    """A grader, a tool or an environment."""
+
     name: str
     content: str | None = None
-    """Digest of the user's file and the files beside it that it imports; None for a built-in grader."""
+    """Digest of the user's file and the other files that it needs; None for a built-in grader."""
+    sandbox_seconds: float | None = None
+    """It executes the model's output, which is wrong if it takes longer than this."""
+    hides_reasoning: bool = False
+
+    @property
+    def key(self) -> str:
+        return f"{self.name}/{self.content}"
+
+
+class Component(Frozen):
+    scorer: CodeRecipe
+    weight: float
+
+
+class Prompting(Frozen):
+    """How a task's examples become tokens."""
+
+    thinking: bool = False
+    world: tuple[CodeRecipe, ...] = ()
+    """The tools and the environment."""
+    image_options: dict[str, JsonValue] = Field(default_factory=dict)
+    processor: str | None = None
+    """Digest of a local model's image processor."""
+
+
+class Decoding(Frozen):
+    """What holds for every sampled turn, in training and in evaluation alike."""
+
+    max_turns: int = 1
+    stop: tuple[str, ...] = ()
+    constraint: Constraint | None = None
 
 
 class Runtime(Frozen):
@@ -34,6 +70,8 @@ class Runtime(Frozen):
     gpus: int
     fast_path: bool
     software: dict[str, str]
+    vision: bool = False
+    """The model is loaded with its vision tower."""
 
 
 class Teacher(Frozen):
@@ -51,9 +89,21 @@ class TrainRecipe(Recipe):
     settings: Method
     lora: Lora
     max_new_tokens: int | None = None
-    reward: ScorerRecipe | None = None
+    prompting: Prompting = Prompting()
+    decoding: Decoding | None = None
+    reward: CodeRecipe | tuple[Component, ...] | None = None
     teacher: Teacher | None = None
     runtime: Runtime
+
+    @property
+    def components(self) -> dict[str, Component]:
+        """The reward's parts, by the names under which they are logged."""
+        parts = (Component(scorer=self.reward, weight=1),) if isinstance(self.reward, CodeRecipe) else self.reward or ()
+        names = [part.scorer.name.partition(":")[0] for part in parts]
+        return {
+            f"{name} {names[:place].count(name) + 1}" if names.count(name) > 1 else name: part
+            for place, (name, part) in enumerate(zip(names, parts, strict=True))
+        }
 
 
 class ProveRecipe(Recipe):
@@ -76,8 +126,10 @@ class EvalRecipe(Recipe):
     model: Model
     train: str | None
     data: str
-    grader: ScorerRecipe
+    grader: CodeRecipe
     max_new_tokens: int
+    prompting: Prompting = Prompting()
+    decoding: Decoding = Decoding()
     per_class: bool
     pass_at: PassAt | None
     runtime: Runtime
@@ -89,7 +141,7 @@ class LevelRecipe(Recipe):
     data: str
     answers: str
     """The data stage whose answers are the guesses."""
-    grader: ScorerRecipe
+    grader: CodeRecipe
     per_class: bool
 
 

@@ -1,14 +1,12 @@
-"""Resolves what a pipeline file names (files, models, graders) to identities, each once."""
+"""Resolves what a pipeline file names (files and models) to identities, each once."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from tuneproof.errors import InputError, suggest
-from tuneproof.recipe.code import user_code_digest
+from tuneproof.errors import InputError
 from tuneproof.recipe.models import resolve_model
-from tuneproof.recipe.recipes import Model, ScorerRecipe
-from tuneproof.tasks.graders import GRADERS
+from tuneproof.recipe.recipes import Model
 
 
 class Resolver:
@@ -17,7 +15,6 @@ class Resolver:
     def __init__(self, pipeline_file: Path) -> None:
         self.file, self.folder = pipeline_file, pipeline_file.resolve().parent
         self._models: dict[str, tuple[Model, Path | None]] = {}
-        self._scorers: dict[str, tuple[ScorerRecipe, Path | None]] = {}
 
     def error(self, key: str, message: str) -> InputError:
         return InputError(f"{self.file}: {key}: {message}")
@@ -27,19 +24,6 @@ class Resolver:
             with self.at(key, hint):
                 self._models[name] = resolve_model(name, self.folder)
         return self._models[name]
-
-    def scorer(self, key: str, name: str) -> tuple[ScorerRecipe, Path | None]:
-        if name in GRADERS:
-            return ScorerRecipe(name=name), None
-        if name not in self._scorers:
-            file, _, function = name.rpartition(":")
-            if not file.endswith(".py") or not function.isidentifier():
-                remedy = f'{suggest(name, GRADERS)} Your own is "file.py:function".'
-                raise self.error(key, f"unknown grader {name!r}. {remedy}")
-            path = self.user_file(key, file)
-            with self.at(key):
-                self._scorers[name] = ScorerRecipe(name=function, content=user_code_digest(path)), path
-        return self._scorers[name]
 
     def public_names(self, models: list[str]) -> dict[str, str]:
         """What published files call each model: never a path."""

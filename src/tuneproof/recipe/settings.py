@@ -29,6 +29,8 @@ class Training(Settings):
 
 class Sft(Training):
     method: Literal["sft"] = "sft"
+    all_turns: bool = False
+    """The assistant turns within a prompt carry loss too."""
 
 
 class Sampling(Training):

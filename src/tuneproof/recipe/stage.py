@@ -6,8 +6,9 @@ from typing import Generic, Literal, TypeVar
 from pydantic import Field
 
 from tuneproof.recipe.data_recipe import Split
-from tuneproof.recipe.recipes import AnyRecipe
+from tuneproof.recipe.recipes import AnyRecipe, CodeRecipe
 from tuneproof.storage import Frozen, altered_files, file_digest
+from tuneproof.tasks.user.code import UserCode
 
 State = Literal["todo", "done", "rejected", "blocked"]
 R = TypeVar("R")
@@ -106,7 +107,9 @@ class Job(Frozen, Generic[R]):
     inputs: dict[str, Path] = Field(default_factory=dict)
     """Folders of the stages that it reads, by role."""
     files: dict[str, Path] = Field(default_factory=dict)
-    """The user's files and the models' folders, by role."""
+    """The data's source and the models' folders, by role."""
+    code: dict[str, UserCode] = Field(default_factory=dict)
+    """The user's code, by its recipe's key."""
     when: Conditions = Conditions()
     or_when: list[Conditions] = Field(default_factory=list)
     """The conditions of other runs that share this stage."""
@@ -115,6 +118,12 @@ class Job(Frozen, Generic[R]):
     save_every: int | None = None
     report_to: list[str] = Field(default_factory=list)
     time_limit: float = 0.0
+
+    def locate(self, recipe: CodeRecipe) -> str | UserCode:
+        return self.code[recipe.key] if recipe.content else recipe.name
+
+    def world(self) -> list[UserCode]:
+        return [self.code[part.key] for part in self.recipe.prompting.world]  # type: ignore[attr-defined]
 
     def receipt(self) -> Receipt | None:
         return current_receipt(self.folder, self.inputs.get("subject"))

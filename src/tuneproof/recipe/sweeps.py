@@ -4,9 +4,12 @@ import json
 from itertools import product
 from typing import Any
 
-from tuneproof.recipe.settings import Grpo, Opd
+from tuneproof.recipe.settings import Grpo, Opd, Sft
 
-SWEEPABLE = {*Grpo.model_fields, *Opd.model_fields, "lora_rank", "lora_alpha", "reward"} - {"method", "shuffle_rewards"}
+SWEEPABLE = {*Sft.model_fields, *Grpo.model_fields, *Opd.model_fields, "lora_rank", "lora_alpha", "reward"} - {
+    "method",
+    "shuffle_rewards",
+}
 
 
 def variants_of(table: Any) -> dict[str | None, Any]:

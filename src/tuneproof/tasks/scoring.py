@@ -1,29 +1,54 @@
-"""One way to score completions, for the training reward and the leaderboard's metric alike."""
+"""One way to score episodes, for the training reward and the leaderboard's metric alike."""
 
-from collections.abc import Iterator, Sequence
+import math
+import re
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
-from pathlib import Path
-from typing import Protocol
+from functools import partial
 
-from tuneproof.tasks.example import Example
-from tuneproof.tasks.graders import GRADERS
-from tuneproof.tasks.user_function import UserFunction
-
-
-class Scorer(Protocol):
-    def __call__(self, examples: Sequence[Example], completions: Sequence[str], seed: int = 0) -> list[float]:
-        """A score for each completion. A broken scorer is never a wrong answer: it raises, or gives NaN."""
+from tuneproof.errors import InputError
+from tuneproof.tasks.contract import Episode, Moment, Score, Scorer
+from tuneproof.tasks.graders.built_in import built_in
+from tuneproof.tasks.time_limit import OutOfTime, time_limit
+from tuneproof.tasks.user.code import UserCode
+from tuneproof.tasks.user.command import run_verifier
+from tuneproof.tasks.user.function import UserFunction
 
 
 @contextmanager
-def open_scorer(name: str, file: Path | None, time_limit: float) -> Iterator[Scorer]:
-    """The function `name` of the user's `file`, or without a file the built-in grader of that name."""
-    if file is not None:
-        with closing(UserFunction(file, name, time_limit)) as function:
+def open_scorer(scorer: str | UserCode, seconds: float) -> Iterator[Scorer]:
+    """A built-in grader by its name, or the user's function or command. `seconds` is the limit for one episode."""
+    if isinstance(scorer, str):
+        yield partial(_grade, scorer, seconds)
+    elif scorer.main is None:
+        yield partial(run_verifier, scorer, seconds)
+    else:
+        with closing(UserFunction(scorer, seconds)) as function:
             yield function
-        return
 
-    def built_in(examples: Sequence[Example], completions: Sequence[str], seed: int = 0) -> list[float]:
-        return [GRADERS[name](text, example.answer) for example, text in zip(examples, completions, strict=True)]
 
-    yield built_in
+def _grade(name: str, seconds: float, episodes: Sequence[Episode], moment: Moment) -> list[Score]:
+    grader, scores = built_in(name), []
+    assert grader
+    for episode in episodes:
+        place = episode.example.place
+        try:
+            with time_limit(seconds):
+                scores.append(Score(grader.score(episode)))
+        except re.error as error:
+            raise InputError(f"the answer at {place} is no regular expression ({error}). Correct it.") from None
+        except OutOfTime:
+            raise InputError(
+                f"the {name!r} grader gave no result within {seconds:g} s on the example at {place}. "
+                "Simplify its pattern, or raise the task's `time_limit`."
+            ) from None
+    return scores
+
+
+def weighted_sum(scores: Mapping[str, Sequence[Score]], weights: Mapping[str, float]) -> list[float]:
+    """As in trl, a component may pass on an episode, so long as another scores it."""
+    totals = []
+    for parts in zip(*scores.values(), strict=True):
+        given = [weights[name] * part.value for name, part in zip(scores, parts, strict=True) if part.value is not None]
+        totals.append(sum(given) if given else math.nan)
+    return totals

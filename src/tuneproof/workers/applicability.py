@@ -5,6 +5,8 @@ from typing import Any
 import torch
 
 from tuneproof.workers.decoding import decode_on_tree
+from tuneproof.workers.rows import Row
+from tuneproof.workers.rules import Completion, Rules
 from tuneproof.workers.tree import plain_log_probs, tree_log_probs
 
 # Two branches, so that a layer which ignores the mask or the positions gives itself away.
@@ -12,9 +14,9 @@ TRIAL = [[5, 6, 7, 8, 9], [5, 6, 10, 11, 12]]
 TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 0.5}
 
 
-def tree_obstacle(model: Any) -> str | None:
+def tree_obstacle(model: Any, vision: bool = False) -> str | None:
     """Why the tree would be wrong for this model, or None if it is right."""
-    return _obstacle_in_config(model) or _obstacle_in_trial(model)
+    return "it reads images" if vision else _obstacle_in_config(model) or _obstacle_in_trial(model)
 
 
 def _obstacle_in_config(model: Any) -> str | None:
@@ -35,15 +37,15 @@ def _obstacle_in_config(model: Any) -> str | None:
 @torch.no_grad()
 def _obstacle_in_trial(model: Any) -> str | None:
     try:
-        completions = dict(decode_on_tree(model, TRIAL, max_new_tokens=2, stop_ids=[]))
-        sequences = [prompt + completions[row].ids for row, prompt in enumerate(TRIAL)]
-        scored = [2] * len(TRIAL)
-        found = [tree_log_probs(model, sequences, scored).cpu()]
+        completions = [Completion(Rules(max_new_tokens=2)) for _ in TRIAL]
+        list(decode_on_tree(model, list(map(Row, TRIAL)), completions))
+        rows = [Row.ending(prompt + completion.ids, 2) for prompt, completion in zip(TRIAL, completions, strict=True)]
+        found = [tree_log_probs(model, rows).cpu()]
     except (AttributeError, IndexError, KeyError, RuntimeError, TypeError, ValueError) as error:
         if isinstance(error, torch.OutOfMemoryError):
             raise
         return f"it cannot take a tree's mask ({type(error).__name__})"
-    found.append(torch.tensor([value for row in range(len(TRIAL)) for value in completions[row].log_probs]))
-    gap = (torch.stack(found) - plain_log_probs(model, sequences, scored).cpu()).abs().max().item()
+    found.append(torch.tensor([value for completion in completions for value in completion.log_probs]))
+    gap = (torch.stack(found) - plain_log_probs(model, rows).cpu()).abs().max().item()
     is_close = gap <= TOLERANCE[model.get_input_embeddings().weight.dtype]
     return None if is_close else "its log-probs on a tree differ from a plain pass"

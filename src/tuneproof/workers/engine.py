@@ -1,16 +1,15 @@
 """The evaluation engine: a model as its saved files describe it."""
 
 import json
-from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
-from tuneproof.proof.evidence import ADAPTER, EVIDENCE, START, Evidence, Reload
+from tuneproof.proof.evidence import ADAPTER, EVIDENCE, START, Evidence, Probe, Reload
 from tuneproof.proof.weights import adapter_digest, read_adapter
 from tuneproof.recipe.recipes import Runtime
 from tuneproof.workers.applicability import tree_obstacle
-from tuneproof.workers.decoding import Completion, decode_on_tree, decode_plainly
+from tuneproof.workers.decoding import Decode, decode_on_tree, decode_plainly
 from tuneproof.workers.models import load_adapter, load_base
 from tuneproof.workers.probing import take_probe
 from tuneproof.workers.rendering import Renderer
@@ -19,16 +18,11 @@ from tuneproof.workers.rendering import Renderer
 class Engine:
     def __init__(self, model: Path, runtime: Runtime, training: Path | None) -> None:
         """With `training`, the folder of a finished run, it loads that adapter and takes the probe on the way."""
-        self.renderer = Renderer.load(model)
+        self.renderer = Renderer.load(model, runtime.vision)
         self.model = load_base(model, runtime, self.renderer)
-        self.on_tree = runtime.fast_path and tree_obstacle(self.model) is None
+        on_tree = runtime.fast_path and tree_obstacle(self.model, runtime.vision) is None
+        self.decode: Decode = decode_on_tree if on_tree else decode_plainly
         self.reload = self._reload(training, merge=runtime.precision == "fp32") if training else None
-
-    def generate(
-        self, prompts: Sequence[Sequence[int]], max_new_tokens: int, temperature: float
-    ) -> Iterator[tuple[int, Completion]]:
-        decode = decode_on_tree if self.on_tree else decode_plainly
-        return decode(self.model, prompts, max_new_tokens, self.renderer.stop_ids, temperature)
 
     def _reload(self, folder: Path, merge: bool) -> Reload:
         probe, adapter = Evidence.read(folder / EVIDENCE).probe, adapter_digest(folder / ADAPTER)
@@ -46,8 +40,12 @@ class Engine:
             adapter=adapter,
             start=start,
             trained=take_probe(self.model, probe.sequences, probe.on_tree),
-            prompt_ids=self.renderer.prompt(probe.messages) if probe.messages else [],
+            prompt_ids=rendered_again(self.renderer, probe),
         )
+
+
+def rendered_again(renderer: Renderer, probe: Probe) -> list[int]:
+    return renderer.with_thinking(probe.thinking).prompt(probe.messages, probe.tools) if probe.messages else []
 
 
 def probe_start(base: Any, training: Path, sequences: list[list[int]], on_tree: bool) -> tuple[list[float], Any]:
@@ -60,7 +58,10 @@ def probe_start(base: Any, training: Path, sequences: list[list[int]], on_tree: 
 
 def open_engine(model: Path, runtime: Runtime, training: Path | None) -> Engine:
     """A run's proof and its evaluation share a process, so the model that is scored is the very one that was probed."""
-    return _open(model, json.dumps(runtime.plain()), training, training and adapter_digest(training / ADAPTER))
+    # Their lists of software differ by what only the evaluation uses.
+    return _open(
+        model, json.dumps(runtime.plain() | {"software": {}}), training, training and adapter_digest(training / ADAPTER)
+    )
 
 
 @lru_cache(maxsize=1)

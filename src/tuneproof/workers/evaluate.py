@@ -1,7 +1,8 @@
-"""The eval stage: a greedy completion for every held-out item, samples for pass@k if asked, and their grades."""
+"""The eval stage: a greedy episode for every held-out item, samples for pass@k if asked, and their grades."""
 
 import json
 from collections.abc import Sequence
+from itertools import count
 
 import torch
 
@@ -10,61 +11,84 @@ from tuneproof.proof.scores import COMPLETIONS, SCORES, Scores
 from tuneproof.recipe.recipes import EvalRecipe
 from tuneproof.recipe.stage import Job
 from tuneproof.storage import write_atomically
+from tuneproof.tasks.contract import Episode, Moment, Score
 from tuneproof.tasks.example import Example, read_examples
+from tuneproof.tasks.user.world import open_world
 from tuneproof.workers import grading
 from tuneproof.workers.engine import Engine, open_engine
 from tuneproof.workers.models import context_length
 from tuneproof.workers.outputs import Outputs
+from tuneproof.workers.playing import Player, Script
 from tuneproof.workers.reporter import Reporter
+from tuneproof.workers.rows import Row
 
 
 def run(job: Job[EvalRecipe], progress: Reporter) -> Outputs:
-    recipe, examples, training = job.recipe, read_examples(job.inputs["data"]), job.inputs.get("subject")
+    recipe, examples, training = job.recipe, list(read_examples(job.inputs["data"])), job.inputs.get("subject")
     engine = open_engine(job.files["model"], recipe.runtime, training)
     if engine.reload and engine.reload.error:
         raise RuntimeError(f"the adapter in {training} was proved, but now fails to load: {engine.reload.error}")
-    prompts, samples = _prompts(job, engine, examples), max(recipe.pass_at.k) if recipe.pass_at else 0
+    episodes = _play(job, engine, examples, progress)
+    grades = grading.grade(job, episodes)
 
-    # For each example, the greedy completion and then its samples.
-    ids: list[list[list[int]]] = [[] for _ in examples]
-    progress.advance("completion", done := 0, total := len(prompts) * (1 + samples))
-    torch.manual_seed(0)
-    for repeats, temperature in [(1, 0.0)] + ([(samples, recipe.pass_at.temperature)] if recipe.pass_at else []):
-        repeated = [prompt for prompt in prompts for _ in range(repeats)]
-        for index, completion in engine.generate(repeated, recipe.max_new_tokens, temperature):
-            ids[index // repeats].append(completion.ids)
-            progress.advance("completion", done := done + 1, total)
-    texts = [list(map(engine.renderer.text, completions)) for completions in ids]
-    grades = grading.grade(job, examples, texts)
-
-    greedy, values = [completions[0] for completions in texts], [values[0] for values in grades]
-    lines = (
-        {"prompt": example.prompt, "answer": example.answer, "completion": text, "score": value}
-        for example, text, value in zip(examples, greedy, values, strict=True)
-    )
-    write_atomically(job.folder / COMPLETIONS, "".join(json.dumps(line, ensure_ascii=False) + "\n" for line in lines))
+    greedy, firsts = [own[0] for own in episodes], [own[0] for own in grades]
+    values = [[score.value or 0.0 for score in own] for own in grades]
+    write_atomically(job.folder / COMPLETIONS, "".join(map(_line, greedy, firsts)))
     scores = Scores(
         adapter=engine.reload.adapter if engine.reload else None,
-        items=grading.by_prompt(examples, values),
-        classes=grading.by_class(examples, values) if recipe.per_class else {},
-        truncated=grading.rate(examples, [one[0][-1] not in engine.renderer.stop_ids for one in ids]),
-        unparsed=grading.unparsed(job, examples, greedy),
+        items=grading.by_prompt(examples, [own[0] for own in values]),
+        classes=grading.by_class(examples, [own[0] for own in values]) if recipe.per_class else {},
+        truncated=grading.rate(examples, [episode.ending != "finished" for episode in greedy]),
+        unparsed=grading.unparsed(recipe.grader, greedy),
+        timed_out=grading.rate(examples, [score.timed_out for score in firsts]),
         pass_at={
-            k: grading.rate(examples, [grading.pass_at(values[1:], k) for values in grades])
+            k: grading.rate(examples, [grading.pass_at(own[1:], k) for own in values])
             for k in (recipe.pass_at.k if recipe.pass_at else ())
         },
     )
     scores.write(job.folder / SCORES)
-    progress.say(f"score {scores.mean:.1%} on {len(scores.items)} items")
+    late = f"; {scores.timed_out:.1%} ran out of time" if scores.timed_out else ""
+    progress.say(f"score {scores.mean:.1%} on {len(scores.items)} items{late}")
     return Outputs([SCORES, COMPLETIONS])
 
 
-def _prompts(job: Job[EvalRecipe], engine: Engine, examples: Sequence[Example]) -> list[list[int]]:
-    prompts, new_tokens = [engine.renderer.prompt(example.messages) for example in examples], job.recipe.max_new_tokens
-    for example, prompt in zip(examples, prompts, strict=True):
-        if len(prompt) + new_tokens > (limit := context_length(engine.model)):
-            raise InputError(
-                f"tasks.{job.label.task}: the held-out prompt at {example.place} has {len(prompt)} tokens, and with "
-                f"{new_tokens} new ones passes the model's {limit}. Shorten it, or lower `max_new_tokens`."
-            )
-    return prompts
+def _play(job: Job[EvalRecipe], engine: Engine, examples: Sequence[Example], progress: Reporter) -> list[list[Episode]]:
+    """For each example, the greedy episode and then its samples."""
+    recipe, turns = job.recipe, count(1)
+    temperatures = [0.0, *([recipe.pass_at.temperature] * max(recipe.pass_at.k) if recipe.pass_at else [])]
+    total = len(examples) * len(temperatures) * recipe.decoding.max_turns
+    with open_world(job.world(), job.time_limit) as world:
+        script = Script(engine.renderer, recipe.prompting, world, job.inputs["data"])
+        player = Player(engine.model, engine.decode, script, recipe.decoding, recipe.max_new_tokens)
+        prompts = [(example, _prompt(job, player, example)) for example in examples]
+        progress.advance("completion", 0, total)
+        torch.manual_seed(0)
+        rollouts = player.play(
+            [prompt for prompt in prompts for _ in temperatures],
+            temperatures * len(prompts),
+            Moment(),
+            lambda: progress.advance("completion", next(turns), total),
+        )
+    episodes, size = [rollout.episode for rollout in rollouts], len(temperatures)
+    return [episodes[start : start + size] for start in range(0, len(episodes), size)]
+
+
+def _prompt(job: Job[EvalRecipe], player: Player, example: Example) -> Row:
+    row, new_tokens = player.script.prompt(example), job.recipe.max_new_tokens
+    if len(row.ids) + new_tokens > (limit := context_length(player.model)):
+        raise InputError(
+            f"tasks.{job.label.task}: the held-out prompt at {example.place} has {len(row.ids)} tokens, and with "
+            f"{new_tokens} new ones passes the model's {limit}. Shorten it, or lower `max_new_tokens`."
+        )
+    return row
+
+
+def _line(episode: Episode, score: Score) -> str:
+    example = episode.example
+    line = {"prompt": example.prompt, "answer": example.answer, "completion": episode.reply, "score": score.value}
+    turns = (
+        {"turns": [turn.as_chat() for turn in episode.turns]}
+        if episode.turns[0].tool_calls or episode.turns[1:]
+        else {}
+    )
+    return json.dumps(line | turns, ensure_ascii=False) + "\n"

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 from peft import PeftModel
-from transformers import AutoModelForCausalLM, GenerationConfig
+from transformers import AutoConfig, GenerationConfig
 from transformers.utils import logging
 
 from tuneproof.errors import Exit
@@ -16,18 +16,21 @@ from tuneproof.proof.evidence import ADAPTER, EVIDENCE, Evidence, Reload
 from tuneproof.proof.verdict import Claim
 from tuneproof.proof.weights import CONFIG
 from tuneproof.recipe.settings import Thresholds
-from tuneproof.workers.engine import probe_start
-from tuneproof.workers.models import DTYPES
+from tuneproof.recipe.stage import RECIPE
+from tuneproof.workers.engine import probe_start, rendered_again
+from tuneproof.workers.models import DTYPES, model_class
 from tuneproof.workers.probing import take_probe
 from tuneproof.workers.rendering import Renderer
 
 
 def export(training: Path, base: Path, target: Path, max_new_tokens: int, merge: bool) -> Claim:
     """Uses plain transformers and peft throughout, as the export's users will. Returns the probe's verdict on it."""
-    evidence, renderer = Evidence.read(training / EVIDENCE), Renderer.load(base)
+    vision = json.loads((training / RECIPE).read_bytes())["runtime"].get("vision", False)
+    evidence, renderer = Evidence.read(training / EVIDENCE), Renderer.load(base, vision)
+    loader = model_class(AutoConfig.from_pretrained(base), vision)
     # A merged model is kept in fp32: half precision would round much of the adapter away.
     dtype = torch.float32 if merge else DTYPES[evidence.request.precision]
-    model = AutoModelForCausalLM.from_pretrained(base, dtype=dtype)
+    model = loader.from_pretrained(base, dtype=dtype)
     start, model = probe_start(model, training, evidence.probe.sequences, on_tree=False)
     proved = PeftModel.from_pretrained(model, training / ADAPTER)
     # The reference is taken again here, because the trainer's may be in another precision.
@@ -37,20 +40,20 @@ def export(training: Path, base: Path, target: Path, max_new_tokens: int, merge:
     if merge:
         proved.merge_and_unload().save_pretrained(target)
         del model, proved
-        exported = AutoModelForCausalLM.from_pretrained(target, dtype=dtype)
+        exported = loader.from_pretrained(target, dtype=dtype)
     else:
         config = json.loads((shutil.copytree(training / ADAPTER, target) / CONFIG).read_bytes())
         if not config["revision"]:  # A local base, which may have moved since.
             (target / CONFIG).write_text(json.dumps(config | {"base_model_name_or_path": str(base)}, indent=2))
         exported = PeftModel.from_pretrained(proved.unload(), target)
-    renderer.tokenizer.save_pretrained(target)
+    (renderer.processor or renderer.tokenizer).save_pretrained(target)
     stops = {"eos_token_id": renderer.stop_ids, "pad_token_id": renderer.tokenizer.pad_token_id}
     GenerationConfig(max_new_tokens=max_new_tokens, do_sample=False, **stops).save_pretrained(target)
     reload = Reload(
         adapter=evidence.adapter,
         start=start,
         trained=take_probe(exported, evidence.probe.sequences, on_tree=False),
-        prompt_ids=Renderer.load(target).prompt(evidence.probe.messages),
+        prompt_ids=rendered_again(Renderer.load(target, vision), evidence.probe),
     )
     return scored_model_is_the_trained_one(evidence.model_copy(update={"probe": probe}), reload, Thresholds())
 

@@ -7,27 +7,31 @@ from typing import Any
 
 from tuneproof.errors import InputError
 from tuneproof.proof.scores import ClassScore
+from tuneproof.recipe.recipes import CodeRecipe
 from tuneproof.recipe.stage import Job
+from tuneproof.tasks.contract import Episode, Moment, Score
 from tuneproof.tasks.example import Example
-from tuneproof.tasks.graders import final_numbers
+from tuneproof.tasks.graders.built_in import built_in
 from tuneproof.tasks.scoring import open_scorer
 
 MAX_CLASSES, MAX_LABEL_LENGTH, ITEMS_PER_CLASS = 100, 60, 3
+BATCH = 64
 
 
-def grade(job: Job[Any], examples: Sequence[Example], answers: Sequence[Sequence[str]]) -> list[list[float]]:
-    """Each example's answers, by the task's grader."""
-    name, file = job.recipe.grader.name, job.files.get("grader")
-    with open_scorer(name, file, job.time_limit) as score:
-        grades = [score([example] * len(texts), texts) for example, texts in zip(examples, answers, strict=True)]
-    for example, texts, values in zip(examples, answers, grades, strict=True):
-        for text, value in zip(texts, values, strict=True):
-            if not 0 <= value <= 1:
-                raise InputError(
-                    f"{file}:{name}: a grader must return a number from 0 to 1, but it gave {value} for the "
-                    f"completion {text[:60]!r} of the example at {example.place}. Mend it."
-                )
-    return grades
+def grade(job: Job[Any], episodes: Sequence[Sequence[Episode]]) -> list[list[Score]]:
+    """Each example's episodes, by the task's grader."""
+    flat = [episode for own in episodes for episode in own]
+    with open_scorer(grader := job.locate(job.recipe.grader), job.time_limit) as score:
+        batches = (flat[start : start + BATCH] for start in range(0, len(flat), BATCH))
+        scores = [one for seed, batch in enumerate(batches) for one in score(batch, Moment(seed))]
+    for episode, (value, _) in zip(flat, scores, strict=True):
+        if value is None or not 0 <= value <= 1:
+            raise InputError(
+                f"{grader}: a grader must return a number from 0 to 1, but it gave {value} for the "
+                f"completion {episode.reply[:60]!r} of the example at {episode.example.place}. Mend it."
+            )
+    remaining = iter(scores)
+    return [[next(remaining) for _ in own] for own in episodes]
 
 
 def by_prompt(examples: Iterable[Example], values: Iterable[float]) -> dict[str, float]:
@@ -57,14 +61,13 @@ def by_class(examples: Sequence[Example], values: Sequence[float]) -> dict[str, 
     return scores
 
 
-def unparsed(job: Job[Any], examples: Sequence[Example], texts: Sequence[str]) -> float | None:
-    """The share of completions that are not even a wrong answer: no single number, or none of the classes."""
-    if "grader" in job.files:
-        return None
-    if job.recipe.grader.name == "number":
-        return rate(examples, [len(final_numbers(text)) != 1 for text in texts])
-    labels = class_labels(examples)
-    return rate(examples, [text.strip() not in labels for text in texts]) if labels else None
+def unparsed(grader: CodeRecipe, episodes: Sequence[Episode]) -> float | None:
+    """The share of replies that are not even a wrong answer: not of the grader's form, or none of the classes."""
+    examples, known = [episode.example for episode in episodes], None if grader.content else built_in(grader.name)
+    if known and known.is_readable:
+        return rate(examples, [not known.is_readable(episode) for episode in episodes])
+    labels = class_labels(examples) if known and grader.name == "exact" else []
+    return rate(examples, [episode.final.strip() not in labels for episode in episodes]) if labels else None
 
 
 def pass_at(grades: Sequence[float], k: int) -> float:

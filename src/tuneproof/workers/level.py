@@ -6,6 +6,7 @@ from statistics import fmean
 from tuneproof.proof.scores import SCORES, Scores
 from tuneproof.recipe.recipes import LevelRecipe
 from tuneproof.recipe.stage import Job
+from tuneproof.tasks.contract import Episode
 from tuneproof.tasks.example import read_examples
 from tuneproof.workers.grading import MAX_CLASSES, by_class, by_prompt, grade
 from tuneproof.workers.outputs import Outputs
@@ -16,8 +17,9 @@ def run(job: Job[LevelRecipe], progress: Reporter) -> Outputs:
     counts = Counter(example.answer for example in read_examples(job.inputs["answers"]))
     commonest = sorted(counts, key=lambda answer: (-counts[answer], answer))
     guesses = commonest[: 1 if job.recipe.level == "majority" else MAX_CLASSES]
-    examples = read_examples(job.inputs["data"])
-    values = list(map(fmean, grade(job, examples, [guesses] * len(examples))))
+    examples = list(read_examples(job.inputs["data"]))
+    grades = grade(job, [[Episode.replying(example, guess) for guess in guesses] for example in examples])
+    values = [fmean(score.value or 0.0 for score in own) for own in grades]
     scores = Scores(
         items=by_prompt(examples, values), classes=by_class(examples, values) if job.recipe.per_class else {}
     )

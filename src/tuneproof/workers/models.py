@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from peft import PeftModel, get_peft_model_state_dict
 from safetensors.torch import save_file
-from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, GenerationConfig
 
 from tuneproof.errors import InputError
 from tuneproof.proof.weights import TENSORS
@@ -31,7 +31,7 @@ def load_base(folder: Path, runtime: Runtime, renderer: Renderer) -> Any:
         # With dropout, the policy that is trained would not be the one that sampled.
         if isinstance(value, float) and name.endswith(("dropout", "pdrop", "layerdrop", "dropout_prob")):
             setattr(text_config, name, 0.0)
-    model = AutoModelForCausalLM.from_pretrained(
+    model = model_class(config, runtime.vision).from_pretrained(
         folder, config=config, dtype=DTYPES[runtime.precision], trust_remote_code=False, use_safetensors=True
     )
     # A model's own generation config would otherwise add its top-k or repetition penalty to the recipe's settings.
@@ -39,6 +39,12 @@ def load_base(folder: Path, runtime: Runtime, renderer: Renderer) -> Any:
         eos_token_id=renderer.stop_ids, pad_token_id=renderer.tokenizer.pad_token_id
     )
     return model.to(runtime.device).eval().requires_grad_(False)
+
+
+def model_class(config: Any, vision: bool) -> Any:
+    """Some vision models have a class for their text alone, and others do not."""
+    has_text_class = type(config) in AutoModelForCausalLM._model_mapping or not hasattr(config, "vision_config")
+    return AutoModelForCausalLM if has_text_class and not vision else AutoModelForImageTextToText
 
 
 def load_adapter(base: Any, folder: Path, trainable: bool = False) -> Any:

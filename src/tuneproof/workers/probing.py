@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from tuneproof.workers.models import evaluating
+from tuneproof.workers.rows import Row
 from tuneproof.workers.tree import plain_log_probs, tree_log_probs
 
 PROBE_SEQUENCES = 2
@@ -12,6 +13,6 @@ PROBE_CONTEXT = 256
 
 
 def take_probe(model: Any, sequences: Sequence[Sequence[int]], on_tree: bool) -> list[float]:
-    scored = [min(PROBE_TOKENS, len(sequence) - 1) for sequence in sequences]
+    rows = [Row.ending(sequence, min(PROBE_TOKENS, len(sequence) - 1)) for sequence in sequences]
     with evaluating(model):
-        return (tree_log_probs if on_tree else plain_log_probs)(model, sequences, scored).tolist()
+        return (tree_log_probs if on_tree else plain_log_probs)(model, rows).tolist()

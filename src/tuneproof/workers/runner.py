@@ -11,12 +11,12 @@ from pathlib import Path
 from filelock import Timeout
 
 from tuneproof.errors import InputError
-from tuneproof.recipe.code import own_code_digest, user_code_digest
+from tuneproof.recipe.code import own_code_digest
 from tuneproof.recipe.data_recipe import DataFile
 from tuneproof.recipe.environment import installed_version, public_version
 from tuneproof.recipe.integrity import altered, require_intact
 from tuneproof.recipe.models import folder_digest
-from tuneproof.recipe.recipes import LocalModel, ScorerRecipe
+from tuneproof.recipe.recipes import LocalModel
 from tuneproof.recipe.stage import RECEIPT, RECIPE, Cost, Receipt, Stage, receipt_digest
 from tuneproof.recipe.store import link_to_twin, stage_lock
 from tuneproof.storage import file_digest, file_digests, flush_to_disk
@@ -108,11 +108,13 @@ def _check_files(stage: Stage) -> None:
         match getattr(planned, "model", planned):
             case DataFile(content=content):
                 is_same = path.is_file() and file_digest(path) == content
-            case ScorerRecipe(content=content):
-                is_same = path.is_file() and user_code_digest(path) == content
             case LocalModel(content=content):
                 is_same = path.is_dir() and folder_digest(path) == content
             case _:
                 is_same = True
         if not is_same:
             raise InputError(f"{path} changed after this run was planned. Run the same command again.")
+    for key, code in stage.code.items():
+        is_there = all(path.is_file() for path in (code.main, *code.files.values()) if path)
+        if not (is_there and key.endswith(code.content())):
+            raise InputError(f"{code.main or code} changed after this run was planned. Run the same command again.")

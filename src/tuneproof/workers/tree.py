@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from tuneproof.workers.models import autocast, without_peft
+from tuneproof.workers.rows import Row
 
 ROOT = -1
 # The mask is dense, so attention costs the square of a tree's size. Batches are cut into trees of about this many.
@@ -95,42 +96,35 @@ def logits(model: Any, hidden: Tensor) -> Tensor:
         return model.get_output_embeddings()(hidden).float()
 
 
-def predictors(model: Any, sequences: Sequence[Sequence[int]], scored: Sequence[int]) -> tuple[Tensor, Tensor]:
-    """The hidden states that predict the last `scored` tokens of each sequence.
-
-    Returns the distinct states, and for each scored token in turn the index of its state.
-    """
+def predictors(model: Any, rows: Sequence[Row]) -> tuple[Tensor, Tensor]:
+    """The distinct hidden states that predict the rows' scored tokens, and for each token in turn its state's index."""
     tree = TokenTree()
-    # A sequence's last token predicts nothing, so it needs no node.
-    paths = [tree.add(sequence[:-1]) for sequence in sequences]
-    nodes = [node for path, count in zip(paths, scored, strict=True) for node in path[len(path) - count :]]
+    paths = [tree.add(row.context) for row in rows]
+    nodes = [path[position - 1] for path, row in zip(paths, rows, strict=True) for position in row.scored]
     distinct, index = torch.tensor(nodes, device=model.device).unique(return_inverse=True)
     return tree.forward(model)[distinct], index
 
 
-def tree_log_probs(
-    model: Any, sequences: Sequence[Sequence[int]], scored: Sequence[int], temperature: float = 1.0
-) -> Tensor:
-    """Log-probs of the last `scored` tokens of each sequence, one after another."""
+def tree_log_probs(model: Any, rows: Sequence[Row], temperature: float = 1.0) -> Tensor:
+    """Log-probs of each row's scored tokens, one after another."""
     pieces: dict[int, Tensor] = {}
-    for batch in split_by_budget(model, sequences):
-        rows, counts = [sequences[i] for i in batch], [scored[i] for i in batch]
-        hidden, index = predictors(model, rows, counts)
-        targets = [token for row, count in zip(rows, counts, strict=True) for token in row[len(row) - count :]]
+    for batch in split_by_budget(model, [row.context for row in rows]):
+        hidden, index = predictors(model, own := [rows[place] for place in batch])
+        targets = torch.tensor([token for row in own for token in row.targets], device=model.device)
         every = (logits(model, hidden) / temperature).log_softmax(-1)
-        pieces.update(zip(batch, every[index, torch.tensor(targets, device=model.device)].split(counts), strict=True))
-    return torch.cat([pieces[index] for index in range(len(sequences))])
+        pieces.update(zip(batch, every[index, targets].split([len(row.scored) for row in own]), strict=True))
+    return torch.cat([pieces[place] for place in range(len(rows))])
 
 
-def plain_log_probs(
-    model: Any, sequences: Sequence[Sequence[int]], scored: Sequence[int], temperature: float = 1.0
-) -> Tensor:
-    """The same from the model's ordinary forward pass, one sequence at a time. Right for every architecture."""
+def plain_log_probs(model: Any, rows: Sequence[Row], temperature: float = 1.0) -> Tensor:
+    """The same from the model's ordinary forward pass, one row at a time. Right for every architecture."""
     pieces = []
-    for sequence, count in zip(sequences, scored, strict=True):
-        ids = torch.tensor([list(sequence)], device=model.device)
+    for row in rows:
+        ids, count = torch.tensor([row.context], device=model.device), row.scored[-1] - row.scored[0] + 1
+        images = row.pictures.inputs(model, ids.shape[1]) if row.pictures else {}
         with autocast(model):
-            output = without_peft(model)(input_ids=ids[:, :-1], logits_to_keep=count, use_cache=False)
-        every = (output.logits[0, -count:].float() / temperature).log_softmax(-1)
-        pieces.append(every.gather(1, ids[0, -count:, None])[:, 0])
+            output = without_peft(model)(input_ids=ids, logits_to_keep=count, use_cache=False, **images)
+        wanted = output.logits[0, -count:][[position - row.scored[0] for position in row.scored]]
+        every = (wanted.float() / temperature).log_softmax(-1)
+        pieces.append(every.gather(1, torch.tensor(row.targets, device=model.device)[:, None])[:, 0])
     return torch.cat(pieces)

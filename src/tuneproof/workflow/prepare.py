@@ -9,7 +9,7 @@ from tuneproof.errors import Exit, InputError
 from tuneproof.leaderboard.publishing import publish
 from tuneproof.recipe.failure import FAILURE, Failure
 from tuneproof.recipe.models import fetch
-from tuneproof.recipe.preflight import check_teacher
+from tuneproof.recipe.preflight import check_models
 from tuneproof.recipe.recipes import HubModel
 from tuneproof.recipe.stage import Stage
 from tuneproof.workflow.launch import Launch
@@ -20,7 +20,7 @@ def with_models(stage: Stage) -> Stage:
     models = {"model": getattr(stage.recipe, "model", None), "teacher": teacher and teacher.model}
     fetched = {role: _fetch_once(model) for role, model in models.items() if isinstance(model, HubModel)}
     located = stage.model_copy(update={"files": stage.files | fetched})
-    check_teacher(located)
+    check_models(located)
     return located
 
 

@@ -1,6 +1,5 @@
 """GRPO, on trl's GRPOTrainer. The loss is trl's own on both paths; the fast one only supplies its log-probs."""
 
-import random
 from typing import Any
 
 import torch
@@ -11,19 +10,21 @@ from tuneproof.proof.evidence import is_flat
 from tuneproof.recipe.recipes import TrainRecipe
 from tuneproof.recipe.settings import Grpo
 from tuneproof.recipe.stage import Job
-from tuneproof.tasks.scoring import Scorer, open_scorer
 from tuneproof.workers.outputs import Outputs
 from tuneproof.workers.reporter import Reporter
-from tuneproof.workers.tree import tree_log_probs
-from tuneproof.workers.trl.checkpoints import step_seed
-from tuneproof.workers.trl.mixins import RenderedPrompts, TreeBatches, TreeSampling
-from tuneproof.workers.trl.rows import Row, columns, rows_of, sampled_rows
-from tuneproof.workers.trl.session import Session
+from tuneproof.workers.rewarding import Reward, open_reward
+from tuneproof.workers.rows import Row
+from tuneproof.workers.trl.mixins import OwnBatches, Playing
+from tuneproof.workers.trl.rows import sampled_rows
+from tuneproof.workers.trl.session import Session, open_session
 from tuneproof.workers.trl.witness import GrpoWitness
 
 
-class Exact(RenderedPrompts, GRPOTrainer):
+class Exact(Playing, GRPOTrainer):
     """In trl 1.20, rounding gives a flat group advantages near 1e-5, which Adam scales up to a full step."""
+
+    def _generate_single_turn(self, *args: Any, **kwargs: Any) -> Any:
+        return self.play(), None, None
 
     def _calculate_rewards(self, *args: Any) -> Tensor:
         rewards = super()._calculate_rewards(*args)
@@ -36,10 +37,7 @@ class Exact(RenderedPrompts, GRPOTrainer):
         return batch
 
 
-class OnTree(TreeSampling, TreeBatches, Exact):
-    def _generate_single_turn(self, prompt_ids: list[list[int]], *args: Any, **kwargs: Any) -> Any:
-        return self.sample_on_tree(prompt_ids), None, None
-
+class OwnPasses(OwnBatches, Exact):
     def learning_rows(self, inputs: dict[str, Any]) -> list[Row]:
         advantages = inputs["advantages"].tolist()
         return [row for row in sampled_rows(inputs) if self.beta or advantages[row.place]]
@@ -47,10 +45,11 @@ class OnTree(TreeSampling, TreeBatches, Exact):
     def _get_per_token_logps_and_entropies(
         self, model: Any, input_ids: Tensor, attention_mask: Tensor, logits_to_keep: int, **kwargs: Any
     ) -> tuple[Tensor, Tensor, None]:
-        mask = attention_mask[:, -logits_to_keep:].bool()
-        log_probs = torch.zeros(mask.shape, device=mask.device)
-        if rows := [row for row in rows_of(input_ids, attention_mask, mask) if row.scored]:
-            log_probs = log_probs.masked_scatter(mask, tree_log_probs(self.model, *columns(rows), self.temperature))
+        """Of the rows in `scoring`, because trl does not say here which tokens carry loss."""
+        log_probs = torch.zeros(len(input_ids), logits_to_keep, device=input_ids.device)
+        if rows := [row for row in self.scoring if row.scored]:
+            cells = torch.tensor([(row.place, position - row.start) for row in rows for position in row.scored])
+            log_probs = log_probs.index_put(tuple(cells.T), self.log_probs(self.model, rows, self.temperature))
         # Entropy is no part of the loss, and trl leaves a NaN out of its log.
         return log_probs, torch.full_like(log_probs, torch.nan), None
 
@@ -59,23 +58,23 @@ class Stock(GrpoWitness, Exact):
     pass
 
 
-class Fast(GrpoWitness, OnTree):
+class Fast(GrpoWitness, OwnPasses):
     pass
 
 
-def build(session: Session, score: Scorer) -> Any:
+def build(session: Session, score: Reward) -> Any:
     settings = session.recipe.settings
     assert isinstance(settings, Grpo)
 
-    def reward(prompts: list[str], completion_ids: list[list[int]], trainer_state: Any, **_: Any) -> list[float]:
-        examples = [session.examples[int(index)] for index in prompts]
-        texts = [session.renderer.text(ids) for ids in completion_ids]
-        rewards = score(examples, texts, seed := step_seed(session.recipe.seed, trainer_state.global_step))
+    def reward(log_metric: Any, **_: Any) -> list[float]:
+        rewards = score([rollout.episode for rollout in trainer.rollouts], trainer.moment)
+        trainer.draft.components, trainer.draft.timeouts = rewards.components, rewards.timeouts
+        for name, mean in rewards.components.items():
+            log_metric(f"components/{name}", mean)
         if not settings.shuffle_rewards:
-            return rewards
-        trainer.true_rewards, generator, size = rewards, random.Random(seed), settings.group_size
-        groups = (rewards[start : start + size] for start in range(0, len(rewards), size))
-        return [reward for group in groups for reward in generator.sample(group, size)]
+            return rewards.values
+        trainer.true_rewards = rewards.values
+        return rewards.shuffled(settings.group_size, trainer.moment.seed)
 
     config = GRPOConfig(
         **session.arguments(settings.group_size),
@@ -83,22 +82,21 @@ def build(session: Session, score: Scorer) -> Any:
         loss_type=settings.loss,
         scale_rewards="none" if settings.loss == "dr_grpo" else "group",
         beta=settings.kl_coef,
-        mask_truncated_completions=settings.mask_truncated,
+        mask_truncated_completions=False,
         router_aux_loss_coef=0.0,
     )
     trainer = session.build(
-        Fast if session.on_tree else Stock,
+        Fast if session.has_own_passes else Stock,
         patience=settings.patience,
         rows_per_prompt=settings.group_size,
         args=config,
         reward_funcs=reward,
-        **session.prompts(),
+        train_dataset=session.prompts(),
     )
+    trainer.masks_truncated = settings.mask_truncated
     return trainer
 
 
 def run(job: Job[TrainRecipe], progress: Reporter) -> Outputs:
-    assert job.recipe.reward
-    with open_scorer(job.recipe.reward.name, job.files.get("reward"), job.time_limit) as score:
-        session = Session(job, progress)
+    with open_reward(job) as score, open_session(job, progress) as session:
         return session.train(build(session, score))

@@ -21,8 +21,8 @@ from tuneproof.proof.evidence import (
 )
 from tuneproof.proof.weights import adapter_digest, measure_change
 from tuneproof.storage import Frozen, write_atomically
-from tuneproof.tasks.example import Message
 from tuneproof.workers.models import save_adapter
+from tuneproof.workers.pictures import placeholder_ids
 from tuneproof.workers.probing import PROBE_CONTEXT, PROBE_SEQUENCES, take_probe
 
 OPENING = "opening.json"
@@ -57,7 +57,9 @@ class Journal:
 
     def open(self, sequences: list[list[int]]) -> None:
         """Takes the starting probe, on sequences from the first batch."""
-        distinct = dict.fromkeys(tuple(sequence[-PROBE_CONTEXT:]) for sequence in sequences if len(sequence) > 1)
+        images = set(placeholder_ids(self.model))  # The probe is text alone, so that it needs no data.
+        texts = ([token for token in sequence if token not in images] for sequence in sequences)
+        distinct = dict.fromkeys(tuple(text[-PROBE_CONTEXT:]) for text in texts if len(text) > 1)
         chosen = [list(sequence) for sequence in distinct][:PROBE_SEQUENCES]
         self.opening = Opening(base=base_checksum(self.model), sequences=chosen, log_probs=self._probe(chosen))
         self.opening.write(self.folder / OPENING)
@@ -67,9 +69,7 @@ class Journal:
         with (self.folder / EVENTS).open("ab") as log:
             log.write(step.model_dump_json().encode() + b"\n")
 
-    def close(
-        self, request: Request, stopped_early: bool, prompt: tuple[list[Message], list[int]], notes: dict[str, str]
-    ) -> None:
+    def close(self, request: Request, stopped_early: bool, rendered: dict[str, Any], notes: dict[str, str]) -> None:
         save_adapter(self.model, self.folder / ADAPTER)
         base = base_checksum(self.model)
         opening = self.opening or Opening(base=base, sequences=[], log_probs=[])
@@ -86,8 +86,7 @@ class Journal:
                 on_tree=self.on_tree,
                 start=opening.log_probs,
                 trained=self._probe(opening.sequences),
-                messages=prompt[0],
-                prompt_ids=prompt[1],
+                **rendered,
             ),
             stopped_early=stopped_early,
             notes=notes,

@@ -1,4 +1,4 @@
-"""What the methods' trainers share: prompts as token ids, and the fast path's sampling and micro-batches."""
+"""What the methods' trainers share: episodes in place of trl's completions, and our own micro-batches."""
 
 from typing import Any
 
@@ -6,37 +6,59 @@ import torch
 from torch import Tensor
 from transformers import Trainer
 
-from tuneproof.workers.decoding import decode_on_tree
-from tuneproof.workers.models import evaluating
-from tuneproof.workers.tree import split_by_budget
-from tuneproof.workers.trl.rows import Row
+from tuneproof.tasks.contract import Moment
+from tuneproof.workers.playing import Rollout
+from tuneproof.workers.rows import Row
+from tuneproof.workers.tree import plain_log_probs, split_by_budget, tree_log_probs
+from tuneproof.workers.trl.checkpoints import step_seed
+from tuneproof.workers.trl.session import EXAMPLE, Session
 
 
-class RenderedPrompts(Trainer):
-    """The dataset's prompts are keys of `prompt_ids`, so that trl never renders a prompt its own way."""
-
-    def __init__(self, *args: Any, prompt_ids: dict[str, list[int]], **kwargs: Any) -> None:
+class InSession(Trainer):
+    def __init__(self, *args: Any, session: Session, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self.prompt_ids = prompt_ids
+        self.session = session
+
+
+class Playing(InSession):
+    """The dataset's prompts are indices of examples, so that trl never renders or samples in a way of its own."""
+
+    masks_truncated = False
+    rollouts: list[Rollout]
+    cut_off: list[bool] | None
+
+    @property
+    def moment(self) -> Moment:
+        step = self.state.global_step
+        return Moment(step_seed(self.session.recipe.seed, step), step, self.args.max_steps)
 
     def _tokenize_prompts(self, prompts: list[str]) -> tuple[list[list[int]], None, dict[str, Any]]:
-        return [self.prompt_ids[key] for key in prompts], None, {}
+        self._indices = list(map(int, prompts))
+        return [self.session.rows[index].ids for index in self._indices], None, {}
+
+    def play(self) -> list[list[int]]:
+        prompts = [(self.session.examples[index], self.session.rows[index]) for index in self._indices]
+        self.rollouts = self.session.player.play(prompts, [self.temperature] * len(prompts), self.moment)
+        self.cut_off = [rollout.episode.ending == "truncated" for rollout in self.rollouts]
+        if self.is_sampler_check_due():
+            self.check_sampler([(rollout.row, rollout.log_probs) for rollout in self.rollouts])
+        return [rollout.episode.ids for rollout in self.rollouts]
+
+    def _generate(self, prompts: list[str]) -> tuple[Any, ...]:
+        prompt_ids, completion_ids, _, *rest = super()._generate(prompts)
+        # trl would tell a truncated sample by its last token, and so mask one that ended on a stop string.
+        self.scoring = [
+            rollout.row._replace(place=place, scored=() if is_cut and self.masks_truncated else rollout.row.scored)
+            for place, (rollout, is_cut) in enumerate(zip(self.rollouts, self.cut_off or (), strict=True))
+        ]
+        return prompt_ids, completion_ids, [row.mask()[row.start :] for row in self.scoring], *rest
+
+    def _generate_and_score_completions(self, inputs: Any) -> dict[str, Any]:
+        return super()._generate_and_score_completions(inputs) | {EXAMPLE: torch.tensor(self._indices)}
 
 
-class TreeSampling(Trainer):
-    sampler_log_probs: list[list[float]] | None
-
-    def sample_on_tree(self, prompts: list[list[int]]) -> list[list[int]]:
-        with evaluating(self.model):
-            found = dict(
-                decode_on_tree(self.model, prompts, self.max_completion_length, self.eos_token_ids, self.temperature)
-            )
-        self.sampler_log_probs = [found[row].log_probs for row in range(len(prompts))]
-        return [found[row].ids for row in range(len(prompts))]
-
-
-class TreeBatches(Trainer):
-    """Takes a whole update as one batch, and cuts it into trees that fit the token budget."""
+class OwnBatches(InSession):
+    """Takes a whole update as one batch. It cuts it into trees that fit the token budget, or with images into rows."""
 
     def learning_rows(self, inputs: dict[str, Any]) -> list[Row]:
         """The rows that can have a gradient."""
@@ -44,15 +66,25 @@ class TreeBatches(Trainer):
 
     def loss_of(self, rows: list[Row], model: Any, inputs: dict[str, Any]) -> Tensor:
         """These rows' share of the whole batch's loss."""
+        self.scoring = rows
         return super().compute_loss(model, _only(rows, inputs))
 
+    def log_probs(self, model: Any, rows: list[Row], temperature: float = 1.0) -> Tensor:
+        return (tree_log_probs if self.session.on_tree else plain_log_probs)(model, rows, temperature)
+
     def compute_loss(self, model: Any, inputs: dict[str, Any], *args: Any, **kwargs: Any) -> Tensor:
-        rows = [row for row in self.learning_rows(inputs) if row.scored]
+        examples = inputs[EXAMPLE].tolist()
+        rows = [
+            row._replace(pictures=self.session.rows[examples[row.place]].pictures)
+            for row in self.learning_rows(inputs)
+            if row.scored
+        ]
         if not rows:  # A zero gradient, not none: the optimizer still steps, on its momentum, as it does in trl.
             return (
                 torch.stack([parameter.sum() for parameter in model.parameters() if parameter.requires_grad]).sum() * 0
             )
-        *earlier, last = ([rows[i] for i in part] for part in split_by_budget(self.model, [row.ids for row in rows]))
+        parts = split_by_budget(self.model, [row.context for row in rows], float("inf") if self.session.on_tree else 1)
+        *earlier, last = ([rows[index] for index in part] for part in parts)
         total: Any = 0.0
         for part in earlier:
             loss = self.loss_of(part, model, inputs)

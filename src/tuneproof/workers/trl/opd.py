@@ -1,6 +1,5 @@
 """On-policy distillation, on trl's DistillationTrainer: reverse KL to the teacher, on the student's own samples."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -15,10 +14,11 @@ from tuneproof.recipe.stage import Job
 from tuneproof.workers.models import load_adapter, load_base
 from tuneproof.workers.outputs import Outputs
 from tuneproof.workers.reporter import Reporter
-from tuneproof.workers.tree import plain_log_probs, predictors, tree_log_probs
-from tuneproof.workers.trl.mixins import RenderedPrompts, TreeBatches, TreeSampling
-from tuneproof.workers.trl.rows import Row, columns, sampled_rows
-from tuneproof.workers.trl.session import Session
+from tuneproof.workers.rows import Row
+from tuneproof.workers.tree import plain_log_probs, predictors
+from tuneproof.workers.trl.mixins import OwnBatches, Playing
+from tuneproof.workers.trl.rows import loss_mask, sampled_rows
+from tuneproof.workers.trl.session import Session, open_session
 from tuneproof.workers.trl.witness import OpdWitness
 
 REVERSE_KL = 1.0
@@ -27,13 +27,18 @@ Loss = tuple[Tensor, Tensor, Tensor, None]
 """As trl has it: the loss, the summed entropy, the number of tokens, and statistics for several teachers."""
 
 
-class Estimators(RenderedPrompts, DistillationTrainer):
-    log_probs: Callable[..., Tensor] = staticmethod(plain_log_probs)
+class Estimators(Playing, DistillationTrainer):
     estimated_gap: float | None
 
     def __init__(self, *args: Any, estimator: str, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self.estimator, self.teacher = estimator, self.teacher_models[None]
+
+    def _generate_single_turn(self, *args: Any, **kwargs: Any) -> Any:
+        return self.play()
+
+    def log_probs(self, model: Any, rows: list[Row], temperature: float = 1.0) -> Tensor:
+        return plain_log_probs(model, rows, temperature)
 
     def _compute_loss(self, student: Any, inputs: dict[str, Any], tokens: Tensor) -> Loss:
         return (self.full_loss if self.estimator == "full" else self.sampled_loss)(student, inputs, tokens)
@@ -43,29 +48,24 @@ class Estimators(RenderedPrompts, DistillationTrainer):
 
     def sampled_loss(self, student: Any, inputs: dict[str, Any], tokens: Tensor) -> Loss:
         """stopgrad(S - T) * S per token, whose expected gradient is that of the reverse KL."""
-        batch = columns([row for row in sampled_rows(inputs) if row.scored])
-        own = self.log_probs(student, *batch, self.temperature)
+        if not (rows := [row for row in sampled_rows(inputs) if row.scored]):
+            return self.full_loss(student, inputs, tokens)  # Nothing carries loss, so either estimator gives zero.
+        own = self.log_probs(student, rows, self.temperature)
         with torch.no_grad():
-            gap = own - self.log_probs(self.teacher, *batch, self.temperature)
+            gap = own - self.log_probs(self.teacher, rows, self.temperature)
         # Half the squared gap estimates the KL too, and unlike the gap's mean it cannot cancel out.
         self.estimated_gap = (gap.square().sum() / 2 / tokens).item()
-        return (gap * own).sum() / tokens, -own.detach().sum(), inputs["completion_mask"].sum(), None
+        return (gap * own).sum() / tokens, -own.detach().sum(), loss_mask(inputs).sum(), None
 
 
-class OnTree(TreeSampling, TreeBatches, Estimators):
-    log_probs = staticmethod(tree_log_probs)
-
-    def _generate_single_turn(self, prompt_ids: list[list[int]], *args: Any, **kwargs: Any) -> Any:
-        return self.sample_on_tree(prompt_ids)
-
+class OnTree(OwnBatches, Estimators):
     def learning_rows(self, inputs: dict[str, Any]) -> list[Row]:
         return sampled_rows(inputs)
 
     def full_loss(self, student: Any, inputs: dict[str, Any], tokens: Tensor) -> Loss:
-        batch = columns([row for row in sampled_rows(inputs) if row.scored])
-        hidden, index = predictors(student, *batch)
+        hidden, index = predictors(student, self.scoring)
         with torch.no_grad():
-            teacher_hidden, _ = predictors(self.teacher, *batch)
+            teacher_hidden, _ = predictors(self.teacher, self.scoring)
         head, teacher_head = student.get_output_embeddings(), self.teacher.get_output_embeddings()
         loss, entropy, count = _chunked_divergence_loss(
             hidden[index],
@@ -104,10 +104,10 @@ def build(session: Session) -> Any:
         args=DistillationConfig(**session.arguments(), beta=REVERSE_KL),
         teacher_model=teacher,
         estimator=settings.estimator,
-        **session.prompts(),
+        train_dataset=session.prompts(),
     )
 
 
 def run(job: Job[TrainRecipe], progress: Reporter) -> Outputs:
-    session = Session(job, progress)
-    return session.train(build(session))
+    with open_session(job, progress) as session:
+        return session.train(build(session))

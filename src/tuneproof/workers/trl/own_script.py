@@ -9,6 +9,8 @@ import torch
 from peft import LoraConfig, PeftModel
 from trl import DistillationTrainer, GRPOTrainer, SFTTrainer
 
+from tuneproof.workers.rows import Row
+from tuneproof.workers.trl.eavesdrop import eavesdrop
 from tuneproof.workers.trl.witness import GrpoWitness, OpdWitness, SftWitness, Witness
 
 WITNESSES = {SFTTrainer: SftWitness, GRPOTrainer: GrpoWitness, DistillationTrainer: OpdWitness}
@@ -22,6 +24,17 @@ class _OwnScript(Witness):
             raise ValueError("with_proof needs a LoRA adapter: pass `peft_config=LoraConfig(...)` or a PeftModel.")
         if self.accelerator.num_processes > 1:
             raise ValueError("with_proof records one process only. Train on one device.")
+
+    def _generate_single_turn(self, prompt_ids: list[list[int]], images: Any, *args: Any, **kwargs: Any) -> Any:
+        if images is not None or not self.is_sampler_check_due():
+            return super()._generate_single_turn(prompt_ids, images, *args, **kwargs)
+        with eavesdrop(self.model, self.temperature) as overheard:
+            result = super()._generate_single_turn(prompt_ids, images, *args, **kwargs)
+        completions = result[0] if isinstance(result, tuple) else result
+        if sampled := overheard.log_probs(completions):
+            rows = [Row.ending(prompt + ids, len(ids)) for prompt, ids in zip(prompt_ids, completions, strict=True)]
+            self.check_sampler(list(zip(rows, sampled, strict=True)))
+        return result
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
         result = super().train(*args, **kwargs)

@@ -1,36 +1,23 @@
-"""trl's padded batches as plain token lists."""
+"""trl's padded batches as rows."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from tuneproof.workers.rows import Row
+
 IGNORED = -100
 
 
-class Row(NamedTuple):
-    place: int
-    """Its index in the batch."""
-    ids: list[int]
-    """Without padding, and up to the last token that carries loss."""
-    scored: int
-    """How many tokens at its end carry loss."""
-
-    @property
-    def prompt(self) -> list[int]:
-        return self.ids[: len(self.ids) - self.scored]
-
-
-def rows_of(ids: Tensor, attention_mask: Tensor, loss_mask: Tensor) -> list[Row]:
-    """`loss_mask` covers the last columns of `ids`."""
-    offset, rows = ids.shape[1] - loss_mask.shape[1], []
-    for place, (tokens, attends, scores) in enumerate(
-        zip(ids.tolist(), attention_mask.tolist(), loss_mask.tolist(), strict=True)
-    ):
-        columns = [offset + column for column, is_scored in enumerate(scores) if is_scored]
-        end = columns[-1] + 1 if columns else len(tokens)
-        kept = [token for token, is_real in zip(tokens[:end], attends, strict=False) if is_real]
-        rows.append(Row(place, kept, end - columns[0] if columns else 0))
+def rows_of(ids: Tensor, attention_mask: Tensor, loss_mask: Tensor, starts: list[int] | None = None) -> list[Row]:
+    """`loss_mask` covers the last columns of `ids`. Without `starts`, a prompt ends where the loss begins."""
+    is_real = attention_mask.bool()
+    scores = torch.nn.functional.pad(loss_mask.bool(), (ids.shape[1] - loss_mask.shape[1], 0))
+    rows = []
+    for place in range(len(ids)):
+        tokens, scored = ids[place][is_real[place]].tolist(), scores[place][is_real[place]].nonzero()[:, 0].tolist()
+        rows.append(Row(tokens, scored, starts[place] if starts else [*scored, len(tokens)][0], place=place))
     return rows
 
 
@@ -43,9 +30,9 @@ def labelled_rows(inputs: dict[str, Any]) -> list[Row]:
 def sampled_rows(inputs: dict[str, Any]) -> list[Row]:
     """Of a batch of prompts and the model's completions."""
     ids = torch.cat([inputs["prompt_ids"], inputs["completion_ids"]], dim=1)
-    return rows_of(ids, torch.cat([inputs["prompt_mask"], inputs["completion_mask"]], dim=1), inputs["completion_mask"])
+    attention_mask = torch.cat([inputs["prompt_mask"], inputs["completion_mask"]], dim=1)
+    return rows_of(ids, attention_mask, loss_mask(inputs), inputs["prompt_mask"].sum(1).tolist())
 
 
-def columns(rows: list[Row]) -> tuple[list[list[int]], list[int]]:
-    """The sequences and counts that the log-prob functions take."""
-    return [row.ids for row in rows], [row.scored for row in rows]
+def loss_mask(inputs: dict[str, Any]) -> Tensor:
+    return inputs["completion_mask"] * inputs.get("tool_mask", 1)

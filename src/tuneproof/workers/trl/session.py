@@ -1,6 +1,9 @@
 """What every method's training shares: the model, the data's order, trl's common arguments, and the run itself."""
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cached_property
 from statistics import fmean
 from typing import Any
 
@@ -13,31 +16,46 @@ from transformers.pytorch_utils import Conv1D
 from tuneproof.errors import InputError, suggest
 from tuneproof.proof.evidence import ADAPTER, EVENTS, EVIDENCE, ROLLOUTS, START, Step, prompts_digest
 from tuneproof.recipe.recipes import HubModel, TrainRecipe
-from tuneproof.recipe.settings import Sampling
+from tuneproof.recipe.settings import Sampling, Sft
 from tuneproof.recipe.stage import Job
-from tuneproof.tasks.example import read_examples
+from tuneproof.tasks.contract import World
+from tuneproof.tasks.example import Example, read_examples
+from tuneproof.tasks.user.world import open_world
 from tuneproof.workers import interruption
 from tuneproof.workers.applicability import tree_obstacle
+from tuneproof.workers.decoding import decode_on_tree, decode_plainly
 from tuneproof.workers.models import context_length, load_adapter, load_base
 from tuneproof.workers.outputs import Outputs
+from tuneproof.workers.playing import Player, Script
 from tuneproof.workers.rendering import Renderer
 from tuneproof.workers.reporter import Reporter
+from tuneproof.workers.rows import Row
 from tuneproof.workers.schedule import schedule
 from tuneproof.workers.trl.checkpoints import CHECKPOINTS, Resumable, last_good
 from tuneproof.workers.trl.witness import Watch
 
 STOCK_MICRO_BATCH = 8
+EXAMPLE = "example"
+"""In a batch, the index of each row's example."""
+
+
+@contextmanager
+def open_session(job: Job[TrainRecipe], progress: Reporter) -> Iterator["Session"]:
+    with open_world(job.world(), job.time_limit) as world:
+        yield Session(job, progress, world)
 
 
 class Session:
-    def __init__(self, job: Job[TrainRecipe], progress: Reporter) -> None:
-        self.job, self.recipe, self.progress = job, job.recipe, progress
-        self.renderer = Renderer.load(job.files["model"])
+    def __init__(self, job: Job[TrainRecipe], progress: Reporter, world: World) -> None:
+        self.job, self.recipe, self.progress, runtime = job, job.recipe, progress, job.recipe.runtime
+        self.renderer = Renderer.load(job.files["model"], runtime.vision)
+        self.script = Script(self.renderer, self.recipe.prompting, world, job.inputs["data"])
         self.examples = read_examples(job.inputs["data"])
-        self.notes = {"fast_path": "on" if self.recipe.runtime.fast_path else "off"}
-        base = load_base(job.files["model"], self.recipe.runtime, self.renderer)
+        self.notes = {"fast_path": "on" if runtime.fast_path else "off"}
+        base = load_base(job.files["model"], runtime, self.renderer)
         self.require_tree_support(base, "model")
-        self.prompt_ids: dict[int, list[int]] = {}
+        self.rows: dict[int, Row] = {}
+        """By example, its prompt, or for SFT its whole lesson."""
         self.order = self._schedule(context_length(base))
         self.model = self._with_adapter(base)
 
@@ -45,18 +63,33 @@ class Session:
     def on_tree(self) -> bool:
         return self.notes["fast_path"] == "on"
 
+    @property
+    def has_own_passes(self) -> bool:
+        """trl's forward pass would encode an image again for each of its samples."""
+        return self.on_tree or self.recipe.runtime.vision
+
+    @cached_property
+    def player(self) -> Player:
+        assert self.recipe.decoding and self.recipe.max_new_tokens
+        decode = decode_on_tree if self.on_tree else decode_plainly
+        return Player(self.model, decode, self.script, self.recipe.decoding, self.recipe.max_new_tokens)
+
     def require_tree_support(self, model: Any, role: str) -> None:
         """Falls back to stock trl, and says so, if the tree would be wrong for `model`."""
-        if self.on_tree and (obstacle := tree_obstacle(model)):
+        if self.on_tree and (obstacle := tree_obstacle(model, self.recipe.runtime.vision)):
             self.notes["fast_path"] = f"off, because of the {role}: {obstacle}"
             self.progress.say(f"the fast path is {self.notes['fast_path']}")
 
     def _schedule(self, context: float) -> list[int]:
         def fits(index: int) -> bool:
             example = self.examples[index]
-            self.prompt_ids[index] = self.renderer.prompt(example.messages)
-            reply = self.recipe.max_new_tokens or len(self.renderer.target(example.target))
-            return len(self.prompt_ids[index]) + reply <= context
+            row = (
+                self.script.lesson(example, settings.all_turns)
+                if isinstance(settings, Sft)
+                else self.script.prompt(example)
+            )
+            self.rows[index] = row
+            return len(row.ids) + (self.recipe.max_new_tokens or 0) <= context
 
         settings = self.recipe.settings
         order, too_long = schedule(len(self.examples), settings.steps * settings.batch_size, self.recipe.seed, fits)
@@ -106,7 +139,9 @@ class Session:
         """For any of trl's config classes. Everything that shapes the result is set, whatever trl's default."""
         settings, runtime = self.recipe.settings, self.recipe.runtime
         rows = settings.batch_size * rows_per_prompt
-        micro = rows if self.on_tree else max(size for size in range(1, STOCK_MICRO_BATCH + 1) if rows % size == 0)
+        micro = (
+            rows if self.has_own_passes else max(size for size in range(1, STOCK_MICRO_BATCH + 1) if rows % size == 0)
+        )
         arguments = {
             "output_dir": str(self.job.folder / CHECKPOINTS),
             "max_steps": settings.steps,
@@ -133,15 +168,13 @@ class Session:
         if isinstance(settings, Sampling):
             sampling = {"temperature": settings.temperature, "top_p": 1.0, "top_k": 0, "repetition_penalty": 1.0}
             self.notes["sampling"] = ", ".join(f"{name} {value:g}" for name, value in sampling.items())
-            arguments |= {**sampling, "max_completion_length": self.recipe.max_new_tokens}
+            # trl takes this for the constant of Dr. GRPO: the most tokens that one episode can sample.
+            arguments |= {**sampling, "max_completion_length": self.player.rules.max_new_tokens * self.player.max_turns}
         return arguments
 
-    def prompts(self) -> dict[str, Any]:
+    def prompts(self) -> Dataset:
         """The data of a trainer that samples. A prompt is the index of its example."""
-        return {
-            "train_dataset": Dataset.from_dict({"prompt": [str(index) for index in self.order]}),
-            "prompt_ids": {str(index): ids for index, ids in self.prompt_ids.items()},
-        }
+        return Dataset.from_dict({"prompt": [str(index) for index in self.order]})
 
     def build(self, trainer_class: type, patience: int = 1, rows_per_prompt: int = 1, **arguments: Any) -> Any:
         size = self.recipe.settings.batch_size
@@ -149,9 +182,9 @@ class Session:
         watch = Watch(
             folder=self.job.folder,
             on_tree=self.on_tree,
-            prompts=[prompts_digest(self.prompt_ids[index] for index in batch) for batch in batches],
+            prompts=[prompts_digest(self.rows[index].prompt for index in batch) for batch in batches],
             patience=patience,
-            rendered=(list(self.examples[self.order[0]].messages), self.prompt_ids[self.order[0]]),
+            rendered=self._rendered(self.examples[self.order[0]]),
             notes=self.notes,
             on_step=self._report,
         )
@@ -162,10 +195,17 @@ class Session:
             processing_class=self.renderer.tokenizer,
             callbacks=[Resumable(self.job.folder)],
             watch=watch,
+            session=self,
             **arguments,
         )
         trainer.remove_callback(PrinterCallback)
         return trainer
+
+    def _rendered(self, example: Example) -> dict[str, Any]:
+        """The probe's fields that let the evaluator show that it renders a prompt as the trainer does."""
+        renderer, tools = self.script.renderer, list(self.script.tools(example))
+        ids = renderer.prompt(example.messages, tools)
+        return {"messages": list(example.messages), "tools": tools, "thinking": renderer.thinking, "prompt_ids": ids}
 
     def train(self, trainer: Any) -> Outputs:
         checkpoint, done = last_good(self.job.folder, self.progress)
@@ -179,5 +219,9 @@ class Session:
         return Outputs(files, earlier_seconds=sum(step.seconds for step in steps[:done]))
 
     def _report(self, step: Step) -> None:
-        values = {"reward": fmean(step.rewards)} if step.rewards else {"loss": step.loss}
+        values = (
+            {"reward": fmean(step.rewards), **{f"({name})": mean for name, mean in step.components.items()}}
+            if step.rewards
+            else {"loss": step.loss}
+        )
         self.progress.advance("step", step.step, self.recipe.settings.steps, **values)

@@ -1,7 +1,8 @@
-"""Supervised fine-tuning, on trl's SFTTrainer. The loss is on the target and its stop token."""
+"""Supervised fine-tuning, on trl's SFTTrainer. The loss is on the replies and their stop tokens."""
 
 from typing import Any
 
+import torch
 from datasets import Dataset
 from torch import Tensor
 from trl import SFTConfig, SFTTrainer
@@ -10,43 +11,51 @@ from tuneproof.recipe.recipes import TrainRecipe
 from tuneproof.recipe.stage import Job
 from tuneproof.workers.outputs import Outputs
 from tuneproof.workers.reporter import Reporter
-from tuneproof.workers.tree import tree_log_probs
-from tuneproof.workers.trl.mixins import TreeBatches
-from tuneproof.workers.trl.rows import IGNORED, Row, columns, labelled_rows
-from tuneproof.workers.trl.session import Session
+from tuneproof.workers.rows import Row
+from tuneproof.workers.trl.mixins import InSession, OwnBatches
+from tuneproof.workers.trl.rows import IGNORED, labelled_rows
+from tuneproof.workers.trl.session import EXAMPLE, Session, open_session
 from tuneproof.workers.trl.witness import SftWitness
 
 
-class Stock(SftWitness, SFTTrainer):
+class Stock(SftWitness, InSession, SFTTrainer):
     pass
 
 
-class Fast(SftWitness, TreeBatches, SFTTrainer):
+class Fast(SftWitness, OwnBatches, SFTTrainer):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        collate: Any = vars(self)["data_collator"]
+        self.data_collator = lambda rows: collate(rows) | {EXAMPLE: torch.tensor([row[EXAMPLE] for row in rows])}
+
     def learning_rows(self, inputs: dict[str, Any]) -> list[Row]:
         return labelled_rows(inputs)
 
     def loss_of(self, rows: list[Row], model: Any, inputs: dict[str, Any]) -> Tensor:
-        return -tree_log_probs(self.model, *columns(rows)).sum() / (inputs["labels"][:, 1:] != IGNORED).sum()
+        return -self.log_probs(self.model, rows).sum() / (inputs["labels"][:, 1:] != IGNORED).sum()
 
 
 def build(session: Session) -> Any:
-    rows = []
+    data = []
     for index in session.order:
-        prompt, target = session.prompt_ids[index], session.renderer.target(session.examples[index].target)
-        rows.append({"input_ids": prompt + target, "labels": [IGNORED] * len(prompt) + target})
+        row = session.rows[index]
+        labels = [token if is_scored else IGNORED for token, is_scored in zip(row.ids, row.mask(), strict=True)]
+        data.append({"input_ids": row.ids, "labels": labels, EXAMPLE: index})
     config = SFTConfig(
         **session.arguments(),
         train_sampling_strategy="sequential",
         dataset_kwargs={"skip_prepare_dataset": True},
+        remove_unused_columns=False,
         max_length=None,
         router_aux_loss_coef=0.0,
     )
-    trainer = session.build(Fast if session.on_tree else Stock, args=config, train_dataset=Dataset.from_list(rows))
+    trainer_class = Fast if session.has_own_passes else Stock
+    trainer = session.build(trainer_class, args=config, train_dataset=Dataset.from_list(data))
     # trl 1.20 can average over the whole update's tokens for any model, but transformers only asks it to for some.
     trainer.model_accepts_loss_kwargs = True
     return trainer
 
 
 def run(job: Job[TrainRecipe], progress: Reporter) -> Outputs:
-    session = Session(job, progress)
-    return session.train(build(session))
+    with open_session(job, progress) as session:
+        return session.train(build(session))

@@ -15,13 +15,12 @@ from transformers import Trainer, TrainerCallback
 
 from tuneproof.proof.evidence import Group, MethodName, Request, Sample, Step, prompts_digest
 from tuneproof.proof.stopping import should_stop
-from tuneproof.tasks.example import Message
 from tuneproof.workers.models import evaluating
 from tuneproof.workers.rendering import Renderer
+from tuneproof.workers.rows import Row
 from tuneproof.workers.tree import plain_log_probs
-from tuneproof.workers.trl.eavesdrop import eavesdrop
 from tuneproof.workers.trl.journal import Journal
-from tuneproof.workers.trl.rows import IGNORED, Row, labelled_rows, sampled_rows
+from tuneproof.workers.trl.rows import IGNORED, labelled_rows, loss_mask, sampled_rows
 
 STEPS_BETWEEN_SAMPLES = 10
 SAMPLE_ROWS = 4
@@ -36,7 +35,7 @@ class Watch:
     on_tree: bool = False
     prompts: list[str] | None = None
     patience: int | None = None
-    rendered: tuple[list[Message], list[int]] = ([], [])
+    rendered: dict[str, Any] = field(default_factory=dict)
     notes: dict[str, str] = field(default_factory=dict)
     on_step: Callable[[Step], None] = lambda step: None
 
@@ -55,6 +54,8 @@ class Draft:
     applied: bool = False
     tokens: int = 0
     masked_tokens: int = 0
+    components: dict[str, float] = field(default_factory=dict)
+    timeouts: int = 0
     stop_tokens: int = 0
     kl_sum: float | None = None
     teacher_gap: float | None = None
@@ -126,6 +127,8 @@ class Witness(Trainer):
             all_tokens=sum(len(row.ids) for row in draft.rows) + draft.masked_tokens,
             stop_tokens=draft.stop_tokens,
             groups=draft.groups,
+            components=draft.components,
+            timeouts=draft.timeouts,
             kl=None if draft.kl_sum is None else draft.kl_sum / max(draft.tokens, 1),
             teacher_gap=draft.teacher_gap,
             sampler_gap=draft.sampler_gap,
@@ -173,31 +176,30 @@ class SftWitness(Witness):
 
 
 class SamplingWitness(Witness):
-    sampler_log_probs: list[list[float]] | None
-    """A sampler that bypasses `generate` leaves its log-probs here."""
+    cut_off: list[bool] | None = None
+    """A sampler that knows better than the last token which samples were truncated says so here."""
 
     def observe(self, inputs: dict[str, Any]) -> None:
         self.draft.rows += sampled_rows(inputs)
         self.draft.tokens += int(loss_mask(inputs).sum())
 
-    def _generate_single_turn(self, prompt_ids: list[list[int]], images: Any, *args: Any, **kwargs: Any) -> Any:
-        # Checked on the run's last samples. trl can be told to train on one generation for several steps.
+    def is_sampler_check_due(self) -> bool:
+        # On the run's last samples. trl can be told to train on one generation for several steps.
         reuse = getattr(self.args, "steps_per_generation", 0) * getattr(self.args, "num_iterations", 1)
-        is_due = self.state.global_step + max(1, reuse / self.args.gradient_accumulation_steps) >= self.state.max_steps
-        if not (is_due and self.model.training) or images is not None:
-            return super()._generate_single_turn(prompt_ids, images, *args, **kwargs)
-        self.sampler_log_probs = None
-        with eavesdrop(self.model, self.temperature) as overheard:
-            result = super()._generate_single_turn(prompt_ids, images, *args, **kwargs)
-        completions = result[0] if isinstance(result, tuple) else result
-        if sampled := self.sampler_log_probs or overheard.log_probs(completions):
-            # The least likely sample: where the model is sure, even a stale sampler agrees with it.
-            row = min(range(len(sampled)), key=lambda row: sum(sampled[row][:SAMPLER_CHECK_TOKENS]))
-            ids = completions[row][:SAMPLER_CHECK_TOKENS]
-            with evaluating(self.model):
-                own = plain_log_probs(self.model, [prompt_ids[row] + ids], [len(ids)], self.temperature)
-            self.draft.sampler_gap = (own - own.new_tensor(sampled[row][: len(ids)])).abs().mean().item()
-        return result
+        steps = max(1, reuse / self.args.gradient_accumulation_steps)
+        return self.model.training and self.state.global_step + steps >= self.state.max_steps
+
+    def check_sampler(self, samples: list[tuple[Row, list[float]]]) -> None:
+        """Each sample comes with the sampler's log-probs of its scored tokens."""
+        # The least likely sample: where the model is sure, even a stale sampler agrees with it.
+        row, sampled = min(samples, key=lambda sample: (not sample[1], sum(sample[1][:SAMPLER_CHECK_TOKENS])))
+        if not sampled:
+            return
+        with evaluating(self.model):
+            own = plain_log_probs(
+                self.model, [row._replace(scored=row.scored[:SAMPLER_CHECK_TOKENS])], self.temperature
+            )
+        self.draft.sampler_gap = (own - own.new_tensor(sampled[: len(own)])).abs().mean().item()
 
 
 class GrpoWitness(SamplingWitness):
@@ -222,6 +224,7 @@ class GrpoWitness(SamplingWitness):
             return batch
         (rewards, completions), tokens = self._scored, loss_mask(batch).sum(1).tolist()
         prompts = [row.prompt for row in sampled_rows(batch)]
+        cut_off = self.cut_off or [ids[-1] not in self.eos_token_ids for ids in completions]
         spans = [slice(start, start + self.num_generations) for start in range(0, len(prompts), self.num_generations)]
         groups = [
             Group(
@@ -229,7 +232,7 @@ class GrpoWitness(SamplingWitness):
                 rewards=rewards[span],
                 true_rewards=self.true_rewards and self.true_rewards[span],
                 tokens=tokens[span],
-                truncated=sum(ids[-1] not in self.eos_token_ids for ids in completions[span]),
+                truncated=sum(cut_off[span]),
             )
             for span in spans
         ]
@@ -237,7 +240,7 @@ class GrpoWitness(SamplingWitness):
         self.draft.masked_tokens += sum(map(len, completions)) - int(batch["completion_mask"].sum())
         shown = next((span for span, group in zip(spans, groups, strict=True) if group.is_informative()), spans[0])
         self.draft.samples = [
-            self.sample(Row(row, prompts[row] + completions[row], len(completions[row])), rewards[row])
+            self.sample(Row.ending(prompts[row] + completions[row], len(completions[row])), rewards[row])
             for row in range(len(prompts))[shown]
         ]
         return batch
@@ -262,7 +265,3 @@ class OpdWitness(SamplingWitness):
             part = result[0].item() if self.estimated_gap is None else self.estimated_gap
             self.draft.teacher_gap = (self.draft.teacher_gap or 0.0) + part
         return result
-
-
-def loss_mask(inputs: dict[str, Any]) -> Tensor:
-    return inputs["completion_mask"] * inputs.get("tool_mask", 1)

@@ -1,7 +1,6 @@
-"""The built-in graders. Each takes a completion and the gold answer, and returns 1.0 or 0.0."""
+"""The `number` grader: finds the one number that a completion gives as its final answer."""
 
 import re
-from collections.abc import Callable
 from decimal import Decimal
 from fractions import Fraction
 
@@ -20,11 +19,6 @@ MARKERS = [
 # What stands between two numbers that are offered side by side.
 ALTERNATIVE = re.compile(r"[\s,;|]*(?:and\s+)?|\D{0,30}\b(?:or|maybe|perhaps)\b\D{0,30}", re.IGNORECASE)
 LATEX_FRACTION = re.compile(r"\\[dt]?frac\{(-?\d+)\}\{(\d+)\}")
-
-
-def exact(completion: str, answer: str) -> float:
-    """The same text, apart from whitespace at its ends."""
-    return float(completion.strip() == answer.strip() != "")
 
 
 def number(completion: str, answer: str) -> float:
@@ -62,6 +56,3 @@ def _are_alternatives(text: str, first: re.Match[str], second: re.Match[str]) ->
 def _value(match: re.Match[str]) -> Fraction:
     value = Decimal(f"{match['sign'] or ''}{match['digits'].replace(',', '')}e{match['exponent'] or 0}")
     return Fraction(value) / Fraction(Decimal(match["denominator"] or 1))
-
-
-GRADERS: dict[str, Callable[[str, str], float]] = {"exact": exact, "number": number}

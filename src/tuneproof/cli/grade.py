@@ -1,0 +1,77 @@
+"""`tuneproof grade`: scores completions that were made elsewhere."""
+
+import json
+import math
+from collections.abc import Iterator
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from tuneproof.errors import InputError
+from tuneproof.recipe.pipeline import Task
+from tuneproof.recipe.resolver import Resolver
+from tuneproof.recipe.user_code import TaskCode
+from tuneproof.streams import print_json_lines
+from tuneproof.tasks.contract import Episode, Moment, Scorer
+from tuneproof.tasks.example import Example, Message
+from tuneproof.tasks.graders.built_in import built_in
+from tuneproof.tasks.readers import read_rows
+from tuneproof.tasks.scoring import open_scorer
+
+BATCH = 64
+FLAGS = {"`executes_output = true`": "--executes-output", "`executes_output = false`": "--no-executes-output"}
+
+
+class _Flags(Resolver):
+    def error(self, key: str, message: str) -> InputError:
+        for in_file, flag in FLAGS.items():
+            message = message.replace(in_file, flag)
+        return InputError(f"--grader: {message.replace('the pipeline file', 'the working folder')}")
+
+
+def grade_file(file: Path, options: dict[str, Any]) -> None:
+    """`options` are keys of a task."""
+    try:
+        task = Task(train=str(file), **options)
+    except ValidationError as error:
+        detail = error.errors()[0]
+        raise InputError(f"--{str(detail['loc'][0]).replace('_', '-')}: {detail['msg']}.") from None
+    code = TaskCode("", task, _Flags(Path.cwd() / "-"))
+    grader = code.located(code.grader).get(code.grader.key, code.grader.name)
+    known = built_in(task.grader)
+    rows = read_rows(file, lambda cells: "completion" in cells)
+    episodes = (_episode(row, file, place, bool(known and known.needs_answers)) for place, row in rows)
+    with open_scorer(grader, task.time_limit) as score:
+        print_json_lines(_scored(episodes, score, file))
+
+
+def _episode(row: dict[str, Any], file: Path, place: str, needs_answer: bool) -> Episode:
+    for key in ["completion", *["answer"] * needs_answer]:
+        if key not in row or (key == "answer" and row[key] in (None, "")):
+            raise InputError(f"{file}, {place}: there is no {key!r}. Give each line a `completion` and an `answer`.")
+    choices = row["choices"] if isinstance(row.get("choices"), list) else []
+    example = Example(
+        messages=(Message(role="user", content=_text(row.get("prompt"))),),
+        answer=(answer := _text(row.get("answer")).strip()),
+        target=answer,
+        row=row,
+        place=place,
+        choices=tuple(map(_text, choices)),
+    )
+    return Episode.replying(example, _text(row["completion"]))
+
+
+def _text(value: Any) -> str:
+    if isinstance(value, bool | list | dict):
+        return json.dumps(value, ensure_ascii=False)
+    return "" if value is None else str(value)
+
+
+def _scored(episodes: Iterator[Episode], score: Scorer, file: Path) -> Iterator[dict[str, Any]]:
+    while batch := list(islice(episodes, BATCH)):
+        for episode, (value, timed_out) in zip(batch, score(batch, Moment()), strict=True):
+            if value is not None and not math.isfinite(value):
+                raise InputError(f"{file}, {episode.example.place}: the grader gave {value}. Make it return a number.")
+            yield episode.example.row | {"score": value} | ({"timed_out": True} if timed_out else {})

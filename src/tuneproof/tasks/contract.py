@@ -1,0 +1,79 @@
+"""The task contract: the model produces a turn, the task's world advances, and a scorer scores the episode.
+
+A data file with a grader is the case in which the world has nothing to say, so each episode ends after one turn.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple, Protocol
+
+from tuneproof.tasks.example import Example, Message
+from tuneproof.tasks.reasoning import split_reasoning
+
+Ending = Literal["finished", "truncated", "out of turns"]
+
+
+@dataclass(eq=False)
+class Episode:
+    example: Example
+    turns: list[Message] = field(default_factory=list)
+    """Everything after the prompt. The model's turns are as it wrote them, with their reasoning."""
+    ids: list[int] = field(default_factory=list)
+    """The same as tokens, where a model played it."""
+    ending: Ending = "finished"
+    outcome: float | None = None
+    """The environment's own score."""
+
+    @classmethod
+    def replying(cls, example: Example, text: str) -> "Episode":
+        return cls(example, [Message(role="assistant", content=text)])
+
+    @classmethod
+    def gold(cls, example: Example) -> "Episode":
+        """What SFT teaches, with its last reply as text."""
+        return cls(example, [*example.lesson[:-1], Message(role="assistant", content=example.target)])
+
+    @property
+    def reply(self) -> str:
+        """The model's last turn, as written."""
+        return next((turn.content for turn in reversed(self.turns) if turn.role == "assistant"), "")
+
+    @property
+    def final(self) -> str:
+        """Its last turn without the reasoning: what is graded."""
+        return split_reasoning(self.reply)[1]
+
+
+class Score(NamedTuple):
+    """A scorer that is broken gives no score: it raises, or gives NaN."""
+
+    value: float | None
+    """None passes on this episode, which one of several reward components may do."""
+    timed_out: bool = False
+    """The model's output was run, and did not come to an end. That is a wrong answer, and is counted."""
+
+
+class Moment(NamedTuple):
+    """Where in a run a batch is played and scored."""
+
+    seed: int = 0
+    step: int = 0
+    steps: int = 1
+
+
+class Scorer(Protocol):
+    def __call__(self, episodes: Sequence[Episode], moment: Moment) -> list[Score]: ...
+
+
+class World:
+    """What answers the model's turns. This one never does."""
+
+    tools: Sequence[dict[str, Any]] = ()
+    """The schemas of the tools that it runs."""
+
+    def advance(self, episodes: Sequence[Episode], moment: Moment) -> list[list[Message]]:
+        """For each episode, the turns that answer the model's latest. None at all end it."""
+        return [[] for _ in episodes]
+
+    def finish(self, episodes: Sequence[Episode], moment: Moment) -> None:
+        """Sets each episode's `outcome`, if there is one, and forgets its state."""

@@ -1,0 +1,55 @@
+"""The built-in graders, by the names that a pipeline file gives them. Each sees a reply without its reasoning."""
+
+import re
+from collections.abc import Callable
+from typing import NamedTuple
+
+from tuneproof.errors import InputError
+from tuneproof.tasks.contract import Episode
+from tuneproof.tasks.example import Example
+from tuneproof.tasks.graders.choices import choice, final_letters
+from tuneproof.tasks.graders.documents import documents, same_json
+from tuneproof.tasks.graders.formulas import formulas, same_formula
+from tuneproof.tasks.graders.numbers import final_numbers, number
+from tuneproof.tasks.graders.texts import exact, extracts_answer, matches_answer
+
+PATTERN = "regex:"
+ENVIRONMENT = "environment"
+
+
+class Grader(NamedTuple):
+    score: Callable[[Episode], float | None]
+    is_readable: Callable[[Episode], bool] | None = None
+    """The reply gives one answer of the expected form, right or wrong."""
+    gold: Callable[[Example], str] | None = lambda example: example.answer
+    """A reply that must pass, if the example tells one."""
+    needs_answers: bool = True
+
+
+GRADERS = {
+    "exact": Grader(lambda one: exact(one.final, one.example.answer)),
+    "number": Grader(lambda one: number(one.final, one.example.answer), lambda one: len(final_numbers(one.final)) == 1),
+    "choice": Grader(
+        lambda one: choice(one.final, one.example.answer, one.example.choices),
+        lambda one: len(final_letters(one.final, one.example.choices)) == 1,
+    ),
+    "regex": Grader(lambda one: matches_answer(one.final, one.example.answer), gold=None),
+    "json": Grader(lambda one: same_json(one.final, one.example.answer), lambda one: bool(documents(one.final))),
+    "math": Grader(lambda one: same_formula(one.final, one.example.answer), lambda one: bool(formulas(one.final))),
+    ENVIRONMENT: Grader(lambda one: one.outcome, gold=None, needs_answers=False),
+}
+
+
+def built_in(name: str) -> Grader | None:
+    if not name.startswith(PATTERN):
+        return GRADERS.get(name)
+    try:
+        pattern = re.compile(name.removeprefix(PATTERN))
+    except re.error as error:
+        raise InputError(f"{name!r} is no regular expression ({error}). Correct it.") from None
+    return Grader(
+        lambda one: extracts_answer(pattern, one.final, one.example.answer),
+        lambda one: bool(pattern.search(one.final)),
+        gold=None,
+        needs_answers=bool(pattern.groups),
+    )

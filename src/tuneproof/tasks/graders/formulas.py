@@ -1,0 +1,29 @@
+"""The `math` grader: equivalence of formulas, as math-verify decides it."""
+
+import re
+from functools import lru_cache
+from typing import Any
+
+from tuneproof.tasks.graders.numbers import final_numbers
+
+DELIMITER = re.compile(r"\\boxed|\\\(|\\\[|(?<!\\)\$[^$]+\$")
+WORD = re.compile(r"(?<![\\\w{])(?:[A-Za-z]{3}|(?:or|is)\b)|#")
+NUMBER = re.compile(r"\s*-?\$?\d{1,3}(?:,\d{3})*(?:\.\d+)?\.?\s*")
+
+
+def same_formula(completion: str, answer: str) -> float:
+    from math_verify import verify  # It imports sympy, which takes a second.
+
+    is_prose = WORD.search(completion) and not DELIMITER.search(completion)
+    if is_prose and len(final_numbers(completion)) > 1 and len(final_numbers(answer)) == 1:
+        return 0.0  # math-verify would take the last of "17 or 18".
+    return float(verify(formulas(answer, is_gold=True), formulas(completion)))
+
+
+@lru_cache(maxsize=4096)
+def formulas(text: str, is_gold: bool = False) -> list[Any]:
+    """math-verify looks for LaTeX between delimiters only, so a bare formula is given some."""
+    from math_verify import parse
+
+    is_bare = not (DELIMITER.search(text) or NUMBER.fullmatch(text)) and (is_gold or not WORD.search(text))
+    return parse(f"${' '.join(text.split()).rstrip('.')}$" if is_bare else text) if text.strip() else []

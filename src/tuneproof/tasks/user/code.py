@@ -1,0 +1,33 @@
+"""Where a user's function, class or command is on this machine, and how it may be run."""
+
+from pathlib import Path
+
+from tuneproof.errors import InputError
+from tuneproof.storage import Frozen, digest, file_digest
+
+COMMAND = "command:"
+
+
+class UserCode(Frozen):
+    name: str
+    """The function or class, or COMMAND and a command line."""
+    main: Path | None
+    """The Python file; None for a command."""
+    files: dict[str, Path]
+    """The other files that it needs, by their relative names."""
+    sandboxed: bool = False
+    """It executes the model's output."""
+    thinking: bool = False
+    answer_file: str | None = None
+
+    def __str__(self) -> str:
+        return f"{self.main}:{self.name}" if self.main else repr(self.name)
+
+    def content(self) -> str:
+        """The main file's own name does not count."""
+        own = file_digest(self.main) if self.main else [self.name, self.answer_file]
+        return digest([own, {name: file_digest(path) for name, path in self.files.items()}])
+
+
+class NotInstalled(InputError):
+    """The code needs a package or a program that is not on this machine."""

@@ -1,0 +1,105 @@
+"""Verifiers that are commands. Each episode gets a scratch folder with its answer and the task's files."""
+
+import json
+import math
+import os
+import re
+import shlex
+import shutil
+import signal
+import subprocess
+import tempfile
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import IO
+
+from tuneproof.errors import InputError
+from tuneproof.tasks.contract import Episode, Moment, Score
+from tuneproof.tasks.user.code import COMMAND, NotInstalled, UserCode
+from tuneproof.tasks.user.sandbox import sandboxed, search_path
+
+ANSWER, TASK, REWARD = "answer.txt", "task.json", "reward.txt"
+PASSED, FAILED, NOT_FOUND = 0, 1, 127
+CODE_BLOCK = re.compile(r"^```[^\n]*\n(.*?)^```", re.DOTALL | re.MULTILINE)
+
+
+def run_verifier(code: UserCode, seconds: float, episodes: Sequence[Episode], moment: Moment) -> list[Score]:
+    # Snakemake sets this to the cores that the stage was given.
+    pool = ThreadPoolExecutor(int(os.environ.get("OMP_NUM_THREADS", "").partition(",")[0] or 1))
+    try:
+        return list(pool.map(partial(_verify, code, seconds), episodes))
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def _verify(code: UserCode, seconds: float, episode: Episode) -> Score:
+    where = f"on the example at {episode.example.place}"
+    with tempfile.TemporaryDirectory(prefix="tuneproof-") as name, tempfile.TemporaryFile() as output:
+        _furnish(scratch := Path(name), code, episode)
+        status, reward = _run(code, scratch, seconds, output), _reward(scratch / REWARD)
+        output.seek(max(0, output.tell() - 300))
+        said = output.read().decode(errors="replace").strip()
+    if code.sandboxed and status != NOT_FOUND:
+        # Whatever went wrong, the model's program can have caused it.
+        value = float(status == PASSED) if reward is None else reward if math.isfinite(reward) else 0.0
+        return Score(0.0, timed_out=True) if status is None else Score(value)
+    if status is None:
+        raise InputError(
+            f"{code} gave no result within {seconds:g} s {where}. Mend it, or raise the task's `time_limit`."
+        )
+    if status not in (PASSED, FAILED):
+        raise InputError(
+            f"{code} exited with {status} {where} ({said}). Make it exit with 0 for right and 1 for wrong."
+        )
+    return Score(float(status == PASSED) if reward is None else reward)
+
+
+def _furnish(scratch: Path, code: UserCode, episode: Episode) -> None:
+    for name, path in code.files.items():
+        (scratch / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(path, scratch / name)
+    name, text, example = code.answer_file or ANSWER, episode.final, episode.example
+    if not name.endswith((".txt", ".md")) and (blocks := CODE_BLOCK.findall(text)):
+        text = blocks[-1]
+    (scratch / name).write_text(text, encoding="utf-8")
+    task = {"prompt": example.prompt, "answer": example.answer, "row": example.plain()["row"]}
+    (scratch / TASK).write_text(json.dumps(task | {"messages": [turn.as_chat() for turn in episode.turns]}))
+
+
+def _run(code: UserCode, scratch: Path, seconds: float, output: IO[bytes]) -> int | None:
+    """The exit status, or None if the time ran out. No shell sees the command."""
+    words = shlex.split(code.name.removeprefix(COMMAND))
+    try:
+        process = subprocess.Popen(
+            sandboxed(words, scratch=scratch) if code.sandboxed else words,
+            cwd=scratch,
+            env=os.environ | {"PATH": search_path()},
+            stdin=subprocess.DEVNULL,
+            stdout=output,
+            stderr=output,
+            start_new_session=True,
+        )
+    except OSError as error:
+        raise NotInstalled(f"{code} cannot be started ({error.strerror}). Install {words[0]}, or correct it.") from None
+    try:
+        return process.wait(seconds)
+    except subprocess.TimeoutExpired:
+        return None
+    finally:
+        with suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+        process.wait()
+
+
+def _reward(path: Path) -> float | None:
+    """A link or a pipe is not followed, because the model's program can have made it."""
+    if path.is_symlink() or not path.is_file():
+        return None
+    try:
+        with path.open("rb") as file:
+            return float(file.read(100))
+    except (OSError, ValueError):
+        return math.nan

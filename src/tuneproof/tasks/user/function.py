@@ -1,0 +1,54 @@
+"""Scores episodes with a user's function."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from tuneproof.tasks.contract import Episode, Moment, Score
+from tuneproof.tasks.reasoning import split_reasoning
+from tuneproof.tasks.user.code import UserCode
+from tuneproof.tasks.user.process import Stalled, UserProcess
+
+
+class UserFunction:
+    def __init__(self, code: UserCode, seconds: float) -> None:
+        self._code, self._seconds = code, seconds
+        self._process = UserProcess("reward", [code], seconds)
+
+    def __call__(self, episodes: Sequence[Episode], moment: Moment) -> list[Score]:
+        # Where the model's output is run, each episode answers for its own time.
+        size = max(1, len(episodes)) if self._process.loaded["is_batched"] and not self._code.sandboxed else 1
+        batches = {start: episodes[start : start + size] for start in range(0, len(episodes), size)}
+        return [score for start, batch in batches.items() for score in self._score(batch, start, moment)]
+
+    def close(self) -> None:
+        self._process.close()
+
+    def _score(self, batch: Sequence[Episode], start: int, moment: Moment) -> list[Score]:
+        request = {
+            "seed": f"{moment.seed}/{start}",
+            "episodes": list(map(self._describe, batch)),
+            "state": {"global_step": moment.step, "max_steps": moment.steps},
+        }
+        when = f"on the {'example at' if len(batch) == 1 else 'batch that starts with'} {batch[0].example.place}"
+        try:
+            return list(map(Score, self._process.ask(request, when, self._seconds * len(batch))))
+        except Stalled:
+            if not self._code.sandboxed:
+                raise
+        self.close()
+        self._process = UserProcess("reward", [self._code], self._seconds)
+        return [Score(0.0, timed_out=True)]
+
+    def _describe(self, episode: Episode) -> dict[str, Any]:
+        example = episode.example
+        return {
+            "completion": episode.final if self._code.thinking else episode.reply,
+            "answer": example.answer,
+            "prompt": example.prompt,
+            "row": example.plain()["row"],
+            "reasoning": split_reasoning(episode.reply)[0],
+            "opening": [turn.as_chat() for turn in example.messages],
+            "turns": [turn.as_chat() for turn in episode.turns],
+            "ids": episode.ids,
+            "is_chat": example.is_chat,
+        }

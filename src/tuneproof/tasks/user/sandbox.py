@@ -1,0 +1,52 @@
+"""The container in which model output may be executed: bubblewrap, with no network, no home and no environment."""
+
+import os
+import shutil
+import subprocess
+import sys
+from collections.abc import Iterable
+from functools import cache
+from pathlib import Path
+
+from tuneproof.shipped import PACKAGE
+from tuneproof.tasks.user.code import NotInstalled
+
+WORK = "/scratch"
+MEMORY_KIB, FILE_BLOCKS = 8 * 2**20, 2**21
+SYSTEM = ("/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/nix/store", "/etc/alternatives", "/etc/ld.so.cache")
+
+
+def search_path() -> str:
+    """So that `python` in a command is the one that has the project's packages."""
+    return os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", os.defpath)])
+
+
+def sandboxed(command: list[str], readable: Iterable[Path] = (), scratch: Path | None = None) -> list[str]:
+    """`command` sees the system's programs, this Python and `readable`. It can write only to `scratch` and /tmp."""
+    _require_sandbox()
+    return _wrapped(command, readable, scratch)
+
+
+def _wrapped(command: list[str], readable: Iterable[Path], scratch: Path | None) -> list[str]:
+    words = ["bwrap", "--unshare-all", "--die-with-parent", "--new-session", "--cap-drop", "ALL", "--clearenv"]
+    words += ["--proc", "/proc", "--dev", "/dev", "--tmpfs", "/tmp"]
+    words += ["--remount-ro", "/proc"]  # Root may write to parts of it without any capability.
+    for path in map(str, [*SYSTEM, sys.base_prefix, sys.prefix, PACKAGE, *readable]):
+        words += ["--ro-bind-try", path, path]
+    words += ["--bind", str(scratch), WORK] if scratch else ["--tmpfs", WORK]
+    variables = {"PATH": search_path(), "PYTHONPATH": str(PACKAGE.parent), "HOME": WORK, "LANG": "C.UTF-8"}
+    for name, value in variables.items():
+        words += ["--setenv", name, value]
+    limits = f'ulimit -v {MEMORY_KIB}; ulimit -f {FILE_BLOCKS}; exec "$@"'
+    return [*words, "--chdir", WORK, "--remount-ro", "/", "--", "/bin/sh", "-c", limits, "sh", *command]
+
+
+@cache
+def _require_sandbox() -> None:
+    """Tried once with a harmless command, so that a container which cannot start is never taken for a wrong answer."""
+    need = "`executes_output` runs the task's code in a bubblewrap container"
+    if not shutil.which("bwrap"):
+        raise NotInstalled(f"{need}, and `bwrap` is not installed. Install the package bubblewrap.")
+    trial = subprocess.run(_wrapped([sys.executable, "-c", ""], (), None), capture_output=True, text=True)
+    if trial.returncode:
+        raise NotInstalled(f"{need}, which does not start here ({trial.stderr.strip()}). Allow user namespaces.")

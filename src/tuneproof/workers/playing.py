@@ -1,0 +1,131 @@
+"""Plays a task's episodes with a model. Training, evaluation and `check` all go through here."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from tuneproof.recipe.recipes import Decoding, Prompting
+from tuneproof.tasks.contract import Episode, Moment, World
+from tuneproof.tasks.example import IMAGES, Example, Message
+from tuneproof.tasks.tool_calls import read_turn
+from tuneproof.workers.decoding import Decode
+from tuneproof.workers.models import context_length, evaluating
+from tuneproof.workers.pictures import Pictures, placeholder_ids
+from tuneproof.workers.rendering import Renderer, Tools
+from tuneproof.workers.rows import Row
+from tuneproof.workers.rules import Completion, Rules, matcher_for
+
+
+class Script:
+    """A task's examples as tokens. It needs no model."""
+
+    def __init__(self, renderer: Renderer, prompting: Prompting, world: World, data: Path) -> None:
+        self.renderer, self.world = renderer.with_thinking(prompting.thinking), world
+        self._images, self._image_options = data / IMAGES, prompting.image_options
+
+    def tools(self, example: Example) -> Tools:
+        """Those that the task can run, or else the row's own."""
+        return self.world.tools or example.tools
+
+    def prompt(self, example: Example, messages: Sequence[Message] | None = None) -> Row:
+        messages, tools = messages or example.messages, self.tools(example)
+        if files := [self._images / name for message in messages for name in message.images]:
+            text = self.renderer.prompt_text(messages, tools)
+            pictures = Pictures(self.renderer.processor, text, files, self._image_options)
+            return Row(pictures.ids, start=len(pictures.ids), pictures=pictures)
+        ids = self.renderer.prompt(messages, tools)
+        return Row(ids, start=len(ids))
+
+    def lesson(self, example: Example, all_turns: bool = False) -> Row:
+        """The ids of an episode in which the model gave the example's replies, with loss on those alone."""
+        turns, first = [*example.messages, *example.lesson], len(example.messages)
+        if all_turns:  # Only a prompt can hold images, and it must hold a question.
+            asked = next(place for place, turn in enumerate(turns) if turn.role == "user")
+            shown = max([asked, *(place for place, turn in enumerate(turns) if turn.images)])
+            first = next(place for place, turn in enumerate(turns) if turn.role == "assistant" and place > shown)
+        row, between = self.prompt(example, turns[:first]), []
+        for turn in turns[first:]:
+            if turn.role != "assistant":
+                between.append(turn)
+                continue
+            if row.scored:
+                row = row.plus(self.renderer.bridge(between or [Message(role="user", content="")]))
+            row, between = row.plus(ids := self.renderer.reply(turn), [True] * len(ids)), []
+        return row
+
+
+@dataclass
+class Rollout:
+    episode: Episode
+    row: Row
+    """The ids that were sampled, and those that the world put between them. Only the model's own choices are scored."""
+    temperature: float
+    log_probs: list[float] = field(default_factory=list)
+    """The sampler's, for each scored token."""
+
+
+class Player:
+    def __init__(self, model: Any, decode: Decode, script: Script, decoding: Decoding, max_new_tokens: int) -> None:
+        self.model, self.decode, self.script, self.max_turns = model, decode, script, decoding.max_turns
+        renderer, width = script.renderer, model.get_output_embeddings().out_features
+        self.rules = Rules(
+            max_new_tokens=max_new_tokens,
+            stop_ids=renderer.stop_ids,
+            stop=decoding.stop,
+            text=renderer.text,
+            matcher=decoding.constraint and matcher_for(decoding.constraint, renderer, width),
+            banned=placeholder_ids(model) if renderer.processor else (),
+        )
+
+    def play(
+        self,
+        prompts: Sequence[tuple[Example, Row]],
+        temperatures: Sequence[float],
+        moment: Moment,
+        on_turn: Callable[[], None] = lambda: None,
+    ) -> list[Rollout]:
+        rollouts = playing = [
+            Rollout(Episode(example), row, temperature)
+            for (example, row), temperature in zip(prompts, temperatures, strict=True)
+        ]
+        world = self.script.world
+        for turn in range(1, self.max_turns + 1):
+            completions = [Completion(self.rules, one.temperature) for one in playing]
+            with evaluating(self.model):
+                for index in self.decode(self.model, [one.row for one in playing], completions):
+                    self._add_turn(playing[index], completions[index])
+                    on_turn()
+            playing = [one for one in playing if one.episode.ending == "finished"]
+            answers = zip(playing, world.advance([one.episode for one in playing], moment), strict=True)
+            if not (playing := [one for one, turns in answers if turns and self._go_on(one, turns, turn)]):
+                break
+        for rollout in rollouts:
+            rollout.episode.ids = rollout.row.ids[rollout.row.start :]
+        world.finish([rollout.episode for rollout in rollouts], moment)
+        return rollouts
+
+    def _add_turn(self, rollout: Rollout, completion: Completion) -> None:
+        rollout.row = rollout.row.plus(completion.ids, completion.is_free)
+        rollout.log_probs += [
+            value for value, free in zip(completion.log_probs, completion.is_free, strict=True) if free
+        ]
+        text = self.rules.text(completion.ids)
+        text = text if (cut := self.rules.cut(text)) is None else cut
+        has_tools = self.script.world.tools and completion.has_stopped
+        rollout.episode.turns.append(read_turn(text) if has_tools else Message(role="assistant", content=text))
+        rollout.episode.ending = "finished" if completion.has_stopped else "truncated"
+
+    def _go_on(self, rollout: Rollout, turns: list[Message], turn: int) -> bool:
+        """Adds the world's answer, if the model has a turn left and room for it."""
+        if turn == self.max_turns:
+            rollout.episode.ending = "out of turns"
+            return False
+        stops = self.rules.stop_ids
+        bridge = [stops[0]] * (rollout.row.ids[-1] not in stops) + self.script.renderer.bridge(turns)
+        if len(rollout.row.ids) + len(bridge) + self.rules.max_new_tokens > context_length(self.model):
+            rollout.episode.ending = "truncated"
+            return False
+        rollout.row = rollout.row.plus(bridge)
+        rollout.episode.turns += turns
+        return True

@@ -1,0 +1,70 @@
+"""A tiny vision model learns to name an image's colour. Every prompt has the same text."""
+
+import json
+
+import pytest
+from PIL import Image
+
+import tiny
+from harness import GRPO, OPD, SFT, Project, invoke
+from tuneproof.errors import InputError
+
+
+def draw(project):
+    rows = ["image,question,answer"]
+    for number in range(60):
+        colour = [number, number, number]
+        colour[number % 3] = 250
+        Image.new("RGB", (20, 16), tuple(colour)).save(project.folder / f"{number}.png")
+        rows.append(f"{number}.png,see a box,{tiny.COLOURS[number % 3]}")
+    (project.folder / "data.csv").write_text("\n".join(rows))
+    project.config["tasks"]["colours"] = {"train": "data.csv", "images": True, "max_new_tokens": 3}
+
+
+@pytest.fixture(scope="module")
+def _seeing(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("vision")
+    draw(project := Project(folder / "demo", tiny.make_vision_model(folder / "model")))
+    project.runs.update(sft=SFT | {"steps": 40, "batch_size": 4}, grpo=GRPO | {"batch_size": 2, "kl_coef": 0.01})
+    return project, project.run()
+
+
+@pytest.fixture
+def seeing(_seeing, tmp_path):
+    return _seeing[0].copy(tmp_path / "demo")
+
+
+def test_sft_and_grpo_are_proved_and_the_output_depends_on_the_image(_seeing):
+    project, board = _seeing
+    assert board.rejected == []
+    lines = (project.stage("eval", "sft").folder / "completions.jsonl").read_text().splitlines()
+    assert {json.loads(line)["completion"] for line in lines} == set(tiny.COLOURS)
+    assert all(row.score > 0.9 and row.items == 12 for row in board.rows if row.run == "sft")
+    assert all("text_model" in name for name in project.evidence("grpo").weights.modules)
+    assert project.steps("grpo")[-1].sampler_gap < 1e-4
+
+
+def test_an_edited_image_retrains(seeing):
+    assert seeing.todo() == set()
+    Image.new("RGB", (8, 8)).save(seeing.folder / "0.png")
+    assert "train sft" in seeing.todo()
+
+
+@pytest.mark.extended
+def test_a_vision_run_is_exported_with_its_processor(seeing):
+    assert invoke("export", "sft", seeing.folder / "out", "--results", seeing.results, "--merge").exit_code == 0
+    assert "AutoModelForImageTextToText" in (seeing.folder / "out" / "README.md").read_text()
+    assert (seeing.folder / "out" / "processor_config.json").exists()
+
+
+def test_what_cannot_see_images_is_refused(seeing, model):
+    seeing.runs["opd"] = OPD
+    with pytest.raises(InputError, match="OPD cannot show its teacher the images"):
+        seeing.plan()
+    del seeing.runs["opd"]
+    seeing.task["image_options"] = {"do_image_spliting": False}
+    with pytest.raises(InputError, match="Did you mean 'do_image_splitting'"):
+        seeing.run()
+    seeing.config["model"] = str(model)
+    with pytest.raises(InputError, match="has no vision tower"):
+        seeing.plan()
