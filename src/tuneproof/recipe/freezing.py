@@ -1,40 +1,72 @@
 """Makes the examples of a data stage from its source."""
 
-from collections.abc import Iterable
-from typing import NamedTuple
+from collections.abc import Container, Iterator
 
 from tuneproof.errors import InputError
-from tuneproof.recipe.data_recipe import DataRecipe
+from tuneproof.recipe.data_recipe import DataFolder, DataRecipe
+from tuneproof.recipe.sources import open_source
 from tuneproof.recipe.stage import Job
-from tuneproof.tasks.example import Example
-from tuneproof.tasks.generators import Generator
-from tuneproof.tasks.readers import read_rows
-from tuneproof.tasks.split import hold_out, separate
+from tuneproof.tasks.data.hub import folder_content
+from tuneproof.tasks.data.layout import Layout
+from tuneproof.tasks.example import IMAGES, Example
+from tuneproof.tasks.split import Index
 
-
-class Kept(NamedTuple):
-    examples: list[Example]
-    removed: list[Example]
-    """Rows of the source that belong to another split."""
+CHANGED = "changed after this run was planned. Run the same command again."
 
 
 def source_name(job: Job[DataRecipe]) -> str:
     return str(job.files.get("source") or f"tasks.{job.label.task}: {job.recipe.source}")
 
 
-def freeze(job: Job[DataRecipe], other_splits: Iterable[Example]) -> Kept:
-    recipe = job.recipe
-    if isinstance(recipe.source, Generator):
-        rows = recipe.source.rows()
-    else:
-        rows = read_rows(job.files["source"], recipe.columns.is_header)
-    examples = recipe.columns.examples(rows, source_name(job))
+def layout_of(job: Job[DataRecipe]) -> Layout:
+    return open_source(job.recipe.source, job.files.get("source"), job.recipe.columns, source_name(job))
+
+
+def select(job: Job[DataRecipe], index: Index, taken: Container[str]) -> list[int]:
+    """The rows that make the split. `taken` holds the content keys of the splits before it."""
+    recipe, rows = job.recipe, [row for row, key in enumerate(index.keys) if key not in taken]
+    if not rows:
+        raise _nothing_left(job)
     if recipe.held_out:
-        examples = hold_out(examples, recipe.held_out_size)
-    kept, removed = separate(examples, other_splits)
-    if not kept:
-        raise InputError(
-            f"{source_name(job)}: every prompt is in the {' or '.join(recipe.without)} split too, so none is left for "
-            f"{job.label.split}. Give each split its own prompts, or leave `test` out and set a small `test_size`."
-        )
-    return Kept(kept, removed)
+        rows = index.hold_out(rows, recipe.held_out_size, recipe.split_seed)
+    return index.sample(rows, recipe.limit, recipe.split_seed) if recipe.limit else rows
+
+
+def freeze(job: Job[DataRecipe], taken: Container[str]) -> Iterator[tuple[Example, bool]]:
+    """The split's examples, each with True, and with False those that another split has taken. Copies images."""
+    recipe = job.recipe
+    if isinstance(recipe.source, DataFolder) and folder_content(job.files["source"]) != recipe.source.content:
+        raise InputError(f"{source_name(job)} {CHANGED}")
+    layout = layout_of(job)
+    if recipe.held_out or recipe.limit or layout.images:
+        yield from _in_two_passes(job, layout, taken)
+        return
+    is_any_kept = False
+    for example in layout.examples():
+        is_kept = example.content_key not in taken
+        is_any_kept |= is_kept
+        yield example, is_kept
+    if not is_any_kept:
+        raise _nothing_left(job)
+
+
+def _in_two_passes(job: Job[DataRecipe], layout: Layout, taken: Container[str]) -> Iterator[tuple[Example, bool]]:
+    index = Index.of(layout.examples())
+    if layout.images and job.recipe.images not in (None, layout.images.content()):
+        raise InputError(f"{source_name(job)}: one of its images {CHANGED}")
+    kept = set(select(job, index, taken))
+    rows = [row for row, key in enumerate(index.keys) if row in kept or key in taken]
+    examples = layout.examples(set(rows))
+    if layout.images:
+        (job.folder / IMAGES).mkdir(exist_ok=True)
+    for row in rows:
+        if layout.images:
+            layout.images.copy_to = job.folder / IMAGES if row in kept else None
+        yield next(examples), row in kept
+
+
+def _nothing_left(job: Job[DataRecipe]) -> InputError:
+    return InputError(
+        f"{source_name(job)}: every prompt is in the {' or '.join(job.recipe.without)} split too, so none is left for "
+        f"{job.label.split}. Give each split its own prompts, or leave `test` out and set a small `test_size`."
+    )

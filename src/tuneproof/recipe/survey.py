@@ -1,12 +1,15 @@
 """What planning needs to know about each split, whether or not it has been frozen yet."""
 
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from tuneproof.recipe.freezing import freeze, source_name
+from tuneproof.recipe.freezing import layout_of, select, source_name
 from tuneproof.recipe.integrity import require_intact
 from tuneproof.recipe.plan import Plan
+from tuneproof.tasks.data.layout import Layout
 from tuneproof.tasks.example import Example, read_examples
+from tuneproof.tasks.split import Index, answer_hash
 
 SAMPLE, GOLDS = 500, 20_000
 
@@ -22,24 +25,66 @@ class Survey(NamedTuple):
 
 
 class Surveys(dict[Path, Survey]):
-    """By the data stage's folder. A stage that has not run yet is read from its source."""
+    """By the data stage's folder. A stage that has not run yet is read from its source.
+
+    However many splits share a source, one pass checks and indexes its rows, and another picks out the few to show.
+    """
 
     def __init__(self, plan: Plan) -> None:
         self._stages: dict[Path, Any] = plan.data
-        self._examples: dict[Path, list[Example]] = {}
+        self._sources: dict[str, tuple[Layout, Index]] = {}
+        self._rows: dict[Path, list[int]] = {}
 
     def __missing__(self, folder: Path) -> Survey:
-        examples = self._read(folder)
-        golds = list({example.answer: example for example in reversed(examples)}.values())[::-1]
-        sample = examples[:: -(-len(examples) // SAMPLE)]
-        return self.setdefault(folder, Survey(source_name(self._stages[folder]), len(examples), sample, golds))
-
-    def _read(self, folder: Path) -> list[Example]:
         stage = self._stages[folder]
-        if folder in self._examples:
-            return self._examples[folder]
         if stage.receipt():
             require_intact(folder)
-            return self._examples.setdefault(folder, read_examples(folder))
-        held_out = [example for other in stage.inputs.values() for example in self._read(other)]
-        return self._examples.setdefault(folder, freeze(stage, held_out).examples)
+            stored = read_examples(folder)
+            sample, golds = _shown(range(len(stored)), (answer_hash(example.answer) for example in stored))
+            self[folder] = Survey(source_name(stage), len(stored), *([stored[i] for i in x] for x in (sample, golds)))
+            return self[folder]
+        layout, index = self._source(stage)
+        shown = {}
+        for other in self._stages.values():
+            if _reading(other) == _reading(stage) and (other is stage or not other.receipt()):
+                rows = self._select(other)
+                shown[other.folder] = _shown(rows, (index.answers[row] for row in rows))
+        wanted = {row for parts in shown.values() for part in parts for row in part}
+        found = dict(zip(sorted(wanted), layout.examples(wanted), strict=False))
+        for one, parts in shown.items():
+            self[one] = Survey(layout.source, len(self._rows[one]), *([found[row] for row in part] for part in parts))
+        return self[folder]
+
+    def _source(self, stage: Any) -> tuple[Layout, Index]:
+        if (reading := _reading(stage)) not in self._sources:
+            layout = layout_of(stage)
+            self._sources[reading] = layout, Index.of(layout.examples())
+        return self._sources[reading]
+
+    def _select(self, stage: Any) -> list[int]:
+        if stage.folder not in self._rows:
+            taken = {key for folder in stage.inputs.values() for key in self._keys(self._stages[folder])}
+            self._rows[stage.folder] = select(stage, self._source(stage)[1], taken)
+        return self._rows[stage.folder]
+
+    def _keys(self, stage: Any) -> list[str]:
+        if stage.receipt():
+            require_intact(stage.folder)
+            return [example.content_key for example in read_examples(stage.folder)]
+        keys = self._source(stage)[1].keys
+        return [keys[row] for row in self._select(stage)]
+
+
+def _reading(stage: Any) -> str:
+    """Equal for stages that make the same examples of the same rows."""
+    return source_name(stage) + stage.recipe.model_dump_json(include={"source", "columns"})
+
+
+def _shown(rows: Sequence[int], answers: Iterable[int]) -> tuple[Sequence[int], Sequence[int]]:
+    """The rows of a survey's sample, and of its golds."""
+    firsts: dict[int, int] = {}
+    empty = answer_hash("")
+    for row, answer in zip(rows, answers, strict=True):
+        if answer not in firsts and (answer == empty or len(firsts) - (empty in firsts) < GOLDS):
+            firsts[answer] = row
+    return rows[:: -(-len(rows) // SAMPLE)], list(firsts.values())

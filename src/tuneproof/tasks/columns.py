@@ -1,22 +1,29 @@
-"""Turns rows into examples: which column is the prompt, and which the answer."""
+"""Decides which of a source's columns is the prompt, which the answer, and so on."""
 
-import json
-from collections.abc import Iterable
-from typing import Any, Literal
+from dataclasses import replace
+from pathlib import Path
 
-from pydantic import ValidationError
+from pydantic import Field
 
 from tuneproof.errors import InputError, suggest
 from tuneproof.storage import Frozen
-from tuneproof.tasks.example import Example, Message
-from tuneproof.tasks.readers import Row, Rows
+from tuneproof.tasks.data.cells import cell, named, template_fields
+from tuneproof.tasks.data.choices import GoldForm, gold_forms
+from tuneproof.tasks.data.filters import Condition
+from tuneproof.tasks.data.images import Images
+from tuneproof.tasks.data.layout import CHOICES, Layout, Template
+from tuneproof.tasks.data.table import Rows, Table
+from tuneproof.tasks.data.turns import Opening
+from tuneproof.tasks.example import Example
 
-USUAL_NAMES = {
-    "prompt": ("prompt", "question", "messages", "problem", "instruction", "query", "text", "input"),
-    "answer": ("answer", "completion", "label", "category", "target", "output", "response", "solution"),
-}
-Opening = Literal["last reply", "last question", "first question"]
-"""How much of a conversation is the prompt: all before its last reply, or up to its last or its first user turn."""
+__all__ = ["Columns", "Opening"]
+
+PROMPTS = ("prompt", "question", "messages", "problem", "instruction", "query", "text", "input")
+ANSWERS = ("answer", "completion", "label", "category", "target", "output", "response", "solution")
+SHAREGPT = ("conversations", "conversation")
+"""These, VERL_ANSWER and CHOICE_ANSWERS count only where no usual name does."""
+VERL_ANSWER = "reward_model.ground_truth"
+CHOICE_ANSWERS = ("answerKey",)
 
 
 class Columns(Frozen):
@@ -24,71 +31,128 @@ class Columns(Frozen):
     answer: str | None = None
     system: str | None = None
     opening: Opening = "last reply"
+    template: str | None = None
+    target: str | None = None
+    choices: str | tuple[str, ...] | None = None
+    answer_is: GoldForm | None = None
+    images: bool | str = False
+    filter: dict[str, Condition] = Field(default_factory=dict)
 
     def is_header(self, cells: list[str]) -> bool:
-        return bool(self._matches("prompt", cells))
+        if self.template is not None:
+            image = [self.images] if isinstance(self.images, str) else ["image", "images"] if self.images else []
+            wanted = [*template_fields(self.template), *image]
+        else:
+            wanted = [self.prompt] if self.prompt is not None else [*PROMPTS]
+        return bool(named([*wanted, *(name.partition(".")[0] for name in wanted)], cells)) or (
+            self.prompt is None and self.template is None and len(cells) == len(named(SHAREGPT, cells)) == 1
+        )
 
-    def examples(self, rows: Rows, source: str) -> list[Example]:
+    def examples(self, rows: Rows, source: str, folder: Path = Path()) -> list[Example]:
+        """All at once; `layout` streams. Images are looked for in `folder`."""
         listed = list(rows)
-        if not listed:
+        table = Table(lambda: iter(listed), is_ragged=True)
+        return list(self.layout(table, source, Images(folder)).examples())
+
+    def layout(self, table: Table, source: str, images: Images) -> Layout:
+        if table.names is None:
             raise InputError(f"{source}: it has no rows. Add examples to it.")
-        names = list(dict.fromkeys(name for _, row in listed for name in row))
-        prompt, answer = self._column("prompt", names, source), self._column("answer", names, source)
-        if prompt is None:
-            raise InputError(f"{source}: cannot tell the prompt among {names}. Name its column with `prompt = ...`.")
-        return [self._example(row, prompt, answer, source, place) for place, row in listed]
+        header = _Header(table, table.names, source)
+        prompt, is_shaped = self._prompt(header)
+        target = self._target(header)
+        places_choices = bool(self.choices and self.template and CHOICES in template_fields(self.template))
+        layout = Layout(
+            table=table,
+            source=source,
+            prompt=prompt,
+            answer=self._answer(header, prompt, target),
+            target=target,
+            system=self.system,
+            # Only Alpaca and ShareGPT give a column of this name a meaning.
+            system_column=next(iter(named(["system"], header.names)), None) if is_shaped else None,
+            opening=self.opening,
+            prompt_is_json=is_shaped,
+            tools="tools" if "tools" in header.names else None,
+            choices=header.find("choices", self.choices)
+            if isinstance(self.choices, str)
+            else tuple(header.find("choices", name) for name in self.choices or ()),
+            lists_choices=not places_choices,
+            gold_forms=(self.answer_is,) if self.answer_is else ("letter", "text"),
+            images=images if self.images else None,
+            image_column=self._image_column(header),
+            conditions=[(header.find("filter", name), condition) for name, condition in self.filter.items()],
+        )
+        if self.choices and layout.answer and not self.answer_is:
+            return replace(layout, gold_forms=gold_forms(layout.golds()))
+        return layout
 
-    def _matches(self, role: str, names: Iterable[str]) -> list[str]:
-        chosen = getattr(self, role)
-        if chosen in names:
-            return [chosen]
-        wanted = [chosen.strip().casefold()] if chosen is not None else USUAL_NAMES[role]
-        return [name for name in names if name.strip().casefold() in wanted]
+    def _prompt(self, header: "_Header") -> tuple[str | Template, bool]:
+        """And whether the source is in Alpaca's or ShareGPT's shape."""
+        if self.template is not None:
+            return header.template("template", self.template, but=CHOICES if self.choices else None), False
+        if self.prompt is not None:
+            return header.find("prompt", self.prompt, but=self.answer), False
+        matches = [name for name in named(PROMPTS, header.names) if name != self.answer]
+        # The original Alpaca also has `text`: all of a row, written out for a base model.
+        alpaca = {name.strip().casefold(): name for name in matches}
+        if alpaca.keys() - {"text"} == {"instruction", "input"}:
+            return Template("{instruction}\n\n{input}", {key: alpaca[key] for key in ("instruction", "input")}), True
+        if found := header.only("prompt", matches or named(SHAREGPT, header.names)):
+            return found, not matches
+        remedy = "Name its column with `prompt = ...`, or write a `template`."
+        raise InputError(f"{header.source}: cannot tell the prompt among {header.names[:50]}. {remedy}")
 
-    def _column(self, role: str, names: list[str], source: str) -> str | None:
-        taken = self.answer if role == "prompt" else self.prompt
-        matches = self._matches(role, [name for name in names if name != taken or name == getattr(self, role)])
+    def _target(self, header: "_Header") -> Template | None:
+        if self.target is None:
+            return None
+        return header.template("target", self.target if "{" in self.target else f"{{{self.target}}}")
+
+    def _answer(self, header: "_Header", prompt: str | Template, target: Template | None) -> str | None:
+        if self.answer is not None:
+            return header.find("answer", self.answer, but=self.prompt)
+        taken = list(prompt.columns.values()) if isinstance(prompt, Template) else [self.prompt]
+        matches = [name for name in named(ANSWERS, header.names) if name not in taken]
+        if target:
+            matches = [name for name in matches if name not in target.columns.values()] or matches
+            matches = named(["answer"], header.names) if named(["answer"], target.columns.values()) else matches
+        if not matches and self.choices:
+            matches = named(CHOICE_ANSWERS, header.names)
+        if not matches and header.table.finds_nested_answer and header.has_nested(VERL_ANSWER):
+            return VERL_ANSWER
+        return header.only("answer", matches)
+
+    def _image_column(self, header: "_Header") -> str | None:
+        if isinstance(self.images, str):
+            return header.find("images", self.images)
+        return header.only("images", named(["image", "images"], header.names)) if self.images else None
+
+
+class _Header:
+    def __init__(self, table: Table, names: list[str], source: str) -> None:
+        self.table, self.names, self.source = table, names, source
+
+    def only(self, key: str, matches: list[str]) -> str | None:
         if len(matches) > 1:
-            raise InputError(f"{source}: any of {matches} could be the {role}. Choose one with `{role} = ...`.")
-        if not matches and (chosen := getattr(self, role)) is not None:
-            raise InputError(f"{source}: there is no column {chosen!r} for the {role}. {suggest(chosen, names)}")
+            raise InputError(f"{self.source}: any of {matches} could be the {key}. Choose one with `{key} = ...`.")
         return matches[0] if matches else None
 
-    def _example(self, row: Row, prompt: str, answer: str | None, source: str, place: str) -> Example:
-        where = f"{source}, {place}"
-        messages = _turns(row.get(prompt), f"{where}, column {prompt!r}")
-        target = _answer(row.get(answer), f"{where}, column {answer!r}") if answer else ""
-        if messages and messages[-1].role == "assistant":
-            reply = messages.pop().content.strip()
-            target = target or reply
-        if not messages or messages[-1].role != "user" or not messages[-1].content:
-            raise InputError(f"{where}: the prompt in column {prompt!r} is empty. Fill it in or remove the row.")
-        if self.system is not None:
-            messages = [Message(role="system", content=self.system), *(m for m in messages if m.role != "system")]
-        # GSM8K's convention: the working, then the gold on a last line of its own.
-        last_line = target.rpartition("\n")[2]
-        gold = last_line.removeprefix("#### ").strip() if last_line.startswith("#### ") else target
-        return Example(messages=tuple(messages), answer=gold, target=target, row=row, place=place)
+    def has_nested(self, name: str) -> bool:
+        if "." not in name or name.partition(".")[0] not in self.names:
+            return False
+        return any(cell(row, name, ...) is not ... for _, row in self.table.rows())
 
+    def find(self, key: str, name: str, but: str | None = None) -> str:
+        """The column that the user means by `name`."""
+        if name in self.names:
+            return name
+        if found := self.only(key, [match for match in named([name], self.names) if match != but]):
+            return found
+        if self.has_nested(name):
+            return name
+        first = next(self.table.rows())[1]
+        nested = [f"{outer}.{inner}" for outer, value in first.items() if isinstance(value, dict) for inner in value]
+        remedy = suggest(name, [*self.names, *nested][:200])
+        raise InputError(f"{self.source}: there is no column {name!r} for the {key}. {remedy}")
 
-def _turns(value: Any, where: str) -> list[Message]:
-    if not isinstance(value, list):
-        return [Message(role="user", content=_text(value))]
-    try:
-        return [Message(role=turn["role"], content=turn["content"]) for turn in value]
-    except (ValidationError, KeyError, TypeError):
-        raise InputError(
-            f"{where}: not a list of chat turns. Give each a `role` (system, user or assistant) and text `content`."
-        ) from None
-
-
-def _answer(value: Any, where: str) -> str:
-    if isinstance(value, list) and len(value) == 1 and isinstance(value[0], dict) and "role" in value[0]:
-        return _turns(value, where)[0].content.strip()
-    return _text(value)
-
-
-def _text(value: Any) -> str:
-    if isinstance(value, bool | list | dict):
-        return json.dumps(value, ensure_ascii=False)
-    return "" if value is None else str(value).strip()
+    def template(self, key: str, text: str, but: str | None = None) -> Template:
+        return Template(text, {field: self.find(key, field) for field in template_fields(text) if field != but})

@@ -1,11 +1,14 @@
 """One item of a task, whatever its source."""
 
 import unicodedata
-from collections.abc import Iterable
+from array import array
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property
+from itertools import accumulate
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, overload
 
-from tuneproof.storage import Frozen, digest, write_atomically
+from tuneproof.storage import Frozen, digest
 
 EXAMPLES, IMAGES = "examples.jsonl", "images"
 
@@ -61,19 +64,66 @@ class Example(Frozen):
     @property
     def id(self) -> str:
         """Names the prompt in records without revealing it."""
-        return digest([[message.role, message.content] for message in self.messages])[:16]
+        turns = [[message.role, message.content, *_extras(message)] for message in self.messages]
+        return digest([*turns, {"tools": self.tools}] if self.tools else turns)[:16]
 
     @property
     def content_key(self) -> str:
         """Equal for prompts that differ only in case, spacing, Unicode form or system message."""
-        turns = (message.content for message in self.messages if message.role != "system")
-        return digest([unicodedata.normalize("NFKC", turn).casefold().split() for turn in turns])
+        turns = [
+            unicodedata.normalize("NFKC", message.content).casefold().split() + _extras(message)
+            for message in self.messages
+            if message.role != "system"
+        ]
+        return digest([*turns, {"tools": self.tools}] if self.tools else turns)
+
+    def line(self) -> bytes:
+        """As it is stored."""
+        return self.model_dump_json(exclude_defaults=True).encode() + b"\n"
+
+
+def _extras(message: Message) -> list[Any]:
+    """Nothing for plain text, whose ids are in published records."""
+    if not (message.images or message.tool_calls):
+        return []
+    return [{"images": message.images, "tool_calls": [[call.name, call.arguments] for call in message.tool_calls]}]
+
+
+class StoredExamples(Sequence[Example]):
+    """Parses an example only when it is asked for."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+
+    @cached_property
+    def _offsets(self) -> Sequence[int]:
+        with self._path.open("rb") as lines:
+            return array("q", accumulate(map(len, lines), initial=0))
+
+    def __len__(self) -> int:
+        return len(self._offsets) - 1
+
+    @overload
+    def __getitem__(self, index: int) -> Example: ...
+    @overload
+    def __getitem__(self, index: slice) -> list[Example]: ...
+    def __getitem__(self, index: int | slice) -> Example | list[Example]:
+        if isinstance(index, slice):
+            return [self[one] for one in range(len(self))[index]]
+        with self._path.open("rb") as file:
+            file.seek(self._offsets[range(len(self))[index]])
+            return Example.model_validate_json(file.readline())
+
+    def __iter__(self) -> Iterator[Example]:
+        with self._path.open("rb") as lines:
+            yield from map(Example.model_validate_json, lines)
 
 
 def write_examples(folder: Path, examples: Iterable[Example]) -> None:
-    write_atomically(folder / EXAMPLES, "".join(example.model_dump_json() + "\n" for example in examples))
+    folder.mkdir(parents=True, exist_ok=True)
+    with (folder / EXAMPLES).open("wb") as file:
+        file.writelines(example.line() for example in examples)
 
 
-def read_examples(folder: Path) -> list[Example]:
-    with (folder / EXAMPLES).open("rb") as lines:
-        return [Example.model_validate_json(line) for line in lines]
+def read_examples(folder: Path) -> Sequence[Example]:
+    return StoredExamples(folder / EXAMPLES)

@@ -7,7 +7,7 @@ from pydantic import Field, JsonValue
 
 from tuneproof.errors import InputError, suggest
 from tuneproof.storage import Frozen
-from tuneproof.tasks.readers import Rows
+from tuneproof.tasks.data.table import Rows
 
 DRAWS_PER_ROW = 20
 

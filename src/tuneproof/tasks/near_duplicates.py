@@ -1,42 +1,148 @@
-"""Finds held-out prompts that nearly equal a training prompt."""
+"""Finds held-out prompts that nearly equal a training prompt, in time linear in the training set and fixed memory."""
 
 import re
+import tempfile
 import unicodedata
-from collections.abc import Sequence
-from itertools import pairwise
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain, islice
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import sparse
+from xxhash import xxh3_64_intdigest
 
 SIMILARITY = 0.8
-PRODUCTS_AT_ONCE = 20_000_000
+COMMON_NORM = 0.6
+"""How much of a held-out prompt's length lies in the commonest terms, which are not searched for."""
+PRODUCTS_AT_ONCE, PAIRS_AT_ONCE = 20_000_000, 20_000
+TERM_BITS, COUNTER_BITS = 51, 26
+ROWS_AT_ONCE, CHARACTERS_AT_ONCE = 2 ** (64 - TERM_BITS), 2**22
+# Scripts without spaces are cut into characters.
+WORD = re.compile(r"[\u3040-\u9fff]|[^\W\u3040-\u9fff]+")
+ASCII_WORDS = bytes(ord(chr(code).lower()) if code < 128 and WORD.match(chr(code)) else 32 for code in range(256))
 
 
-def near_duplicates(held_out: Sequence[str], training: Sequence[str]) -> dict[int, int]:
-    """For each held-out text that has one, the index of its nearest training text.
+class Prompt(NamedTuple):
+    text: str
+    images: tuple[str, ...] = ()
+
+
+class _Batch(NamedTuple):
+    terms: np.ndarray
+    """The hashes of each prompt's distinct words and word pairs, one prompt after another."""
+    starts: np.ndarray
+    images: np.ndarray
+    """A hash for each prompt."""
+
+
+def near_duplicates(
+    held_out: Sequence[str | Prompt], training: Iterable[str | Prompt], scratch: Path | None = None
+) -> dict[int, int]:
+    """For each held-out prompt that has one, the index of its nearest training prompt with the same images.
 
     Nearness is the cosine of their words and word pairs, weighted by rarity, so that a shared template does not count.
+    Rarity is known only at the end, so the terms wait in a file in `scratch`.
     """
-    terms: dict[str, int] = {}
-    rows = [[terms.setdefault(term, len(terms)) for term in _terms(text)] for text in (*held_out, *training)]
-    columns = np.fromiter((column for row in rows for column in row), np.int64)
-    rarity = np.log((len(rows) + 1) / np.bincount(columns, minlength=len(terms)).clip(1))
-    vectors = sparse.csr_array((rarity[columns], columns, np.cumsum([0, *map(len, rows)])), (len(rows), len(terms) + 1))
-    vectors = sparse.diags_array(1 / np.sqrt(vectors.power(2).sum(axis=1)).clip(1e-12)) @ vectors
-    held = vectors[: len(held_out)].T.tocsr()
-    best, nearest = np.zeros(len(held_out)), np.zeros(len(held_out), int)
-    step = max(1, PRODUCTS_AT_ONCE // len(held_out))
-    for start in range(0, len(training), step):
-        similarity = (vectors[len(held_out) + start : len(held_out) + start + step] @ held).toarray()
-        is_better = similarity.max(axis=0) > best
-        best[is_better], nearest[is_better] = (
-            similarity.max(axis=0)[is_better],
-            start + similarity.argmax(axis=0)[is_better],
-        )
-    return {int(index): int(nearest[index]) for index in np.flatnonzero(best >= SIMILARITY)}
+    held = list(_batches(held_out))
+    # Terms that share a counter seem a little commoner than they are.
+    counts, prompts, batches = np.zeros(2**COUNTER_BITS, np.uint32), 0, 0
+    with tempfile.TemporaryFile(dir=scratch) as spool:
+        for batch in chain(held, _batches(training)):
+            np.add.at(counts, _counter(batch.terms), np.uint32(1))
+            prompts, batches = prompts + len(batch.images), batches + 1
+            for array in batch:
+                np.save(spool, array)
+        spool.seek(0)
+        stored = (_Batch(*(np.load(spool) for _ in _Batch._fields)) for _ in range(batches))
+        search = _Search(held, counts, prompts)
+        for batch in islice(stored, len(held), None):
+            search.compare(batch)
+    return {int(index): int(search.nearest[index]) for index in np.flatnonzero(search.best >= SIMILARITY)}
 
 
-def _terms(text: str) -> list[str]:
-    # Scripts without spaces are cut into characters.
-    words = re.findall(r"[\u3040-\u9fff]|[^\W\u3040-\u9fff]+", unicodedata.normalize("NFKC", text).casefold())
-    return list(dict.fromkeys([*words, *map(" ".join, pairwise(words))]))
+def _counter(terms: np.ndarray) -> np.ndarray:
+    return terms >> (TERM_BITS - COUNTER_BITS)
+
+
+def _words(text: str) -> list[bytes]:
+    if text.isascii():
+        return text.encode().translate(ASCII_WORDS).split()
+    return " ".join(WORD.findall(unicodedata.normalize("NFKC", text).casefold())).encode().split()
+
+
+def _batches(prompts: Iterable[str | Prompt]) -> Iterator[_Batch]:
+    waiting: list[Prompt] = []
+    size = 0
+    for prompt in prompts:
+        waiting.append(Prompt(prompt) if isinstance(prompt, str) else prompt)
+        size += len(waiting[-1].text)
+        if len(waiting) == ROWS_AT_ONCE or size > CHARACTERS_AT_ONCE:
+            yield _batch(waiting)
+            waiting, size = [], 0
+    if waiting:
+        yield _batch(waiting)
+
+
+def _batch(prompts: list[Prompt]) -> _Batch:
+    words = [_words(prompt.text) for prompt in prompts]
+    hashes = np.fromiter(map(xxh3_64_intdigest, chain.from_iterable(words)), np.uint64)
+    rows = np.repeat(np.arange(len(words), dtype=np.uint64) << TERM_BITS, list(map(len, words)))
+    pairs = hashes[:-1] * np.uint64(0x9E3779B97F4A7C15) + hashes[1:]
+    shift = 64 - TERM_BITS
+    # With its row in a term's top bits, one sort finds the repeats within every row.
+    tagged = np.sort(np.concatenate([rows | hashes >> shift, (rows[1:] | pairs >> shift)[rows[1:] == rows[:-1]]]))
+    tagged = np.concatenate([tagged[:1], tagged[1:][tagged[1:] != tagged[:-1]]])
+    starts = np.searchsorted((tagged >> TERM_BITS).astype(np.int64), np.arange(len(words) + 1))
+    images = np.array([xxh3_64_intdigest(" ".join(prompt.images).encode()) for prompt in prompts], np.uint64)
+    return _Batch((tagged & np.uint64(2**TERM_BITS - 1)).astype(np.int64), starts, images)
+
+
+class _Search:
+    def __init__(self, held: list[_Batch], counts: np.ndarray, prompts: int) -> None:
+        self._counts, self._prompts, self._seen = counts, prompts, 0
+        # The last entry is no term: it takes the searches that run off the end.
+        self._terms = np.unique(np.concatenate([*(batch.terms for batch in held), [2**TERM_BITS]]))
+        self._images = np.concatenate([batch.images for batch in held])
+        self._held = sparse.vstack([self._vectors(batch) for batch in held], format="csr")
+        self._rare = _without_commonest(self._held).T.tocsr()
+        self.best, self.nearest = np.zeros(len(self._images)), np.zeros(len(self._images), int)
+
+    def _vectors(self, batch: _Batch) -> Any:
+        """Of length 1 over all their terms, but with a column only for the held-out prompts' terms."""
+        rows = np.repeat(np.arange(size := len(batch.images)), np.diff(batch.starts))
+        rarity = np.log((self._prompts + 1) / self._counts[_counter(batch.terms)].clip(1, self._prompts))
+        weights = rarity / np.sqrt(np.bincount(rows, rarity**2, size)).clip(1e-12)[rows]
+        columns = np.searchsorted(self._terms, batch.terms)
+        is_held = self._terms[columns] == batch.terms
+        starts = np.concatenate([[0], np.cumsum(is_held)])[batch.starts]
+        return sparse.csr_array((weights[is_held], columns[is_held], starts), (size, len(self._terms)))
+
+    def compare(self, batch: _Batch) -> None:
+        vectors, step = self._vectors(batch), max(1, PRODUCTS_AT_ONCE // len(self.best))
+        for start in range(0, len(batch.images), step):
+            # The commonest terms add at most COMMON_NORM, so the rare ones must give the rest.
+            partial = (vectors[start : start + step] @ self._rare).tocoo()
+            is_close = partial.data >= SIMILARITY - COMMON_NORM - 1e-9
+            rows, held = partial.row[is_close] + start, partial.col[is_close]
+            is_alike = batch.images[rows] == self._images[held]
+            rows, held = rows[is_alike], held[is_alike]
+            for at in range(0, len(rows), PAIRS_AT_ONCE):
+                self._measure(vectors, rows[at : at + PAIRS_AT_ONCE], held[at : at + PAIRS_AT_ONCE])
+        self._seen += len(batch.images)
+
+    def _measure(self, vectors: Any, rows: np.ndarray, held: np.ndarray) -> None:
+        similarity = vectors[rows].multiply(self._held[held]).sum(axis=1).round(9)
+        for pair in np.flatnonzero((similarity >= SIMILARITY) & (similarity > self.best[held])):
+            if similarity[pair] > self.best[held[pair]]:
+                self.best[held[pair]], self.nearest[held[pair]] = similarity[pair], self._seen + rows[pair]
+
+
+def _without_commonest(vectors: Any) -> Any:
+    rare = vectors.copy()
+    for row in range(rare.shape[0]):
+        weights = rare.data[rare.indptr[row] : rare.indptr[row + 1]]
+        order = np.argsort(weights)
+        weights[order[np.cumsum(weights[order] ** 2) <= COMMON_NORM**2]] = 0
+    rare.eliminate_zeros()
+    return rare

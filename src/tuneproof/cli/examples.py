@@ -1,0 +1,48 @@
+"""`tuneproof examples`: how a data file is read."""
+
+import json
+import os
+import sys
+from pathlib import Path
+from typing import Any
+
+from tuneproof.errors import InputError
+from tuneproof.tasks.columns import Columns
+from tuneproof.tasks.data.cells import template_fields
+from tuneproof.tasks.data.images import Images
+from tuneproof.tasks.example import Example
+from tuneproof.tasks.readers import open_table
+
+LINE_BREAKS = {code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}
+"""JSON allows them bare, but some readers of lines cut at them."""
+
+
+def show_examples(file: Path, prompt: str | None, answer: str | None, template: str | None) -> None:
+    if template is not None and prompt is not None:
+        raise InputError("--template makes the prompt, but --prompt is given. Remove one of them.")
+    try:
+        template_fields(template or "")
+    except ValueError as error:
+        raise InputError(f"--template: {error}.") from None
+    columns = Columns(prompt=prompt, answer=answer, template=template)
+    layout = columns.layout(open_table(file, columns.is_header), str(file), Images(file.parent))
+    # Python's own escapes for what a terminal lacks are not JSON.
+    is_unicode = (sys.stdout.encoding or "").lower().startswith("utf")
+    try:
+        for example in layout.examples():
+            print(json.dumps(_shown(example), ensure_ascii=not is_unicode).translate(LINE_BREAKS))
+        sys.stdout.flush()
+    except BrokenPipeError:
+        # Or Python would complain when it flushes at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
+def _shown(example: Example) -> dict[str, Any]:
+    extras = {
+        "target": example.target if example.target != example.answer else None,
+        "demonstration": [message.as_chat() for message in example.demonstration],
+        "tools": example.tools,
+        "choices": example.choices,
+    }
+    shown = {"messages": [message.as_chat() for message in example.messages], "answer": example.answer}
+    return shown | {key: value for key, value in extras.items() if value}

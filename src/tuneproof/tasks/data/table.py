@@ -1,0 +1,44 @@
+"""What every source comes down to: rows that can be read again and again, and are never all in memory."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import islice
+from typing import Any, Self
+
+Row = dict[str, Any]
+Rows = Iterator[tuple[str, Row]]
+"""Each row with its place in the source."""
+IsHeader = Callable[[list[str]], bool]
+
+
+class TypedNumber(float):
+    """A JSON number that prints as it was typed, so that the answer 18.50 does not become 18.5."""
+
+    text: str
+
+    def __new__(cls, text: str) -> Self:
+        number = super().__new__(cls, text)
+        number.text = text
+        return number
+
+    def __str__(self) -> str:
+        return self.text
+
+
+@dataclass(frozen=True)
+class Table:
+    rows: Callable[[], Rows]
+    is_ragged: bool = False
+    """Rows may differ in their columns."""
+    may_hold_bytes: bool = False
+    finds_nested_answer: bool = True
+
+    @cached_property
+    def names(self) -> list[str] | None:
+        """None if there are no rows."""
+        names: Row = {}
+        place = None
+        for place, row in islice(self.rows(), None if self.is_ragged else 1):  # noqa: B007
+            names.update(row)
+        return None if place is None else list(names)
