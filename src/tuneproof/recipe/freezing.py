@@ -9,8 +9,9 @@ from tuneproof.recipe.stage import Job
 from tuneproof.tasks.data.hub import folder_content
 from tuneproof.tasks.data.layout import Layout
 from tuneproof.tasks.example import IMAGES, Example
-from tuneproof.tasks.split import Index
+from tuneproof.tasks.split import Index, contenders
 
+Marked = Iterator[tuple[Example, bool]]
 CHANGED = "changed after this run was planned. Run the same command again."
 
 
@@ -32,15 +33,26 @@ def select(job: Job[DataRecipe], index: Index, taken: Container[str]) -> list[in
     return index.sample(rows, recipe.limit, recipe.split_seed) if recipe.limit else rows
 
 
-def freeze(job: Job[DataRecipe], taken: Container[str]) -> Iterator[tuple[Example, bool]]:
+def freeze(job: Job[DataRecipe], taken: Container[str]) -> Marked:
     """The split's examples, each with True, and with False those that another split has taken. Copies images."""
     recipe = job.recipe
     if isinstance(recipe.source, DataFolder) and folder_content(job.files["source"]) != recipe.source.content:
         raise InputError(f"{source_name(job)} {CHANGED}")
     layout = layout_of(job)
-    if recipe.held_out or recipe.limit or layout.images:
-        yield from _in_two_passes(job, layout, taken)
-        return
+    if layout.images or (recipe.limit and not recipe.held_out):
+        return _in_two_passes(job, layout, taken)
+    return _held_out(job, layout, taken) if recipe.held_out else _whole(job, layout, taken)
+
+
+def _held_out(job: Job[DataRecipe], layout: Layout, taken: Container[str]) -> Marked:
+    entries = contenders(layout.entries(), taken, job.recipe.held_out_size, job.recipe.split_seed)
+    kept = set(select(job, Index.of(entries), taken))
+    for row, entry in enumerate(entries):
+        if row in kept or entry.key in taken:
+            yield layout.example(entry.place, entry.row), row in kept
+
+
+def _whole(job: Job[DataRecipe], layout: Layout, taken: Container[str]) -> Marked:
     is_any_kept = False
     for example in layout.examples():
         is_kept = example.content_key not in taken
@@ -50,8 +62,8 @@ def freeze(job: Job[DataRecipe], taken: Container[str]) -> Iterator[tuple[Exampl
         raise _nothing_left(job)
 
 
-def _in_two_passes(job: Job[DataRecipe], layout: Layout, taken: Container[str]) -> Iterator[tuple[Example, bool]]:
-    index = Index.of(layout.examples())
+def _in_two_passes(job: Job[DataRecipe], layout: Layout, taken: Container[str]) -> Marked:
+    index = Index.of(layout.entries())
     if layout.images and job.recipe.images not in (None, layout.images.content()):
         raise InputError(f"{source_name(job)}: one of its images {CHANGED}")
     kept = set(select(job, index, taken))

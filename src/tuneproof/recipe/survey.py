@@ -58,7 +58,7 @@ class Surveys(dict[Path, Survey]):
     def _source(self, stage: Any) -> tuple[Layout, Index]:
         if (reading := _reading(stage)) not in self._sources:
             layout = layout_of(stage)
-            self._sources[reading] = layout, Index.of(layout.examples())
+            self._sources[reading] = layout, Index.of(layout.entries())
         return self._sources[reading]
 
     def _select(self, stage: Any) -> list[int]:

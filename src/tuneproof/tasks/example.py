@@ -1,10 +1,12 @@
 """One item of a task, whatever its source."""
 
+import hashlib
 import unicodedata
 from array import array
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from itertools import accumulate
+from json.encoder import encode_basestring_ascii
 from pathlib import Path
 from typing import Any, Literal, overload
 
@@ -70,16 +72,25 @@ class Example(Frozen):
     @property
     def content_key(self) -> str:
         """Equal for prompts that differ only in case, spacing, Unicode form or system message."""
-        turns = [
-            unicodedata.normalize("NFKC", message.content).casefold().split() + _extras(message)
-            for message in self.messages
-            if message.role != "system"
-        ]
+        said = [message for message in self.messages if message.role != "system"]
+        if len(said) == 1 and not (self.tools or said[0].images or said[0].tool_calls):
+            return text_key(said[0].content)
+        turns = [_words(message.content) + _extras(message) for message in said]
         return digest([*turns, {"tools": self.tools}] if self.tools else turns)
 
     def line(self) -> bytes:
         """As it is stored."""
-        return self.model_dump_json(exclude_defaults=True).encode() + b"\n"
+        return self.__pydantic_serializer__.to_json(self, exclude_defaults=True) + b"\n"
+
+
+def text_key(text: str) -> str:
+    """The content key of one turn of text: `digest([words])`, without encoding each word on its own."""
+    listed = encode_basestring_ascii(" ".join(words)).replace(" ", '","') if (words := _words(text)) else ""
+    return hashlib.sha256(f"[[{listed}]]".encode()).hexdigest()
+
+
+def _words(text: str) -> list[str]:
+    return unicodedata.normalize("NFKC", text).casefold().split()
 
 
 def _extras(message: Message) -> list[Any]:

@@ -9,6 +9,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 from scipy import sparse
 from xxhash import xxh3_64_intdigest
 
@@ -65,10 +67,11 @@ def _counter(terms: np.ndarray) -> np.ndarray:
     return terms >> (TERM_BITS - COUNTER_BITS)
 
 
-def _words(text: str) -> list[bytes]:
+def _spaced(text: str) -> bytes:
+    """Its words in lower case, with only spaces between them."""
     if text.isascii():
-        return text.encode().translate(ASCII_WORDS).split()
-    return " ".join(WORD.findall(unicodedata.normalize("NFKC", text).casefold())).encode().split()
+        return text.encode().translate(ASCII_WORDS).strip()
+    return " ".join(WORD.findall(unicodedata.normalize("NFKC", text).casefold())).encode()
 
 
 def _batches(prompts: Iterable[str | Prompt]) -> Iterator[_Batch]:
@@ -85,9 +88,12 @@ def _batches(prompts: Iterable[str | Prompt]) -> Iterator[_Batch]:
 
 
 def _batch(prompts: list[Prompt]) -> _Batch:
-    words = [_words(prompt.text) for prompt in prompts]
-    hashes = np.fromiter(map(xxh3_64_intdigest, chain.from_iterable(words)), np.uint64)
-    rows = np.repeat(np.arange(len(words), dtype=np.uint64) << TERM_BITS, list(map(len, words)))
+    texts = pa.array([_spaced(prompt.text) or None for prompt in prompts], pa.large_string())
+    words = pc.ascii_split_whitespace(texts)
+    coded = words.flatten().dictionary_encode()
+    vocabulary = coded.dictionary.cast(pa.large_binary()).to_pylist()
+    hashes = np.fromiter(map(xxh3_64_intdigest, vocabulary), np.uint64)[coded.indices.to_numpy()]
+    rows = np.repeat(np.arange(len(words), dtype=np.uint64) << TERM_BITS, np.diff(words.offsets.to_numpy()))
     pairs = hashes[:-1] * np.uint64(0x9E3779B97F4A7C15) + hashes[1:]
     shift = 64 - TERM_BITS
     # With its row in a term's top bits, one sort finds the repeats within every row.
@@ -101,8 +107,7 @@ def _batch(prompts: list[Prompt]) -> _Batch:
 class _Search:
     def __init__(self, held: list[_Batch], counts: np.ndarray, prompts: int) -> None:
         self._counts, self._prompts, self._seen = counts, prompts, 0
-        # The last entry is no term: it takes the searches that run off the end.
-        self._terms = np.unique(np.concatenate([*(batch.terms for batch in held), [2**TERM_BITS]]))
+        self._terms = pa.array(np.unique(np.concatenate([batch.terms for batch in held])))
         self._images = np.concatenate([batch.images for batch in held])
         self._held = sparse.vstack([self._vectors(batch) for batch in held], format="csr")
         self._rare = _without_commonest(self._held).T.tocsr()
@@ -113,10 +118,10 @@ class _Search:
         rows = np.repeat(np.arange(size := len(batch.images)), np.diff(batch.starts))
         rarity = np.log((self._prompts + 1) / self._counts[_counter(batch.terms)].clip(1, self._prompts))
         weights = rarity / np.sqrt(np.bincount(rows, rarity**2, size)).clip(1e-12)[rows]
-        columns = np.searchsorted(self._terms, batch.terms)
-        is_held = self._terms[columns] == batch.terms
+        columns = pc.index_in(batch.terms, self._terms).fill_null(-1).to_numpy()
+        is_held = columns >= 0
         starts = np.concatenate([[0], np.cumsum(is_held)])[batch.starts]
-        return sparse.csr_array((weights[is_held], columns[is_held], starts), (size, len(self._terms)))
+        return sparse.csr_array((weights[is_held], columns[is_held], starts), (size, len(self._terms) + 1))
 
     def compare(self, batch: _Batch) -> None:
         vectors, step = self._vectors(batch), max(1, PRODUCTS_AT_ONCE // len(self.best))

@@ -3,18 +3,43 @@
 import hashlib
 import heapq
 from array import array
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from typing import NamedTuple, Self
 
 from xxhash import xxh3_64_intdigest
 
-from tuneproof.tasks.example import Example
+from tuneproof.tasks.data.table import Row
 
-USUAL_TEST_SIZE = 200
+USUAL_TEST_SIZE, TEST_SHARE = 200, 5
 
 
 def answer_hash(answer: str) -> int:
     return xxh3_64_intdigest(answer.encode())
+
+
+class Entry(NamedTuple):
+    """A row, with what splitting needs to know of its example."""
+
+    key: str
+    answer: str
+    place: str
+    row: Row
+
+
+def contenders(entries: Iterable[Entry], taken: Container[str], size: int | None, seed: int) -> list[Entry]:
+    """The taken entries, and a few others from which `hold_out` picks just what it would pick from all."""
+    needed = size or TEST_SHARE * USUAL_TEST_SIZE
+    kept: list[Entry] = []
+    worst, crowded = None, 2 * needed
+    for entry in entries:
+        if worst is None or entry.key in taken or _rank(entry.key, seed) <= worst:
+            kept.append(entry)
+        if len(kept) > crowded:
+            if len(ranks := sorted({_rank(one.key, seed) for one in kept if one.key not in taken})) >= needed:
+                worst = ranks[needed - 1]
+                kept = [one for one in kept if one.key in taken or _rank(one.key, seed) <= worst]
+            crowded = 2 * len(kept)
+    return kept
 
 
 class Index(NamedTuple):
@@ -24,24 +49,28 @@ class Index(NamedTuple):
     answers: Sequence[int]
 
     @classmethod
-    def of(cls, examples: Iterable[Example]) -> Self:
+    def of(cls, entries: Iterable[Entry]) -> Self:
         keys, answers = [], array("Q")
-        for example in examples:
-            keys.append(example.content_key)
-            answers.append(answer_hash(example.answer))
+        for entry in entries:
+            keys.append(entry.key)
+            answers.append(answer_hash(entry.answer))
         return cls(keys, answers)
 
     def hold_out(self, rows: list[int], size: int | None, seed: int) -> list[int]:
         """The rows of `size` distinct prompts, by default a fifth and at most 200. Row order has no say."""
         keys = {self.keys[row] for row in rows}
-        size = size or min(USUAL_TEST_SIZE, max(1, len(keys) // 5))
-        held = set(heapq.nsmallest(size, keys, key=lambda key: _draw(f"{seed} {key}") if seed else key))
+        size = size or min(USUAL_TEST_SIZE, max(1, len(keys) // TEST_SHARE))
+        held = set(heapq.nsmallest(size, keys, key=lambda key: _rank(key, seed)))
         return [row for row in rows if self.keys[row] in held]
 
     def sample(self, rows: list[int], size: int, seed: int) -> list[int]:
         """In their own order. A larger sample holds the smaller."""
         drawn = heapq.nsmallest(size, rows, key=lambda row: _draw(f"{seed} {self.keys[row]} {self.answers[row]}"))
         return sorted(drawn)
+
+
+def _rank(key: str, seed: int) -> str:
+    return _draw(f"{seed} {key}") if seed else key
 
 
 def _draw(text: str) -> str:

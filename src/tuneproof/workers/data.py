@@ -25,7 +25,7 @@ def run(job: Job[DataRecipe], progress: Reporter) -> Outputs:
 
     def write() -> Iterator[Prompt]:
         """The search for near-duplicates draws on this, so the source is not read again for it."""
-        with (job.folder / EXAMPLES).open("wb") as file:
+        with (job.folder / EXAMPLES).open("wb", buffering=2**20) as file:
             for example, is_kept in freeze(job, taken):
                 counts["kept" if is_kept else "removed"] += 1
                 if is_kept:

@@ -25,14 +25,10 @@ def read_csv(path: Path, is_header: IsHeader) -> Rows:
         header = column_names(next(reader, []), f"{path}, {place}")
         place = f"line {start + reader.line_num + 1}"
         for cells in reader:
-            bare = [cell.strip() for cell in cells]
-            if any(bare) and bare != header and not (len(cells) == 1 and FENCE.fullmatch(cells[0])):
-                if any(bare[len(header) :]):
-                    raise InputError(
-                        f"{path}, {place}: {len(cells)} cells under {len(header)} column names. "
-                        f"Put double quotes around cells that hold {separator!r}."
-                    )
-                row = dict(zip(header, cells + [""] * (len(header) - len(cells)), strict=False))
+            # Most rows are full, and start unlike a blank row, a repeated header or a fence.
+            is_usual = len(cells) == len(header) > 1 and cells[0].strip() not in ("", header[0])
+            if is_usual or _is_data(cells, header, f"{path}, {place}", separator):
+                row = dict(zip(header, cells if is_usual else cells + [""] * len(header), strict=False))
                 row.pop("", None)
                 yield place, row
             place = f"line {start + reader.line_num + 1}"
@@ -40,6 +36,16 @@ def read_csv(path: Path, is_header: IsHeader) -> Rows:
         if "field limit" in str(error):
             raise limits.row_too_large(f"{path}, {place}") from None
         raise InputError(f'{path}, {place}: broken quoting ({error}). Close the quote; write " as "".') from None
+
+
+def _is_data(cells: list[str], header: list[str], where: str, separator: str) -> bool:
+    bare = [cell.strip() for cell in cells]
+    if any(bare[len(header) :]):
+        raise InputError(
+            f"{where}: {len(cells)} cells under {len(header)} column names. "
+            f"Put double quotes around cells that hold {separator!r}."
+        )
+    return any(bare) and bare != header and not (len(cells) == 1 and FENCE.fullmatch(cells[0]))
 
 
 def _find_header(lines: list[str], is_header: IsHeader) -> tuple[int, str]:

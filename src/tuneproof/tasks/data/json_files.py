@@ -77,9 +77,13 @@ def _invalid(where: str, cause: object, remedy: str) -> InputError:
 def _checked(row: Any, text: str, path: Path, place: str, remedy: str) -> Row:
     if not isinstance(row, dict):
         raise InputError(f"{path}, {place}: not a JSON object. {remedy}")
-    if text.count("{") + text.count("[") > limits.DEPTH and limits.is_too_deep(row):
+    if (
+        (text.find("{", 1) > 0 or "[" in text)
+        and text.count("{") + text.count("[") > limits.DEPTH
+        and limits.is_too_deep(row)
+    ):
         raise limits.too_deep(f"{path}, {place}")
-    if SURROGATE.search(text):
+    if "\\u" in text and SURROGATE.search(text):
         try:
             json.dumps(row, ensure_ascii=False).encode()  # Half of a surrogate pair parses, but cannot be stored.
         except ValueError as error:

@@ -2,6 +2,7 @@
 
 from collections.abc import Container, Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from tuneproof.errors import InputError
@@ -12,7 +13,8 @@ from tuneproof.tasks.data.images import Images, without_bytes
 from tuneproof.tasks.data.table import Row, Rows, Table
 from tuneproof.tasks.data.tools import calls_as_text, tool_schemas
 from tuneproof.tasks.data.turns import Opening, Pictures, part, read_turns, with_pictures
-from tuneproof.tasks.example import Example, Message
+from tuneproof.tasks.example import Example, Message, text_key
+from tuneproof.tasks.split import Entry
 
 CHOICES = "choices"
 
@@ -48,19 +50,30 @@ class Layout:
 
     def rows(self) -> Rows:
         """Those that pass the filter."""
-        return filter(self._passes, self.table.rows()) if self.conditions else self.table.rows()
+        return self._filtered() if self.conditions else self.table.rows()
 
     def examples(self, wanted: Container[int] | None = None) -> Iterator[Example]:
         """`wanted` counts the rows that pass the filter."""
-        index = -1
-        for index, (place, row) in enumerate(self.rows()):
-            if wanted is None or index in wanted:
-                try:
-                    yield self._example(row, place)
-                except BadRow as error:
-                    raise InputError(error.at(self.source, place)) from None
-        if index < 0:
-            raise InputError(f"{self.source}: no row passes `filter`. Loosen it; values are compared as text.")
+        return (self.example(*item) for index, item in enumerate(self.rows()) if wanted is None or index in wanted)
+
+    def example(self, place: str, row: Row) -> Example:
+        if plain := self._plain(row):
+            prompt, target = plain
+            turns = (*self._system_turns, Message(role="user", content=prompt))
+            return Example(messages=turns, answer=_gold(target), target=target, row=row, place=place)
+        try:
+            return self._example(row, place)
+        except BadRow as error:
+            raise InputError(error.at(self.source, place)) from None
+
+    def entries(self) -> Iterator[Entry]:
+        """Checks each row as `examples` does, and is faster."""
+        for place, row in self.rows():
+            if plain := self._plain(row):
+                yield Entry(text_key(plain[0]), _gold(plain[1]), place, row)
+            else:
+                example = self.example(place, row)
+                yield Entry(example.content_key, example.answer, place, row)
 
     def golds(self) -> Iterator[tuple[Options, str]]:
         for place, row in self.rows() if self.answer and self.choices else ():
@@ -69,11 +82,35 @@ class Layout:
             except BadRow as error:
                 raise InputError(error.at(self.source, place)) from None
 
-    def _passes(self, item: tuple[str, Row]) -> bool:
-        try:
-            return all(condition.holds(cell(item[1], column), column) for column, condition in self.conditions)
-        except BadRow as error:
-            raise InputError(error.at(self.source, item[0])) from None
+    def _filtered(self) -> Rows:
+        is_any_kept = False
+        for place, row in self.table.rows():
+            try:
+                is_kept = all(condition.holds(cell(row, column), column) for column, condition in self.conditions)
+            except BadRow as error:
+                raise InputError(error.at(self.source, place)) from None
+            if is_kept:
+                is_any_kept = True
+                yield place, row
+        if not is_any_kept:
+            raise InputError(f"{self.source}: no row passes `filter`. Loosen it; values are compared as text.")
+
+    @cached_property
+    def _system_turns(self) -> tuple[Message, ...]:
+        return () if self.system is None else (Message(role="system", content=self.system),)
+
+    @cached_property
+    def _may_be_plain(self) -> bool:
+        more = (self.target, self.tools, self.choices, self.images, self.prompt_is_json, self.table.may_hold_bytes)
+        return isinstance(self.prompt, str) and not any(more)
+
+    def _plain(self, row: Row) -> tuple[str, str] | None:
+        """The prompt and the answer, if the row is no more than these two texts. Most large sources are such."""
+        if self._may_be_plain:
+            prompt, answer = row.get(str(self.prompt)), cell(row, self.answer) if self.answer else ""
+            if isinstance(prompt, str) and isinstance(answer, str | int | float) and (prompt := prompt.strip()):
+                return prompt, as_text(answer)
+        return None
 
     def _example(self, row: Row, place: str) -> Example:
         pictures = self._pictures(row, self.images) if self.images else None
@@ -90,7 +127,7 @@ class Layout:
             listed = f"{messages[last].content}\n{options.listed()}".strip()
             messages[last] = messages[last].model_copy(update={"content": listed})
         if self.system is not None:
-            messages = [Message(role="system", content=self.system), *(m for m in messages if m.role != "system")]
+            messages = [*self._system_turns, *(m for m in messages if m.role != "system")]
         elif self.system_column and messages[0].role != "system" and (own := as_text(row.get(self.system_column))):
             messages.insert(0, Message(role="system", content=own))
         tools = tool_schemas(row.get(self.tools)) if self.tools else ()
