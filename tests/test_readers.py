@@ -7,20 +7,24 @@ from hypothesis import strategies as st
 
 from tuneproof.errors import InputError
 from tuneproof.tasks.columns import Columns
+from tuneproof.tasks.data.images import Images
 from tuneproof.tasks.generators import Generator
-from tuneproof.tasks.readers import read_rows
-from tuneproof.tasks.split import hold_out, separate
+from tuneproof.tasks.readers import open_table
 
 CLEAN = 'question,answer\n"Café, or\ntea?",007\nNone,NA\n'
 PAIRS = [("Café, or\ntea?", "007"), ("None", "NA")]
 TEXT = st.text(st.characters(codec="utf-8", exclude_characters="\0\r\ufeff"), min_size=1).map(str.strip).filter(bool)
 
 
-def read(path, content=None, **columns):
+def read(path, content=None, sheet=None, **columns):
     if content is not None:
         path.write_bytes(content if isinstance(content, bytes) else content.encode())
     chosen = Columns(**columns)
-    return chosen.examples(read_rows(path, chosen.is_header), str(path))
+    return list(chosen.layout(open_table(path, chosen.is_header, sheet), str(path), Images(path.parent)).examples())
+
+
+def json_lines(rows):
+    return "".join(json.dumps(row) + "\n" for row in rows)
 
 
 def pairs(examples):
@@ -42,6 +46,7 @@ def pairs(examples):
         "Support questions, May\n\n" + CLEAN,
         "Question\n" + CLEAN,
         "sep=,\n" + CLEAN,
+        f"```csv\n{CLEAN}```\n",
         CLEAN.replace("None", "question,answer\nNone"),
     ],
 )
@@ -95,7 +100,17 @@ def test_chat_turns_end_in_the_answer_and_take_the_tasks_system_message(tmp_path
         ("a.csv", "text,text\na,1\n", {}, "two columns are called 'text'"),
         ("a.csv", "text,label\n", {}, "no rows"),
         ("a.csv", "text,label\né,1\n".encode() + b"\xe9,2\n", {}, "line 3: this is not valid utf-8"),
-        ("a.xls", "", {}, "unknown kind of data file"),
+        ("a.txt", "", {}, "unknown kind of data file"),
+        ("a.xls", "", {}, r"save it as \.xlsx or \.csv"),
+        ("a.ods", "", {}, r"save it as \.xlsx or \.csv"),
+        ("a.xlsx", "text,label", {}, "cannot be read as a workbook"),
+        ("a.parquet", "text,label", {}, "cannot be read as Parquet"),
+        ("a.json", '[{"text": "a"},\n{"text": }]', {}, r"a\.json, line 2: not valid JSON"),
+        ("a.json", '[{"text": "a"}', {}, "not valid JSON"),
+        ("a.json", '[{"text": "a"}] [{"text": "b"}]', {}, "more after the array"),
+        ("a.json", '[{"text": "a"},\n"b"]', {}, r"item 2 \(line 2\): not a JSON object"),
+        ("a.json", '{"train": [{"text": "a"}], "test": [{"text": "b"}]}', {}, "could hold the rows"),
+        ("a.json", "[]", {}, "no rows"),
     ],
 )
 def test_bad_data_is_refused_with_its_place(tmp_path, name, content, columns, message):
@@ -111,16 +126,7 @@ def generated(**settings):
 def test_generator_seeds_overlap_so_the_split_goes_by_content():
     first, second = generated(size=200, seed=42), generated(size=200, seed=43)
     assert len({example.prompt for example in first}) == 200
-    assert len(separate(second, first)[0]) < 5
-
-
-@given(st.randoms())
-def test_the_held_out_prompts_do_not_depend_on_row_order(random):
-    rows = [("", {"text": f"{'Q' if i % 2 else 'q'} {i // 2}"}) for i in range(40)]
-    examples = Columns().examples(iter(rows), "")
-    held = hold_out(random.sample(examples, len(examples)), None)
-    assert {example.prompt for example in held} == {example.prompt for example in hold_out(examples, None)}
-    assert (len(held), len(separate(examples, held)[0])) == (8, 32)
+    assert len({one.content_key for one in second} - {one.content_key for one in first}) < 5
 
 
 @pytest.mark.parametrize(

@@ -23,7 +23,8 @@ def open_source(source: DataSource, path: Path | None, columns: Columns, name: s
     else:
         assert path
         if isinstance(source, DataFolder):
-            table, folder = open_dataset_folder(path, source.config, source.split, columns.is_header), path
+            table = open_dataset_folder(path, source.content, source.config, source.split, columns.is_header)
+            folder = path
         else:
             table, folder = open_table(path, columns.is_header, source.sheet), path.parent
     return columns.layout(table, name, Images(folder, decodes))

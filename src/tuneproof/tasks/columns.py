@@ -44,9 +44,7 @@ class Columns(Frozen):
             wanted = [*template_fields(self.template), *image]
         else:
             wanted = [self.prompt] if self.prompt is not None else [*PROMPTS]
-        return bool(named([*wanted, *(name.partition(".")[0] for name in wanted)], cells)) or (
-            self.prompt is None and self.template is None and len(cells) == len(named(SHAREGPT, cells)) == 1
-        )
+        return bool(named(wanted, cells))
 
     def examples(self, rows: Rows, source: str, folder: Path = Path()) -> list[Example]:
         """All at once; `layout` streams. Images are looked for in `folder`."""

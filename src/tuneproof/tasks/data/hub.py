@@ -68,12 +68,12 @@ def open_hub_dataset(source: Dataset, is_header: IsHeader) -> Table:
     return _table(files, is_header)
 
 
-def open_dataset_folder(folder: Path, config: str | None, split: str, is_header: IsHeader) -> Table:
+def open_dataset_folder(folder: Path, content: str, config: str | None, split: str, is_header: IsHeader) -> Table:
     # What `save_to_disk` wrote, which `load_dataset` refuses.
     for state in (folder / split / "state.json", folder / "state.json"):
         if state.is_file() and (files := sorted(state.parent.glob("data-*.arrow"))):
             return _table(files, is_header)
-    return _table(_prepare(Dataset(dataset=str(folder), config=config, split=split)), is_header)
+    return _table(_prepare(Dataset(dataset=str(folder), config=config, split=split), content), is_header)
 
 
 def _note(*key: str | None) -> Path:
@@ -82,13 +82,18 @@ def _note(*key: str | None) -> Path:
     return Path(constants.HF_ASSETS_CACHE, "tuneproof", digest(key))
 
 
-def _prepare(source: Dataset) -> list[Path]:
+def _prepare(source: Dataset, content: str | None = None) -> list[Path]:
     import datasets
 
+    datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False  # A request to a third host, only for statistics.
     datasets.disable_progress_bars()
     datasets.logging.set_verbosity(datasets.logging.CRITICAL)
+    # datasets 5.2 serves a folder's old rows from its cache after an edit, if the folder's card lists the files.
+    cache = content and str(Path(datasets.config.HF_DATASETS_CACHE, "tuneproof", digest([source.dataset, content])))
     try:
-        builder = datasets.load_dataset_builder(source.dataset, source.config, revision=source.revision)
+        builder = datasets.load_dataset_builder(
+            source.dataset, source.config, revision=source.revision, cache_dir=cache
+        )
         if source.revision and not builder.config.data_files and Path(builder.cache_dir).name != source.revision:
             raise ConnectionError("the cache holds another commit")
         splits = {str(name): files for name, files in (builder.config.data_files or builder.info.splits).items()}

@@ -25,8 +25,8 @@ class Images:
         self.copy_to: Path | None = None
 
     def content(self) -> str:
-        """Digest of the files that were named so far."""
-        return digest(self._files)
+        """Digest of the files that were named so far, without their paths."""
+        return digest(list(self._files.values()))
 
     def name(self, value: Any) -> str:
         """Of a path, a data: URI, bytes, or a table that holds one of them."""

@@ -6,6 +6,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, TextIO
 
+from pydantic_core import from_json
+
 from tuneproof.errors import InputError
 from tuneproof.tasks.data import limits
 from tuneproof.tasks.data.table import IsHeader, Row, Rows, TypedNumber
@@ -14,12 +16,16 @@ from tuneproof.tasks.data.text import CHUNK, FENCE, open_text, read_lines
 DECODER = json.JSONDecoder(parse_float=TypedNumber)
 SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
 GAP = re.compile(r"(?:[\s\ufeff]+|`{3,}[\w-]*)*")
+FLAT = {str, int, bool, type(None)}
 LONGEST_TOKEN = 64
-AS_LINES, AS_ARRAY = "Write one object a line.", "Write an array of objects."
+AS_LINES, AS_ARRAY = "Write one object a line, or name the file .json if it is one array.", "Write an array of objects."
 
 
 def read_json_lines(path: Path, is_header: IsHeader) -> Rows:
     for number, line in enumerate(read_lines(path), start=1):
+        if row := _flat_row(line):
+            yield f"line {number}", row
+            continue
         try:
             # Files that were joined keep their byte-order marks.
             row = DECODER.decode(line.lstrip("\ufeff"))
@@ -30,6 +36,15 @@ def read_json_lines(path: Path, is_header: IsHeader) -> Rows:
                 continue
             raise _invalid(f"{path}, line {number}", getattr(error, "msg", error), AS_LINES) from None
         yield f"line {number}", _checked(row, line, path, f"line {number}", AS_LINES)
+
+
+def _flat_row(line: str) -> Row | None:
+    """The usual row, by a parser that is several times faster but cannot keep a fraction as it was typed."""
+    try:
+        row = from_json(line, cache_strings="keys")
+    except ValueError:
+        return None
+    return row if type(row) is dict and FLAT.issuperset(map(type, row.values())) else None
 
 
 def read_json(path: Path, is_header: IsHeader) -> Rows:
@@ -59,7 +74,7 @@ def _wrapped_list(cursor: "_Cursor", is_header: IsHeader) -> str | None:
     holds_rows = {}
     for key in cursor.keys():  # noqa: SIM118
         if cursor.peek() == "[":
-            holds_rows[key] = True in {isinstance(cursor.value()[0], dict) for _ in cursor.items("[", "]")}
+            holds_rows[key] = True in {_may_be_row(cursor.value()[0]) for _ in cursor.items("[", "]")}
         else:
             holds_rows[key] = cursor.value()[0] == []
     lists = [key for key, is_list in holds_rows.items() if is_list]
@@ -70,6 +85,11 @@ def _wrapped_list(cursor: "_Cursor", is_header: IsHeader) -> str | None:
     return lists[0]
 
 
+def _may_be_row(item: Any) -> bool:
+    is_turn = isinstance(item, dict) and (item.keys() >= {"role", "content"} or item.keys() >= {"from", "value"})
+    return isinstance(item, dict) and not is_turn
+
+
 def _invalid(where: str, cause: object, remedy: str) -> InputError:
     return InputError(f"{where}: not valid JSON ({cause}). {remedy}")
 
@@ -77,11 +97,7 @@ def _invalid(where: str, cause: object, remedy: str) -> InputError:
 def _checked(row: Any, text: str, path: Path, place: str, remedy: str) -> Row:
     if not isinstance(row, dict):
         raise InputError(f"{path}, {place}: not a JSON object. {remedy}")
-    if (
-        (text.find("{", 1) > 0 or "[" in text)
-        and text.count("{") + text.count("[") > limits.DEPTH
-        and limits.is_too_deep(row)
-    ):
+    if text.count("{") + text.count("[") > limits.DEPTH and limits.is_too_deep(row):
         raise limits.too_deep(f"{path}, {place}")
     if "\\u" in text and SURROGATE.search(text):
         try:

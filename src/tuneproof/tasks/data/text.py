@@ -4,6 +4,7 @@ import codecs
 import re
 from collections.abc import Iterator
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import TextIO
 
@@ -23,15 +24,21 @@ BYTE_ORDER_MARKS = [
 
 
 def read_text(path: Path) -> str:
-    with open_text(path) as file:
-        return file.read()
+    """All at once, so `path` may be a pipe."""
+    try:
+        chunks = [path.read_bytes(), b""]
+    except OSError as error:
+        raise InputError(f"{path}: cannot read it ({error.strerror}). Check the path.") from None
+    encoding = _encoding(iter(chunks))
+    _check_text(iter(chunks), encoding, path)
+    return chunks[0].decode(encoding).replace("\r\n", "\n").replace("\r", "\n")
 
 
 def open_text(path: Path) -> TextIO:
     """Every kind of line ending reads as a line feed."""
     limits.check_file(path)
-    encoding = _encoding(path)
-    _check_text(path, encoding)
+    encoding = _encoding(_chunks(path))
+    _check_text(_chunks(path), encoding, path)
     return path.open(encoding=encoding)
 
 
@@ -50,12 +57,12 @@ def _chunks(path: Path) -> Iterator[bytes]:
     yield b""
 
 
-def _encoding(path: Path) -> str:
-    start = next(_chunks(path))
+def _encoding(chunks: Iterator[bytes]) -> str:
+    start = next(chunks)
     if marked := next((name for mark, name in BYTE_ORDER_MARKS if start.startswith(mark)), None):
         return marked
     decoder, is_ascii = codecs.getincrementaldecoder("utf-8")("ignore"), True
-    for chunk in _chunks(path):
+    for chunk in chain([start], chunks):
         # A file with even one well-formed multi-byte character is damaged UTF-8, not Windows-1252.
         if not decoder.decode(chunk).isascii() or b"\0" in chunk:
             return "utf-8"
@@ -63,9 +70,9 @@ def _encoding(path: Path) -> str:
     return "utf-8" if is_ascii else "cp1252"
 
 
-def _check_text(path: Path, encoding: str) -> None:
+def _check_text(chunks: Iterator[bytes], encoding: str, path: Path) -> None:
     decoder, line = codecs.getincrementaldecoder(encoding)(), 1
-    for chunk in _chunks(path):
+    for chunk in chunks:
         try:
             text = decoder.decode(chunk, final=not chunk)
         except UnicodeDecodeError as error:
