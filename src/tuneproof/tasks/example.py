@@ -1,11 +1,16 @@
 """One item of a task, whatever its source."""
 
+import hashlib
 import unicodedata
-from collections.abc import Iterable
+from array import array
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property
+from itertools import accumulate
+from json.encoder import encode_basestring_ascii
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, overload
 
-from tuneproof.storage import Frozen, digest, write_atomically
+from tuneproof.storage import Frozen, digest
 
 EXAMPLES, IMAGES = "examples.jsonl", "images"
 
@@ -61,19 +66,75 @@ class Example(Frozen):
     @property
     def id(self) -> str:
         """Names the prompt in records without revealing it."""
-        return digest([[message.role, message.content] for message in self.messages])[:16]
+        turns = [[message.role, message.content, *_extras(message)] for message in self.messages]
+        return digest([*turns, {"tools": self.tools}] if self.tools else turns)[:16]
 
     @property
     def content_key(self) -> str:
         """Equal for prompts that differ only in case, spacing, Unicode form or system message."""
-        turns = (message.content for message in self.messages if message.role != "system")
-        return digest([unicodedata.normalize("NFKC", turn).casefold().split() for turn in turns])
+        said = [message for message in self.messages if message.role != "system"]
+        if len(said) == 1 and not (self.tools or said[0].images or said[0].tool_calls):
+            return text_key(said[0].content)
+        turns = [_words(message.content) + _extras(message) for message in said]
+        return digest([*turns, {"tools": self.tools}] if self.tools else turns)
+
+    def line(self) -> bytes:
+        """As it is stored."""
+        return self.__pydantic_serializer__.to_json(self, exclude_defaults=True) + b"\n"
+
+
+def text_key(text: str) -> str:
+    """The content key of one turn of text: `digest([words])`, without encoding each word on its own."""
+    listed = encode_basestring_ascii(" ".join(words)).replace(" ", '","') if (words := _words(text)) else ""
+    return hashlib.sha256(f"[[{listed}]]".encode()).hexdigest()
+
+
+def _words(text: str) -> list[str]:
+    return unicodedata.normalize("NFKC", text).casefold().split()
+
+
+def _extras(message: Message) -> list[Any]:
+    """Nothing for plain text, whose ids are in published records."""
+    if not (message.images or message.tool_calls):
+        return []
+    return [{"images": message.images, "tool_calls": [[call.name, call.arguments] for call in message.tool_calls]}]
+
+
+class StoredExamples(Sequence[Example]):
+    """Parses an example only when it is asked for."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+
+    @cached_property
+    def _offsets(self) -> Sequence[int]:
+        with self._path.open("rb") as lines:
+            return array("q", accumulate(map(len, lines), initial=0))
+
+    def __len__(self) -> int:
+        return len(self._offsets) - 1
+
+    @overload
+    def __getitem__(self, index: int) -> Example: ...
+    @overload
+    def __getitem__(self, index: slice) -> list[Example]: ...
+    def __getitem__(self, index: int | slice) -> Example | list[Example]:
+        if isinstance(index, slice):
+            return [self[one] for one in range(len(self))[index]]
+        with self._path.open("rb") as file:
+            file.seek(self._offsets[range(len(self))[index]])
+            return Example.model_validate_json(file.readline())
+
+    def __iter__(self) -> Iterator[Example]:
+        with self._path.open("rb") as lines:
+            yield from map(Example.model_validate_json, lines)
 
 
 def write_examples(folder: Path, examples: Iterable[Example]) -> None:
-    write_atomically(folder / EXAMPLES, "".join(example.model_dump_json() + "\n" for example in examples))
+    folder.mkdir(parents=True, exist_ok=True)
+    with (folder / EXAMPLES).open("wb") as file:
+        file.writelines(example.line() for example in examples)
 
 
-def read_examples(folder: Path) -> list[Example]:
-    with (folder / EXAMPLES).open("rb") as lines:
-        return [Example.model_validate_json(line) for line in lines]
+def read_examples(folder: Path) -> Sequence[Example]:
+    return StoredExamples(folder / EXAMPLES)
