@@ -1,6 +1,11 @@
 """The token tree must be the same mathematics as stock trl and a plain forward pass."""
 
+import itertools
+
 import numpy as np
+from peft import LoraConfig, get_peft_model
+from transformers.models.llama.modeling_llama import LlamaMLP
+from tuneproof.workers.trl.rows import sampled_rows
 import pytest
 import torch
 from hypothesis import given
@@ -10,16 +15,24 @@ import tiny
 from batches import loss_and_gradient, sampled_batch, trainer_for
 from harness import GRPO, OPD, RUNS, SFT, Project
 from tuneproof.recipe.recipes import Runtime
-from tuneproof.workers import tree
-from tuneproof.workers.applicability import tree_obstacle
-from tuneproof.workers.decoding import decode_on_tree, decode_plainly
+from tuneproof.workers.budget import TOKEN_BUDGET
+from tuneproof.workers.fast import attention, layers
+from tuneproof.workers.fast.scoring import tree_log_probs
+from tuneproof.workers.fast.tree import TokenTree, split_by_budget
+from tuneproof.workers.plain import plain_log_probs
+from tuneproof.workers.fast.applicability import tree_obstacle
+from tuneproof.workers.fast.decoding import decode_on_tree
 from tuneproof.workers.models import load_base
+from tuneproof.workers.plain import decode_plainly
 from tuneproof.workers.rendering import Renderer
 from tuneproof.workers.rows import Row
 from tuneproof.workers.rules import Completion, Rules
 from tuneproof.workers.trl.session import Session
 
 RUNTIME = Runtime(device="cpu", precision="fp32", gpus=0, fast_path=True, software={})
+LINEAR_ATTENTION = {"layer_types": ["linear_attention", "full_attention"], "head_dim": 32} | {
+    f"linear_{name}": size for name, size in [("key_head_dim", 8), ("value_head_dim", 8), ("num_key_heads", 2), ("num_value_heads", 2)]
+}
 SEQUENCES = st.lists(st.lists(st.integers(3, 5), min_size=2, max_size=7), min_size=1, max_size=6)
 
 
@@ -39,7 +52,16 @@ def base(model):
     return load(model)
 
 
-@pytest.mark.parametrize("budget", [768, 12], ids=["one tree", "many trees"])
+@pytest.fixture(params=["one tree", "many trees", "blocks and packed weights"])
+def layout(request, monkeypatch):
+    """Settings at which tiny batches take each of the ways that large ones do."""
+    if request.param == "many trees":
+        monkeypatch.setitem(TOKEN_BUDGET, "cpu", 12)
+    elif request.param != "one tree":
+        monkeypatch.setitem(attention.BLOCK, "cpu", 3)
+        monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
+
+
 @pytest.mark.parametrize(
     "run",
     [
@@ -53,8 +75,7 @@ def base(model):
     ],
     ids=["sft", "dr_grpo", "dr_grpo with kl", "dapo", "grpo with kl", "opd", "opd sampled"],
 )
-def test_same_loss_and_gradients_as_stock_trl(warm, monkeypatch, run, budget):
-    monkeypatch.setitem(tree.TOKEN_BUDGET, "cpu", budget)
+def test_same_loss_and_gradients_as_stock_trl(warm, layout, run):
     stock, fast = (trainer_for(warm, run | {"fast_path": is_fast}) for is_fast in (False, True))
     assert (stock.watch.on_tree, fast.watch.on_tree) == (False, True)
     batch = sampled_batch(fast)
@@ -87,7 +108,7 @@ def test_stock_trl_is_proved_too(warm, method):
 @given(SEQUENCES)
 def test_log_probs_on_a_tree_equal_a_plain_pass(base, sequences):
     rows = [Row(sequence, range(1, len(sequence), 1 + sequence[0] % 2)) for sequence in sequences]
-    on_tree, plain = (f(base, rows, 0.7) for f in (tree.tree_log_probs, tree.plain_log_probs))
+    on_tree, plain = (f(base, rows, 0.7) for f in (tree_log_probs, plain_log_probs))
     assert torch.allclose(on_tree, plain, atol=1e-5)
 
 
@@ -105,11 +126,77 @@ def test_a_prompt_may_be_the_start_of_another(base):
 
 
 def test_each_distinct_prefix_is_computed_once():
-    shared = tree.TokenTree()
-    paths = [shared.add(sequence) for sequence in ([1, 2, 3], [1, 2, 4], [1, 2, 3], [5])]
-    assert paths == [[0, 1, 2], [0, 1, 3], [0, 1, 2], [4]]
-    assert shared.depths == [0, 1, 2, 2, 0]
-    assert shared.ancestry()[3].tolist() == [True, True, False, True, False]
+    shared = TokenTree([[5], [1, 2, 4], [1, 2, 3], [1, 2, 4]])
+    assert shared.paths == [[4], [0, 1, 3], [0, 1, 2], [0, 1, 3]]
+    assert (shared.depths, shared.ends().tolist()) == ([0, 1, 2, 2, 0], [4, 4, 3, 4, 5])
+
+
+@given(SEQUENCES, st.integers(1, 12))
+def test_batches_hold_each_sequence_once_and_fit_the_budget(sequences, budget):
+    batches = list(split_by_budget(sequences, budget))
+    assert sorted(index for batch in batches for index in batch) == list(range(len(sequences)))
+    for own in ([sequences[index] for index in batch] for batch in batches):
+        assert len(TokenTree(own)) <= budget + max(map(len, own))
+
+
+@pytest.mark.parametrize("architecture", ["llama", "qwen3", "gpt2"])
+def test_every_layout_gives_the_plain_passs_log_probs_gradient_and_samples(tmp_path, layout, architecture):
+    base, draw = load(tiny.make_model(tmp_path / "model", architecture)), np.random.default_rng(0)
+    model = get_peft_model(base, LoraConfig(r=4, lora_alpha=12, target_modules="all-linear", init_lora_weights=False))
+    layers.pack(model)
+    sequences = [[1, 3, 6, 7, *draw.integers(7, 10, draw.integers(1, 9)).tolist()] for _ in range(24)]
+    rows, trainable = [Row.ending(ids, 3) for ids in sequences], [one for one in model.parameters() if one.requires_grad]
+    weights, found = torch.linspace(-1, 1, 72), []
+    for log_probs in (tree_log_probs(model, rows, 0.8), plain_log_probs(model, rows, 0.8)):
+        found.append((log_probs, torch.cat([one.flatten() for one in torch.autograd.grad(log_probs @ weights, trainable)])))
+    assert torch.allclose(found[0][0], found[1][0], atol=1e-4)
+    assert (found[0][1] - found[1][1]).norm() < 1e-4 * found[1][1].norm()
+    assert decoded(model, sequences, 5, [2], 1.0) == decoded(model, sequences, 5, [2], 1.0, decode_plainly)
+
+
+def test_only_what_is_needed_is_computed(warm):
+    """Flat groups are skipped, equal samples are merged, and a prompt is read once for sampling."""
+    trainer, seen = trainer_for(warm, GRPO | {"temperature": 0.4, "batch_size": 8}), []
+    trainer.model.get_input_embeddings().register_forward_hook(lambda _, ids, __: seen.append(ids[0].numel()))
+    batch = sampled_batch(trainer)
+    rows = sampled_rows(batch)
+    assert sum(seen) == len(TokenTree([row.ids[:-1] for row in rows])) < sum(len(row.ids) for row in rows) / 5
+    trainer.journal.opening, learning = "taken", [row for row in rows if batch["advantages"][row.place] and row.scored]
+    seen.clear()
+    loss_and_gradient(trainer, batch)
+    assert 0 < len(learning) < len(rows) and seen == [len(TokenTree([row.context for row in learning]))]
+
+
+@pytest.mark.parametrize("fast_path", [True, False])
+@pytest.mark.parametrize("run", [SFT, GRPO | {"kl_coef": 0.1}, OPD], ids=lambda run: run["method"])
+def test_running_out_of_memory_halves_the_batch_and_changes_nothing(warm, tmp_path, monkeypatch, run, fast_path):
+    warm.runs["run"] = run | {"fast_path": fast_path, "steps": 3, "save_every": 1, "learning_rate": 1e-3}
+    tight = warm.copy(tmp_path / "other" / "demo")
+    warm.run(kinds=["train"])
+    forward, calls = LlamaMLP.forward, itertools.count()
+
+    def too_large(self, hidden):
+        # Part of the way through the run, so that a gradient or a sample is half made.
+        if next(calls) > 25 and hidden.numel() > 32 * 20 and TOKEN_BUDGET["cpu"] > 16:
+            torch.empty(2**58)
+        return forward(self, hidden)
+
+    monkeypatch.setitem(TOKEN_BUDGET, "cpu", 32 if fast_path else 64)
+    monkeypatch.setattr(LlamaMLP, "forward", too_large)
+    tight.run(kinds=["train"])
+    assert TOKEN_BUDGET["cpu"] <= 16 or not fast_path and TOKEN_BUDGET["cpu"] < 64
+    for roomy, own in zip(warm.steps("run"), tight.steps("run"), strict=True):
+        assert own.rewards == roomy.rewards
+        values = [[step.loss, step.grad_norm, step.kl or 0, step.teacher_gap or 0, step.tokens] for step in (own, roomy)]
+        assert values[0] == pytest.approx(values[1], rel=1e-2, abs=1e-5)
+    assert tight.codes("run") == set()
+
+
+def test_a_teacher_of_the_students_model_shares_its_weights_but_not_its_adapter(warm):
+    trainer = trainer_for(warm, OPD | {"teacher": "base", "start_from": "sft"})
+    assert trainer.teacher.lm_head.weight is trainer.model.get_output_embeddings().weight
+    assert not any("lora" in name for name, _ in trainer.teacher.named_parameters())
+    assert loss_and_gradient(trainer, sampled_batch(trainer))[0] > 0.1
 
 
 def test_samples_follow_the_models_distribution(base):
@@ -122,7 +209,7 @@ def test_samples_follow_the_models_distribution(base):
 def test_samples_do_not_depend_on_the_budget(base, monkeypatch):
     samples = []
     for budget in (768, 4):
-        monkeypatch.setitem(tree.TOKEN_BUDGET, "cpu", budget)
+        monkeypatch.setitem(TOKEN_BUDGET, "cpu", budget)
         samples.append(decoded(base, [[1, 4, token] for token in range(7, 15)] * 3, 5, [2], temperature=1.0))
     assert samples[0] == samples[1]
 
@@ -134,6 +221,7 @@ def test_samples_do_not_depend_on_the_budget(base, monkeypatch):
         ("gpt2", {}, None),
         ("mistral", {"sliding_window": 4}, "window"),
         ("granite", {"logits_scaling": 4.0}, "differ from a plain pass"),
+        ("qwen3_5_text", LINEAR_ATTENTION, "linear_attention layers"),
         ("lfm2", {"layer_types": ["conv", "full_attention"]}, "conv layers"),
     ],
 )

@@ -16,7 +16,8 @@ import tiny
 from harness import GRPO, OPD, SFT, Project
 from tuneproof.errors import InputError
 from tuneproof.proof.scores import Scores
-from tuneproof.workers import decoding, engine, tree
+from tuneproof.workers import budget, engine, plain
+from tuneproof.workers.fast.tree import TokenTree
 from tuneproof.workers.rendering import Renderer
 from tuneproof.workers.trl import grpo, journal, opd, session, sft
 from tuneproof.workers.trl.rows import IGNORED
@@ -248,7 +249,7 @@ def test_a_sampler_that_keeps_serving_the_base_weights(warm, monkeypatch, method
         return without_adapter
 
     for name in ("decode_on_tree", "decode_plainly"):
-        monkeypatch.setattr(session, name, stale(getattr(decoding, name)))
+        monkeypatch.setattr(session, name, stale(getattr(session, name)))
     noisy = COLD | {"reward": warm.function("return random.random()"), "mask_truncated": False}
     warm.runs["bad"] = (noisy if method == "grpo" else OPD) | {"fast_path": fast_path, "steps": 5}
     assert warm.codes("bad") == {"stale_sampler"}
@@ -397,10 +398,11 @@ def test_a_model_that_teaches_itself_shows_no_gap(warm, estimator, fast_path):
 
 
 def test_a_shifted_teacher_would_show_a_gap(warm, monkeypatch):
-    def shift(result, model, *_):
-        return None if torch.is_grad_enabled() else (result[0].roll(1, 0), result[1])
+    def shift(hidden, tree, model, *_):
+        is_teacher = isinstance(model, PeftModel) and not any(one.requires_grad for one in model.parameters())
+        return hidden.roll(1, 0) if is_teacher else None
 
-    after(monkeypatch, opd, "predictors", shift)
+    after(monkeypatch, TokenTree, "forward", shift)
     warm.runs["run"] = OPD | {"start_from": "sft", "steps": 1}
     warm.run(kinds=["train"])
     assert warm.steps("run")[0].teacher_gap > 0.1
@@ -423,8 +425,8 @@ def test_the_score_does_not_depend_on_batching(trained, monkeypatch, batching):
     before = outcome()
     shutil.rmtree(trained.stage("eval", "sft").folder)
     engine._open.cache_clear()
-    monkeypatch.setitem(tree.TOKEN_BUDGET, "cpu", 8)
-    monkeypatch.setitem(decoding.PLAIN_BATCH, "cpu", 1 if "one by one" in batching else 16)
+    monkeypatch.setitem(budget.TOKEN_BUDGET, "cpu", 32 if batching == "generate" else 8)
+    monkeypatch.setattr(plain, "MAX_ROWS", 1 if "one by one" in batching else 16)
     if "generate" in batching:
         monkeypatch.setattr(engine, "tree_obstacle", lambda *_: "asked for")
     trained.run()

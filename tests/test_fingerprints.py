@@ -97,13 +97,13 @@ def test_a_module_that_the_reward_imports_is_part_of_it(trained):
 @pytest.mark.parametrize(
     ("file", "addition", "changed"),
     [
-        ("workers/tree.py", "# A comment.\n'A docstring.'\n", set()),
+        ("workers/fast/tree.py", "# A comment.\n'A docstring.'\n", set()),
         ("leaderboard/tables.py", "x = 1\n", set()),
         ("workers/progress.py", "x = 1\n", set()),
         ("proof/claims.py", "x = 1\n", {"prove"}),
         ("tasks/graders/numbers.py", "x = 1\n", {"trl.grpo", "evaluate"}),
         ("workers/trl/opd.py", "x = 1\n", {"trl.opd"}),
-        ("workers/tree.py", "x = 1\n", {"trl.sft", "trl.grpo", "trl.opd", "prove", "evaluate"}),
+        ("workers/fast/tree.py", "x = 1\n", {"trl.sft", "trl.grpo", "trl.opd", "prove", "evaluate"}),
     ],
 )
 def test_a_stage_depends_on_the_source_that_it_runs_and_no_other(tmp_path, file, addition, changed):

@@ -14,8 +14,9 @@ from tuneproof.recipe.recipes import Decoding, Prompting, Runtime
 from tuneproof.tasks.constraints import Constraint
 from tuneproof.tasks.contract import Moment, World
 from tuneproof.tasks.example import Example, Message
-from tuneproof.workers.decoding import decode_on_tree, decode_plainly
 from tuneproof.workers.engine import Engine
+from tuneproof.workers.fast.decoding import decode_on_tree
+from tuneproof.workers.plain import decode_plainly
 from tuneproof.workers.playing import Player, Script
 
 RUNTIME = Runtime(device="cpu", precision="fp32", gpus=0, fast_path=True, software={})

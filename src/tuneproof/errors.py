@@ -23,6 +23,13 @@ class Interrupted(BaseException):
     """The process was asked to stop. Not an `Exception`, so that no library swallows it."""
 
 
+def is_out_of_memory(error: BaseException | None) -> bool:
+    """torch and other libraries wrap the system's errors in their own, so only the text is left."""
+    signs = ("memoryerror", "out of memory", "allocate memory", "bad_alloc", "alloc_failed")
+    text = f"{type(error).__name__} {error}".lower()
+    return error is not None and (any(sign in text for sign in signs) or is_out_of_memory(error.__context__))
+
+
 def suggest(word: str, choices: Iterable[str]) -> str:
     """The remedy for a misspelt name."""
     names = sorted(choices)

@@ -52,6 +52,13 @@ def choose_device(device: str, precision: str) -> tuple[Literal["cpu", "cuda"], 
     return "cuda" if on_gpu else "cpu", "bf16" if precision == "bf16" or (precision == "auto" and has_bf16) else "fp32"
 
 
+def gpu_ids() -> list[str]:
+    """The cards that this process may use, as CUDA_VISIBLE_DEVICES names them."""
+    if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
+        return [name for part in visible.split(",") if (name := part.strip()) not in ("", "-1")]
+    return [str(index) for index in range(max(1, len(_gpu_capabilities())))]
+
+
 def _gpu_capabilities() -> list[float]:
     if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
         return []

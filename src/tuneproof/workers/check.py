@@ -27,7 +27,7 @@ from tuneproof.tasks.user.world import open_world
 from tuneproof.workers.engine import Engine
 from tuneproof.workers.models import context_length, load_adapter
 from tuneproof.workers.playing import Player, Script
-from tuneproof.workers.process import QUIET_AND_OFFLINE
+from tuneproof.workers.process import ENVIRONMENT
 from tuneproof.workers.rendering import Renderer
 from tuneproof.workers.rewarding import open_reward
 from tuneproof.workers.rows import Row
@@ -106,7 +106,7 @@ def show_signal(job: Job[TrainRecipe], count: int) -> None:
 
 
 def main(count: str, turns: str, *job_files: str) -> Exit:
-    os.environ.update(QUIET_AND_OFFLINE)
+    os.environ.update(ENVIRONMENT)
     tolerate_any_locale()
     logging.disable_progress_bar()
     logging.set_verbosity_error()

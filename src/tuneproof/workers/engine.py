@@ -8,9 +8,10 @@ from typing import Any
 from tuneproof.proof.evidence import ADAPTER, EVIDENCE, START, Evidence, Probe, Reload
 from tuneproof.proof.weights import adapter_digest, read_adapter
 from tuneproof.recipe.recipes import Runtime
-from tuneproof.workers.applicability import tree_obstacle
-from tuneproof.workers.decoding import Decode, decode_on_tree, decode_plainly
+from tuneproof.workers.fast.applicability import tree_obstacle
+from tuneproof.workers.fast.decoding import decode_on_tree
 from tuneproof.workers.models import load_adapter, load_base
+from tuneproof.workers.plain import decode_plainly
 from tuneproof.workers.probing import take_probe
 from tuneproof.workers.rendering import Renderer
 
@@ -21,7 +22,7 @@ class Engine:
         self.renderer = Renderer.load(model, runtime.vision)
         self.model = load_base(model, runtime, self.renderer)
         on_tree = runtime.fast_path and tree_obstacle(self.model, runtime.vision) is None
-        self.decode: Decode = decode_on_tree if on_tree else decode_plainly
+        self.decode = decode_on_tree if on_tree else decode_plainly
         self.reload = self._reload(training, merge=runtime.precision == "fp32") if training else None
 
     def _reload(self, folder: Path, merge: bool) -> Reload:

@@ -18,7 +18,7 @@ from tuneproof.workers import grading
 from tuneproof.workers.engine import Engine, open_engine
 from tuneproof.workers.models import context_length
 from tuneproof.workers.outputs import Outputs
-from tuneproof.workers.playing import Player, Script
+from tuneproof.workers.playing import Player, Rollout, Script
 from tuneproof.workers.reporter import Reporter
 from tuneproof.workers.rows import Row
 
@@ -28,7 +28,7 @@ def run(job: Job[EvalRecipe], progress: Reporter) -> Outputs:
     engine = open_engine(job.files["model"], recipe.runtime, training)
     if engine.reload and engine.reload.error:
         raise RuntimeError(f"the adapter in {training} was proved, but now fails to load: {engine.reload.error}")
-    episodes = _play(job, engine, examples, progress)
+    episodes = [[rollout.episode for rollout in own] for own in play(job, engine, examples, progress)]
     grades = grading.grade(job, episodes)
 
     greedy, firsts = [own[0] for own in episodes], [own[0] for own in grades]
@@ -52,7 +52,7 @@ def run(job: Job[EvalRecipe], progress: Reporter) -> Outputs:
     return Outputs([SCORES, COMPLETIONS])
 
 
-def _play(job: Job[EvalRecipe], engine: Engine, examples: Sequence[Example], progress: Reporter) -> list[list[Episode]]:
+def play(job: Job[EvalRecipe], engine: Engine, examples: Sequence[Example], progress: Reporter) -> list[list[Rollout]]:
     """For each example, the greedy episode and then its samples."""
     recipe, turns = job.recipe, count(1)
     temperatures = [0.0, *([recipe.pass_at.temperature] * max(recipe.pass_at.k) if recipe.pass_at else [])]
@@ -69,8 +69,7 @@ def _play(job: Job[EvalRecipe], engine: Engine, examples: Sequence[Example], pro
             Moment(),
             lambda: progress.advance("completion", next(turns), total),
         )
-    episodes, size = [rollout.episode for rollout in rollouts], len(temperatures)
-    return [episodes[start : start + size] for start in range(0, len(episodes), size)]
+    return [rollouts[start : start + len(temperatures)] for start in range(0, len(rollouts), len(temperatures))]
 
 
 def _prompt(job: Job[EvalRecipe], player: Player, example: Example) -> Row:

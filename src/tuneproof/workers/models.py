@@ -51,6 +51,12 @@ def load_adapter(base: Any, folder: Path, trainable: bool = False) -> Any:
     return PeftModel.from_pretrained(base, folder, is_trainable=trainable, torch_device=str(base.device))
 
 
+def bare_twin(model: Any) -> Any:
+    """A PEFT model's base without the adapter. It shares the frozen weights, and so takes no memory for them."""
+    frozen = {id(tensor): tensor for name, tensor in model.named_parameters() if "lora_" not in name}
+    return copy.deepcopy(model, frozen).unload()
+
+
 def without_peft(model: Any) -> Any:
     """The transformers model inside a PEFT model. Its layers still apply the adapter."""
     return model.get_base_model() if isinstance(model, PeftModel) else model

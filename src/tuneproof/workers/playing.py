@@ -1,6 +1,6 @@
 """Plays a task's episodes with a model. Training, evaluation and `check` all go through here."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -9,12 +9,15 @@ from tuneproof.recipe.recipes import Decoding, Prompting
 from tuneproof.tasks.contract import Episode, Moment, World
 from tuneproof.tasks.example import IMAGES, Example, Message
 from tuneproof.tasks.tool_calls import read_turn
-from tuneproof.workers.decoding import Decode
+from tuneproof.workers.budget import within_memory
 from tuneproof.workers.models import context_length, evaluating
 from tuneproof.workers.pictures import Pictures, placeholder_ids
 from tuneproof.workers.rendering import Renderer, Tools
 from tuneproof.workers.rows import Row
 from tuneproof.workers.rules import Completion, Rules, matcher_for
+
+Decode = Callable[[Any, Sequence[Row], Sequence[Completion]], Iterator[int]]
+"""Grows a completion for each prompt. Yields the index of each that is done, in no fixed order."""
 
 
 class Script:
@@ -91,11 +94,7 @@ class Player:
         ]
         world = self.script.world
         for turn in range(1, self.max_turns + 1):
-            completions = [Completion(self.rules, one.temperature) for one in playing]
-            with evaluating(self.model):
-                for index in self.decode(self.model, [one.row for one in playing], completions):
-                    self._add_turn(playing[index], completions[index])
-                    on_turn()
+            self._take_turns(playing, on_turn)
             playing = [one for one in playing if one.episode.ending == "finished"]
             answers = zip(playing, world.advance([one.episode for one in playing], moment), strict=True)
             if not (playing := [one for one, turns in answers if turns and self._go_on(one, turns, turn)]):
@@ -104,6 +103,22 @@ class Player:
             rollout.episode.ids = rollout.row.ids[rollout.row.start :]
         world.finish([rollout.episode for rollout in rollouts], moment)
         return rollouts
+
+    def _take_turns(self, rollouts: Sequence[Rollout], on_turn: Callable[[], None]) -> None:
+        waiting = {index: Completion(self.rules, rollout.temperature) for index, rollout in enumerate(rollouts)}
+
+        def decode() -> None:
+            indices = list(waiting)
+            for done in self.decode(self.model, [rollouts[index].row for index in indices], list(waiting.values())):
+                self._add_turn(rollouts[indices[done]], waiting.pop(indices[done]))
+                on_turn()
+
+        def start_over() -> None:
+            for completion in waiting.values():
+                completion.start_over()
+
+        with evaluating(self.model):
+            within_memory(self.model.device.type, decode, start_over)
 
     def _add_turn(self, rollout: Rollout, completion: Completion) -> None:
         rollout.row = rollout.row.plus(completion.ids, completion.is_free)

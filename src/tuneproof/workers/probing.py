@@ -3,9 +3,10 @@
 from collections.abc import Sequence
 from typing import Any
 
+from tuneproof.workers.fast.scoring import tree_log_probs
 from tuneproof.workers.models import evaluating
+from tuneproof.workers.plain import plain_log_probs
 from tuneproof.workers.rows import Row
-from tuneproof.workers.tree import plain_log_probs, tree_log_probs
 
 PROBE_SEQUENCES = 2
 PROBE_TOKENS = 8

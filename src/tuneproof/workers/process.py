@@ -9,17 +9,18 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from tuneproof.errors import Exit, InputError, Interrupted
+from tuneproof.errors import Exit, InputError, Interrupted, is_out_of_memory
 from tuneproof.recipe.failure import Failure, failure_path
 from tuneproof.recipe.stage import Stage
 from tuneproof.workers import interruption
+from tuneproof.workers.devices import lease_gpus
 from tuneproof.workers.progress import Progress
 from tuneproof.workers.runner import run_stage
 
 LOG = "log.txt"
 KEPT = "Finished stages and checkpoints are kept: run the same command again."
 NO_MEMORY = "Free some memory, run fewer stages at once with `--cores 1`, or lower `max_new_tokens`."
-QUIET_AND_OFFLINE = {
+ENVIRONMENT = {
     "HF_HUB_OFFLINE": "1",
     "HF_HUB_DISABLE_TELEMETRY": "1",
     "HF_HUB_DISABLE_PROGRESS_BARS": "1",
@@ -30,18 +31,19 @@ QUIET_AND_OFFLINE = {
 
 
 def main(job_files: list[Path]) -> int:
-    os.environ.update(QUIET_AND_OFFLINE)
+    os.environ.update(ENVIRONMENT)
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, interruption.handle)
     terminal = os.fdopen(os.dup(sys.stderr.fileno()), "w", errors="replace")
     for job_file in job_files:
         stage = Stage.read(job_file)
-        _choose_gpu(stage)
         progress, note = Progress(stage, terminal), failure_path(job_file)
         try:
             # A process that is killed cannot say so, so it says so beforehand.
             killed = f"the worker was killed, most likely for lack of memory. {NO_MEMORY} {KEPT}"
             Failure(exit=Exit.CRASH, message=killed).write(note)
+            if (runtime := getattr(stage.recipe, "runtime", None)) and stage.state() == "todo":
+                lease_gpus(runtime.gpus, progress.say)
             run_stage(stage, progress, _output_to(stage.folder / LOG))
             note.unlink()
         except (Exception, Interrupted) as error:
@@ -66,19 +68,12 @@ def explain(error: BaseException, stage: Stage) -> Failure:
     no_room = [os.strerror(number).lower() for number in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)]
     if any(words in text for words in [*no_room, "file write failed", "unexpected pos"]):
         message = f"the disk that holds {stage.folder.parent} is full. Make room; `tuneproof clean` may help. {KEPT}"
-    elif any(words in text for words in ["memoryerror", "out of memory", "allocate memory", "bad_alloc"]):
+    elif is_out_of_memory(error):
         message = f"the worker ran out of memory. {NO_MEMORY} {KEPT}"
     else:
         summary = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
         message = f"the worker crashed ({summary}). See {stage.folder / LOG}. {KEPT}"
     return Failure(exit=Exit.CRASH, message=message)
-
-
-def _choose_gpu(stage: Stage) -> None:
-    """Shows torch exactly what the recipe names: no GPU, or one. With more, trl would refuse to start."""
-    if runtime := getattr(stage.recipe, "runtime", None):
-        first = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
-        os.environ["CUDA_VISIBLE_DEVICES"] = first if runtime.gpus else ""
 
 
 @contextmanager

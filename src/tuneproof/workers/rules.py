@@ -40,6 +40,11 @@ class Completion:
         self.temperature = temperature
         # Drawn beforehand, so that a sample does not depend on how the prompts are batched.
         self.draws = torch.rand(rules.max_new_tokens, dtype=torch.float64).numpy() if temperature else None
+        self.rules = rules
+        self.start_over()
+
+    def start_over(self) -> None:
+        """With the same draws."""
         self.ids: list[int] = []
         """With the stop token, if it stopped on one."""
         self.log_probs: list[float] = []
@@ -47,7 +52,7 @@ class Completion:
         self.is_free: list[bool] = []
         """False where the grammar left only one token."""
         self.has_stopped = False
-        self.rules, self._matcher = rules, rules.matcher and rules.matcher.deep_copy()
+        self._matcher = self.rules.matcher and self.rules.matcher.deep_copy()
 
     @property
     def is_done(self) -> bool:

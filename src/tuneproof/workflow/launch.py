@@ -12,10 +12,11 @@ from pathlib import Path
 from typing import Any
 
 from tuneproof.errors import Exit, InputError
+from tuneproof.recipe.environment import gpu_ids
 from tuneproof.recipe.expansion import expand
 from tuneproof.recipe.plan import Plan
 from tuneproof.recipe.preflight import preflight
-from tuneproof.recipe.recipes import TrainRecipe
+from tuneproof.recipe.recipes import EvalRecipe
 from tuneproof.recipe.stage import RECIPE, Stage
 from tuneproof.recipe.survey import Surveys
 from tuneproof.storage import Frozen
@@ -93,13 +94,15 @@ class Launch:
 
 
 def threads_per_stage(plan: Plan, cores: int) -> int:
-    """Shares the cores among the runs that can go side by side; on a GPU that is one.
+    """Shares the cores among the runs that can go side by side; with GPUs, that is one on each.
 
     It looks at the whole plan, not at what is left, so a resumed run gets the threads, and thus the rounding, that it
     had before.
     """
     trainings = [target.train for target in plan.targets if target.train]
-    if not trainings or any(isinstance(one.recipe, TrainRecipe) and one.recipe.runtime.gpus for one in trainings):
+    if any(isinstance(one.recipe, EvalRecipe) and one.recipe.runtime.gpus for one in plan.stages()):
+        return max(1, cores // max(1, len(gpu_ids())))
+    if not trainings:
         return cores
     leaves = {stage.folder for stage in trainings} - {folder for stage in trainings for folder in stage.needs()}
     fewest = cores // (MAX_SIDE_BY_SIDE + 1) + 1

@@ -16,7 +16,7 @@ from tuneproof.workers.rewarding import Reward, open_reward
 from tuneproof.workers.rows import Row
 from tuneproof.workers.trl.mixins import OwnBatches, Playing
 from tuneproof.workers.trl.rows import sampled_rows
-from tuneproof.workers.trl.session import Session, open_session
+from tuneproof.workers.trl.session import Session, train
 from tuneproof.workers.trl.witness import GrpoWitness
 
 
@@ -98,5 +98,5 @@ def build(session: Session, score: Reward) -> Any:
 
 
 def run(job: Job[TrainRecipe], progress: Reporter) -> Outputs:
-    with open_reward(job) as score, open_session(job, progress) as session:
-        return session.train(build(session, score))
+    with open_reward(job) as score:
+        return train(job, progress, lambda session: build(session, score))

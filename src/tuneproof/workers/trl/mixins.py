@@ -1,5 +1,7 @@
 """What the methods' trainers share: episodes in place of trl's completions, and our own micro-batches."""
 
+import copy
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -7,9 +9,12 @@ from torch import Tensor
 from transformers import Trainer
 
 from tuneproof.tasks.contract import Moment
+from tuneproof.workers.budget import token_budget, within_memory
+from tuneproof.workers.fast.scoring import tree_log_probs
+from tuneproof.workers.fast.tree import split_by_budget
+from tuneproof.workers.plain import plain_log_probs
 from tuneproof.workers.playing import Rollout
 from tuneproof.workers.rows import Row
-from tuneproof.workers.tree import plain_log_probs, split_by_budget, tree_log_probs
 from tuneproof.workers.trl.checkpoints import step_seed
 from tuneproof.workers.trl.session import EXAMPLE, Session
 
@@ -60,6 +65,8 @@ class Playing(InSession):
 class OwnBatches(InSession):
     """Takes a whole update as one batch. It cuts it into trees that fit the token budget, or with images into rows."""
 
+    draft: Any
+
     def learning_rows(self, inputs: dict[str, Any]) -> list[Row]:
         """The rows that can have a gradient."""
         raise NotImplementedError
@@ -70,7 +77,8 @@ class OwnBatches(InSession):
         return super().compute_loss(model, _only(rows, inputs))
 
     def log_probs(self, model: Any, rows: list[Row], temperature: float = 1.0) -> Tensor:
-        return (tree_log_probs if self.session.on_tree else plain_log_probs)(model, rows, temperature)
+        work = partial(tree_log_probs if self.session.on_tree else plain_log_probs, model, rows, temperature)
+        return work() if torch.is_grad_enabled() else within_memory(model.device.type, work)
 
     def compute_loss(self, model: Any, inputs: dict[str, Any], *args: Any, **kwargs: Any) -> Tensor:
         examples = inputs[EXAMPLE].tolist()
@@ -79,18 +87,29 @@ class OwnBatches(InSession):
             for row in self.learning_rows(inputs)
             if row.scored
         ]
-        if not rows:  # A zero gradient, not none: the optimizer still steps, on its momentum, as it does in trl.
-            return (
-                torch.stack([parameter.sum() for parameter in model.parameters() if parameter.requires_grad]).sum() * 0
-            )
-        parts = split_by_budget(self.model, [row.context for row in rows], float("inf") if self.session.on_tree else 1)
-        *earlier, last = ([rows[index] for index in part] for part in parts)
-        total: Any = 0.0
-        for part in earlier:
-            loss = self.loss_of(part, model, inputs)
+        before = copy.copy(self.draft)
+
+        def undo() -> None:
+            self.draft = copy.copy(before)
+            model.zero_grad()
+
+        total = within_memory(self.model.device.type, lambda: self._accumulate(rows, model, inputs), undo)
+        # The gradient is there already. Without rows it is zero, not none: the optimizer still steps, as in trl.
+        trainable = [parameter for parameter in self._parameters if parameter.requires_grad]
+        return total + torch.stack([parameter.flatten()[0] for parameter in trainable[: 1 if rows else None]]).sum() * 0
+
+    @cached_property
+    def _parameters(self) -> list[Tensor]:
+        return list(self.model.parameters())
+
+    def _accumulate(self, rows: list[Row], model: Any, inputs: dict[str, Any]) -> Tensor | float:
+        total: Tensor | float = 0.0
+        max_rows = float("inf") if self.session.on_tree else 1
+        for part in split_by_budget([row.context for row in rows], token_budget(self.model), max_rows):
+            loss = self.loss_of([rows[index] for index in part], model, inputs)
             self.accelerator.backward(loss)
             total += loss.detach()
-        return total + self.loss_of(last, model, inputs)
+        return total
 
 
 def _only(rows: list[Row], inputs: dict[str, Any]) -> dict[str, Any]:

@@ -5,20 +5,20 @@ from typing import Any
 import torch
 from torch import Tensor
 from trl import DistillationConfig, DistillationTrainer
-from trl.trainer.distillation_trainer import _chunked_divergence_loss
 
 from tuneproof.proof.evidence import ADAPTER
 from tuneproof.recipe.recipes import TrainRecipe
 from tuneproof.recipe.settings import Opd
 from tuneproof.recipe.stage import Job
-from tuneproof.workers.models import load_adapter, load_base
+from tuneproof.workers.fast.scoring import tree_divergences
+from tuneproof.workers.models import bare_twin, load_adapter, load_base
 from tuneproof.workers.outputs import Outputs
+from tuneproof.workers.plain import plain_log_probs
 from tuneproof.workers.reporter import Reporter
 from tuneproof.workers.rows import Row
-from tuneproof.workers.tree import plain_log_probs, predictors
 from tuneproof.workers.trl.mixins import OwnBatches, Playing
 from tuneproof.workers.trl.rows import loss_mask, sampled_rows
-from tuneproof.workers.trl.session import Session, open_session
+from tuneproof.workers.trl.session import Session, train
 from tuneproof.workers.trl.witness import OpdWitness
 
 REVERSE_KL = 1.0
@@ -63,23 +63,8 @@ class OnTree(OwnBatches, Estimators):
         return sampled_rows(inputs)
 
     def full_loss(self, student: Any, inputs: dict[str, Any], tokens: Tensor) -> Loss:
-        hidden, index = predictors(student, self.scoring)
-        with torch.no_grad():
-            teacher_hidden, _ = predictors(self.teacher, self.scoring)
-        head, teacher_head = student.get_output_embeddings(), self.teacher.get_output_embeddings()
-        loss, entropy, count = _chunked_divergence_loss(
-            hidden[index],
-            teacher_hidden[index],
-            head.weight,
-            teacher_head.weight,
-            completion_mask=torch.ones_like(index),
-            beta=self.beta,
-            num_items_in_batch=tokens,
-            student_lm_head_bias=head.bias,
-            teacher_lm_head_bias=teacher_head.bias,
-            temperature=self.temperature,
-        )
-        return loss, entropy.detach(), count, None
+        divergences, entropies = tree_divergences(student, self.teacher, self.scoring, self.temperature)
+        return divergences.sum() / tokens, entropies.sum(), loss_mask(inputs).sum(), None
 
 
 class Stock(OpdWitness, Estimators):
@@ -93,8 +78,10 @@ class Fast(OpdWitness, OnTree):
 def build(session: Session) -> Any:
     job, settings = session.job, session.recipe.settings
     assert isinstance(settings, Opd)
-    teacher = load_base(job.files["teacher"], session.recipe.runtime, session.renderer)
-    if job.files["teacher"] != job.files["model"]:
+    if job.files["teacher"] == job.files["model"]:
+        teacher = bare_twin(session.model)
+    else:
+        teacher = load_base(job.files["teacher"], session.recipe.runtime, session.renderer)
         session.require_tree_support(teacher, "teacher")
     if taught_by := job.inputs.get("teacher"):
         # Not merged: a student that equals its teacher must then show a gap of exactly nothing.
@@ -109,5 +96,4 @@ def build(session: Session) -> Any:
 
 
 def run(job: Job[TrainRecipe], progress: Reporter) -> Outputs:
-    with open_session(job, progress) as session:
-        return session.train(build(session))
+    return train(job, progress, build)

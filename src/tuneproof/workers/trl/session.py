@@ -1,8 +1,7 @@
 """What every method's training shares: the model, the data's order, trl's common arguments, and the run itself."""
 
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from functools import cached_property
 from statistics import fmean
 from typing import Any
@@ -22,10 +21,13 @@ from tuneproof.tasks.contract import World
 from tuneproof.tasks.example import Example, read_examples
 from tuneproof.tasks.user.world import open_world
 from tuneproof.workers import interruption
-from tuneproof.workers.applicability import tree_obstacle
-from tuneproof.workers.decoding import decode_on_tree, decode_plainly
+from tuneproof.workers.budget import token_budget, within_memory
+from tuneproof.workers.fast.applicability import tree_obstacle
+from tuneproof.workers.fast.decoding import decode_on_tree
+from tuneproof.workers.fast.layers import pack
 from tuneproof.workers.models import context_length, load_adapter, load_base
 from tuneproof.workers.outputs import Outputs
+from tuneproof.workers.plain import decode_plainly
 from tuneproof.workers.playing import Player, Script
 from tuneproof.workers.rendering import Renderer
 from tuneproof.workers.reporter import Reporter
@@ -34,15 +36,21 @@ from tuneproof.workers.schedule import schedule
 from tuneproof.workers.trl.checkpoints import CHECKPOINTS, Resumable, last_good
 from tuneproof.workers.trl.witness import Watch
 
-STOCK_MICRO_BATCH = 8
+STOCK_BUDGETS = 1.5
+"""Padded tokens in one of trl's own micro-batches, in token budgets."""
 EXAMPLE = "example"
 """In a batch, the index of each row's example."""
 
 
-@contextmanager
-def open_session(job: Job[TrainRecipe], progress: Reporter) -> Iterator["Session"]:
+def train(job: Job[TrainRecipe], progress: Reporter, build: Callable[["Session"], Any]) -> Outputs:
+    """Our own passes retry a batch that does not fit. With trl's, the run resumes with a smaller micro-batch."""
     with open_world(job.world(), job.time_limit) as world:
-        yield Session(job, progress, world)
+
+        def attempt() -> Outputs:
+            session = Session(job, progress, world)
+            return session.train(build(session))
+
+        return within_memory(job.recipe.runtime.device, attempt)
 
 
 class Session:
@@ -71,6 +79,8 @@ class Session:
     @cached_property
     def player(self) -> Player:
         assert self.recipe.decoding and self.recipe.max_new_tokens
+        if self.on_tree:
+            pack(self.model)
         decode = decode_on_tree if self.on_tree else decode_plainly
         return Player(self.model, decode, self.script, self.recipe.decoding, self.recipe.max_new_tokens)
 
@@ -139,9 +149,7 @@ class Session:
         """For any of trl's config classes. Everything that shapes the result is set, whatever trl's default."""
         settings, runtime = self.recipe.settings, self.recipe.runtime
         rows = settings.batch_size * rows_per_prompt
-        micro = (
-            rows if self.has_own_passes else max(size for size in range(1, STOCK_MICRO_BATCH + 1) if rows % size == 0)
-        )
+        micro = rows if self.has_own_passes else self._micro_batch(rows)
         arguments = {
             "output_dir": str(self.job.folder / CHECKPOINTS),
             "max_steps": settings.steps,
@@ -171,6 +179,11 @@ class Session:
             # trl takes this for the constant of Dr. GRPO: the most tokens that one episode can sample.
             arguments |= {**sampling, "max_completion_length": self.player.rules.max_new_tokens * self.player.max_turns}
         return arguments
+
+    def _micro_batch(self, rows: int) -> int:
+        longest = max(len(self.rows[index].ids) for index in self.order) + (self.recipe.max_new_tokens or 0)
+        most = max(1, int(STOCK_BUDGETS * token_budget(self.model) / longest))
+        return max(size for size in range(1, most + 1) if rows % size == 0)
 
     def prompts(self) -> Dataset:
         """The data of a trainer that samples. A prompt is the index of its example."""

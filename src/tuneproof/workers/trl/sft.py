@@ -14,7 +14,7 @@ from tuneproof.workers.reporter import Reporter
 from tuneproof.workers.rows import Row
 from tuneproof.workers.trl.mixins import InSession, OwnBatches
 from tuneproof.workers.trl.rows import IGNORED, labelled_rows
-from tuneproof.workers.trl.session import EXAMPLE, Session, open_session
+from tuneproof.workers.trl.session import EXAMPLE, Session, train
 from tuneproof.workers.trl.witness import SftWitness
 
 
@@ -57,5 +57,4 @@ def build(session: Session) -> Any:
 
 
 def run(job: Job[TrainRecipe], progress: Reporter) -> Outputs:
-    with open_session(job, progress) as session:
-        return session.train(build(session))
+    return train(job, progress, build)

@@ -16,9 +16,9 @@ from transformers import Trainer, TrainerCallback
 from tuneproof.proof.evidence import Group, MethodName, Request, Sample, Step, prompts_digest
 from tuneproof.proof.stopping import should_stop
 from tuneproof.workers.models import evaluating
+from tuneproof.workers.plain import plain_log_probs
 from tuneproof.workers.rendering import Renderer
 from tuneproof.workers.rows import Row
-from tuneproof.workers.tree import plain_log_probs
 from tuneproof.workers.trl.journal import Journal
 from tuneproof.workers.trl.rows import IGNORED, labelled_rows, loss_mask, sampled_rows
 

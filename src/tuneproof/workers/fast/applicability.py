@@ -4,10 +4,12 @@ from typing import Any
 
 import torch
 
-from tuneproof.workers.decoding import decode_on_tree
+from tuneproof.errors import is_out_of_memory
+from tuneproof.workers.fast.decoding import decode_on_tree
+from tuneproof.workers.fast.scoring import tree_log_probs
+from tuneproof.workers.plain import plain_log_probs
 from tuneproof.workers.rows import Row
 from tuneproof.workers.rules import Completion, Rules
-from tuneproof.workers.tree import plain_log_probs, tree_log_probs
 
 # Two branches, so that a layer which ignores the mask or the positions gives itself away.
 TRIAL = [[5, 6, 7, 8, 9], [5, 6, 10, 11, 12]]
@@ -42,7 +44,7 @@ def _obstacle_in_trial(model: Any) -> str | None:
         rows = [Row.ending(prompt + completion.ids, 2) for prompt, completion in zip(TRIAL, completions, strict=True)]
         found = [tree_log_probs(model, rows).cpu()]
     except (AttributeError, IndexError, KeyError, RuntimeError, TypeError, ValueError) as error:
-        if isinstance(error, torch.OutOfMemoryError):
+        if is_out_of_memory(error):
             raise
         return f"it cannot take a tree's mask ({type(error).__name__})"
     found.append(torch.tensor([value for completion in completions for value in completion.log_probs]))

@@ -1,58 +1,38 @@
-"""Generates turns, on the token tree or through transformers. From the same draws, both give the same tokens."""
+"""Scoring and generating with the model's ordinary forward pass, which is right for every architecture."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from itertools import groupby
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import DynamicCache
 
-from tuneproof.workers.models import autocast
+from tuneproof.workers.budget import token_budget
+from tuneproof.workers.models import autocast, without_peft
 from tuneproof.workers.rows import Row
 from tuneproof.workers.rules import Completion, extend
-from tuneproof.workers.tree import TOKEN_BUDGET, TokenTree, logits, split_by_budget
 
-CACHED_BUDGETS = 8
-"""Generated tokens hold no activations, so a tree may grow to this many token budgets."""
-MAX_ROWS = 256
-"""Each row holds a distribution over the whole vocabulary."""
-PLAIN_BATCH = {"cpu": 16, "cuda": 64}
-
-Decode = Callable[[Any, Sequence[Row], Sequence[Completion]], Iterator[int]]
-"""Grows a completion for each prompt. Yields the index of each that is done, in no fixed order."""
+CACHED_BUDGETS, MAX_ROWS = 8, 64
 
 
-def decode_on_tree(model: Any, prompts: Sequence[Row], completions: Sequence[Completion]) -> Iterator[int]:
-    new_tokens = completions[0].rules.max_new_tokens
-    max_rows = min(MAX_ROWS, max(1, CACHED_BUDGETS * TOKEN_BUDGET[model.device.type] // new_tokens))
-    for batch in split_by_budget(model, [prompt.ids for prompt in prompts], max_rows):
-        _grow(model, [prompts[index].ids for index in batch], [completions[index] for index in batch])
-        yield from batch
-
-
-@torch.no_grad()
-def _grow(model: Any, prompts: list[list[int]], completions: list[Completion]) -> None:
-    """Each round adds one level to the tree. Finished rows drop out, and rows that agree so far share a node."""
-    tree, cache = TokenTree(), DynamicCache()
-    tips = {row: tree.add(prompt)[-1] for row, prompt in enumerate(prompts)}
-    first, sees = 0, tree.ancestry().to(model.device)
-    while True:
-        hidden = tree.forward(model, first, sees, cache)
-        distinct, index = (torch.tensor(list(tips.values()), device=model.device) - first).unique(return_inverse=True)
-        extend([completions[row] for row in tips], logits(model, hidden[distinct]), index.tolist())
-        if not (running := {row: tip for row, tip in tips.items() if not completions[row].is_done}):
-            return
-        # Only new nodes will do: where one prompt is a prefix of another, an old node's hidden state is gone.
-        known = len(tree)
-        tips = {row: tree.child(tip, completions[row].ids[-1], since=known) for row, tip in running.items()}
-        inherited = sees[[parent - first for parent in tree.parents[known:]]]
-        first, sees = known, torch.cat([inherited, torch.eye(len(inherited), dtype=torch.bool, device=sees.device)], 1)
+def plain_log_probs(model: Any, rows: Sequence[Row], temperature: float = 1.0) -> Tensor:
+    """Log-probs of each row's scored tokens, one after another."""
+    pieces = []
+    for row in rows:
+        ids, count = torch.tensor([row.context], device=model.device), row.scored[-1] - row.scored[0] + 1
+        images = row.pictures.inputs(model, ids.shape[1]) if row.pictures else {}
+        with autocast(model):
+            output = without_peft(model)(input_ids=ids, logits_to_keep=count, use_cache=False, **images)
+        wanted = output.logits[0, -count:][[position - row.scored[0] for position in row.scored]]
+        every = (wanted.float() / temperature).log_softmax(-1)
+        pieces.append(every.gather(1, torch.tensor(row.targets, device=model.device)[:, None])[:, 0])
+    return torch.cat(pieces)
 
 
 def decode_plainly(model: Any, prompts: Sequence[Row], completions: Sequence[Completion]) -> Iterator[int]:
-    """Through `generate`, which is right for every architecture. Prompts with images go with their equals only."""
-    size = PLAIN_BATCH[model.device.type]
+    """Through `generate`. Prompts with images go with their equals only."""
+    longest = max(len(prompt.ids) for prompt in prompts) + completions[0].rules.max_new_tokens
+    size = min(MAX_ROWS, max(1, CACHED_BUDGETS * token_budget(model) // longest))
 
     def kind(index: int) -> Any:
         return (id(prompts[index].pictures), prompts[index].ids) if prompts[index].pictures else (0, [])

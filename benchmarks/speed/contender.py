@@ -1,0 +1,155 @@
+"""One side of a comparison. Arguments: JOB SETTINGS; `null` settings mean tuneproof.
+
+For each line on standard input it does one step, and answers with a line of JSON.
+"""
+
+import importlib
+import json
+import os
+import resource
+import sys
+import time
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import TrainerCallback
+
+from tuneproof.recipe.stage import Stage
+from tuneproof.workers.trl.rows import labelled_rows, sampled_rows
+
+
+def distinct_prefixes(sequences: list[list[int]]) -> int:
+    return len({tuple(ids[:end]) for ids in sequences for end in range(1, len(ids) + 1)})
+
+
+class Meter(TrainerCallback):
+    """Counts a token once for each forward pass, and once more for each backward pass."""
+
+    def __init__(self, answers: Any, models: list[Any]) -> None:
+        self.answers, self.models = answers, models
+        for model in models:
+            model.get_input_embeddings().register_forward_hook(self._count)
+        layers = [layer for name, layer in models[0].named_modules() if type(layer) is torch.nn.Linear and "lora" not in name]
+        self.head = models[0].get_output_embeddings().weight.numel()
+        self.body = sum(layer.weight.numel() for layer in layers) - self.head
+        self.computed = self.needed = self.predictions = 0
+        self.sampled: list[list[int]] = []
+        self.learning: list[Any] = []
+
+    def _count(self, layer: Any, ids: Any, output: Any) -> None:
+        self.computed += ids[0].numel() * (1 + torch.is_grad_enabled())
+
+    def need(self, rows: list[tuple[list[int], int]], passes: int) -> None:
+        """Each row is a sequence and the length of its prompt. The least work has each distinct prefix once."""
+        self.needed += passes * distinct_prefixes([ids[:-1] for ids, _ in rows])
+        self.predictions += passes * len({tuple(ids[:end]) for ids, start in rows for end in range(start, len(ids))})
+
+    def on_step_begin(self, *args: Any, **kwargs: Any) -> None:
+        if not sys.stdin.readline():
+            os._exit(0)
+        self.computed = self.needed = self.predictions = 0
+        self.started = time.perf_counter()
+
+    def on_step_end(self, *args: Any, **kwargs: Any) -> None:
+        memory = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 2**10
+        if torch.cuda.is_initialized():
+            torch.cuda.synchronize()
+            memory = torch.cuda.max_memory_allocated()
+        seconds = time.perf_counter() - self.started
+        self.settle()
+        flops = 2 * (self.needed * self.body + self.predictions * self.head)
+        answer = {"seconds": seconds, "memory": memory, "computed": self.computed, "needed": self.needed, "flops": flops}
+        print(json.dumps(answer), file=self.answers, flush=True)
+
+    def settle(self) -> None:
+        """Works out what was needed, after the clock has stopped."""
+
+
+def time_training(trainer: Any, method: str, answers: Any) -> None:
+    teachers = list(getattr(trainer, "teacher_models", {}).values())
+    meter, samples, batches = Meter(answers, [trainer.model, *teachers]), [], []
+
+    def record(name: str, found: list[Any]) -> None:
+        original = getattr(trainer, name)
+        setattr(trainer, name, lambda *args: (found.append(result := original(*args)), result)[1])
+
+    def settle() -> None:
+        for prompts, completions, *_ in samples:
+            meter.need([(p + c, len(p)) for p, c in zip(prompts, completions, strict=True)], 1)
+        rows = [
+            (row.ids[: row.scored[-1] + 1], row.start)
+            for batch in batches
+            for row in (labelled_rows if method == "sft" else sampled_rows)(batch)
+            if row.scored and ("advantages" not in batch or abs(batch["advantages"][row.place]) > 1e-6)
+        ]
+        meter.need(rows, 2 + len(teachers))
+        samples.clear()
+        batches.clear()
+
+    meter.settle = settle  # type: ignore[method-assign]
+    if method == "sft":
+        step = trainer.training_step
+        trainer.training_step = lambda model, batch, *args: (batches.append(dict(batch)), step(model, batch, *args))[1]
+    else:
+        record("_generate", samples)
+        record("_generate_and_score_completions", batches)
+    trainer.add_callback(meter)
+    trainer.train()
+
+
+def time_evaluation(model: Any, evaluate: Any, answers: Any) -> None:
+    meter = Meter(answers, [model])
+    meter.settle = lambda: meter.need([(p + c, len(p)) for p, c in found], 1)  # type: ignore[method-assign]
+    while True:
+        meter.on_step_begin()
+        found = evaluate()
+        meter.on_step_end()
+
+
+class Silent:
+    def say(self, text: str) -> None: ...
+
+    def advance(self, unit: str, done: int, total: int, **values: float) -> None: ...
+
+
+def own_trainer(job: Any, stack: ExitStack) -> Any:
+    from tuneproof.tasks.contract import World
+    from tuneproof.workers.rewarding import open_reward
+    from tuneproof.workers.trl.session import Session
+
+    reward = [stack.enter_context(open_reward(job))] if job.recipe.reward else []
+    session = Session(job, Silent(), World())
+    assert session.on_tree, session.notes
+    return importlib.import_module(job.worker).build(session, *reward)
+
+
+def own_evaluator(job: Any) -> tuple[Any, Any]:
+    from tuneproof.tasks.example import read_examples
+    from tuneproof.workers.engine import Engine
+    from tuneproof.workers.evaluate import play
+
+    engine, examples = Engine(job.files["model"], job.recipe.runtime, None), list(read_examples(job.inputs["data"]))
+
+    def evaluate() -> list[tuple[list[int], list[int]]]:
+        return [(own[0].row.prompt, own[0].episode.ids) for own in play(job, engine, examples, Silent())]
+
+    return engine.model, evaluate
+
+
+def main(job: Any, settings: dict[str, Any] | None) -> None:
+    answers = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)
+    import stock
+
+    with ExitStack() as stack:
+        if job.recipe.kind == "eval":
+            time_evaluation(*(stock.evaluator(job, **settings) if settings else own_evaluator(job)), answers)
+        else:
+            trainer = stock.trainer(job, **settings) if settings else own_trainer(job, stack)
+            time_training(trainer, job.recipe.settings.method, answers)
+
+
+if __name__ == "__main__":
+    main(Stage.read(Path(sys.argv[1])), json.loads(sys.argv[2]))

@@ -1,0 +1,92 @@
+"""Stock trl and `generate`, as a user's own script would run them, on a tuneproof stage's model, data and settings."""
+
+import random
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from datasets import Dataset
+from peft import LoraConfig, PeftModel, get_peft_model
+from transformers import AutoModelForCausalLM, AutoTokenizer
+from trl import DistillationConfig, DistillationTrainer, GRPOConfig, GRPOTrainer, SFTConfig, SFTTrainer
+
+from tuneproof.tasks.contract import Episode
+from tuneproof.tasks.example import read_examples
+from tuneproof.tasks.graders.built_in import GRADERS
+from tuneproof.workers.schedule import schedule
+
+
+def load(job: Any) -> tuple[Any, Any]:
+    runtime = job.recipe.runtime
+    dtype = torch.bfloat16 if runtime.precision == "bf16" else torch.float32
+    model = AutoModelForCausalLM.from_pretrained(job.files["model"], dtype=dtype).to(runtime.device)
+    return model, AutoTokenizer.from_pretrained(job.files["model"], padding_side="left")
+
+
+def trainer(job: Any, batch: int, **options: Any) -> Any:
+    recipe, settings, (model, tokenizer) = job.recipe, job.recipe.settings, load(job)
+    if parent := job.inputs.get("parent"):
+        model = PeftModel.from_pretrained(model, parent / "adapter", is_trainable=True)
+    else:
+        model = get_peft_model(model, LoraConfig(r=16, lora_alpha=32, target_modules="all-linear", task_type="CAUSAL_LM"))
+    examples = read_examples(job.inputs["data"])
+    order, _ = schedule(len(examples), settings.steps * settings.batch_size, recipe.seed, lambda index: True)
+    rows = [{"prompt": [turn.as_chat() for turn in examples[index].messages], "index": index} for index in order]
+    common = {
+        "output_dir": str(job.folder.with_name("stock")),
+        "max_steps": settings.steps,
+        "per_device_train_batch_size": batch,
+        "gradient_accumulation_steps": settings.batch_size * getattr(settings, "group_size", 1) // batch,
+        "learning_rate": settings.learning_rate,
+        "lr_scheduler_type": settings.schedule,
+        "use_cpu": recipe.runtime.device == "cpu",
+        "bf16": recipe.runtime.precision == "bf16",
+        "activation_checkpointing": False,
+        "shuffle_dataset": False,
+        "save_strategy": "no",
+        "report_to": "none",
+        "disable_tqdm": True,
+        **options,
+    }
+    if settings.method == "sft":
+        rows = [row | {"completion": [{"role": "assistant", "content": examples[row["index"]].target}]} for row in rows]
+        config = SFTConfig(**common, train_sampling_strategy="sequential", max_length=None)
+        return SFTTrainer(model, config, train_dataset=Dataset.from_list(rows), processing_class=tokenizer)
+    given = {"model": model, "train_dataset": Dataset.from_list(rows), "processing_class": tokenizer}
+    common |= {"max_completion_length": recipe.max_new_tokens, "temperature": settings.temperature}
+    if settings.method == "opd":
+        teacher = PeftModel.from_pretrained(load(job)[0], job.inputs["teacher"] / "adapter").merge_and_unload()
+        return DistillationTrainer(**given, teacher_model=teacher, args=DistillationConfig(**common, beta=1.0))
+
+    def reward(completions: list[Any], index: list[int], **_: Any) -> list[float | None]:
+        if recipe.reward.content:
+            return [random.random() for _ in completions]
+        replies = (Episode.replying(examples[own], turns[0]["content"]) for own, turns in zip(index, completions, strict=True))
+        return list(map(GRADERS[recipe.reward.name].score, replies))
+
+    config = GRPOConfig(
+        **common,
+        num_generations=settings.group_size,
+        loss_type="dr_grpo",
+        scale_rewards="none",
+        mask_truncated_completions=settings.mask_truncated,
+    )
+    return GRPOTrainer(**given, reward_funcs=reward, args=config)
+
+
+def evaluator(job: Any, batch: int) -> tuple[Any, Callable[[], list[tuple[list[int], list[int]]]]]:
+    """The model, and a function that gives each item's prompt and completion. Batches are sorted by length."""
+    (model, tokenizer), examples = load(job), list(read_examples(job.inputs["data"]))
+
+    def evaluate() -> list[tuple[list[int], list[int]]]:
+        chats = [[turn.as_chat() for turn in example.messages] for example in examples]
+        prompts = sorted(tokenizer.apply_chat_template(chats, add_generation_prompt=True)["input_ids"], key=len)
+        found = []
+        for own in (prompts[start : start + batch] for start in range(0, len(prompts), batch)):
+            inputs = tokenizer.pad({"input_ids": own}, return_tensors="pt").to(model.device)
+            output = model.generate(**inputs, max_new_tokens=job.recipe.max_new_tokens, do_sample=False)
+            for prompt, ids in zip(own, output[:, inputs["input_ids"].shape[1] :].tolist(), strict=True):
+                found.append((prompt, ids[: [*ids, tokenizer.eos_token_id].index(tokenizer.eos_token_id) + 1]))
+        return found
+
+    return model, evaluate

@@ -1,0 +1,33 @@
+"""How many tokens go through a model at once. Users never set it: when memory runs out, it is halved."""
+
+import gc
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+
+from tuneproof.errors import is_out_of_memory
+
+T = TypeVar("T")
+TOKEN_BUDGET = {"cpu": 512, "cuda": 4096}
+SMALLEST = 8
+
+
+def token_budget(model: Any) -> int:
+    return TOKEN_BUDGET[model.device.type]
+
+
+def within_memory(device: str, work: Callable[[], T], undo: Callable[[], None] = lambda: None) -> T:
+    """Does `work`, which reads the budget. Each time that memory runs out, it is undone and tried with half."""
+    while True:
+        try:
+            return work()
+        except (MemoryError, RuntimeError) as error:
+            if not is_out_of_memory(error) or TOKEN_BUDGET[device] <= SMALLEST:
+                raise
+        # Out here, the traceback no longer holds the failed attempt's tensors.
+        TOKEN_BUDGET[device] //= 2
+        print(f"Out of memory: trying again with {TOKEN_BUDGET[device]} tokens at a time.", flush=True)
+        undo()
+        gc.collect()
+        torch.cuda.empty_cache()
