@@ -62,25 +62,26 @@ def step(name: str, path: Path) -> None:
             run_stage(stage, SimpleNamespace(say=lambda text: None))
 
 
-def measure(name: str, path: Path) -> tuple[float, float]:
-    """Seconds and peak GiB."""
+def measure(name: str, path: Path) -> tuple[float, float, float]:
+    """Seconds on the clock, seconds on the processor, and peak GiB."""
     started = time.perf_counter()
     _, status, usage = os.wait4(subprocess.Popen([sys.executable, __file__, "--step", name, path]).pid, 0)
     if status:
         sys.exit(f"{name} failed")
-    return time.perf_counter() - started, usage.ru_maxrss / 2**20
+    return time.perf_counter() - started, usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 2**20
 
 
 def main(counts: list[int]) -> None:
-    for suffix in ("csv", "jsonl"):
+    for suffix in ("jsonl", "csv"):
         for count in counts:
             with tempfile.TemporaryDirectory() as scratch:
                 write(path := Path(scratch, f"data.{suffix}"), count)
                 plain = measure("read", path)[0]
                 print(f"{suffix}, {count:,} rows, {path.stat().st_size / 2**20:.0f} MiB: plain read {plain:.1f} s")
                 for name in ("plan", "freeze"):
-                    seconds, memory = measure(name, path)
-                    print(f"  {name}: {seconds:.1f} s, {seconds / plain:.1f}x the read, {memory:.2f} GiB", flush=True)
+                    seconds, busy, memory = measure(name, path)
+                    took = f"{seconds:.1f} s ({busy:.1f} s on the processor)"
+                    print(f"  {name}: {took}, {seconds / plain:.1f}x the read, {memory:.2f} GiB", flush=True)
 
 
 if __name__ == "__main__":
