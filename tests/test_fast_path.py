@@ -3,35 +3,35 @@
 import itertools
 
 import numpy as np
-from peft import LoraConfig, get_peft_model
-from transformers.models.llama.modeling_llama import LlamaMLP
-from tuneproof.workers.trl.rows import sampled_rows
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from peft import LoraConfig, get_peft_model
+from transformers.models.llama.modeling_llama import LlamaMLP
 
 import tiny
 from batches import loss_and_gradient, sampled_batch, trainer_for
 from harness import GRPO, OPD, RUNS, SFT, Project
 from tuneproof.recipe.recipes import Runtime
 from tuneproof.workers.budget import TOKEN_BUDGET
-from tuneproof.workers.fast import attention, layers
-from tuneproof.workers.fast.scoring import tree_log_probs
-from tuneproof.workers.fast.tree import TokenTree, split_by_budget
-from tuneproof.workers.plain import plain_log_probs
+from tuneproof.workers.fast import attention
 from tuneproof.workers.fast.applicability import tree_obstacle
 from tuneproof.workers.fast.decoding import decode_on_tree
+from tuneproof.workers.fast.scoring import tree_log_probs
+from tuneproof.workers.fast.tree import TokenTree, split_by_budget
 from tuneproof.workers.models import load_base
-from tuneproof.workers.plain import decode_plainly
+from tuneproof.workers.plain import decode_plainly, plain_log_probs
 from tuneproof.workers.rendering import Renderer
 from tuneproof.workers.rows import Row
 from tuneproof.workers.rules import Completion, Rules
+from tuneproof.workers.trl.rows import sampled_rows
 from tuneproof.workers.trl.session import Session
 
 RUNTIME = Runtime(device="cpu", precision="fp32", gpus=0, fast_path=True, software={})
 LINEAR_ATTENTION = {"layer_types": ["linear_attention", "full_attention"], "head_dim": 32} | {
-    f"linear_{name}": size for name, size in [("key_head_dim", 8), ("value_head_dim", 8), ("num_key_heads", 2), ("num_value_heads", 2)]
+    f"linear_{name}": size
+    for name, size in [("key_head_dim", 8), ("value_head_dim", 8), ("num_key_heads", 2), ("num_value_heads", 2)]
 }
 SEQUENCES = st.lists(st.lists(st.integers(3, 5), min_size=2, max_size=7), min_size=1, max_size=6)
 
@@ -52,14 +52,13 @@ def base(model):
     return load(model)
 
 
-@pytest.fixture(params=["one tree", "many trees", "blocks and packed weights"])
+@pytest.fixture(params=["one tree", "many trees", "blocks"])
 def layout(request, monkeypatch):
     """Settings at which tiny batches take each of the ways that large ones do."""
     if request.param == "many trees":
         monkeypatch.setitem(TOKEN_BUDGET, "cpu", 12)
     elif request.param != "one tree":
         monkeypatch.setitem(attention.BLOCK, "cpu", 3)
-        monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
 
 
 @pytest.mark.parametrize(
@@ -143,12 +142,16 @@ def test_batches_hold_each_sequence_once_and_fit_the_budget(sequences, budget):
 def test_every_layout_gives_the_plain_passs_log_probs_gradient_and_samples(tmp_path, layout, architecture):
     base, draw = load(tiny.make_model(tmp_path / "model", architecture)), np.random.default_rng(0)
     model = get_peft_model(base, LoraConfig(r=4, lora_alpha=12, target_modules="all-linear", init_lora_weights=False))
-    layers.pack(model)
     sequences = [[1, 3, 6, 7, *draw.integers(7, 10, draw.integers(1, 9)).tolist()] for _ in range(24)]
-    rows, trainable = [Row.ending(ids, 3) for ids in sequences], [one for one in model.parameters() if one.requires_grad]
+    rows, trainable = (
+        [Row.ending(ids, 3) for ids in sequences],
+        [one for one in model.parameters() if one.requires_grad],
+    )
     weights, found = torch.linspace(-1, 1, 72), []
     for log_probs in (tree_log_probs(model, rows, 0.8), plain_log_probs(model, rows, 0.8)):
-        found.append((log_probs, torch.cat([one.flatten() for one in torch.autograd.grad(log_probs @ weights, trainable)])))
+        found.append(
+            (log_probs, torch.cat([one.flatten() for one in torch.autograd.grad(log_probs @ weights, trainable)]))
+        )
     assert torch.allclose(found[0][0], found[1][0], atol=1e-4)
     assert (found[0][1] - found[1][1]).norm() < 1e-4 * found[1][1].norm()
     assert decoded(model, sequences, 5, [2], 1.0) == decoded(model, sequences, 5, [2], 1.0, decode_plainly)
@@ -157,6 +160,7 @@ def test_every_layout_gives_the_plain_passs_log_probs_gradient_and_samples(tmp_p
 def test_only_what_is_needed_is_computed(warm):
     """Flat groups are skipped, equal samples are merged, and a prompt is read once for sampling."""
     trainer, seen = trainer_for(warm, GRPO | {"temperature": 0.4, "batch_size": 8}), []
+    trainer.state.max_steps = 4  # The last step would check the sampler too.
     trainer.model.get_input_embeddings().register_forward_hook(lambda _, ids, __: seen.append(ids[0].numel()))
     batch = sampled_batch(trainer)
     rows = sampled_rows(batch)
@@ -164,6 +168,7 @@ def test_only_what_is_needed_is_computed(warm):
     trainer.journal.opening, learning = "taken", [row for row in rows if batch["advantages"][row.place] and row.scored]
     seen.clear()
     loss_and_gradient(trainer, batch)
+    assert trainer.session.tape.replayed == seen[0], "sampling made every product of the forward pass"
     assert 0 < len(learning) < len(rows) and seen == [len(TokenTree([row.context for row in learning]))]
 
 
@@ -174,20 +179,24 @@ def test_running_out_of_memory_halves_the_batch_and_changes_nothing(warm, tmp_pa
     tight = warm.copy(tmp_path / "other" / "demo")
     warm.run(kinds=["train"])
     forward, calls = LlamaMLP.forward, itertools.count()
+    checkpoints = tight.stage("train", "run").folder / "checkpoints"
 
     def too_large(self, hidden):
-        # Part of the way through the run, so that a gradient or a sample is half made.
-        if next(calls) > 25 and hidden.numel() > 32 * 20 and TOKEN_BUDGET["cpu"] > 16:
+        # In the second step, and not in its first pass, so that a gradient or a sample is half made.
+        is_due = (checkpoints / "checkpoint-1").exists() and next(calls) > 1
+        if is_due and hidden.numel() > 32 * 8 and TOKEN_BUDGET["cpu"] > 16:
             torch.empty(2**58)
         return forward(self, hidden)
 
     monkeypatch.setitem(TOKEN_BUDGET, "cpu", 32 if fast_path else 64)
     monkeypatch.setattr(LlamaMLP, "forward", too_large)
     tight.run(kinds=["train"])
-    assert TOKEN_BUDGET["cpu"] <= 16 or not fast_path and TOKEN_BUDGET["cpu"] < 64
+    assert TOKEN_BUDGET["cpu"] < (32 if fast_path else 64)
     for roomy, own in zip(warm.steps("run"), tight.steps("run"), strict=True):
         assert own.rewards == roomy.rewards
-        values = [[step.loss, step.grad_norm, step.kl or 0, step.teacher_gap or 0, step.tokens] for step in (own, roomy)]
+        values = [
+            [step.loss, step.grad_norm, step.kl or 0, step.teacher_gap or 0, step.tokens] for step in (own, roomy)
+        ]
         assert values[0] == pytest.approx(values[1], rel=1e-2, abs=1e-5)
     assert tight.codes("run") == set()
 

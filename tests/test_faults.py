@@ -19,7 +19,7 @@ from tuneproof.proof.scores import Scores
 from tuneproof.workers import budget, engine, plain
 from tuneproof.workers.fast.tree import TokenTree
 from tuneproof.workers.rendering import Renderer
-from tuneproof.workers.trl import grpo, journal, opd, session, sft
+from tuneproof.workers.trl import grpo, journal, session, sft
 from tuneproof.workers.trl.rows import IGNORED
 
 COLD = {key: value for key, value in GRPO.items() if key != "start_from"}

@@ -11,8 +11,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -66,7 +65,11 @@ def timed_job(workload: Workload, arguments: Any, folder: Path, scale: int = 1) 
     plan = checked_plan(write_pipeline(workload, arguments.data, folder, arguments.model, scale), folder)[0]
     wanted = ("train", "timed") if workload.run else ("eval", "base")
     stages = [with_models(stage) for stage in plan.pending()]
-    earlier = [stage for stage in stages if stage.recipe.kind == "data" or (stage.recipe.kind, stage.label.run) == ("train", "warmup")]
+    earlier = [
+        stage
+        for stage in stages
+        if stage.recipe.kind == "data" or (stage.recipe.kind, stage.label.run) == ("train", "warmup")
+    ]
     files = []
     for stage in [*earlier, next(stage for stage in stages if (stage.recipe.kind, stage.label.run) == wanted)]:
         stage.write(file := folder / f"job-{len(files)}.json")
@@ -105,7 +108,9 @@ def product_rate() -> float:
     return 2 * size**3 / min(times)
 
 
-def line(title: str, best: dict[str, Any], stock: list[Any], own: list[Any], large: float | None, rate: float) -> list[str]:
+def line(
+    title: str, best: dict[str, Any], stock: list[Any], own: list[Any], large: float | None, rate: float
+) -> list[str]:
     ratios = [theirs["seconds"] / ours["seconds"] for theirs, ours in zip(stock, own, strict=True)]
 
     def total(steps: list[Any], key: str) -> float:

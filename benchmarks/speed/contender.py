@@ -31,7 +31,9 @@ class Meter(TrainerCallback):
         self.answers, self.models = answers, models
         for model in models:
             model.get_input_embeddings().register_forward_hook(self._count)
-        layers = [layer for name, layer in models[0].named_modules() if type(layer) is torch.nn.Linear and "lora" not in name]
+        layers = [
+            layer for name, layer in models[0].named_modules() if type(layer) is torch.nn.Linear and "lora" not in name
+        ]
         self.head = models[0].get_output_embeddings().weight.numel()
         self.body = sum(layer.weight.numel() for layer in layers) - self.head
         self.computed = self.needed = self.predictions = 0
@@ -60,7 +62,13 @@ class Meter(TrainerCallback):
         seconds = time.perf_counter() - self.started
         self.settle()
         flops = 2 * (self.needed * self.body + self.predictions * self.head)
-        answer = {"seconds": seconds, "memory": memory, "computed": self.computed, "needed": self.needed, "flops": flops}
+        answer = {
+            "seconds": seconds,
+            "memory": memory,
+            "computed": self.computed,
+            "needed": self.needed,
+            "flops": flops,
+        }
         print(json.dumps(answer), file=self.answers, flush=True)
 
     def settle(self) -> None:
@@ -84,7 +92,10 @@ def time_training(trainer: Any, method: str, answers: Any) -> None:
             for row in (labelled_rows if method == "sft" else sampled_rows)(batch)
             if row.scored and ("advantages" not in batch or abs(batch["advantages"][row.place]) > 1e-6)
         ]
-        meter.need(rows, 2 + len(teachers))
+        # A model that sampled these tokens has made the forward pass already.
+        meter.need(rows, 1 + len(teachers) + (method == "sft"))
+        if tape := getattr(getattr(trainer, "session", None), "tape", None):
+            meter.computed, tape.replayed = meter.computed - tape.replayed, 0
         samples.clear()
         batches.clear()
 

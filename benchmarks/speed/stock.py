@@ -28,7 +28,9 @@ def trainer(job: Any, batch: int, **options: Any) -> Any:
     if parent := job.inputs.get("parent"):
         model = PeftModel.from_pretrained(model, parent / "adapter", is_trainable=True)
     else:
-        model = get_peft_model(model, LoraConfig(r=16, lora_alpha=32, target_modules="all-linear", task_type="CAUSAL_LM"))
+        model = get_peft_model(
+            model, LoraConfig(r=16, lora_alpha=32, target_modules="all-linear", task_type="CAUSAL_LM")
+        )
     examples = read_examples(job.inputs["data"])
     order, _ = schedule(len(examples), settings.steps * settings.batch_size, recipe.seed, lambda index: True)
     rows = [{"prompt": [turn.as_chat() for turn in examples[index].messages], "index": index} for index in order]
@@ -61,7 +63,9 @@ def trainer(job: Any, batch: int, **options: Any) -> Any:
     def reward(completions: list[Any], index: list[int], **_: Any) -> list[float | None]:
         if recipe.reward.content:
             return [random.random() for _ in completions]
-        replies = (Episode.replying(examples[own], turns[0]["content"]) for own, turns in zip(index, completions, strict=True))
+        replies = (
+            Episode.replying(examples[own], turns[0]["content"]) for own, turns in zip(index, completions, strict=True)
+        )
         return list(map(GRADERS[recipe.reward.name].score, replies))
 
     config = GRPOConfig(

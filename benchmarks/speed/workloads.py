@@ -1,4 +1,4 @@
-"""What is timed. Each workload is a tuneproof pipeline, from which stock trl takes the same prompts in the same order."""
+"""What is timed. Each workload is a tuneproof pipeline, whose prompts stock trl takes in the same order."""
 
 from pathlib import Path
 from typing import Any, NamedTuple

@@ -7,6 +7,7 @@ import torch
 from tuneproof.errors import is_out_of_memory
 from tuneproof.workers.fast.decoding import decode_on_tree
 from tuneproof.workers.fast.scoring import tree_log_probs
+from tuneproof.workers.fast.tape import Tape
 from tuneproof.workers.plain import plain_log_probs
 from tuneproof.workers.rows import Row
 from tuneproof.workers.rules import Completion, Rules
@@ -40,9 +41,10 @@ def _obstacle_in_config(model: Any) -> str | None:
 def _obstacle_in_trial(model: Any) -> str | None:
     try:
         completions = [Completion(Rules(max_new_tokens=2)) for _ in TRIAL]
-        list(decode_on_tree(model, list(map(Row, TRIAL)), completions))
+        (tape := Tape()).clear(capacity=len(TRIAL[0]))
+        list(decode_on_tree(model, list(map(Row, TRIAL)), completions, tape))
         rows = [Row.ending(prompt + completion.ids, 2) for prompt, completion in zip(TRIAL, completions, strict=True)]
-        found = [tree_log_probs(model, rows).cpu()]
+        found = [tree_log_probs(model, rows, tape=tape).cpu()]
     except (AttributeError, IndexError, KeyError, RuntimeError, TypeError, ValueError) as error:
         if is_out_of_memory(error):
             raise

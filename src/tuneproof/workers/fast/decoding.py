@@ -11,6 +11,7 @@ from tuneproof.workers.budget import token_budget
 from tuneproof.workers.fast.attention import Sight, ancestry
 from tuneproof.workers.fast.head import logits
 from tuneproof.workers.fast.layers import lean_layers
+from tuneproof.workers.fast.tape import Tape
 from tuneproof.workers.fast.tree import TokenTree, common_length, split_by_budget
 from tuneproof.workers.rows import Row
 from tuneproof.workers.rules import Completion, extend
@@ -43,7 +44,9 @@ class _Cache(DynamicCache):
         return tuple(buffer[:, :, :end] for buffer in self._buffers[layer])
 
 
-def decode_on_tree(model: Any, prompts: Sequence[Row], completions: Sequence[Completion]) -> Iterator[int]:
+def decode_on_tree(
+    model: Any, prompts: Sequence[Row], completions: Sequence[Completion], tape: Tape | None = None
+) -> Iterator[int]:
     budget, new_tokens, ids = token_budget(model), completions[0].rules.max_new_tokens, [row.ids for row in prompts]
     max_rows = min(MAX_ROWS, max(1, CACHED_BUDGETS * budget // new_tokens))
     batches = list(split_by_budget(ids, PROMPT_BUDGETS * budget, max_rows))
@@ -52,16 +55,16 @@ def decode_on_tree(model: Any, prompts: Sequence[Row], completions: Sequence[Com
     shared = min(common_length(min(ids), max(ids)), min(map(len, ids)) - 1)
     for batch in batches:
         with torch.inference_mode(), lean_layers(model):
-            _grow(model, TokenTree([ids[row] for row in batch]), [completions[row] for row in batch], cache)
+            _grow(model, TokenTree([ids[row] for row in batch]), [completions[row] for row in batch], cache, tape)
         cache.length = shared
         yield from batch
 
 
-def _grow(model: Any, tree: TokenTree, completions: list[Completion], cache: _Cache) -> None:
+def _grow(model: Any, tree: TokenTree, completions: list[Completion], cache: _Cache, tape: Tape | None) -> None:
     """Each round adds one level to the tree. Finished rows drop out, and rows that agree so far share a node."""
     tips = {row: path[-1] for row, path in enumerate(tree.paths)}
     nodes = sorted(set(tips.values()))
-    hidden = tree.forward(model, cache.length, cache=cache)[[node - cache.length for node in nodes]]
+    hidden = tree.forward(model, cache.length, cache=cache, tape=tape)[[node - cache.length for node in nodes]]
     sees = ancestry(tree.ends(), torch.tensor(nodes)).to(model.device)
     while True:
         places = {node: place for place, node in enumerate(nodes)}
@@ -73,4 +76,4 @@ def _grow(model: Any, tree: TokenTree, completions: list[Completion], cache: _Ca
         tips = {row: tree.child(tip, completions[row].ids[-1], since=known) for row, tip in running.items()}
         nodes, inherited = list(range(known, len(tree))), sees[[places[parent] for parent in tree.parents[known:]]]
         sees = torch.cat([inherited, torch.eye(len(nodes), dtype=torch.bool, device=sees.device)], 1)
-        hidden = tree.forward(model, known, Sight(sees[None]), cache)
+        hidden = tree.forward(model, known, Sight(sees[None]), cache, tape)

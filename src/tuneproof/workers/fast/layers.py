@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -9,40 +10,34 @@ from weakref import WeakKeyDictionary
 import torch
 from peft.tuners import lora
 from torch import Tensor, nn
-from torch.utils.weak import WeakIdKeyDictionary
 
+from tuneproof.workers.fast.tape import Visit
 from tuneproof.workers.models import without_peft
 
-FEW_ROWS = 16
-"""The batch for which oneDNN is asked to lay out a weight."""
+FEW_ROWS, WIDE = 160, 16_384
 
-_packed: Any = WeakIdKeyDictionary()
 _layers: WeakKeyDictionary[nn.Module, list[nn.Module]] = WeakKeyDictionary()
-
-
-def pack(model: Any) -> None:
-    """Keeps a second copy of the frozen weights, in the layout in which oneDNN multiplies them.
-
-    With several threads, that nearly halves the products of a decoding step. With one it gains nothing.
-    """
-    if _applies(model) and torch.get_num_threads() > 1 and torch.backends.cpu.get_cpu_capability().startswith("AVX"):
-        for layer in _linear_layers(model):
-            if torch.backends.mkldnn.is_available() and (weight := layer.weight) not in _packed:
-                _packed[weight] = weight._version, torch.ops.mkldnn._reorder_linear_weight(weight.detach(), FEW_ROWS)
+_visit: ContextVar[Visit | None] = ContextVar("visit", default=None)
 
 
 def product(rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    version, packed = _packed.get(weight, (None, None))
-    if version == weight._version:
-        return torch.ops.mkldnn._linear_pointwise(rows, packed, bias, "none", [], "")
-    return nn.functional.linear(rows, weight, bias)
+    """With few rows, MKL makes poor use of a second thread and of a weight as wide as the vocabulary."""
+    threads = torch.get_num_threads()
+    if len(rows) <= FEW_ROWS and len(weight) >= WIDE and torch.backends.mkl.is_available():
+        return torch.ops.mkldnn._linear_pointwise(rows, weight, bias, "none", [], "")
+    if len(rows) > FEW_ROWS or threads == 1 or len(weight) % threads or not weight.is_contiguous():
+        return nn.functional.linear(rows, weight, bias)
+    parts = torch.bmm(rows.expand(threads, -1, -1), weight.view(threads, -1, weight.shape[1]).transpose(1, 2))
+    output = parts.transpose(0, 1).reshape(len(rows), -1)
+    return output if bias is None else output.add_(bias)
 
 
-def _adapted(
-    rows: Tensor, weight: Tensor, bias: Tensor | None, a: Tensor | None, b: Tensor, scale: float
-) -> tuple[Tensor, Any]:
-    output = product(rows, weight, bias)
-    return (output, None) if a is None else (output.addmm_(narrow := rows @ a.T, b.T, alpha=scale), narrow)
+def _adapted(rows: Tensor, weight: Tensor, bias: Tensor | None, a: Tensor | None, b: Tensor, scale: float) -> Tensor:
+    def compute(own: Tensor) -> Tensor:
+        output = product(own, weight, bias)
+        return output if a is None else output.addmm_(own @ a.T, b.T, alpha=scale)
+
+    return visit.product(weight, rows, compute) if (visit := _visit.get()) else compute(rows)
 
 
 class _Adapted(torch.autograd.Function):
@@ -52,25 +47,24 @@ class _Adapted(torch.autograd.Function):
     def forward(
         context: Any, rows: Tensor, weight: Tensor, bias: Tensor | None, a: Tensor | None, b: Tensor, scale: float
     ) -> Tensor:
-        output, narrow = _adapted(rows, weight, bias, a, b, scale)
-        context.save_for_backward(None if a is None else rows, narrow, weight, a, b)
+        context.save_for_backward(None if a is None else rows, weight, a, b)
         context.scale = scale
-        return output
+        return _adapted(rows, weight, bias, a, b, scale)
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        rows, narrow, weight, a, b = context.saved_tensors
+        rows, weight, a, b = context.saved_tensors
         to_rows = gradient @ weight if context.needs_input_grad[0] else None
         if a is None:
             return to_rows, None, None, None, None, None
         to_narrow = (gradient @ b).mul_(context.scale)
         to_rows = to_rows if to_rows is None else to_rows.addmm_(to_narrow, a)
-        return to_rows, None, None, to_narrow.T @ rows, (gradient.T @ narrow).mul_(context.scale), None
+        return to_rows, None, None, to_narrow.T @ rows, gradient.T @ (rows @ a.T).mul_(context.scale), None
 
 
 def _forward(terms: tuple[Any, ...], hidden: Tensor) -> Tensor:
     rows = hidden.reshape(-1, hidden.shape[-1])
-    output = _Adapted.apply(rows, *terms) if torch.is_grad_enabled() else _adapted(rows, *terms)[0]
+    output = _Adapted.apply(rows, *terms) if torch.is_grad_enabled() else _adapted(rows, *terms)
     return output.view(*hidden.shape[:-1], -1)
 
 
@@ -104,14 +98,16 @@ def _linear_layers(model: Any) -> list[Any]:
 
 
 @contextmanager
-def lean_layers(model: Any) -> Iterator[None]:
+def lean_layers(model: Any, visit: Visit | None = None) -> Iterator[None]:
     """Only within it, so that the model's ordinary forward pass stays an independent check."""
     layers = [layer for layer in _linear_layers(model) if "forward" not in vars(layer)] if _applies(model) else []
     for layer in layers:
         if forward := _lean(layer):
             vars(layer)["forward"] = forward
+    token = _visit.set(visit)
     try:
         yield
     finally:
+        _visit.reset(token)
         for layer in layers:
             vars(layer).pop("forward", None)

@@ -12,9 +12,8 @@ from torch import Tensor
 
 from tuneproof.workers.fast.attention import Sight
 from tuneproof.workers.fast.layers import lean_layers
+from tuneproof.workers.fast.tape import ROOT, Tape
 from tuneproof.workers.models import autocast, without_peft
-
-ROOT = -1
 
 
 class TokenTree:
@@ -23,6 +22,7 @@ class TokenTree:
         self.parents: list[int] = []
         self.depths: list[int] = []
         self._children: dict[tuple[int, int], int] = {}
+        self._slots: list[int | None] = []
         # In sorted order, each node's descendants follow it without a gap, which `Sight.of_tree` relies on.
         paths = {index: self.add(sequences[index]) for index in _sorted(sequences)}
         self.paths = [paths[index] for index in range(len(sequences))]
@@ -53,13 +53,15 @@ class TokenTree:
                 ends[parent] = max(ends[parent], ends[node])
         return torch.tensor(ends)
 
-    def forward(self, model: Any, first: int = 0, sight: Sight | None = None, cache: Any = None) -> Tensor:
+    def forward(
+        self, model: Any, first: int = 0, sight: Sight | None = None, cache: Any = None, tape: Tape | None = None
+    ) -> Tensor:
         """Hidden states of the nodes from `first` on. Those before it must be in `cache`."""
-        device = model.device
+        device, visit = model.device, tape.visit(self.tokens, self.parents, first, self._slots) if tape else None
         sight = sight or Sight.of_tree(self.ends().to(device), first, max(self.depths))
         # transformers builds no mask where it is given one. A model that used this one would fail the trial.
         unused = torch.zeros((), dtype=torch.bool, device=device).expand(1, 1, len(self) - first, len(self))
-        with autocast(model), lean_layers(model):
+        with autocast(model), lean_layers(model, visit):
             output = without_peft(model).base_model(
                 input_ids=torch.tensor([self.tokens[first:]], device=device),
                 position_ids=torch.tensor([self.depths[first:]], device=device),

@@ -1,7 +1,7 @@
 """What the methods' trainers share: episodes in place of trl's completions, and our own micro-batches."""
 
 import copy
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -43,7 +43,9 @@ class Playing(InSession):
 
     def play(self) -> list[list[int]]:
         prompts = [(self.session.examples[index], self.session.rows[index]) for index in self._indices]
+        self.session.tape.clear(capacity=token_budget(self.model))
         self.rollouts = self.session.player.play(prompts, [self.temperature] * len(prompts), self.moment)
+        self.session.tape.stop_recording()
         self.cut_off = [rollout.episode.ending == "truncated" for rollout in self.rollouts]
         if self.is_sampler_check_due():
             self.check_sampler([(rollout.row, rollout.log_probs) for rollout in self.rollouts])
@@ -77,8 +79,11 @@ class OwnBatches(InSession):
         return super().compute_loss(model, _only(rows, inputs))
 
     def log_probs(self, model: Any, rows: list[Row], temperature: float = 1.0) -> Tensor:
-        work = partial(tree_log_probs if self.session.on_tree else plain_log_probs, model, rows, temperature)
-        return work() if torch.is_grad_enabled() else within_memory(model.device.type, work)
+        if not self.session.on_tree:
+            return plain_log_probs(model, rows, temperature)
+        if torch.is_grad_enabled():  # Only then is it the policy that sampled, and not a reference or a teacher.
+            return tree_log_probs(model, rows, temperature, self.session.tape)
+        return within_memory(model.device.type, lambda: tree_log_probs(model, rows, temperature))
 
     def compute_loss(self, model: Any, inputs: dict[str, Any], *args: Any, **kwargs: Any) -> Tensor:
         examples = inputs[EXAMPLE].tolist()
@@ -92,8 +97,10 @@ class OwnBatches(InSession):
         def undo() -> None:
             self.draft = copy.copy(before)
             model.zero_grad()
+            self.session.tape.clear()
 
         total = within_memory(self.model.device.type, lambda: self._accumulate(rows, model, inputs), undo)
+        self.session.tape.clear()
         # The gradient is there already. Without rows it is zero, not none: the optimizer still steps, as in trl.
         trainable = [parameter for parameter in self._parameters if parameter.requires_grad]
         return total + torch.stack([parameter.flatten()[0] for parameter in trainable[: 1 if rows else None]]).sum() * 0

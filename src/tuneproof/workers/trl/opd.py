@@ -63,7 +63,9 @@ class OnTree(OwnBatches, Estimators):
         return sampled_rows(inputs)
 
     def full_loss(self, student: Any, inputs: dict[str, Any], tokens: Tensor) -> Loss:
-        divergences, entropies = tree_divergences(student, self.teacher, self.scoring, self.temperature)
+        divergences, entropies = tree_divergences(
+            student, self.teacher, self.scoring, self.temperature, self.session.tape
+        )
         return divergences.sum() / tokens, entropies.sum(), loss_mask(inputs).sum(), None
 
 

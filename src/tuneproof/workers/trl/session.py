@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable
-from functools import cached_property
+from functools import cached_property, partial
 from statistics import fmean
 from typing import Any
 
@@ -24,7 +24,7 @@ from tuneproof.workers import interruption
 from tuneproof.workers.budget import token_budget, within_memory
 from tuneproof.workers.fast.applicability import tree_obstacle
 from tuneproof.workers.fast.decoding import decode_on_tree
-from tuneproof.workers.fast.layers import pack
+from tuneproof.workers.fast.tape import Tape
 from tuneproof.workers.models import context_length, load_adapter, load_base
 from tuneproof.workers.outputs import Outputs
 from tuneproof.workers.plain import decode_plainly
@@ -62,6 +62,7 @@ class Session:
         self.notes = {"fast_path": "on" if runtime.fast_path else "off"}
         base = load_base(job.files["model"], runtime, self.renderer)
         self.require_tree_support(base, "model")
+        self.tape = Tape()
         self.rows: dict[int, Row] = {}
         """By example, its prompt, or for SFT its whole lesson."""
         self.order = self._schedule(context_length(base))
@@ -79,9 +80,7 @@ class Session:
     @cached_property
     def player(self) -> Player:
         assert self.recipe.decoding and self.recipe.max_new_tokens
-        if self.on_tree:
-            pack(self.model)
-        decode = decode_on_tree if self.on_tree else decode_plainly
+        decode = partial(decode_on_tree, tape=self.tape) if self.on_tree else decode_plainly
         return Player(self.model, decode, self.script, self.recipe.decoding, self.recipe.max_new_tokens)
 
     def require_tree_support(self, model: Any, role: str) -> None:
