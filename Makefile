@@ -3,6 +3,7 @@ VENV := .venv
 BIN := $(VENV)/bin
 PIPELINE ?= pipelines/quickstart/pipeline.toml
 PYTEST := $(BIN)/pytest -n 2 --dist worksteal
+COMPILE := uv pip compile --quiet --python-version 3.11 --python-platform x86_64-manylinux_2_34 --no-header --no-annotate
 
 .PHONY: setup run test test-extended test-all test-slow lint lock
 
@@ -36,8 +37,8 @@ lint: setup
 	$(BIN)/lint-imports
 	$(BIN)/snakefmt --check Snakefile src/tuneproof/workflow
 
-# Needs uv. torch's CUDA build pins its own libraries, so the lock leaves them out.
+# Needs uv. torch's CUDA build pins its own libraries, so the locks for a CPU leave them out.
 lock:
-	uv pip compile --quiet --python-version 3.11 --no-header --no-annotate --extra trl --extra dev \
-		pyproject.toml envs/trl.in --output-file envs/trl.lock > /dev/null
-	sed -i -E '/^(nvidia-|cuda-|triton)/d' envs/trl.lock
+	$(COMPILE) --extra trl --extra dev pyproject.toml envs/trl.in --output-file envs/trl.lock > /dev/null
+	for name in verl trl-cuda verl-cuda; do $(COMPILE) envs/$$name.in --output-file envs/$$name.lock > /dev/null || exit; done
+	sed -i -E '/^(nvidia-|cuda-|triton)/d' envs/trl.lock envs/verl.lock

@@ -206,7 +206,6 @@ def test_a_bad_row_is_refused(row, columns, message):
         {"tools": ["hammer"]},
         {"tools": [{"name": "hammer", "description": "heavy"}]},
         {"tools": "[none"},
-        {"reward_model": {"ground_truth": "other"}},
     ],
 )
 def test_columns_that_were_not_asked_for_change_nothing(tmp_path, more):

@@ -12,6 +12,7 @@ from tuneproof.proof.reasons import REMEDIES
 from tuneproof.recipe.loading import RUN_TABLES, load_pipeline
 from tuneproof.recipe.pipeline import Pipeline, Task
 from tuneproof.recipe.settings import Thresholds
+from tuneproof.tasks.data.hub import Dataset
 from tuneproof.tasks.generators import Generator
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *sorted(ROOT.glob("pipelines/*/README.md"))]
@@ -26,8 +27,9 @@ def test_every_pipeline_file_is_valid(tmp_path, text):
 
 
 def test_every_key_and_reason_code_is_documented():
-    keys = {key for table in (Pipeline, Task, Generator, *RUN_TABLES.values()) for key in table.model_fields}
-    pipeline, proof = ((ROOT / "docs" / name).read_text() for name in ("pipeline.md", "proof.md"))
+    keys = {key for table in (Pipeline, Task, Generator, Dataset, *RUN_TABLES.values()) for key in table.model_fields}
+    pipeline = "".join((ROOT / "docs" / f"{name}.md").read_text() for name in ("pipeline", "data", "tasks"))
+    proof = (ROOT / "docs" / "proof.md").read_text()
     assert {key for key in keys - {"runs", "generator"} if f"`{key}`" not in pipeline} == set()
     assert {key for key in [*Thresholds.model_fields, *REMEDIES] if f"| `{key}` |" not in proof} == set()
 

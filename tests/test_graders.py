@@ -93,9 +93,11 @@ def graded(name, completion, answer, choices=()):
             "choice",
             "B",
             ["B", "b", "(B)", "B.", "**B**", "B) Paris", r"\boxed{\text{B}}", "A cat? No. The answer is (B).",
-             "Answer: B", '{"answer": "B"}', "I think so.\nB", "paris.", "The correct option is B because of A's size"],
+             "Answer: B", '{"answer": "B"}', "I think so.\nB", "paris.", "The correct option is B because of A's size",
+             "Option B", "I think it's B.", "Rome is in Italy, so B.", "b. paris", "B. Paris\n\nA is wrong."],
             ["", "A", "A or B", "B or C", "B, C", "A. Rome\nB. Paris\nC. Oslo", "Because", "Rome", "Both",
-             "The answer is A. No, the answer is B.", r"\boxed{A}\boxed{B}"],
+             "The answer is A. No, the answer is B.", r"\boxed{A}\boxed{B}", "B) Paris or C) Oslo", "It is not B.",
+             "The answer is B. Paris, or C. Oslo", "Answer: B. Or maybe C", "It is A or B."],
         ),
         ("choice", "A", ["A", "The answer is A because of it."], ["A cat", "The answer is a mystery", "I do not"]),
         (
@@ -112,7 +114,9 @@ def graded(name, completion, answer, choices=()):
             ["0.5", "1/2", r"So it is $\boxed{\dfrac{2}{4}}$.", r"\frac12", "The answer is 0.5"],
             ["", "2", r"\boxed{1/3} \boxed{1/2}", "0.4 or 0.5", "no idea"],
         ),
-        ("math", r"2\sqrt{3}", [r"\sqrt{12}", r"It is \(\sqrt{3} \cdot 2\)"], ["2", "3"]),
+        ("math", r"2\sqrt{3}", [r"\sqrt{12}", r"It is \(\sqrt{3} \cdot 2\)", r"The answer is 2\sqrt{3}."], ["2", "3"]),
+        ("math", "3", ["The answer is 3 apples.", "So there are 3"], [r"The area is 3\pi", "The answer is 3!"]),
+        ("math", "(1, 2)", ["Final answer: (1, 2)"], ["Final answer: 2"]),
         ("math", "x^2 + 2x + 1", ["(x+1)^2", r"\boxed{1 + 2x + x^{2}}"], ["x^2 + 1", "1"]),
         ("math", "2,400", ["2400", "It costs $2,400.", "#### 2,400"], ["400", "2.4"]),
         ("regex", r"(?i)colou?r", ["Color", " colour\n"], ["", "colors", "a colour"]),
@@ -132,6 +136,13 @@ def test_each_grader_takes_one_right_answer_in_its_usual_forms(name, answer, rig
 @given(st.sampled_from(["exact", "number", "choice", "json", "regex:(.)"]), st.text('AB{}[]"1,.:() \n\\boxed#'))
 def test_no_text_breaks_a_grader(name, text):
     assert graded(name, text, "1") in (0, 1)
+
+
+def test_an_option_may_be_made_of_letters():
+    options = ("O", "A", "AB", "A and B")
+    assert [
+        graded("choice", text, gold, options) for text, gold in [("B. A", "B"), ("D. A and B", "D"), ("A", "A")]
+    ] == [1] * 3
 
 
 def test_the_math_grader_does_not_execute_a_completion(tmp_path):

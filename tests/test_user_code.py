@@ -9,6 +9,10 @@ import pytest
 from harness import GRPO, invoke
 from tuneproof.errors import InputError
 from tuneproof.leaderboard.records import Shelf, read_record
+from tuneproof.tasks.contract import Episode, Moment
+from tuneproof.tasks.example import Example, Message
+from tuneproof.tasks.scoring import open_scorer
+from tuneproof.tasks.user.code import UserCode
 
 ROWS = [
     {"completion": "<think>hm</think>4", "answer": "4", "prompt": "2 + 2", "weight": 2},
@@ -55,6 +59,35 @@ def grade(tmp_path, monkeypatch):
 )  # fmt: skip
 def test_a_function_is_called_the_way_that_it_was_written_for(grade, source, expected):
     assert grade(source) == expected
+
+
+def test_with_thinking_a_grader_of_any_style_sees_no_reasoning(grade):
+    for source in ("completion): return len(completion)", "solution_str, **k): return len(solution_str)"):
+        assert grade(f"def score({source}", flags=["--thinking", "--time-limit", "1e12"]) == [1, 4]
+
+
+def test_a_tools_output_is_not_the_models_and_each_batch_has_one_form(tmp_path):
+    source = "def verl(solution_str, **k): return '7' in solution_str\ndef trl(completions, **k): return map(len, completions)"
+    (file := tmp_path / "code.py").write_text(source.replace("map(len, completions)", "list(map(len, completions))"))
+    turns = [
+        Message(role=role, content=text) for role, text in [("assistant", "?"), ("tool", "7"), ("assistant", "no")]
+    ]
+    example = Example(messages=(Message(role="user", content="?"),), answer="", target="", row={}, place="")
+    for name, expected in {"verl": [0, 0], "trl": [1, 3]}.items():
+        with open_scorer(UserCode(name=name, main=file, files={}, is_interactive=True), 30) as score:
+            assert [
+                one.value for one in score([Episode(example, turns[2:]), Episode(example, turns)], Moment())
+            ] == expected
+
+
+def test_function_calls_are_refused_by_the_exact_grader_and_pass_the_json_one(project):
+    call = {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": {"x": 1}}}]}
+    (project.folder / "calls.jsonl").write_text(json.dumps({"messages": [{"role": "user", "content": "?"}, call]}))
+    project.task["test"] = "calls.jsonl"
+    with pytest.raises(InputError, match="such as 'json' for tool calls"):
+        project.plan()
+    project.task["grader"] = "json"
+    assert "eval base" in project.todo()
 
 
 def test_trls_own_reward_functions_run_unchanged(grade):
@@ -198,3 +231,7 @@ def test_a_verifiers_files_are_fingerprinted_and_its_command_is_not_published(wa
     assert not any(str(warm.folder) in path.read_text() for path in Shelf(warm.published).paths)
     (warm.folder / "lists" / "colours").write_text("blue\n")
     assert warm.todo() == {"train run", "prove run", "eval run"}
+    warm.task["reward"] = f"command:sh {warm.folder}/verify.sh"
+    before = warm.stage("train", "run").folder
+    (warm.folder / "verify.sh").write_text("exit 1")
+    assert warm.stage("train", "run").folder != before

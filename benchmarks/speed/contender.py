@@ -100,9 +100,21 @@ def time_training(trainer: Any, method: str, answers: Any) -> None:
         batches.clear()
 
     meter.settle = settle  # type: ignore[method-assign]
+
+    def unpacked(batch: dict[str, Any]) -> list[dict[str, Any]]:
+        """Without padding, trl joins the rows into one."""
+        if "position_ids" not in batch:
+            return [dict(batch)]
+        starts = (batch["position_ids"][0] == 0).nonzero()[1:, 0].cpu()
+        parts = zip(*(batch[key].tensor_split(starts, dim=1) for key in ("input_ids", "labels")), strict=True)
+        return [{"input_ids": ids, "labels": labels} for ids, labels in parts]
+
     if method == "sft":
         step = trainer.training_step
-        trainer.training_step = lambda model, batch, *args: (batches.append(dict(batch)), step(model, batch, *args))[1]
+        trainer.training_step = lambda model, batch, *args: (
+            batches.extend(unpacked(batch)),
+            step(model, batch, *args),
+        )[1]
     else:
         record("_generate", samples)
         record("_generate_and_score_completions", batches)

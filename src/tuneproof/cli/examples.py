@@ -1,20 +1,15 @@
 """`tuneproof examples`: how a data file is read."""
 
-import json
-import os
-import sys
 from pathlib import Path
 from typing import Any
 
 from tuneproof.errors import InputError
+from tuneproof.streams import print_json_lines
 from tuneproof.tasks.columns import Columns
 from tuneproof.tasks.data.cells import template_fields
 from tuneproof.tasks.data.images import Images
 from tuneproof.tasks.example import Example
 from tuneproof.tasks.readers import open_table
-
-LINE_BREAKS = {code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}
-"""JSON allows them bare, but some readers of lines cut at them."""
 
 
 def show_examples(file: Path, prompt: str | None, answer: str | None, template: str | None) -> None:
@@ -26,15 +21,7 @@ def show_examples(file: Path, prompt: str | None, answer: str | None, template: 
         raise InputError(f"--template: {error}.") from None
     columns = Columns(prompt=prompt, answer=answer, template=template)
     layout = columns.layout(open_table(file, columns.is_header), str(file), Images(file.parent))
-    # Python's own escapes for what a terminal lacks are not JSON.
-    is_unicode = (sys.stdout.encoding or "").lower().startswith("utf")
-    try:
-        for example in layout.examples():
-            print(json.dumps(_shown(example), ensure_ascii=not is_unicode).translate(LINE_BREAKS))
-        sys.stdout.flush()
-    except BrokenPipeError:
-        # Or Python would complain when it flushes at exit.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    print_json_lines(map(_shown, layout.examples()))
 
 
 def _shown(example: Example) -> dict[str, Any]:

@@ -60,6 +60,9 @@ def _episode(row: dict[str, Any], file: Path, place: str, needs_answer: bool) ->
         place=place,
         choices=tuple(map(_text, choices)),
     )
+    match row["completion"]:
+        case [*_, {"role": "assistant", "content": str(reply)}] | {"role": "assistant", "content": str(reply)}:
+            return Episode.replying(example, reply)
     return Episode.replying(example, _text(row["completion"]))
 
 

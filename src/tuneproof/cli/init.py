@@ -4,6 +4,7 @@ import json
 import math
 import os
 import random
+import re
 import shlex
 from itertools import islice
 from pathlib import Path
@@ -11,13 +12,16 @@ from pathlib import Path
 from tuneproof.errors import InputError
 from tuneproof.storage import write_atomically
 from tuneproof.tasks.columns import Columns
+from tuneproof.tasks.data.images import Images
 from tuneproof.tasks.example import Example
 from tuneproof.tasks.graders.documents import documents
 from tuneproof.tasks.graders.formulas import DELIMITER
 from tuneproof.tasks.graders.numbers import NUMBER
-from tuneproof.tasks.readers import read_rows
+from tuneproof.tasks.readers import open_table
 
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct@12fd25f77366fa6b3b4b768ec3050bf629380bac"
+SMALL_VISION_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct@d039ab0d4b9311b617e8ffec1d06c8464364aeb3"
+PICTURE = re.compile(r"\.(?:png|jpe?g|webp|gif|bmp|tiff?)\b|^data:image|'bytes':", re.IGNORECASE)
 LOOKED_AT, LISTED_CLASSES, LABEL_LENGTH = 20_000, 20, 40
 RUNS = """
 [runs.sft]
@@ -37,7 +41,8 @@ method = "grpo"
 start_from = "warmup"
 steps = 12
 learning_rate = 2e-4
-
+"""
+DISTILLATION = """
 [runs.opd]
 method = "opd"
 teacher = "sft"
@@ -59,10 +64,17 @@ def write_pipeline(folder: Path, data: Path | None, test: Path | None, model: st
         write_atomically(data := sample, _sums())
     task = {"train": _relative(data, folder), "test": _relative(test, folder) if test else None}
     task |= {"prompt": columns.prompt, "answer": columns.answer}
-    settings = task | _fitted(_examples(data, columns))
+    examples = _examples(data, columns)
+    pictures = [value for key, value in examples[0].row.items() if key.casefold() in ("image", "images")]
+    has_images = any(PICTURE.search(str(value)) for value in pictures)
+    settings = task | _fitted(examples) | {"images": has_images or None, "thinking": False}
     if test:
         _examples(test, columns)
-    model = _relative(Path(model), folder) if model and Path(model).is_dir() else model or SMALL_MODEL
+    model = (
+        _relative(Path(model), folder)
+        if model and Path(model).is_dir()
+        else model or (SMALL_VISION_MODEL if has_images else SMALL_MODEL)
+    )
     lines = [
         "# Paths are relative to this file. For numbers to publish, use several seeds and more steps.",
         f"model = {_toml(model)}",
@@ -71,13 +83,14 @@ def write_pipeline(folder: Path, data: Path | None, test: Path | None, model: st
         *(["# Without a `test` source, a fifth of the prompts, at most 200, are held out."] if not test else []),
         *(f"{key} = {_toml(value)}" for key, value in settings.items() if value is not None),
     ]
-    write_atomically(pipeline, "\n".join(lines) + "\n" + RUNS)
+    write_atomically(pipeline, "\n".join(lines) + "\n" + RUNS + DISTILLATION * (not has_images))
     name = shlex.quote(str(pipeline))
     print(f"Wrote {pipeline}. Next:\n  tuneproof check {name}\n  tuneproof run {name}")
 
 
 def _examples(file: Path, columns: Columns) -> list[Example]:
-    examples = columns.examples(islice(read_rows(file, columns.is_header), LOOKED_AT), str(file))
+    layout = columns.layout(open_table(file, columns.is_header), str(file), Images(file.parent))
+    examples = list(islice(layout.examples(), LOOKED_AT))
     if not any(example.answer for example in examples):
         raise InputError(f"{file}: no answers found among {list(examples[0].row)}. Name their column with --answer.")
     return [example for example in examples if example.answer]

@@ -74,13 +74,14 @@ def grade(
     grader: Annotated[str, typer.Option(metavar="NAME", help="As in a pipeline file.")] = "exact",
     time_limit: Annotated[float, typer.Option(metavar="SECONDS", help="For one completion.")] = 30.0,
     executes_output: Annotated[bool | None, typer.Option(help="Run the grader in a container.")] = None,
+    thinking: Annotated[bool, typer.Option("--thinking", help="Hide the reasoning from your own grader.")] = False,
     answer_file: Annotated[str | None, typer.Option(metavar="NAME", help="Where a command finds the answer.")] = None,
 ) -> None:
     """Print each line again, with its `score`."""
     from tuneproof.cli.grade import grade_file
 
     options = {"time_limit": time_limit, "executes_output": executes_output, "answer_file": answer_file}
-    grade_file(file, {"grader": grader, **options})
+    grade_file(file, {"grader": grader, "thinking": thinking, **options})
 
 
 @app.command()

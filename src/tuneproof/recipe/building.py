@@ -86,7 +86,9 @@ class Builder:
 
     def _runtime(self, label: Label, packages: Sequence[str] = (), **changes: Any) -> Runtime:
         task = self.pipeline.tasks[label.task]
-        software = self.evaluator.software | environment.versions([*packages, *["pillow"] * bool(task.images)])
+        # With torchvision, transformers takes another image processor.
+        image_packages = ["pillow", *filter(environment.installed_version, ["torchvision"])]
+        software = self.evaluator.software | environment.versions([*packages, *image_packages * bool(task.images)])
         return self.evaluator.model_copy(update={"vision": bool(task.images), "software": software, **changes})
 
     def _prompting(self, label: Label, folder: Path | None) -> Prompting:
@@ -201,6 +203,7 @@ class Builder:
         recipe = {
             "level": task.baseline,
             "data": data.recipe.fingerprint,
+            "software": environment.versions(_libraries([code.grader], None)),
             "answers": answers.recipe.fingerprint,
             "grader": code.grader,
             "per_class": task.per_class,

@@ -24,7 +24,8 @@ def try_grader(grader: str | UserCode, score: Scorer, survey: Survey) -> None:
         if known.gold and value != 1:
             raise InputError(
                 f"{survey.source}, {example.place}: the {grader!r} grader cannot read the answer "
-                f"{example.answer[:60]!r}. Correct the answer, or choose another `grader`."
+                f"{example.answer[:60]!r}. Correct the answer, or choose another `grader`, "
+                "such as 'json' for tool calls."
             )
 
 

@@ -97,7 +97,7 @@ def _task_problem(pipeline: Pipeline) -> str | None:
         if problem := task.problem():
             return f"tasks.{name}.{problem}"
         if pipeline.evaluate_on == "validation" and "validation" not in task.splits:
-            return f"tasks.{name}.validation: `evaluate_on` asks for this split. Name its source."
+            return f"tasks.{name}.validation: `evaluate_on` asks for this split. Set it or `validation_size`."
     return None
 
 
@@ -135,5 +135,6 @@ def _sweep_problem(pipeline: Pipeline, swept: list[str]) -> str | None:
     for name in swept:
         for task in pipeline.tasks_of(name):
             if "validation" not in pipeline.tasks[task].splits:
-                return f"runs.{name}: a sweep is never chosen on the test split. Set tasks.{task}.validation."
+                remedy = f"Set tasks.{task}.validation, or its `validation_size`."
+                return f"runs.{name}: a sweep is never chosen on the test split. {remedy}"
     return None

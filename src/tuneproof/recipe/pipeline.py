@@ -42,7 +42,8 @@ class Task(TaskData):
     files: Names | None = None
     """Files and folders that the task's code needs, beside those that it imports."""
     answer_file: Annotated[str, Field(pattern=r"^\w[\w.-]*$")] | None = None
-    thinking: bool = False
+    thinking: bool | None = None
+    """None leaves it to the chat template."""
     stop: Names | None = None
     constraint: Constraint | None = None
     image_options: dict[str, JsonValue] = Field(default_factory=dict)

@@ -8,6 +8,7 @@ from tuneproof.recipe.data_recipe import DataRecipe, Recipe
 from tuneproof.recipe.settings import Lora, Method, Thresholds
 from tuneproof.storage import Frozen
 from tuneproof.tasks.constraints import Constraint
+from tuneproof.tasks.user.code import Hiding
 
 Precision = Literal["fp32", "bf16"]
 
@@ -33,7 +34,7 @@ class CodeRecipe(Frozen):
     """Digest of the user's file and the other files that it needs; None for a built-in grader."""
     sandbox_seconds: float | None = None
     """It executes the model's output, which is wrong if it takes longer than this."""
-    hides_reasoning: bool = False
+    hides_reasoning: Hiding = "never"
 
     @property
     def key(self) -> str:
@@ -48,7 +49,7 @@ class Component(Frozen):
 class Prompting(Frozen):
     """How a task's examples become tokens."""
 
-    thinking: bool = False
+    thinking: bool | None = None
     world: tuple[CodeRecipe, ...] = ()
     """The tools and the environment."""
     image_options: dict[str, JsonValue] = Field(default_factory=dict)
@@ -143,6 +144,7 @@ class LevelRecipe(Recipe):
     """The data stage whose answers are the guesses."""
     grader: CodeRecipe
     per_class: bool
+    software: dict[str, str] = Field(default_factory=dict)
 
 
 class ChooseRecipe(Recipe):

@@ -1,7 +1,7 @@
 """The keys of a task's table that say what its examples are, and the data recipes that they make."""
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, get_args
 from weakref import WeakKeyDictionary
 
 from pydantic import AfterValidator, BeforeValidator, Discriminator, Field, Tag
@@ -59,6 +59,13 @@ SOURCE_TABLES: dict[str, Any] = {"<file>": Generator, "<generator>": Generator, 
 Template = Annotated[Name, AfterValidator(_template)]
 
 
+def _sheets(value: Any) -> Any:
+    is_table = isinstance(value, dict) and value.keys() <= set(get_args(Split))
+    if not all(name and isinstance(name, str) for name in (value.values() if is_table else [value])):
+        raise ValueError("Give a sheet's name, or a table of names under train, validation and test")
+    return value
+
+
 class TaskData(Settings):
     train: Source
     test: Source | None = None
@@ -70,7 +77,7 @@ class TaskData(Settings):
     limit: Count | None = None
     test_limit: Count | None = None
     filter: dict[Name, Annotated[Any, AfterValidator(_condition)]] = Field(default_factory=dict)
-    sheet: Name | None = None
+    sheet: Annotated[str | dict[str, str], BeforeValidator(_sheets)] | None = None
     prompt: Name | None = None
     template: Template | None = None
     answer: Name | None = None
@@ -149,9 +156,8 @@ def _identify(table: str, task: TaskData, key: str, resolver: Resolver) -> tuple
         with resolver.at(f"{table}.{key}"):
             check_file(path)
         suffix = path.suffix.lower()
-        return DataFile(
-            suffix=suffix, content=file_digest(path), sheet=task.sheet if suffix in WORKBOOKS else None
-        ), path
+        sheet = task.sheet.get(key) if isinstance(task.sheet, dict) else task.sheet
+        return DataFile(suffix=suffix, content=file_digest(path), sheet=sheet if suffix in WORKBOOKS else None), path
     folder, split = (resolver.folder / Path(source.dataset).expanduser()).resolve(), source.split or key
     with resolver.at(f"{table}.{key}"):
         if not folder.is_dir():

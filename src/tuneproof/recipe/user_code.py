@@ -2,6 +2,7 @@
 
 import ast
 import json
+import os
 import shlex
 from pathlib import Path
 
@@ -13,7 +14,7 @@ from tuneproof.recipe.resolver import Resolver
 from tuneproof.tasks.constraints import Constraint
 from tuneproof.tasks.graders.built_in import ENVIRONMENT, GRADERS, built_in
 from tuneproof.tasks.readers import read_text
-from tuneproof.tasks.user.code import COMMAND, UserCode
+from tuneproof.tasks.user.code import COMMAND, Hiding, UserCode
 
 RUNS_CODE = {"eval", "exec", "subprocess", "system", "popen"}
 
@@ -53,7 +54,8 @@ class TaskCode:
         if name not in self._recipes:
             is_command = name.startswith(COMMAND)
             code = self._command(key, name) if is_command else self._python(key, name, "grader")
-            self._recipes[name] = self._recipe(code, self._task.thinking and not is_command)
+            hiding: Hiding = "always" if name == self._task.grader else "from plain functions"
+            self._recipes[name] = self._recipe(code, hiding if self._task.thinking and not is_command else "never")
         return self._recipes[name]
 
     def _world_part(self, key: str, name: str) -> CodeRecipe:
@@ -62,7 +64,7 @@ class TaskCode:
         for path in (code.main, *(path for path in code.files.values() if path.suffix == ".py")):
             if call := executing_call(path):
                 self._require_decision(key, f"{path} uses {call}")
-        return self._recipe(code, thinking=False)
+        return self._recipe(code, "never")
 
     def _python(self, key: str, name: str, kind: str) -> UserCode:
         file, _, function = name.rpartition(":")
@@ -86,7 +88,9 @@ class TaskCode:
             for script in [path for path in files.values() if path.suffix == ".py"]:
                 imported = user_imports(script, must_parse=False).values()
                 files |= {path.relative_to(self._resolver.folder).as_posix(): path for path in imported}
-        return UserCode(name=name, main=None, files=files | self._extras, answer_file=self._task.answer_file)
+        outside = tuple(Path(word) for word in words if word.startswith("/") and os.path.isfile(word))  # noqa: PTH113
+        files |= self._extras
+        return UserCode(name=name, main=None, files=files, outside=outside, answer_file=self._task.answer_file)
 
     def _require_decision(self, key: str, why: str) -> None:
         if self._task.executes_output is None:
@@ -96,14 +100,15 @@ class TaskCode:
                 "container. If it never does, set `executes_output = false`.",
             )
 
-    def _recipe(self, code: UserCode, thinking: bool) -> CodeRecipe:
-        code = code.model_copy(update={"sandboxed": bool(self._task.executes_output), "thinking": thinking})
+    def _recipe(self, code: UserCode, hiding: Hiding) -> CodeRecipe:
+        manner = {"sandboxed": bool(self._task.executes_output), "is_interactive": self._task.is_interactive}
+        code = code.model_copy(update={"hides_reasoning": hiding, **manner})
         recipe = CodeRecipe(
             # A command line can hold paths, and recipes are published.
             name=code.name if code.main else "command",
             content=code.content(),
             sandbox_seconds=self._task.time_limit if code.sandboxed else None,
-            hides_reasoning=thinking,
+            hides_reasoning=hiding,
         )
         self._located[recipe.key] = code
         return recipe

@@ -69,7 +69,7 @@ class Columns(Frozen):
             # Only Alpaca and ShareGPT give a column of this name a meaning.
             system_column=next(iter(named(["system"], header.names)), None) if is_shaped else None,
             opening=self.opening,
-            prompt_is_json=is_shaped,
+            prompt_is_json=is_shaped or bool(isinstance(prompt, str) and named(["messages"], [prompt])),
             tools="tools" if "tools" in header.names else None,
             choices=header.find("choices", self.choices)
             if isinstance(self.choices, str)
@@ -115,7 +115,7 @@ class Columns(Frozen):
             matches = named(["answer"], header.names) if named(["answer"], target.columns.values()) else matches
         if not matches and self.choices:
             matches = named(CHOICE_ANSWERS, header.names)
-        if not matches and header.table.finds_nested_answer and header.has_nested(VERL_ANSWER):
+        if not matches and header.has_nested(VERL_ANSWER):
             return VERL_ANSWER
         return header.only("answer", matches)
 

@@ -9,6 +9,7 @@ from typing import Any, Literal, NamedTuple, Protocol
 
 from tuneproof.tasks.example import Example, Message
 from tuneproof.tasks.reasoning import split_reasoning
+from tuneproof.tasks.tool_calls import written
 
 Ending = Literal["finished", "truncated", "out of turns"]
 
@@ -31,7 +32,7 @@ class Episode:
     @classmethod
     def gold(cls, example: Example) -> "Episode":
         """What SFT teaches, with its last reply as text."""
-        return cls(example, [*example.lesson[:-1], Message(role="assistant", content=example.target)])
+        return cls(example, [*example.lesson[:-1], Message(role="assistant", content=written(example.lesson[-1]))])
 
     @property
     def reply(self) -> str:

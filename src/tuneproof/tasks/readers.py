@@ -40,8 +40,6 @@ def open_table(path: Path, is_header: IsHeader, sheet: str | None = None) -> Tab
         partial(reader, path, is_header),
         is_ragged=reader in (read_json, read_json_lines),
         may_hold_bytes=reader is read_arrow,
-        # Pipelines rely on JSON Lines without a usual answer column having no answers.
-        finds_nested_answer=reader is not read_json_lines,
     )
 
 

@@ -35,7 +35,7 @@ def _grade(name: str, seconds: float, episodes: Sequence[Episode], moment: Momen
         try:
             with time_limit(seconds):
                 scores.append(Score(grader.score(episode)))
-        except re.error as error:
+        except (re.error, OverflowError) as error:
             raise InputError(f"the answer at {place} is no regular expression ({error}). Correct it.") from None
         except OutOfTime:
             raise InputError(

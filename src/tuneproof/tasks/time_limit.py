@@ -5,6 +5,9 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+LONGEST_SECONDS = 2e6
+"""The system's timers take little more."""
+
 
 class OutOfTime(BaseException):
     """Not an `Exception`, so that the code which is being timed does not swallow it."""
@@ -20,7 +23,7 @@ def time_limit(seconds: float) -> Iterator[None]:
         raise OutOfTime
 
     before = signal.signal(signal.SIGALRM, ring)
-    signal.setitimer(signal.ITIMER_REAL, seconds)
+    signal.setitimer(signal.ITIMER_REAL, min(seconds, LONGEST_SECONDS))
     try:
         yield
     finally:

@@ -115,6 +115,6 @@ def _check_files(stage: Stage) -> None:
         if not is_same:
             raise InputError(f"{path} changed after this run was planned. Run the same command again.")
     for key, code in stage.code.items():
-        is_there = all(path.is_file() for path in (code.main, *code.files.values()) if path)
+        is_there = all(path.is_file() for path in (code.main, *code.files.values(), *code.outside) if path)
         if not (is_there and key.endswith(code.content())):
             raise InputError(f"{code.main or code} changed after this run was planned. Run the same command again.")

@@ -32,7 +32,6 @@ class Table:
     is_ragged: bool = False
     """Rows may differ in their columns."""
     may_hold_bytes: bool = False
-    finds_nested_answer: bool = True
 
     @cached_property
     def names(self) -> list[str] | None:

@@ -83,6 +83,9 @@ def _find_header(book: Any, sheet: str | None, is_header: IsHeader, path: Path) 
     headers = [candidate for candidate in candidates if is_header(candidate[2])]
     choices = headers or candidates
     best = [candidate for candidate in choices if len(candidate[2]) > 1] or choices
+    if headers and len(titles := list(dict.fromkeys(page.title for page, _, _ in best))) > 1:
+        remedy = 'Name one with `sheet`, or one for each split: `sheet = { train = "...", test = "..." }`.'
+        raise InputError(f"{path}: any of the sheets {titles} could hold the examples. {remedy}")
     return best[0][:2] if best else (pages[0], 0)
 
 

@@ -12,6 +12,7 @@ from tuneproof.tasks.graders.documents import documents, same_json
 from tuneproof.tasks.graders.formulas import formulas, same_formula
 from tuneproof.tasks.graders.numbers import final_numbers, number
 from tuneproof.tasks.graders.texts import exact, extracts_answer, matches_answer
+from tuneproof.tasks.tool_calls import written
 
 PATTERN = "regex:"
 ENVIRONMENT = "environment"
@@ -26,8 +27,13 @@ class Grader(NamedTuple):
     needs_answers: bool = True
 
 
+def _as_a_model_writes_it(example: Example) -> str:
+    """A tool call's answer is bare JSON, but a model puts tags around it."""
+    return written(example.lesson[-1]) if example.lesson[-1].tool_calls else example.answer
+
+
 GRADERS = {
-    "exact": Grader(lambda one: exact(one.final, one.example.answer)),
+    "exact": Grader(lambda one: exact(one.final, one.example.answer), gold=_as_a_model_writes_it),
     "number": Grader(lambda one: number(one.final, one.example.answer), lambda one: len(final_numbers(one.final)) == 1),
     "choice": Grader(
         lambda one: choice(one.final, one.example.answer, one.example.choices),
@@ -45,7 +51,7 @@ def built_in(name: str) -> Grader | None:
         return GRADERS.get(name)
     try:
         pattern = re.compile(name.removeprefix(PATTERN))
-    except re.error as error:
+    except (re.error, OverflowError) as error:
         raise InputError(f"{name!r} is no regular expression ({error}). Correct it.") from None
     return Grader(
         lambda one: extracts_answer(pattern, one.final, one.example.answer),

@@ -6,23 +6,24 @@ from string import ascii_uppercase
 
 UNLISTED = 10
 """Without the options, a letter may be one of this many."""
-WRAPPING = r"[\s*_$(\[]*(?:\\text\w*\{)?[\s(]*"
 # Ways to mark the final answer, the most deliberate first. Each finds the text that starts with the letter.
 MARKERS = [
     re.compile(r"\\boxed\{((?:[^{}]|\{[^{}]*\})*)\}"),
     re.compile(r"####[ \t]*([^\n#]*)"),
     re.compile(
-        r"(?:answer|(?:correct|right|best) (?:option|choice))\b[ \t*\"]*(?:is\b|:|=|>)[\s:*\"]*(?:option |choice )?"
+        r"(?:answer|(?:correct|right|best) (?:option|choice))\b[ \t*\"]*(?:is\b|:|=|>)[\s:*\"]*"
         r"((?:(?!answer\b)[^\n])*)",
         re.IGNORECASE,
     ),
 ]
-LETTER = re.compile(
-    WRAPPING + r"(?:(?P<alone>[A-Za-z])(?=[\s.)\]}*_$\"]*$|[)\]])|(?P<capital>[A-Z])(?![\w'-]))[.)\]}*_$]*"
-)
-NEXT = re.compile(r"\s*(?:[,;/&]\s*)?(?:(?:or|and|maybe|perhaps)\s+)*")
-WORD_AFTER = re.compile(r"(?<=[AI]) (?!(?:or|and|is|because|since|as)\b)[a-z]")
-LISTED = re.compile(r"^[\s*(]*([A-Z])[.)]", re.MULTILINE)
+OPENING = r"[\s*_$(\[]{0,9}(?:\\text\w*\{)?(?:(?i:option|choice) )?\(?"
+# A small letter counts only where it cannot be a word.
+LETTER = re.compile(OPENING + r"(?P<letter>[a-z](?=[.)\]]|[\s}*_$\"]*$)|[A-Z](?![\w'-]))[.):\]}*_$]*")
+BETWEEN = re.compile(r"\s*[,;/&]?\s*(?:and\s+)?")
+A_WORD = re.compile(r"(?<=[AI]) (?!(?:or|and|is|because|since|as|given)\b)[a-z]")
+HEDGE = re.compile(r"\b(?i:or|maybe|perhaps)\s+\(?([A-Z])(?![\w'-])(?!(?<=[AI]) [a-z])")
+LISTED = re.compile(r"^[ \t*(]*([A-Z])[.)]", re.MULTILINE)
+LAST = re.compile(r"(?<!not)(?<!n't) [*(]*([A-Z])[*).!]*$")
 
 
 def choice(completion: str, answer: str, options: Sequence[str] = ()) -> float:
@@ -33,27 +34,29 @@ def choice(completion: str, answer: str, options: Sequence[str] = ()) -> float:
 
 def final_letters(text: str, options: Sequence[str] = ()) -> set[str]:
     """Every option that `text` offers as its final answer."""
+    valid = dict(zip(ascii_uppercase, options or [""] * UNLISTED, strict=False))
     for marker in MARKERS:
-        if marked := {letter for span in marker.findall(text) for letter in _picked(span, options)}:
+        if marked := {letter for span in marker.findall(text) for letter in _picked(span, valid)}:
             return marked
+    first, last = ((text.strip().splitlines() or [""])[place] for place in (0, -1))
+    closing = {*LAST.findall(last), *HEDGE.findall(last)} if LAST.search(last) else set()
+    closing |= set(re.findall(r"\b([A-Z]),? (?:or|and)\b", last)) if closing else set()
     # Repeating the list of options picks them all.
-    lines = text.strip().splitlines() or [""]
-    return _picked(lines[0], options) | _picked(lines[-1], options) | set(LISTED.findall(text)) & _valid(options)
+    return ((_picked(first, valid) or _picked(last, valid) or closing) | set(LISTED.findall(text))) & valid.keys()
 
 
-def _valid(options: Sequence[str]) -> set[str]:
-    return set(ascii_uppercase[: len(options) or UNLISTED])
-
-
-def _picked(span: str, options: Sequence[str]) -> set[str]:
-    """The letters at the start of `span`, or else the option whose text it is."""
+def _picked(span: str, options: dict[str, str]) -> set[str]:
+    """The letters at the start of `span` and any that it hedges with, or else the option whose text it is."""
     letters, at = set(), 0
-    while (match := LETTER.match(span, at)) and not WORD_AFTER.match(span, match.end()):  # As in "A cat" or "I think".
-        letters.add((match["alone"] or match["capital"]).upper())
-        at = NEXT.match(span, match.end()).end()  # type: ignore[union-attr]
-    named = {letter for letter, option in zip(ascii_uppercase, options, strict=False) if _plain(option) == _plain(span)}
-    is_bare_letter = len(span.strip()) == 1 and letters & _valid(options)
-    return named if named and _plain(span) and not is_bare_letter else letters & _valid(options)
+    while (match := LETTER.match(span, at)) and not A_WORD.match(span, match.end()):  # As in "A cat" or "I think".
+        letters.add(letter := match["letter"].upper())
+        if options.get(letter) and _plain(span[match.end() :]) == _plain(options[letter]):
+            return letters  # The option's own text may be "A and B".
+        at = BETWEEN.match(span, match.end()).end()  # type: ignore[union-attr]
+    named = {letter for letter, option in options.items() if _plain(span) and _plain(option) == _plain(span)}
+    if named and not (len(span.strip()) == 1 and letters & options.keys()):
+        return named
+    return (letters | set(HEDGE.findall(span))) & options.keys() if letters else set()
 
 
 def _plain(text: str) -> list[str]:

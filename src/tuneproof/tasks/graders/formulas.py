@@ -7,7 +7,8 @@ from typing import Any
 from tuneproof.tasks.graders.numbers import final_numbers
 
 DELIMITER = re.compile(r"\\boxed|\\\(|\\\[|(?<!\\)\$[^$]+\$")
-WORD = re.compile(r"(?<![\\\w{])(?:[A-Za-z]{3}|(?:or|is)\b)|#")
+WORD = re.compile(r"(?<![\\\w{])(?:[A-Za-z]{3,}|(?:or|is|of|to|be)\b):?|#+")
+MARKED = re.compile(r"(?:answer\b[ *]*(?:is\b|:|=)[ :*]*|####)(.*)", re.IGNORECASE)
 NUMBER = re.compile(r"\s*-?\$?\d{1,3}(?:,\d{3})*(?:\.\d+)?\.?\s*")
 
 
@@ -25,5 +26,12 @@ def formulas(text: str, is_gold: bool = False) -> list[Any]:
     """math-verify looks for LaTeX between delimiters only, so a bare formula is given some."""
     from math_verify import parse
 
-    is_bare = not (DELIMITER.search(text) or NUMBER.fullmatch(text)) and (is_gold or not WORD.search(text))
+    if not DELIMITER.search(text) and not is_gold and WORD.search(text):
+        # In prose, the formula is what follows "the answer is", or else what the last line ends in.
+        marked = MARKED.findall(text)
+        formula = WORD.split(marked[-1])[0] if marked else WORD.split(text.strip().splitlines()[-1])[-1]
+        if not re.search(r"[\w\\]", formula):
+            return parse(text)
+        text = formula.strip(" *,")
+    is_bare = not (DELIMITER.search(text) or NUMBER.fullmatch(text))
     return parse(f"${' '.join(text.split()).rstrip('.')}$" if is_bare else text) if text.strip() else []

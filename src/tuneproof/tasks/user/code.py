@@ -1,11 +1,14 @@
 """Where a user's function, class or command is on this machine, and how it may be run."""
 
 from pathlib import Path
+from typing import Literal
 
 from tuneproof.errors import InputError
 from tuneproof.storage import Frozen, digest, file_digest
 
 COMMAND = "command:"
+Hiding = Literal["never", "from plain functions", "always"]
+"""Format rewards that were written for trl or verl look for the reasoning."""
 
 
 class UserCode(Frozen):
@@ -17,7 +20,11 @@ class UserCode(Frozen):
     """The other files that it needs, by their relative names."""
     sandboxed: bool = False
     """It executes the model's output."""
-    thinking: bool = False
+    hides_reasoning: Hiding = "never"
+    is_interactive: bool = False
+    """Its task has tools or an environment."""
+    outside: tuple[Path, ...] = ()
+    """Files that a command names by their absolute paths."""
     answer_file: str | None = None
 
     def __str__(self) -> str:
@@ -25,7 +32,7 @@ class UserCode(Frozen):
 
     def content(self) -> str:
         """The main file's own name does not count."""
-        own = file_digest(self.main) if self.main else [self.name, self.answer_file]
+        own = file_digest(self.main) if self.main else [self.name, self.answer_file, *map(file_digest, self.outside)]
         return digest([own, {name: file_digest(path) for name, path in self.files.items()}])
 
 

@@ -39,7 +39,8 @@ def _verify(code: UserCode, seconds: float, episode: Episode) -> Score:
     where = f"on the example at {episode.example.place}"
     with tempfile.TemporaryDirectory(prefix="tuneproof-") as name, tempfile.TemporaryFile() as output:
         _furnish(scratch := Path(name), code, episode)
-        status, reward = _run(code, scratch, seconds, output), _reward(scratch / REWARD)
+        status = _run(code, scratch, seconds, output)
+        reward = _reward(scratch / REWARD) if status == PASSED else None
         output.seek(max(0, output.tell() - 300))
         said = output.read().decode(errors="replace").strip()
     if code.sandboxed and status != NOT_FOUND:
@@ -74,7 +75,7 @@ def _run(code: UserCode, scratch: Path, seconds: float, output: IO[bytes]) -> in
     words = shlex.split(code.name.removeprefix(COMMAND))
     try:
         process = subprocess.Popen(
-            sandboxed(words, scratch=scratch) if code.sandboxed else words,
+            sandboxed(words, code.outside, scratch) if code.sandboxed else words,
             cwd=scratch,
             env=os.environ | {"PATH": search_path()},
             stdin=subprocess.DEVNULL,

@@ -40,15 +40,17 @@ class UserFunction:
         return [Score(0.0, timed_out=True)]
 
     def _describe(self, episode: Episode) -> dict[str, Any]:
-        example = episode.example
+        example, hiding, turns = episode.example, self._code.hides_reasoning, [turn.as_chat() for turn in episode.turns]
+        if hiding == "always":
+            turns = [turn | {"content": split_reasoning(turn["content"])[1]} for turn in turns]
         return {
-            "completion": episode.final if self._code.thinking else episode.reply,
+            "completion": episode.reply if hiding == "never" else episode.final,
             "answer": example.answer,
             "prompt": example.prompt,
             "row": example.plain()["row"],
             "reasoning": split_reasoning(episode.reply)[0],
             "opening": [turn.as_chat() for turn in example.messages],
-            "turns": [turn.as_chat() for turn in episode.turns],
+            "turns": turns,
             "ids": episode.ids,
-            "is_chat": example.is_chat,
+            "is_chat": example.is_chat or self._code.is_interactive,
         }

@@ -53,7 +53,7 @@ class Reward:
         """trl passes text or turns, as its dataset has them. Scripts often made turns of text first, so try both."""
         if self._as_chat is not None:
             return self._call_as_trl(episodes, state, self._as_chat)
-        as_chat = self._expects_turns or episodes[0]["is_chat"] or len(episodes[0]["turns"]) > 1
+        as_chat = self._expects_turns or episodes[0]["is_chat"]
         try:
             values = self._call_as_trl(episodes, state, as_chat)
         except (TypeError, AttributeError, IndexError, KeyError) as error:
@@ -89,7 +89,7 @@ def _verl_arguments(one: Described) -> dict[str, Any]:
 
 
 def _whole(one: Described) -> str:
-    return "\n".join(turn["content"] for turn in one["turns"])
+    return "\n".join(turn["content"] for turn in one["turns"] if turn["role"] == "assistant")
 
 
 def _constants(code: Any) -> Iterator[Any]:

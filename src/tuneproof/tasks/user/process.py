@@ -9,6 +9,7 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 from tuneproof.errors import InputError
+from tuneproof.tasks.time_limit import LONGEST_SECONDS
 from tuneproof.tasks.user import guest
 from tuneproof.tasks.user.code import NotInstalled, UserCode
 from tuneproof.tasks.user.sandbox import sandboxed
@@ -47,7 +48,7 @@ class UserProcess:
     def ask(self, request: dict[str, Any], when: str, seconds: float) -> Any:
         try:
             self._connection.send_bytes(json.dumps(request).encode())
-            if not self._connection.poll(seconds):
+            if not self._connection.poll(min(seconds, LONGEST_SECONDS)):
                 remedy = "Mend it, or raise the task's `time_limit`."
                 raise Stalled(f"{self._name} gave no result within {seconds:g} s {when}. {remedy}")
             outcome, value = json.loads(self._connection.recv_bytes(MAX_REPLY_BYTES))
