@@ -171,11 +171,14 @@ def test_a_cell_reads_as_it_is_shown(tmp_path, value, pattern, expected):
     assert pairs(read(path)) == [("q", expected)]
 
 
-def test_the_sheet_is_the_first_with_a_header_unless_one_is_named(tmp_path):
+def test_the_sheet_is_the_one_with_a_header_unless_one_is_named(tmp_path):
     titled = [("Question",), (), (None, "Question", "Answer"), (None, *PAIRS[0]), (), (None, *PAIRS[1])]
     path = workbook(tmp_path / "a.xlsx", Notes=[("by", "me")], May=titled, June=[("text", "label"), ("q", "a")])
-    assert pairs(read(path)) == PAIRS
-    assert read(path)[1].place == "sheet 'May', row 6"
+    with pytest.raises(InputError, match=r"any of the sheets \['May', 'June'\]"):
+        read(path)
+    alone = workbook(tmp_path / "b.xlsx", Notes=[("by", "me")], May=titled)
+    assert pairs(read(alone)) == PAIRS
+    assert read(alone)[1].place == "sheet 'May', row 6"
     assert pairs(read(path, sheet="June")) == [("q", "a")]
     with pytest.raises(InputError, match=r"no sheet 'Jun'\. .*June"):
         read(path, sheet="Jun")

@@ -122,6 +122,8 @@ def test_a_named_sheet_is_frozen(tmp_path):
     workbook(tmp_path / "a.xlsx", May=[("text",), ("a",), ("b",)], June=[("text",), ("c",), ("d",)])
     splits = frozen(tmp_path, train="a.xlsx", sheet="June")
     assert {example.prompt for example in splits["test"] + splits["train"]} == {"c", "d"}
+    splits = frozen(tmp_path, train="a.xlsx", test="a.xlsx", sheet={"train": "June", "test": "May"})
+    assert [[example.prompt for example in splits[name]] for name in ("train", "test")] == [["c", "d"], ["a", "b"]]
 
 
 def test_a_survey_finds_a_late_empty_answer_beyond_its_golds(tmp_path, monkeypatch):

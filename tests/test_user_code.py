@@ -67,8 +67,10 @@ def test_with_thinking_a_grader_of_any_style_sees_no_reasoning(grade):
 
 
 def test_a_tools_output_is_not_the_models_and_each_batch_has_one_form(tmp_path):
-    source = "def verl(solution_str, **k): return '7' in solution_str\ndef trl(completions, **k): return map(len, completions)"
-    (file := tmp_path / "code.py").write_text(source.replace("map(len, completions)", "list(map(len, completions))"))
+    (file := tmp_path / "code.py").write_text(
+        "def verl(solution_str, **k): return '7' in solution_str\n"
+        "def trl(completions, **k): return list(map(len, completions))"
+    )
     turns = [
         Message(role=role, content=text) for role, text in [("assistant", "?"), ("tool", "7"), ("assistant", "no")]
     ]

@@ -3,6 +3,7 @@
 For each line on standard input it does one step, and answers with a line of JSON.
 """
 
+import gc
 import importlib
 import json
 import os
@@ -164,6 +165,7 @@ def own_evaluator(job: Any) -> tuple[Any, Any]:
 def main(job: Any, settings: dict[str, Any] | None) -> None:
     answers = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)
+    gc.set_threshold(100_000, 20, 100)  # As in a worker, and for both sides.
     import stock
 
     with ExitStack() as stack:

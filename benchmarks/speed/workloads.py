@@ -42,10 +42,10 @@ WORKLOADS = {
         "GRPO step, GSM8K, 2 x 8 samples of up to 96 tokens, every group informative",
         "gsm8k",
         INFORMATIVE | {"batch_size": 2},
-        batches(2, 4, 8),
+        batches(4, 8),
     ),
     "grpo-gsm8k-real": Workload(
-        "The same with the real reward", "gsm8k", {"method": "grpo", "batch_size": 2}, batches(2, 4, 8)
+        "The same with the real reward", "gsm8k", {"method": "grpo", "batch_size": 2}, batches(4, 8)
     ),
     "sft": Workload(
         "SFT step, Banking77, 8 rows",
@@ -59,7 +59,7 @@ WORKLOADS = {
         {"method": "opd", "batch_size": 8, "teacher": "warmup"},
         batches(4, 8),
     ),
-    "evaluation": Workload("Evaluation of 240 items", "banking77", None, batches(16, 48, 120)),
+    "evaluation": Workload("Evaluation of 240 items", "banking77", None, batches(24, 80)),
 }
 
 
