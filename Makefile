@@ -2,10 +2,11 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 PIPELINE ?= pipelines/quickstart/pipeline.toml
-PYTEST := $(BIN)/pytest -n 2 --dist worksteal
+PYTEST := $(BIN)/pytest
+IN_PAIRS := $(PYTEST) -n 2 --dist worksteal
 COMPILE := uv pip compile --quiet --python-version 3.11 --python-platform x86_64-manylinux_2_34 --no-header --no-annotate
 
-.PHONY: setup run test test-extended test-all test-slow lint lock
+.PHONY: setup run test test-extended test-verl test-all test-slow test-gpu lint lock
 
 setup: $(VENV)/installed
 
@@ -20,15 +21,22 @@ run: setup
 	$(BIN)/snakemake --cores all --config pipeline="$(PIPELINE)"
 
 test: setup
-	$(PYTEST) -m 'not extended and not slow'
+	$(IN_PAIRS) -m 'not (extended or verl or slow or gpu)'
 
 test-extended: setup
-	$(PYTEST) -m extended
+	$(IN_PAIRS) -m extended
 
-test-all: test test-extended
+test-verl: setup
+	$(PYTEST) -m 'verl and not slow'
+
+test-all: test test-extended test-verl
 
 test-slow: setup
-	$(PYTEST) -m slow
+	$(IN_PAIRS) -m 'slow and not verl'
+	$(PYTEST) -m 'slow and verl'
+
+test-gpu: setup
+	$(PYTEST) -m gpu -rs
 
 lint: setup
 	$(BIN)/ruff check .

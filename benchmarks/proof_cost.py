@@ -25,9 +25,9 @@ class Silent:
 def measure(task: str) -> Counter[str]:
     os.environ["OMP_NUM_THREADS"] = "1"
     from tuneproof.recipe.expansion import expand
-    from tuneproof.workers import engine, prove
+    from tuneproof.workers import engine, journal, prove
     from tuneproof.workers.runner import run_stage
-    from tuneproof.workers.trl import grpo, journal, opd, sft, witness  # noqa: F401
+    from tuneproof.workers.trl import grpo, opd, sft, witness  # noqa: F401
     from tuneproof.workflow.prepare import with_models
 
     seconds: Counter[str] = Counter()

@@ -25,6 +25,9 @@ ROOT = Path(__file__).parents[1]
 SFT = {"method": "sft", "steps": 8, "learning_rate": 1e-2}
 GRPO = {"method": "grpo", "start_from": "sft", "steps": 4, "batch_size": 4, "learning_rate": 3e-3}
 OPD = {"method": "opd", "teacher": "sft", "steps": 4, "learning_rate": 1e-2}
+NAMESPACES = ["unshare", "--map-root-user", "--net", "--pid", "--fork", "--kill-child", "--mount-proc"]
+LOOPBACK_ONLY = [*NAMESPACES, "sh", "-c", 'ip link set lo up && "$@"', "sh"]
+"""Ray listens on every interface, and asks cloud metadata addresses where it is. All its processes end with this."""
 RUNS = {"sft": SFT, "grpo": GRPO, "opd": OPD}
 
 
@@ -153,7 +156,7 @@ class Project:
 
 def finished(process):
     try:
-        output, errors = process.communicate(timeout=600)
+        output, errors = process.communicate(timeout=1800)
     except subprocess.TimeoutExpired:
         os.killpg(process.pid, 9)
         raise

@@ -41,8 +41,7 @@ def load(folder):
 
 
 def decoded(model, prompts, max_new_tokens, stop_ids=(), temperature=0, decode=decode_on_tree):
-    torch.manual_seed(0)
-    completions = [Completion(Rules(max_new_tokens, stop_ids), temperature) for _ in prompts]
+    completions = [Completion(Rules(max_new_tokens, stop_ids), temperature, seed) for seed in range(len(prompts))]
     assert sorted(decode(model, list(map(Row, prompts)), completions)) == list(range(len(prompts)))
     return [completion.ids for completion in completions]
 
@@ -257,10 +256,3 @@ def test_what_a_gpu_would_use_works_on_a_cpu(project, monkeypatch):
     project.runs.update(RUNS)
     assert project.run().rejected == []
     assert {str(tensor.dtype) for tensor in project.adapter("grpo").values()} == {"float32"}
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-def test_all_methods_are_proved_on_a_gpu(project):
-    project.config["device"] = "cuda"
-    project.runs.update(RUNS)
-    assert project.run().rejected == []

@@ -16,10 +16,10 @@ import tiny
 from harness import GRPO, OPD, SFT, Project
 from tuneproof.errors import InputError
 from tuneproof.proof.scores import Scores
-from tuneproof.workers import budget, engine, plain
+from tuneproof.workers import adapters, budget, engine, journal, plain
 from tuneproof.workers.fast.tree import TokenTree
 from tuneproof.workers.rendering import Renderer
-from tuneproof.workers.trl import grpo, journal, session, sft
+from tuneproof.workers.trl import grpo, session, sft
 from tuneproof.workers.trl.rows import IGNORED
 
 COLD = {key: value for key, value in GRPO.items() if key != "start_from"}
@@ -157,7 +157,7 @@ def test_the_stop_token_masked_as_padding(project, monkeypatch):
 
 def test_a_warm_start_loaded_frozen(warm, monkeypatch):
     monkeypatch.setattr(
-        session, "load_adapter", lambda base, folder, trainable: PeftModel.from_pretrained(base, folder)
+        adapters, "load_adapter", lambda base, folder, trainable: PeftModel.from_pretrained(base, folder)
     )
     warm.runs["bad"] = GRPO | {"steps": 3}
     assert warm.codes("bad") == {"adapter_frozen"}
@@ -224,7 +224,7 @@ def test_a_learning_rate_too_small_to_matter(project):
 
 
 def test_half_precision_rounds_the_update_away(warm, monkeypatch):
-    after(monkeypatch, session, "load_adapter", lambda model, *_: model.to(torch.bfloat16))
+    after(monkeypatch, adapters, "load_adapter", lambda model, *_: model.to(torch.bfloat16))
     warm.runs["bad"] = SFT | {"start_from": "sft", "learning_rate": 1e-9}
     assert warm.codes("bad") == {"weights_unchanged"}
 

@@ -31,7 +31,7 @@ MISTAKES = [
     ({"runs.sft.group_size": 4}, "runs.sft.group_size: this key is for grpo runs only"),
     ({"runs.sft.method": "SFT"}, "unknown method 'SFT'. Did you mean 'sft'?"),
     ({"runs.sft.method": None}, "runs.sft.method: this key is required"),
-    ({"runs.sft.backend": "verl"}, "runs.sft.backend: got 'verl'. Input should be 'trl'"),
+    ({"runs.sft.backend": "axolotl"}, "runs.sft.backend: got 'axolotl'. Input should be 'trl' or 'verl'"),
     ({"runs.sft.tasks": ["colors"]}, "there is no task 'colors'. Did you mean 'colours'?"),
     ({"runs.sft.start_from": "grpo"}, "start_from: these runs form a cycle"),
     ({"runs.sft.start_from": "sft"}, "cycle: sft -> sft"),

@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 from harness import GRPO, OPD, SFT, Project, verify
+from tuneproof.workers import checkpoints, journal
 from tuneproof.workers.schedule import schedule
-from tuneproof.workers.trl import checkpoints, journal
 
 # 72 rows at 12 a step: the first epoch ends with step 6.
 LONG = {"steps": 10, "batch_size": 12, "save_every": 2, "weight_decay": 0.01}

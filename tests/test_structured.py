@@ -18,6 +18,7 @@ from tuneproof.workers.engine import Engine
 from tuneproof.workers.fast.decoding import decode_on_tree
 from tuneproof.workers.plain import decode_plainly
 from tuneproof.workers.playing import Player, Script
+from tuneproof.workers.sampling import OwnSampler
 
 RUNTIME = Runtime(device="cpu", precision="fp32", gpus=0, fast_path=True, software={})
 COLD = {key: value for key, value in GRPO.items() if key != "start_from"}
@@ -48,8 +49,7 @@ def byte_model(tmp_path_factory):
 def play(engine, decoding, decode=decode_on_tree, thinking=False, count=60, tokens=40):
     script = Script(engine.renderer, Prompting(thinking=thinking), World(), Path())
     example = Example(messages=(Message(role="user", content="see a cat"),), answer="", target="", row={}, place="")
-    torch.manual_seed(0)
-    player = Player(engine.model, decode, script, decoding, tokens)
+    player = Player(OwnSampler(engine.model, decode), engine.config, script, decoding, tokens)
     return player.play([(example, script.prompt(example))] * count, [0.0] + [1.0] * (count - 1), Moment())
 
 

@@ -190,7 +190,7 @@ def test_a_failing_device_is_no_verdict(warm, monkeypatch):
 def test_a_reproduction_with_other_bytes_does_not_discredit_a_record(warm, monkeypatch):
     warm.run()
     shutil.rmtree(warm.results / "stages")
-    monkeypatch.setattr("tuneproof.workers.trl.session.set_seed", lambda seed: set_seed(99))
+    monkeypatch.setattr("tuneproof.workers.adapters.set_seed", lambda seed: set_seed(99))
     assert warm.run(kinds=["data", "train"]).rejected == []
     code, runs = verify(warm.results)
     assert (code, [run["verdict"] for run in runs]) == (0, ["cannot tell"])

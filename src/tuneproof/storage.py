@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import re
 import uuid
 from collections.abc import Iterable
 from pathlib import Path
@@ -45,6 +46,12 @@ def altered_files(folder: Path, digests: dict[str, str]) -> list[str]:
     """The names in `digests` whose files are missing or hold other bytes now."""
     found = file_digests(folder, (folder / name for name in digests))
     return [name for name, expected in digests.items() if found.get(name) != expected]
+
+
+def newest_first(folder: Path) -> list[Path]:
+    """The checkpoints in a folder, as transformers and verl name them."""
+    found = (re.fullmatch(r"(?:checkpoint-|global_step_)(\d+)", path.name) for path in folder.glob("*"))
+    return [folder / match[0] for match in sorted(filter(None, found), key=lambda match: -int(match[1]))]
 
 
 def flush_to_disk(paths: Iterable[Path]) -> None:

@@ -1,7 +1,8 @@
 """Makes something happen to a real process at an exact moment, without touching tuneproof's code.
 
 INJECT holds {"on": a pattern, "nth": n, "do": an action}. The action is taken when a process opens a file that
-matches the pattern for writing, for the nth time.
+matches the pattern for writing, for the nth time. Or it holds {"in": a module, "run": Python}, which is run in that
+module as soon as any process has imported it.
 """
 
 import json
@@ -10,6 +11,7 @@ import re
 import signal
 import sys
 import time
+from importlib.machinery import PathFinder
 
 ORDER = json.loads(os.environ["INJECT"])
 seen = 0
@@ -43,4 +45,18 @@ def watch(event, arguments):
             act(ORDER["do"])
 
 
-sys.addaudithook(watch)
+class Amending:
+    @staticmethod
+    def find_spec(name, path, target=None):
+        if name != ORDER["in"]:
+            return None
+        spec = PathFinder.find_spec(name, path)
+        load = spec.loader.exec_module
+        spec.loader.exec_module = lambda module: load(module) or exec(ORDER["run"], vars(module))
+        return spec
+
+
+if "in" in ORDER:
+    sys.meta_path.insert(0, Amending)
+else:
+    sys.addaudithook(watch)

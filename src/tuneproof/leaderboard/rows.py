@@ -88,7 +88,7 @@ def _row(series: Series, runs: Runs, rank: int | None, trainings: dict[str, Reco
         pass_at={k: rounded(fmean(one.pass_at[k] for one in scores)) for k in scores[0].pass_at},
         classes={name: rounded(fmean(one.classes[name].score for one in scores)) for name in scores[0].classes},
         tokens=_mean(record.training.tokens for record in records if record.training),
-        seconds=_mean(cost.seconds for cost in costs),
+        seconds=_mean(_device_seconds(record) for record in records if "train" in record.cost),
         total_seconds=_mean(_total_seconds(record, trainings) for record in records if record.training),
         peak_memory_mb=max((cost.peak_memory_mb for cost in costs), default=None),
         fingerprint=entry.train or entry.eval,
@@ -97,11 +97,15 @@ def _row(series: Series, runs: Runs, rank: int | None, trainings: dict[str, Reco
     )
 
 
+def _device_seconds(record: Record) -> float:
+    return record.cost["train"].seconds * max(1, record.recipes["train"]["runtime"]["gpus"])
+
+
 def _total_seconds(record: Record, trainings: dict[str, Record]) -> float | None:
     """None if the record of a run that it builds on is missing."""
     seconds, waiting, counted = 0.0, [record], set()
     while waiting:
-        seconds, recipe = seconds + waiting[-1].cost["train"].seconds, waiting.pop().recipes["train"]
+        seconds, recipe = seconds + _device_seconds(waiting[-1]), waiting.pop().recipes["train"]
         for earlier in (recipe["parent"], (recipe["teacher"] or {}).get("train")):
             if earlier and earlier not in trainings:
                 return None

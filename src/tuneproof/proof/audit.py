@@ -11,6 +11,7 @@ from tuneproof.proof.reasons import reason
 from tuneproof.proof.verdict import CLAIMS, Claim, Verdict, cannot_tell, judged
 from tuneproof.proof.weights import CONFIG, TENSORS, Unreadable, measure_change, read_adapter, same_layout
 from tuneproof.recipe.settings import REWARD_TOLERANCE, Thresholds
+from tuneproof.storage import newest_first
 
 STATE = "trainer_state.json"
 
@@ -21,8 +22,7 @@ def find_adapter(folder: Path) -> Path | None:
 
 def _places(folder: Path) -> list[Path]:
     """The folder itself, then its checkpoints from the last one back."""
-    checkpoints = [path for path in folder.glob("checkpoint-*") if path.name.partition("-")[2].isdecimal()]
-    return [folder, folder / "adapter", *sorted(checkpoints, key=lambda path: -int(path.name.partition("-")[2]))]
+    return [folder, folder / "adapter", *newest_first(folder)]
 
 
 def audit(folder: Path, adapter: Path, parent: Path | None) -> Verdict:

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from tuneproof.errors import suggest
-from tuneproof.recipe import environment
+from tuneproof.recipe import backends, environment
 from tuneproof.recipe.code import own_code_digest
 from tuneproof.recipe.data_recipe import DataRecipe, Recipe, Split
 from tuneproof.recipe.models import PROCESSOR_FILES, folder_digest
@@ -54,13 +54,17 @@ class Builder:
     def __init__(self, pipeline: Pipeline, resolver: Resolver, store: Store) -> None:
         self.pipeline, self.resolver, self.store = pipeline, resolver, store
         device, precision = environment.choose_device(pipeline.device, pipeline.precision)
+        self.lock, sampling = backends.evaluation_environment(pipeline.sampler)
         self.evaluator = Runtime(
             device=device,
             precision=precision,
             gpus=int(device == "cuda"),
             fast_path=pipeline.fast_path,
-            software=environment.versions(environment.EVALUATION_PACKAGES),
+            sampler=pipeline.sampler,
+            software=environment.versions([*environment.EVALUATION_PACKAGES, *sampling], self.lock),
         )
+        if why := backends.sampler_refusal(pipeline, self.evaluator):
+            raise resolver.error("sampler", why)
         self.engine = digest([own_code_digest("tuneproof.workers.engine"), self.evaluator.plain()])
         self.code = {name: TaskCode(name, task, resolver) for name, task in pipeline.tasks.items()}
         self.splits = {name: self._data(name) for name in pipeline.tasks}
@@ -84,11 +88,11 @@ class Builder:
             stages[split] = self._stage(DataRecipe, Label(task=name, split=split), "data", recipe, **job)
         return stages
 
-    def _runtime(self, label: Label, packages: Sequence[str] = (), **changes: Any) -> Runtime:
+    def _runtime(self, label: Label, lock: str | None, packages: Sequence[str], **changes: Any) -> Runtime:
         task = self.pipeline.tasks[label.task]
         # With torchvision, transformers takes another image processor.
         image_packages = ["pillow", *filter(environment.installed_version, ["torchvision"])]
-        software = self.evaluator.software | environment.versions([*packages, *image_packages * bool(task.images)])
+        software = environment.versions([*packages, *image_packages * bool(task.images)], lock)
         return self.evaluator.model_copy(update={"vision": bool(task.images), "software": software, **changes})
 
     def _prompting(self, label: Label, folder: Path | None) -> Prompting:
@@ -110,9 +114,13 @@ class Builder:
         model, folder = self.resolver.model("model", str(label.model))
         files = _paths(model=folder)
         code, samples = self.code[label.task], isinstance(run, Sampling)
-        fast_path = self.pipeline.fast_path if run.fast_path is None else run.fast_path
+        layout, sampler = backends.layout_of(run), backends.sampler_of(run, self.evaluator)
+        for key, why in backends.refusals(self.pipeline, run, task, self.evaluator):
+            raise self.resolver.error(f"runs.{label.run}.{key}", why)
+        fast_path = run.backend == "trl" and (self.pipeline.fast_path if run.fast_path is None else run.fast_path)
         recipe: dict[str, Any] = {
             "backend": run.backend,
+            "layout": layout,
             "model": model,
             "parent": _fingerprint(parent),
             "data": data.recipe.fingerprint,
@@ -129,8 +137,10 @@ class Builder:
                 f"runs.{label.run}.reward", run.reward or task.reward or task.grader
             )
             scorers = [part.scorer for part in reward] if isinstance(reward, tuple) else [reward]
-        packages = [*environment.TRAINING_PACKAGES, *_libraries(scorers, recipe["decoding"])]
-        recipe["runtime"] = self._runtime(label, packages, fast_path=fast_path)
+        lock, packages = backends.training_environment(run.backend, self.evaluator.device, sampler)
+        packages += tuple(_libraries(scorers, recipe["decoding"]))
+        gpus = self.evaluator.gpus * (layout.ranks + layout.teachers)
+        recipe["runtime"] = self._runtime(label, lock, packages, fast_path=fast_path, gpus=gpus, sampler=sampler)
         if isinstance(run, OpdRun):
             if teacher is None and run.teacher != BASE:
                 hint = "" if "/" in run.teacher else f"Nor is it a run. {suggest(run.teacher, self.pipeline.runs)}"
@@ -143,6 +153,8 @@ class Builder:
             "code": code.located(*scorers, *code.world),
             "save_every": run.save_every,
             "report_to": self.pipeline.report_to,
+            "environment": lock,
+            "ray_address": self.pipeline.ray_address if run.backend == "verl" else None,
         }
         return self._stage(TrainRecipe, label, f"{run.backend}.{run.method}", recipe, when=when, **job)
 
@@ -164,11 +176,11 @@ class Builder:
             "model": model,
             "train": train.recipe.fingerprint,
             "thresholds": self.pipeline.proof,
-            "runtime": self._runtime(train.label),
+            "runtime": self._runtime(train.label, self.lock, list(self.evaluator.software)),
             "engine": self.engine,
         }
         job = {"inputs": _paths(subject=train), "files": _paths(model=folder), "when": train.when}
-        return self._stage(ProveRecipe, train.label, "prove", recipe, **job)
+        return self._stage(ProveRecipe, train.label, "prove", recipe, environment=self.lock, **job)
 
     def evaluate(self, label: Label, train: Stage | None, split: Split, when: Conditions) -> Stage:
         task, data = self.pipeline.tasks[label.task], self.splits[label.task][split]
@@ -186,13 +198,16 @@ class Builder:
             "pass_at": PassAt(k=tuple(sorted(task.pass_at)), temperature=task.pass_temperature)
             if task.pass_at
             else None,
-            "runtime": self._runtime(label, _libraries([code.grader], decoding)),
+            "runtime": self._runtime(
+                label, self.lock, [*self.evaluator.software, *_libraries([code.grader], decoding)]
+            ),
         }
         job = {
             "inputs": _paths(data=data, subject=train),
             "files": _paths(model=folder),
             "code": code.located(code.grader, *code.world),
             "when": when,
+            "environment": self.lock,
         }
         return self._stage(EvalRecipe, label.model_copy(update={"split": split}), "evaluate", recipe, **job)
 

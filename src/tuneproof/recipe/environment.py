@@ -13,6 +13,7 @@ from tuneproof.shipped import shipped
 
 EVALUATION_PACKAGES = ("torch", "transformers", "tokenizers", "peft")
 TRAINING_PACKAGES = (*EVALUATION_PACKAGES, "trl", "accelerate", "datasets")
+VERL_PACKAGES = (*EVALUATION_PACKAGES, "verl", "ray", "tensordict", "transferqueue")
 FIRST_BF16_CAPABILITY = 8.0
 
 
@@ -33,15 +34,15 @@ def public_version(version: str) -> str:
     return version.partition("+")[0]
 
 
-def versions(packages: Iterable[str]) -> dict[str, str]:
-    """From this environment if the workers can run in it, otherwise from its lock."""
-    installed = {name: installed_version(name) for name in packages} if trainers_are_installed() else {}
-    return {name: public_version(installed.get(name) or _locked_versions()[name]) for name in packages}
+def versions(packages: Iterable[str], lock: str | None = None) -> dict[str, str]:
+    """Those of a locked environment, or else from this one if the workers can run in it, otherwise from its lock."""
+    installed = {name: installed_version(name) for name in packages} if not lock and trainers_are_installed() else {}
+    return {name: public_version(installed.get(name) or _locked_versions(lock or "trl")[name]) for name in packages}
 
 
 @cache
-def _locked_versions() -> dict[str, str]:
-    return dict(re.findall(r"^([\w.-]+)==(\S+)", shipped("envs/trl.lock").read_text(), re.MULTILINE))
+def _locked_versions(lock: str) -> dict[str, str]:
+    return dict(re.findall(r"^([\w.-]+)==(\S+)", shipped(f"envs/{lock}.lock").read_text(), re.MULTILINE))
 
 
 def choose_device(device: str, precision: str) -> tuple[Literal["cpu", "cuda"], Precision]:
@@ -57,6 +58,11 @@ def gpu_ids() -> list[str]:
     if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
         return [name for part in visible.split(",") if (name := part.strip()) not in ("", "-1")]
     return [str(index) for index in range(max(1, len(_gpu_capabilities())))]
+
+
+def visible_cards() -> int:
+    """0 on a machine without any, such as a login node."""
+    return len(gpu_ids()) if _gpu_capabilities() else 0
 
 
 def _gpu_capabilities() -> list[float]:

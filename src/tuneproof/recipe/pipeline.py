@@ -4,6 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Discriminator, Field, JsonValue, Tag
 
+from tuneproof.recipe.recipes import Backend, Sampler
 from tuneproof.recipe.settings import Count, Grpo, Name, NonNegative, Opd, Positive, Settings, Sft, Thresholds
 from tuneproof.recipe.task_data import TaskData
 from tuneproof.tasks.constraints import Constraint
@@ -85,7 +86,11 @@ class Run(Settings):
 
     tasks: Names | None = None
     start_from: Name | None = None
-    backend: Literal["trl"] = "trl"
+    backend: Backend = "trl"
+    gpus: Count | None = None
+    """On all nodes together, a teacher's included. None is as few as will do."""
+    nodes: Count = 1
+    sequence_parallel: Count = 1
     fast_path: bool | None = None
     save_every: Count = 20
     lora_rank: Count | None = None
@@ -118,6 +123,8 @@ class Pipeline(Settings):
     precision: Literal["auto", "fp32", "bf16"] = "auto"
     container: Literal["auto", "none"] = "auto"
     fast_path: bool = True
+    sampler: Sampler = "transformers"
+    ray_address: Name | None = None
     evaluate_on: Literal["test", "validation"] = "test"
     report_to: Annotated[list[Literal["tensorboard", "wandb"]], BeforeValidator(_listed)] = Field(default_factory=list)
     price_per_hour: NonNegative | None = None

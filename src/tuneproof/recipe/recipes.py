@@ -11,6 +11,8 @@ from tuneproof.tasks.constraints import Constraint
 from tuneproof.tasks.user.code import Hiding
 
 Precision = Literal["fp32", "bf16"]
+Backend = Literal["trl", "verl"]
+Sampler = Literal["transformers", "vllm"]
 
 
 class HubModel(Frozen):
@@ -73,6 +75,16 @@ class Runtime(Frozen):
     software: dict[str, str]
     vision: bool = False
     """The model is loaded with its vision tower."""
+    sampler: Sampler = "transformers"
+
+
+class Layout(Frozen):
+    """How a training is spread over GPUs, or on a CPU over processes."""
+
+    ranks: int = 1
+    teachers: int = 0
+    nodes: int = 1
+    sequence_parallel: int = 1
 
 
 class Teacher(Frozen):
@@ -82,7 +94,7 @@ class Teacher(Frozen):
 
 class TrainRecipe(Recipe):
     kind: Literal["train"] = "train"
-    backend: Literal["trl"]
+    backend: Backend
     model: Model
     parent: str | None
     data: str
@@ -94,6 +106,7 @@ class TrainRecipe(Recipe):
     decoding: Decoding | None = None
     reward: CodeRecipe | tuple[Component, ...] | None = None
     teacher: Teacher | None = None
+    layout: Layout = Layout()
     runtime: Runtime
 
     @property

@@ -54,6 +54,10 @@ class Grpo(Sampling):
     """The run stops if none of its first `patience` steps has an informative group."""
 
 
+MAX_IMPORTANCE = 2.0
+"""Where another engine samples, a token's loss is weighted by its odds in the trainer over those there, up to this."""
+
+
 class Opd(Sampling):
     method: Literal["opd"] = "opd"
     estimator: Literal["full", "sampled"] = "full"

@@ -118,6 +118,9 @@ class Job(Frozen, Generic[R]):
     save_every: int | None = None
     report_to: list[str] = Field(default_factory=list)
     time_limit: float = 0.0
+    environment: str | None = None
+    """The lock in envs/ whose environment runs it. None is tuneproof's own."""
+    ray_address: str | None = None
 
     def locate(self, recipe: CodeRecipe) -> str | UserCode:
         return self.code[recipe.key] if recipe.content else recipe.name

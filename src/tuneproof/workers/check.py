@@ -11,7 +11,6 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any
 
-import torch
 from transformers.utils import logging
 
 from tuneproof.errors import Exit, InputError
@@ -25,13 +24,14 @@ from tuneproof.tasks.contract import Moment
 from tuneproof.tasks.example import read_examples
 from tuneproof.tasks.user.world import open_world
 from tuneproof.workers.engine import Engine
-from tuneproof.workers.models import context_length, load_adapter
+from tuneproof.workers.models import load_adapter
 from tuneproof.workers.playing import Player, Script
 from tuneproof.workers.process import ENVIRONMENT
 from tuneproof.workers.rendering import Renderer
 from tuneproof.workers.rewarding import open_reward
 from tuneproof.workers.rows import Row
 from tuneproof.workers.rules import matcher_for
+from tuneproof.workers.sampling import OwnSampler
 
 MEASURED, SHOWN_SAMPLES = 200, 3
 REPEATED = re.compile(r"(<[^<>]+>)\1{3,}")
@@ -77,16 +77,14 @@ def show_signal(job: Job[TrainRecipe], count: int) -> None:
     assert isinstance(settings, Grpo) and recipe.decoding and recipe.max_new_tokens
     engine, parent = Engine(job.files["model"], recipe.runtime, None), job.inputs.get("parent")
     model = load_adapter(engine.model, parent / ADAPTER) if parent else engine.model
-    torch.manual_seed(0)
+    sampler = OwnSampler(model, engine.decode)
     with open_world(job.world(), job.time_limit) as world, open_reward(job) as score:
         script = Script(engine.renderer, recipe.prompting, world, job.inputs["data"])
         chosen = [examples[index] for index in random.Random(0).sample(range(len(examples)), min(count, len(examples)))]
         prompts = [(example, script.prompt(example)) for example in chosen for _ in range(settings.group_size)]
-        if not (
-            prompts := [one for one in prompts if len(one[1].ids) + recipe.max_new_tokens <= context_length(model)]
-        ):
+        if not (prompts := [one for one in prompts if len(one[1].ids) + recipe.max_new_tokens <= sampler.context]):
             raise InputError(f"tasks.{job.label.task}: no sampled prompt fits the model. Lower `max_new_tokens`.")
-        player = Player(model, engine.decode, script, recipe.decoding, recipe.max_new_tokens)
+        player = Player(sampler, engine.config, script, recipe.decoding, recipe.max_new_tokens)
         rollouts = player.play(prompts, [settings.temperature] * len(prompts), Moment())
         rewards = score([rollout.episode for rollout in rollouts], Moment()).values
     cut = [rollout.episode.ending == "truncated" for rollout in rollouts]

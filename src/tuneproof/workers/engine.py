@@ -5,6 +5,9 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
+from peft import PeftConfig
+from transformers import AutoConfig
+
 from tuneproof.proof.evidence import ADAPTER, EVIDENCE, START, Evidence, Probe, Reload
 from tuneproof.proof.weights import adapter_digest, read_adapter
 from tuneproof.recipe.recipes import Runtime
@@ -14,6 +17,8 @@ from tuneproof.workers.models import load_adapter, load_base
 from tuneproof.workers.plain import decode_plainly
 from tuneproof.workers.probing import take_probe
 from tuneproof.workers.rendering import Renderer
+from tuneproof.workers.sampling import OwnSampler
+from tuneproof.workers.vllm_sampler import ALONE, VllmSampler
 
 
 class Engine:
@@ -22,8 +27,9 @@ class Engine:
         self.renderer = Renderer.load(model, runtime.vision)
         self.model = load_base(model, runtime, self.renderer)
         on_tree = runtime.fast_path and tree_obstacle(self.model, runtime.vision) is None
-        self.decode = decode_on_tree if on_tree else decode_plainly
+        self.config, self.decode = self.model.config, decode_on_tree if on_tree else decode_plainly
         self.reload = self._reload(training, merge=runtime.precision == "fp32") if training else None
+        self.sampler = OwnSampler(self.model, self.decode)
 
     def _reload(self, folder: Path, merge: bool) -> Reload:
         probe, adapter = Evidence.read(folder / EVIDENCE).probe, adapter_digest(folder / ADAPTER)
@@ -45,6 +51,29 @@ class Engine:
         )
 
 
+class VllmEngine:
+    def __init__(self, model: Path, runtime: Runtime, training: Path | None) -> None:
+        self.renderer, self.config = Renderer.load(model), AutoConfig.from_pretrained(model, trust_remote_code=False)
+        rank = training and PeftConfig.from_pretrained(training / ADAPTER).r
+        self.sampler = VllmSampler(model, rank, seed=0, share=ALONE)
+        self.reload = self._reload(training) if training else None
+
+    def _reload(self, folder: Path) -> Reload:
+        probe = Evidence.read(folder / EVIDENCE).probe
+        self.sampler.use(folder / START)
+        start = self.sampler.probe(probe.sequences)
+        self.sampler.use(folder / ADAPTER)
+        return Reload(
+            adapter=adapter_digest(folder / ADAPTER),
+            start=start,
+            trained=self.sampler.probe(probe.sequences),
+            prompt_ids=rendered_again(self.renderer, probe),
+        )
+
+
+AnyEngine = Engine | VllmEngine
+
+
 def rendered_again(renderer: Renderer, probe: Probe) -> list[int]:
     return renderer.with_thinking(probe.thinking).prompt(probe.messages, probe.tools) if probe.messages else []
 
@@ -57,7 +86,7 @@ def probe_start(base: Any, training: Path, sequences: list[list[int]], on_tree: 
     return take_probe(warm, sequences, on_tree), warm.unload()
 
 
-def open_engine(model: Path, runtime: Runtime, training: Path | None) -> Engine:
+def open_engine(model: Path, runtime: Runtime, training: Path | None) -> AnyEngine:
     """A run's proof and its evaluation share a process, so the model that is scored is the very one that was probed."""
     # Their lists of software differ by what only the evaluation uses.
     return _open(
@@ -66,5 +95,6 @@ def open_engine(model: Path, runtime: Runtime, training: Path | None) -> Engine:
 
 
 @lru_cache(maxsize=1)
-def _open(model: Path, runtime: str, training: Path | None, adapter: str | None) -> Engine:
-    return Engine(model, Runtime.model_validate_json(runtime), training)
+def _open(model: Path, runtime: str, training: Path | None, adapter: str | None) -> AnyEngine:
+    settings = Runtime.model_validate_json(runtime)
+    return (VllmEngine if settings.sampler == "vllm" else Engine)(model, settings, training)

@@ -4,8 +4,6 @@ import json
 from collections.abc import Sequence
 from itertools import count
 
-import torch
-
 from tuneproof.errors import InputError
 from tuneproof.proof.scores import COMPLETIONS, SCORES, Scores
 from tuneproof.recipe.recipes import EvalRecipe
@@ -15,8 +13,7 @@ from tuneproof.tasks.contract import Episode, Moment, Score
 from tuneproof.tasks.example import Example, read_examples
 from tuneproof.tasks.user.world import open_world
 from tuneproof.workers import grading
-from tuneproof.workers.engine import Engine, open_engine
-from tuneproof.workers.models import context_length
+from tuneproof.workers.engine import AnyEngine, open_engine
 from tuneproof.workers.outputs import Outputs
 from tuneproof.workers.playing import Player, Rollout, Script
 from tuneproof.workers.reporter import Reporter
@@ -52,17 +49,18 @@ def run(job: Job[EvalRecipe], progress: Reporter) -> Outputs:
     return Outputs([SCORES, COMPLETIONS])
 
 
-def play(job: Job[EvalRecipe], engine: Engine, examples: Sequence[Example], progress: Reporter) -> list[list[Rollout]]:
+def play(
+    job: Job[EvalRecipe], engine: AnyEngine, examples: Sequence[Example], progress: Reporter
+) -> list[list[Rollout]]:
     """For each example, the greedy episode and then its samples."""
     recipe, turns = job.recipe, count(1)
     temperatures = [0.0, *([recipe.pass_at.temperature] * max(recipe.pass_at.k) if recipe.pass_at else [])]
     total = len(examples) * len(temperatures) * recipe.decoding.max_turns
     with open_world(job.world(), job.time_limit) as world:
         script = Script(engine.renderer, recipe.prompting, world, job.inputs["data"])
-        player = Player(engine.model, engine.decode, script, recipe.decoding, recipe.max_new_tokens)
+        player = Player(engine.sampler, engine.config, script, recipe.decoding, recipe.max_new_tokens)
         prompts = [(example, _prompt(job, player, example)) for example in examples]
         progress.advance("completion", 0, total)
-        torch.manual_seed(0)
         rollouts = player.play(
             [prompt for prompt in prompts for _ in temperatures],
             temperatures * len(prompts),
@@ -74,7 +72,7 @@ def play(job: Job[EvalRecipe], engine: Engine, examples: Sequence[Example], prog
 
 def _prompt(job: Job[EvalRecipe], player: Player, example: Example) -> Row:
     row, new_tokens = player.script.prompt(example), job.recipe.max_new_tokens
-    if len(row.ids) + new_tokens > (limit := context_length(player.model)):
+    if len(row.ids) + new_tokens > (limit := player.sampler.context):
         raise InputError(
             f"tasks.{job.label.task}: the held-out prompt at {example.place} has {len(row.ids)} tokens, and with "
             f"{new_tokens} new ones passes the model's {limit}. Shorten it, or lower `max_new_tokens`."

@@ -26,11 +26,8 @@ def load_base(folder: Path, runtime: Runtime, renderer: Renderer) -> Any:
             'torch sees no GPU here. Install its CUDA build, or set `device = "cpu"` in the pipeline file.'
         )
     config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
-    text_config = config.get_text_config()
-    for name, value in text_config.to_dict().items():
-        # With dropout, the policy that is trained would not be the one that sampled.
-        if isinstance(value, float) and name.endswith(("dropout", "pdrop", "layerdrop", "dropout_prob")):
-            setattr(text_config, name, 0.0)
+    for name in dropouts(config):
+        setattr(config.get_text_config(), name, 0.0)
     model = model_class(config, runtime.vision).from_pretrained(
         folder, config=config, dtype=DTYPES[runtime.precision], trust_remote_code=False, use_safetensors=True
     )
@@ -39,6 +36,12 @@ def load_base(folder: Path, runtime: Runtime, renderer: Renderer) -> Any:
         eos_token_id=renderer.stop_ids, pad_token_id=renderer.tokenizer.pad_token_id
     )
     return model.to(runtime.device).eval().requires_grad_(False)
+
+
+def dropouts(config: Any) -> list[str]:
+    """The keys to set to 0. With dropout, the policy that is trained would not be the one that sampled."""
+    endings, values = ("dropout", "pdrop", "layerdrop", "dropout_prob"), config.get_text_config().to_dict()
+    return [name for name, value in values.items() if isinstance(value, float) and name.endswith(endings)]
 
 
 def model_class(config: Any, vision: bool) -> Any:
@@ -67,8 +70,8 @@ def autocast(model: Any) -> AbstractContextManager[Any]:
     return torch.autocast(model.device.type, dtype=torch.bfloat16, enabled=dtype == torch.bfloat16)
 
 
-def context_length(model: Any) -> float:
-    return getattr(model.config.get_text_config(), "max_position_embeddings", None) or float("inf")
+def context_length(config: Any) -> float:
+    return getattr(config.get_text_config(), "max_position_embeddings", None) or float("inf")
 
 
 @contextmanager

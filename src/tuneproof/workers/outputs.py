@@ -10,3 +10,5 @@ class Outputs(NamedTuple):
     chosen: int | None = None
     earlier_seconds: float = 0.0
     """Time that interrupted attempts spent on work that was kept."""
+    peak_memory: int | None = None
+    """In bytes, where the work was done by other processes: the most that one of them held."""

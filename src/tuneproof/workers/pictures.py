@@ -65,7 +65,7 @@ def _encoded(pictures: Pictures, model: Any) -> dict[str, Any]:
     return {key: value for key, value in inputs.items() if "pixel" not in key} | {"mm_encoder_outputs": features}
 
 
-def placeholder_ids(model: Any) -> list[int]:
+def placeholder_ids(config: Any) -> list[int]:
     """Tokens that stand for an image. Sampled by chance, one would be taken for an image that is not there."""
-    ids = (getattr(model.config, f"{kind}_token_id", None) for kind in ("image", "video"))
+    ids = (getattr(config, f"{kind}_token_id", None) for kind in ("image", "video"))
     return [token for token in ids if token is not None]

@@ -1,6 +1,7 @@
 """Plays a task's episodes with a model. Training, evaluation and `check` all go through here."""
 
-from collections.abc import Callable, Iterator, Sequence
+import random
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -9,15 +10,14 @@ from tuneproof.recipe.recipes import Decoding, Prompting
 from tuneproof.tasks.contract import Episode, Moment, World
 from tuneproof.tasks.example import IMAGES, Example, Message
 from tuneproof.tasks.tool_calls import read_turn
-from tuneproof.workers.budget import within_memory
-from tuneproof.workers.models import context_length, evaluating
 from tuneproof.workers.pictures import Pictures, placeholder_ids
 from tuneproof.workers.rendering import Renderer, Tools
 from tuneproof.workers.rows import Row
 from tuneproof.workers.rules import Completion, Rules, matcher_for
+from tuneproof.workers.sampling import Sampler
 
-Decode = Callable[[Any, Sequence[Row], Sequence[Completion]], Iterator[int]]
-"""Grows a completion for each prompt. Yields the index of each that is done, in no fixed order."""
+SEED_BITS = 62
+"""vLLM takes a signed 64-bit seed."""
 
 
 class Script:
@@ -67,18 +67,23 @@ class Rollout:
     log_probs: list[float] = field(default_factory=list)
     """The sampler's, for each scored token."""
 
+    def aligned_log_probs(self) -> list[float]:
+        """For each token after the prompt, with 0 where the model did not choose."""
+        own = dict(zip(self.row.scored, self.log_probs, strict=True))
+        return [own.get(position, 0.0) for position in range(self.row.start, len(self.row.ids))]
+
 
 class Player:
-    def __init__(self, model: Any, decode: Decode, script: Script, decoding: Decoding, max_new_tokens: int) -> None:
-        self.model, self.decode, self.script, self.max_turns = model, decode, script, decoding.max_turns
-        renderer, width = script.renderer, model.get_output_embeddings().out_features
+    def __init__(self, sampler: Sampler, config: Any, script: Script, decoding: Decoding, max_new_tokens: int) -> None:
+        self.sampler, self.script, self.max_turns = sampler, script, decoding.max_turns
+        renderer, width = script.renderer, config.get_text_config().vocab_size
         self.rules = Rules(
             max_new_tokens=max_new_tokens,
             stop_ids=renderer.stop_ids,
             stop=decoding.stop,
             text=renderer.text,
             matcher=decoding.constraint and matcher_for(decoding.constraint, renderer, width),
-            banned=placeholder_ids(model) if renderer.processor else (),
+            banned=placeholder_ids(config) if renderer.processor else (),
         )
 
     def play(
@@ -92,9 +97,9 @@ class Player:
             Rollout(Episode(example), row, temperature)
             for (example, row), temperature in zip(prompts, temperatures, strict=True)
         ]
-        world = self.script.world
+        world, seeds = self.script.world, random.Random(moment.seed)
         for turn in range(1, self.max_turns + 1):
-            self._take_turns(playing, on_turn)
+            self._take_turns(playing, seeds, on_turn)
             playing = [one for one in playing if one.episode.ending == "finished"]
             answers = zip(playing, world.advance([one.episode for one in playing], moment), strict=True)
             if not (playing := [one for one, turns in answers if turns and self._go_on(one, turns, turn)]):
@@ -104,21 +109,11 @@ class Player:
         world.finish([rollout.episode for rollout in rollouts], moment)
         return rollouts
 
-    def _take_turns(self, rollouts: Sequence[Rollout], on_turn: Callable[[], None]) -> None:
-        waiting = {index: Completion(self.rules, rollout.temperature) for index, rollout in enumerate(rollouts)}
-
-        def decode() -> None:
-            indices = list(waiting)
-            for done in self.decode(self.model, [rollouts[index].row for index in indices], list(waiting.values())):
-                self._add_turn(rollouts[indices[done]], waiting.pop(indices[done]))
-                on_turn()
-
-        def start_over() -> None:
-            for completion in waiting.values():
-                completion.start_over()
-
-        with evaluating(self.model):
-            within_memory(self.model.device.type, decode, start_over)
+    def _take_turns(self, rollouts: Sequence[Rollout], seeds: random.Random, on_turn: Callable[[], None]) -> None:
+        completions = [Completion(self.rules, one.temperature, seeds.getrandbits(SEED_BITS)) for one in rollouts]
+        self.sampler.complete([rollout.row for rollout in rollouts], completions, on_turn)
+        for rollout, completion in zip(rollouts, completions, strict=True):
+            self._add_turn(rollout, completion)
 
     def _add_turn(self, rollout: Rollout, completion: Completion) -> None:
         rollout.row = rollout.row.plus(completion.ids, completion.is_free)
@@ -138,7 +133,7 @@ class Player:
             return False
         stops = self.rules.stop_ids
         bridge = [stops[0]] * (rollout.row.ids[-1] not in stops) + self.script.renderer.bridge(turns)
-        if len(rollout.row.ids) + len(bridge) + self.rules.max_new_tokens > context_length(self.model):
+        if len(rollout.row.ids) + len(bridge) + self.rules.max_new_tokens > self.sampler.context:
             rollout.episode.ending = "truncated"
             return False
         rollout.row = rollout.row.plus(bridge)

@@ -10,14 +10,17 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from tuneproof.errors import Exit, InputError, Interrupted, is_out_of_memory
+from tuneproof.recipe import locked
 from tuneproof.recipe.failure import Failure, failure_path
 from tuneproof.recipe.stage import Stage
 from tuneproof.workers import interruption
 from tuneproof.workers.devices import lease_gpus
 from tuneproof.workers.progress import Progress
 from tuneproof.workers.runner import run_stage
+from tuneproof.workers.verl.variables import verl_variables
 
 LOG = "log.txt"
+MOVED = "TUNEPROOF_ENVIRONMENT"
 KEPT = "Finished stages and checkpoints are kept: run the same command again."
 NO_MEMORY = "Free some memory, run fewer stages at once with `--cores 1`, or lower `max_new_tokens`."
 ENVIRONMENT = {
@@ -25,6 +28,8 @@ ENVIRONMENT = {
     "HF_HUB_DISABLE_TELEMETRY": "1",
     "HF_HUB_DISABLE_PROGRESS_BARS": "1",
     "DO_NOT_TRACK": "1",
+    "VLLM_NO_USAGE_STATS": "1",
+    "RAY_USAGE_STATS_ENABLED": "0",
     "WANDB_ERROR_REPORTING": "false",
     "TOKENIZERS_PARALLELISM": "false",
 }
@@ -35,7 +40,7 @@ def main(job_files: list[Path]) -> int:
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, interruption.handle)
     terminal = os.fdopen(os.dup(sys.stderr.fileno()), "w", errors="replace")
-    for job_file in job_files:
+    for place, job_file in enumerate(job_files):
         stage = Stage.read(job_file)
         progress, note = Progress(stage, terminal), failure_path(job_file)
         try:
@@ -43,7 +48,8 @@ def main(job_files: list[Path]) -> int:
             killed = f"the worker was killed, most likely for lack of memory. {NO_MEMORY} {KEPT}"
             Failure(exit=Exit.CRASH, message=killed).write(note)
             if (runtime := getattr(stage.recipe, "runtime", None)) and stage.state() == "todo":
-                lease_gpus(runtime.gpus, progress.say)
+                _move_to_its_environment(stage, runtime.device, job_files[place:], progress)
+                lease_gpus(0 if stage.ray_address else runtime.gpus, progress.say)
             run_stage(stage, progress, _output_to(stage.folder / LOG))
             note.unlink()
         except (Exception, Interrupted) as error:
@@ -56,10 +62,22 @@ def main(job_files: list[Path]) -> int:
     return Exit.FINE
 
 
+def _move_to_its_environment(stage: Stage, device: str, job_files: list[Path], progress: Progress) -> None:
+    """Starts this process again with the Python of a locked environment, if the stage needs one and this is not it."""
+    if not stage.environment or os.environ.get(MOVED) == stage.environment:
+        return
+    locked.create(stage.environment, progress.say)
+    variables = {**os.environ, **locked.variables(), MOVED: stage.environment}
+    if getattr(stage.recipe, "backend", None) == "verl":
+        variables |= verl_variables(device, is_local=not stage.ray_address)
+    python = str(locked.python_of(stage.environment))
+    os.execve(python, [python, "-P", "-m", "tuneproof.workers", *map(str, job_files)], variables)
+
+
 def explain(error: BaseException, stage: Stage) -> Failure:
     if isinstance(error, InputError):
         return Failure(exit=Exit.BAD_INPUT, message=str(error))
-    if isinstance(error, Interrupted):
+    if isinstance(error, Interrupted) or interruption.is_requested():  # Ray's processes may get it first.
         return Failure(exit=Exit.CRASH, message=f"it was interrupted. {KEPT}")
     # torch and safetensors wrap the system's errors in their own, so only the text is left.
     text, cause = "", error

@@ -35,11 +35,11 @@ class Rules:
 class Completion:
     """One turn, as it grows."""
 
-    def __init__(self, rules: Rules, temperature: float = 0.0) -> None:
+    def __init__(self, rules: Rules, temperature: float = 0.0, seed: int = 0) -> None:
         """Temperature 0 is greedy."""
-        self.temperature = temperature
+        self.temperature, self.seed = temperature, seed
         # Drawn beforehand, so that a sample does not depend on how the prompts are batched.
-        self.draws = torch.rand(rules.max_new_tokens, dtype=torch.float64).numpy() if temperature else None
+        self.draws = np.random.default_rng(seed).random(rules.max_new_tokens) if temperature else None
         self.rules = rules
         self.start_over()
 

@@ -70,19 +70,21 @@ def _run(stage: Stage, progress: Reporter) -> None:
         rejected=outputs.rejected,
         subject_was_damaged=bool(outputs.rejected and subject and altered(subject)),
         chosen=outputs.chosen,
-        cost=_cost(time.monotonic() - started + outputs.earlier_seconds, software),
+        cost=_cost(time.monotonic() - started + outputs.earlier_seconds, software, outputs.peak_memory),
     ).write(stage.folder / RECEIPT)
     for name in UNFINISHED:
         shutil.rmtree(stage.folder / name, ignore_errors=True)
 
 
-def _cost(seconds: float, software: dict[str, str]) -> Cost:
+def _cost(seconds: float, software: dict[str, str], elsewhere: int | None) -> Cost:
     memory = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 2**10)
     torch = sys.modules.get("torch")
     if torch and torch.cuda.is_initialized():
         memory = torch.cuda.max_memory_allocated()
     threads = torch.get_num_threads() if torch else None
-    return Cost(seconds=round(seconds, 2), threads=threads, peak_memory_mb=memory // 2**20, software=software)
+    return Cost(
+        seconds=round(seconds, 2), threads=threads, peak_memory_mb=(elsewhere or memory) // 2**20, software=software
+    )
 
 
 def _checked_software(stage: Stage) -> dict[str, str]:

@@ -16,7 +16,7 @@ from tuneproof.recipe.environment import gpu_ids
 from tuneproof.recipe.expansion import expand
 from tuneproof.recipe.plan import Plan
 from tuneproof.recipe.preflight import preflight
-from tuneproof.recipe.recipes import EvalRecipe
+from tuneproof.recipe.recipes import EvalRecipe, TrainRecipe
 from tuneproof.recipe.stage import RECIPE, Stage
 from tuneproof.recipe.survey import Surveys
 from tuneproof.storage import Frozen
@@ -91,6 +91,12 @@ class Launch:
         needed = {folder.name for stage in stages for folder in stage.needs()} & self.pending.keys()
         waits = {self.done_file(one) for one in needed} - {self.done_file(name)}
         return {"recipes": [self.recipe_file(stage.folder.name) for stage in stages], "after": sorted(waits)}
+
+    def threads(self, name: str, usual: int, cores: int) -> int:
+        """A training has a share for each of its GPUs. On a CPU, verl's many processes take the machine."""
+        recipe = self.pending[name].recipe
+        assert isinstance(recipe, TrainRecipe)
+        return usual * recipe.runtime.gpus or (cores if recipe.backend == "verl" else usual)
 
 
 def threads_per_stage(plan: Plan, cores: int) -> int:

@@ -1,4 +1,4 @@
-"""The first job: fetches the models, so that workers can run offline, and writes each stage's job file."""
+"""The first job: fetches models and environments, so that workers can run offline, and writes each job file."""
 
 import os
 import sys
@@ -7,6 +7,7 @@ from pathlib import Path
 
 from tuneproof.errors import Exit, InputError
 from tuneproof.leaderboard.publishing import publish
+from tuneproof.recipe import locked
 from tuneproof.recipe.failure import FAILURE, Failure
 from tuneproof.recipe.models import fetch
 from tuneproof.recipe.preflight import check_models
@@ -33,6 +34,8 @@ def main(scratch: Path) -> Exit:
     try:
         for name, stage in launch.pending.items():
             with_models(stage).write(Path(launch.recipe_file(name)))
+        for name in sorted({stage.environment for stage in launch.pending.values() if stage.environment}):
+            locked.create(name, lambda text: print(text, file=sys.stderr))
         # The manifest keeps `tuneproof clean` away from the stages that are about to be made.
         publish(launch.plan)
     except (InputError, OSError) as error:

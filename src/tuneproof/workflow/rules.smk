@@ -66,7 +66,7 @@ rule train:
     output:
         launch.scratch / "{stage,train-[^/]+}" / "done",
     priority: 1
-    threads: THREADS
+    threads: lambda wildcards: launch.threads(wildcards.stage, THREADS, workflow.cores or 1)
     params:
         python=sys.executable,
     shell:

@@ -8,7 +8,7 @@ from trl import GRPOConfig, GRPOTrainer
 
 from tuneproof.proof.evidence import is_flat
 from tuneproof.recipe.recipes import TrainRecipe
-from tuneproof.recipe.settings import Grpo
+from tuneproof.recipe.settings import MAX_IMPORTANCE, Grpo
 from tuneproof.recipe.stage import Job
 from tuneproof.workers.outputs import Outputs
 from tuneproof.workers.reporter import Reporter
@@ -24,7 +24,16 @@ class Exact(Playing, GRPOTrainer):
     """In trl 1.20, rounding gives a flat group advantages near 1e-5, which Adam scales up to a full step."""
 
     def _generate_single_turn(self, *args: Any, **kwargs: Any) -> Any:
-        return self.play(), None, None
+        ids, is_separate = self.play(), self.session.has_separate_sampler
+        return ids, [rollout.aligned_log_probs() for rollout in self.rollouts] if is_separate else None, None
+
+    def _compute_loss(self, model: Any, inputs: dict[str, Any]) -> Tensor:
+        """trl corrects for another engine's log-probs only while it takes that engine for a vLLM of its own."""
+        self.use_vllm = "sampling_per_token_logps" in inputs
+        try:
+            return super()._compute_loss(model, inputs)
+        finally:
+            self.use_vllm = False
 
     def _calculate_rewards(self, *args: Any) -> Tensor:
         rewards = super()._calculate_rewards(*args)
@@ -77,18 +86,19 @@ def build(session: Session, score: Reward) -> Any:
         return rewards.shuffled(settings.group_size, trainer.moment.seed)
 
     config = GRPOConfig(
-        **session.arguments(settings.group_size),
+        **session.arguments(),
         num_generations=settings.group_size,
         loss_type=settings.loss,
         scale_rewards="none" if settings.loss == "dr_grpo" else "group",
         beta=settings.kl_coef,
         mask_truncated_completions=False,
         router_aux_loss_coef=0.0,
+        vllm_importance_sampling_mode="token_truncate",
+        vllm_importance_sampling_clip_max=MAX_IMPORTANCE,
     )
     trainer = session.build(
         Fast if session.has_own_passes else Stock,
         patience=settings.patience,
-        rows_per_prompt=settings.group_size,
         args=config,
         reward_funcs=reward,
         train_dataset=session.prompts(),

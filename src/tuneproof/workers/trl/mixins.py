@@ -15,7 +15,6 @@ from tuneproof.workers.fast.tree import split_by_budget
 from tuneproof.workers.plain import plain_log_probs
 from tuneproof.workers.playing import Rollout
 from tuneproof.workers.rows import Row
-from tuneproof.workers.trl.checkpoints import step_seed
 from tuneproof.workers.trl.session import EXAMPLE, Session
 
 
@@ -34,18 +33,14 @@ class Playing(InSession):
 
     @property
     def moment(self) -> Moment:
-        step = self.state.global_step
-        return Moment(step_seed(self.session.recipe.seed, step), step, self.args.max_steps)
+        return self.session.moment(self.state.global_step)
 
     def _tokenize_prompts(self, prompts: list[str]) -> tuple[list[list[int]], None, dict[str, Any]]:
         self._indices = list(map(int, prompts))
         return [self.session.rows[index].ids for index in self._indices], None, {}
 
     def play(self) -> list[list[int]]:
-        prompts = [(self.session.examples[index], self.session.rows[index]) for index in self._indices]
-        self.session.tape.clear(capacity=token_budget(self.model))
-        self.rollouts = self.session.player.play(prompts, [self.temperature] * len(prompts), self.moment)
-        self.session.tape.stop_recording()
+        self.rollouts = self.session.sample(self._indices, self.state.global_step)
         self.cut_off = [rollout.episode.ending == "truncated" for rollout in self.rollouts]
         if self.is_sampler_check_due():
             self.check_sampler([(rollout.row, rollout.log_probs) for rollout in self.rollouts])

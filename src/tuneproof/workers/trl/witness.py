@@ -15,15 +15,14 @@ from transformers import Trainer, TrainerCallback
 
 from tuneproof.proof.evidence import Group, MethodName, Request, Sample, Step, prompts_digest
 from tuneproof.proof.stopping import should_stop
+from tuneproof.workers.journal import SAMPLE_ROWS, Journal, OwnPolicy, sample_of, shows_samples
 from tuneproof.workers.models import evaluating
+from tuneproof.workers.pictures import placeholder_ids
 from tuneproof.workers.plain import plain_log_probs
 from tuneproof.workers.rendering import Renderer
 from tuneproof.workers.rows import Row
-from tuneproof.workers.trl.journal import Journal
 from tuneproof.workers.trl.rows import IGNORED, labelled_rows, loss_mask, sampled_rows
 
-STEPS_BETWEEN_SAMPLES = 10
-SAMPLE_ROWS = 4
 SAMPLER_CHECK_TOKENS = 128
 
 
@@ -70,7 +69,7 @@ class Witness(Trainer):
         super().__init__(*args, **kwargs)
         self.watch = watch or Watch(folder=Path(self.args.output_dir) / "proof")
         self.renderer = Renderer(self._tokenizer, self.model.generation_config.eos_token_id)
-        self.journal = Journal(self.watch.folder, self.model, self.watch.on_tree)
+        self.journal = Journal(self.watch.folder, OwnPolicy(self.model, self.watch.on_tree))
         self.draft, self.stopped_early = Draft(), False
         self.callback_handler.callbacks.insert(1, _Steps(self))  # Right after the one that ends and saves runs.
 
@@ -101,7 +100,7 @@ class Witness(Trainer):
         if self.model.training:
             self.observe(inputs)
             if self.journal.opening is None:
-                self.journal.open([row.ids for row in self.draft.rows])
+                self.journal.open([row.ids for row in self.draft.rows], placeholder_ids(self.model.config))
         return super().compute_loss(model, inputs, *args, **kwargs)
 
     def _get_grad_norm(self, *args: Any, **kwargs: Any) -> Any:
@@ -115,7 +114,7 @@ class Witness(Trainer):
 
     def finish_step(self) -> Step:
         draft, number = self.draft, self.state.global_step
-        is_shown = number in (1, self.state.max_steps) or number % STEPS_BETWEEN_SAMPLES == 0
+        shown = draft.samples or (sample_of(row, self.renderer) for row in draft.rows[:SAMPLE_ROWS])
         return Step(
             step=number,
             loss=draft.loss,
@@ -132,13 +131,9 @@ class Witness(Trainer):
             kl=None if draft.kl_sum is None else draft.kl_sum / max(draft.tokens, 1),
             teacher_gap=draft.teacher_gap,
             sampler_gap=draft.sampler_gap,
-            samples=(draft.samples or [self.sample(row) for row in draft.rows[:SAMPLE_ROWS]]) if is_shown else [],
+            samples=list(shown) if shows_samples(number, self.state.max_steps) else [],
             seconds=round(time.monotonic() - draft.started, 3),
         )
-
-    def sample(self, row: Row, reward: float | None = None) -> Sample:
-        decode = self.renderer.tokenizer.decode
-        return Sample(prompt=decode(row.prompt), completion=decode(row.ids[len(row.prompt) :]), reward=reward)
 
 
 class _Steps(TrainerCallback):
@@ -240,7 +235,7 @@ class GrpoWitness(SamplingWitness):
         self.draft.masked_tokens += sum(map(len, completions)) - int(batch["completion_mask"].sum())
         shown = next((span for span, group in zip(spans, groups, strict=True) if group.is_informative()), spans[0])
         self.draft.samples = [
-            self.sample(Row.ending(prompts[row] + completions[row], len(completions[row])), rewards[row])
+            sample_of(Row.ending(prompts[row] + completions[row], len(completions[row])), self.renderer, rewards[row])
             for row in range(len(prompts))[shown]
         ]
         return batch

@@ -1,8 +1,9 @@
 """Writes a run's evidence as it trains, in a way that survives a resume."""
 
 import shutil
+from collections.abc import Collection, Sequence
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple, Protocol
 
 import torch
 import xxhash
@@ -16,17 +17,21 @@ from tuneproof.proof.evidence import (
     Evidence,
     Probe,
     Request,
+    Sample,
     Step,
     read_steps,
 )
 from tuneproof.proof.weights import adapter_digest, measure_change
 from tuneproof.storage import Frozen, write_atomically
 from tuneproof.workers.models import save_adapter
-from tuneproof.workers.pictures import placeholder_ids
 from tuneproof.workers.probing import PROBE_CONTEXT, PROBE_SEQUENCES, take_probe
+from tuneproof.workers.rendering import Renderer
+from tuneproof.workers.rows import Row
 
 OPENING = "opening.json"
 ADAPTER_PARAMETERS = ("lora_", "modules_to_save", "trainable_tokens")
+STEPS_BETWEEN_SAMPLES = 10
+SAMPLE_ROWS = 4
 
 
 class Opening(Frozen):
@@ -38,9 +43,44 @@ class Opening(Frozen):
     log_probs: list[float]
 
 
+class Policy(Protocol):
+    """The model under training, wherever it lives."""
+
+    @property
+    def on_tree(self) -> bool: ...
+
+    def save(self, folder: Path) -> None: ...
+
+    def checksum(self) -> str:
+        """Of the base model's weights."""
+
+    def probe(self, sequences: Sequence[Sequence[int]]) -> list[float]: ...
+
+    def trainable_tensors(self) -> int: ...
+
+
+class OwnPolicy(NamedTuple):
+    """A PEFT model in this process."""
+
+    model: Any
+    on_tree: bool
+
+    def save(self, folder: Path) -> None:
+        save_adapter(self.model, folder)
+
+    def checksum(self) -> str:
+        return base_checksum(self.model)
+
+    def probe(self, sequences: Sequence[Sequence[int]]) -> list[float]:
+        return take_probe(self.model, sequences, self.on_tree)
+
+    def trainable_tensors(self) -> int:
+        return sum(parameter.requires_grad for parameter in self.model.parameters())
+
+
 class Journal:
-    def __init__(self, folder: Path, model: Any, on_tree: bool) -> None:
-        self.folder, self.model, self.on_tree = folder, model, on_tree
+    def __init__(self, folder: Path, policy: Policy) -> None:
+        self.folder, self.policy = folder, policy
         self.steps: list[Step] = []
         self.opening: Opening | None = None
 
@@ -53,15 +93,14 @@ class Journal:
         self.steps = read_steps(self.folder)
         self.opening = Opening.read(self.folder / OPENING) if step else None
         if not step:
-            save_adapter(self.model, self.folder / START)
+            self.policy.save(self.folder / START)
 
-    def open(self, sequences: list[list[int]]) -> None:
-        """Takes the starting probe, on sequences from the first batch."""
-        images = set(placeholder_ids(self.model))  # The probe is text alone, so that it needs no data.
+    def open(self, sequences: list[list[int]], images: Collection[int] = ()) -> None:
+        """Takes the starting probe on sequences from the first batch, without `images`, so that it needs no data."""
         texts = ([token for token in sequence if token not in images] for sequence in sequences)
         distinct = dict.fromkeys(tuple(text[-PROBE_CONTEXT:]) for text in texts if len(text) > 1)
         chosen = [list(sequence) for sequence in distinct][:PROBE_SEQUENCES]
-        self.opening = Opening(base=base_checksum(self.model), sequences=chosen, log_probs=self._probe(chosen))
+        self.opening = Opening(base=self.policy.checksum(), sequences=chosen, log_probs=self._probe(chosen))
         self.opening.write(self.folder / OPENING)
 
     def add(self, step: Step) -> None:
@@ -70,20 +109,20 @@ class Journal:
             log.write(step.model_dump_json().encode() + b"\n")
 
     def close(self, request: Request, stopped_early: bool, rendered: dict[str, Any], notes: dict[str, str]) -> None:
-        save_adapter(self.model, self.folder / ADAPTER)
-        base = base_checksum(self.model)
+        self.policy.save(self.folder / ADAPTER)
+        base = self.policy.checksum()
         opening = self.opening or Opening(base=base, sequences=[], log_probs=[])
         write_atomically(self.folder / ROLLOUTS, "".join(map(_readable, self.steps)))
         Evidence(
             request=request,
-            trainable_tensors=sum(parameter.requires_grad for parameter in self.model.parameters()),
+            trainable_tensors=self.policy.trainable_tensors(),
             base_before=opening.base,
             base_after=base,
             adapter=adapter_digest(self.folder / ADAPTER),
             weights=measure_change(self.folder / START, self.folder / ADAPTER),
             probe=Probe(
                 sequences=opening.sequences,
-                on_tree=self.on_tree,
+                on_tree=self.policy.on_tree,
                 start=opening.log_probs,
                 trained=self._probe(opening.sequences),
                 **rendered,
@@ -93,7 +132,16 @@ class Journal:
         ).write(self.folder / EVIDENCE)
 
     def _probe(self, sequences: list[list[int]]) -> list[float]:
-        return take_probe(self.model, sequences, self.on_tree) if sequences else []
+        return self.policy.probe(sequences) if sequences else []
+
+
+def shows_samples(step: int, steps: int) -> bool:
+    return step in (1, steps) or step % STEPS_BETWEEN_SAMPLES == 0
+
+
+def sample_of(row: Row, renderer: Renderer, reward: float | None = None) -> Sample:
+    decode = renderer.tokenizer.decode
+    return Sample(prompt=decode(row.prompt), completion=decode(row.ids[row.start :]), reward=reward)
 
 
 def first_events(folder: Path, steps: int) -> bytes:
@@ -105,7 +153,8 @@ def base_checksum(model: Any) -> str:
     trains_biases = model.active_peft_config.bias != "none"
     for name, parameter in model.named_parameters():
         if not any(part in name for part in ADAPTER_PARAMETERS) and not (trains_biases and name.endswith("bias")):
-            checksum.update(parameter.detach().cpu().reshape(-1).view(torch.uint8).numpy().data)
+            own = parameter.to_local() if hasattr(parameter, "to_local") else parameter  # This rank's shard.
+            checksum.update(own.detach().cpu().reshape(-1).view(torch.uint8).numpy().data)
     return checksum.hexdigest()
 
 

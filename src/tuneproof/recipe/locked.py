@@ -1,0 +1,64 @@
+"""The virtual environments that are made from the locks in envs/, for workers that cannot share tuneproof's own."""
+
+import os
+import shutil
+import subprocess
+import sys
+from collections.abc import Callable
+from pathlib import Path
+
+from filelock import FileLock
+
+from tuneproof.errors import InputError
+from tuneproof.shipped import PACKAGE, shipped
+from tuneproof.storage import digest, file_digest
+from tuneproof.tasks.user import interpreter
+
+FOLDER_VARIABLE = "TUNEPROOF_ENVS"
+READY = "ready"
+
+
+def _root() -> Path:
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    return Path(os.environ.get(FOLDER_VARIABLE) or cache / "tuneproof" / "envs").absolute()
+
+
+def python_of(name: str) -> Path:
+    """Each state of a lock has a folder of its own, so an upgrade never changes an environment that is in use."""
+    key = digest([file_digest(shipped(f"envs/{name}.lock")), sys.base_prefix, sys.version_info[:2]])
+    return _root() / f"{name}-{key[:12]}" / "bin" / "python"
+
+
+def create(name: str, say: Callable[[str], None]) -> None:
+    """Does nothing if it is there. One that was cut short is made again."""
+    folder, lock = (python := python_of(name)).parents[1], shipped(f"envs/{name}.lock")
+    if (folder / READY).exists():
+        return
+    with FileLock(log := folder.with_suffix(".lock")):
+        if (folder / READY).exists():
+            return
+        say(f"Creating the {name} environment in {folder}. This takes some minutes, once.")
+        shutil.rmtree(folder, ignore_errors=True)
+        # With its dependencies, because a lock for a CPU leaves it to pip whether torch needs CUDA's libraries.
+        steps = [[sys.executable, "-m", "venv", folder], [python, "-m", "pip", "install", "--compile", "-r", lock]]
+        with (log := log.with_suffix(".log")).open("w") as output:
+            if any(subprocess.run(list(map(str, step)), stdout=output, stderr=output).returncode for step in steps):
+                raise InputError(f"the {name} environment could not be installed. See {log}, mend that and run again.")
+        (folder / READY).touch()
+
+
+def variables() -> dict[str, str]:
+    """For a process in such an environment. It imports this very tuneproof, and none of the packages beside it."""
+    link = _root() / f"source-{digest(str(PACKAGE))[:12]}" / PACKAGE.name
+    if not link.is_symlink():
+        link.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(link.parent.with_suffix(".lock")):
+            if not link.is_symlink():
+                link.symlink_to(PACKAGE)
+    path = os.pathsep.join(filter(None, [str(link.parent), os.environ.get("PYTHONPATH")]))
+    return {"PYTHONPATH": path, **interpreter.handed_on()}
+
+
+if __name__ == "__main__":
+    for argument in sys.argv[1:]:
+        create(argument, print)

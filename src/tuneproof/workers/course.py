@@ -1,0 +1,108 @@
+"""What a training is on any backend: its rows and their order, and how it reports."""
+
+from statistics import fmean
+from typing import Any
+
+from transformers import AutoConfig
+
+from tuneproof.errors import InputError
+from tuneproof.proof.evidence import ADAPTER, EVENTS, EVIDENCE, ROLLOUTS, START, Step, prompts_digest
+from tuneproof.recipe.recipes import TrainRecipe
+from tuneproof.recipe.settings import Sampling, Sft
+from tuneproof.recipe.stage import Job
+from tuneproof.tasks.contract import Moment, World
+from tuneproof.tasks.example import read_examples
+from tuneproof.workers.checkpoints import step_seed
+from tuneproof.workers.models import context_length
+from tuneproof.workers.outputs import Outputs
+from tuneproof.workers.playing import Player, Rollout, Script
+from tuneproof.workers.rendering import Renderer
+from tuneproof.workers.reporter import Reporter
+from tuneproof.workers.rows import Row
+from tuneproof.workers.sampling import Sampler
+from tuneproof.workers.schedule import schedule
+
+
+class Course:
+    def __init__(self, job: Job[TrainRecipe], progress: Reporter, world: World) -> None:
+        self.job, self.recipe, self.progress, settings = job, job.recipe, progress, job.recipe.settings
+        self.renderer = Renderer.load(job.files["model"], self.recipe.runtime.vision)
+        self.config = AutoConfig.from_pretrained(job.files["model"], trust_remote_code=False)
+        self.script = Script(self.renderer, self.recipe.prompting, world, job.inputs["data"])
+        self.examples = read_examples(job.inputs["data"])
+        self.group_size: int = getattr(settings, "group_size", 1)
+        self.notes: dict[str, str] = {}
+        if isinstance(settings, Sampling):
+            self.notes["sampling"] = f"temperature {settings.temperature:g}, top_p 1, top_k 0, repetition_penalty 1"
+        self.rows: dict[int, Row] = {}
+        """By example, its prompt, or for SFT its whole lesson."""
+        self.order = self._schedule(context_length(self.config))
+
+    @property
+    def most_sampled(self) -> int:
+        """The most tokens that one episode can sample, which is the constant of Dr. GRPO."""
+        return (self.recipe.max_new_tokens or 0) * (self.recipe.decoding.max_turns if self.recipe.decoding else 1)
+
+    @property
+    def longest(self) -> int:
+        """Of the scheduled rows, with one reply."""
+        return max(len(self.rows[index].ids) for index in self.order) + (self.recipe.max_new_tokens or 0)
+
+    def moment(self, done: int) -> Moment:
+        return Moment(step_seed(self.recipe.seed, done), done, self.recipe.settings.steps)
+
+    def play(self, player: Player, indices: list[int], done: int) -> list[Rollout]:
+        settings = self.recipe.settings
+        assert isinstance(settings, Sampling)
+        prompts = [(self.examples[index], self.rows[index]) for index in indices]
+        return player.play(prompts, [settings.temperature] * len(prompts), self.moment(done))
+
+    def player_with(self, sampler: Sampler) -> Player:
+        assert self.recipe.decoding and self.recipe.max_new_tokens
+        return Player(sampler, self.config, self.script, self.recipe.decoding, self.recipe.max_new_tokens)
+
+    def planned(self) -> list[str]:
+        """The digest of each step's prompts."""
+        size = self.recipe.settings.batch_size
+        batches = [self.order[start : start + size] * self.group_size for start in range(0, len(self.order), size)]
+        return [prompts_digest(self.rows[index].prompt for index in batch) for batch in batches]
+
+    def rendered(self) -> dict[str, Any]:
+        """The probe's fields that let the evaluator show that it renders a prompt as the trainer does."""
+        example, renderer = self.examples[self.order[0]], self.script.renderer
+        ids = renderer.prompt(example.messages, tools := list(self.script.tools(example)))
+        return {"messages": list(example.messages), "tools": tools, "thinking": renderer.thinking, "prompt_ids": ids}
+
+    def report(self, step: Step) -> None:
+        parts = {f"({name})": mean for name, mean in step.components.items()}
+        values = {"reward": fmean(step.rewards), **parts} if step.rewards else {"loss": step.loss}
+        self.progress.advance("step", step.step, self.recipe.settings.steps, **values)
+
+    def outputs(self, steps: list[Step], resumed: int) -> Outputs:
+        if len(steps) < self.recipe.settings.steps:
+            self.progress.say(f"stopped after step {len(steps)} of {self.recipe.settings.steps}")
+        files = [ADAPTER, START, EVIDENCE, EVENTS, ROLLOUTS]
+        return Outputs(files, earlier_seconds=sum(step.seconds for step in steps[:resumed]))
+
+    def _schedule(self, context: float) -> list[int]:
+        def fits(index: int) -> bool:
+            example = self.examples[index]
+            row = (
+                self.script.lesson(example, settings.all_turns)
+                if isinstance(settings, Sft)
+                else self.script.prompt(example)
+            )
+            self.rows[index] = row
+            return len(row.ids) + (self.recipe.max_new_tokens or 0) <= context
+
+        settings = self.recipe.settings
+        order, too_long = schedule(len(self.examples), settings.steps * settings.batch_size, self.recipe.seed, fits)
+        if not order:
+            raise InputError(
+                f"tasks.{self.job.label.task}: no training example fits the model's {context} tokens with its reply. "
+                "Shorten the examples, or lower `max_new_tokens`."
+            )
+        if too_long:
+            self.notes["rows_too_long"] = str(too_long)
+            self.progress.say(f"left out {too_long} examples that do not fit the model's {context} tokens")
+        return order

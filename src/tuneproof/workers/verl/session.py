@@ -1,0 +1,162 @@
+"""What every method's training on verl shares: the files that verl is handed, and the evidence from its ranks."""
+
+import json
+import os
+import shutil
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from safetensors.torch import save_file
+
+from tuneproof.errors import InputError
+from tuneproof.proof.evidence import ADAPTER, Request, Sample, Step, prompts_digest
+from tuneproof.proof.stopping import should_stop
+from tuneproof.proof.weights import CONFIG, TENSORS
+from tuneproof.recipe.recipes import TrainRecipe
+from tuneproof.recipe.stage import Job
+from tuneproof.storage import digest
+from tuneproof.tasks.contract import World
+from tuneproof.workers.adapters import with_starting_adapter
+from tuneproof.workers.budget import TOKEN_BUDGET
+from tuneproof.workers.checkpoints import CHECKPOINTS, last_good, seal
+from tuneproof.workers.course import Course
+from tuneproof.workers.journal import SAMPLE_ROWS, Journal, sample_of, shows_samples
+from tuneproof.workers.models import context_length, dropouts, load_adapter, load_base, save_adapter
+from tuneproof.workers.outputs import Outputs
+from tuneproof.workers.reporter import Reporter
+from tuneproof.workers.rows import Row
+from tuneproof.workers.verl import data, plugin  # noqa: F401  verl loads both by name.
+from tuneproof.workers.verl.cluster import ask
+from tuneproof.workers.verl.translation import Facts
+
+
+class Stop(Exception):
+    """The run can no longer be proved, or has shown no signal for long enough."""
+
+
+class Ranks:
+    """The model under training, as the journal asks for it."""
+
+    on_tree = False
+
+    def __init__(self, group: Any, start: Path) -> None:
+        self.group, self._start = group, start
+
+    def save(self, folder: Path) -> None:
+        shutil.rmtree(folder, ignore_errors=True)
+        folder.mkdir(parents=True)
+        tensors = ask(self.group, "adapter")[0]
+        save_file({key: value.contiguous() for key, value in tensors.items()}, folder / TENSORS, {"format": "pt"})
+        shutil.copy(self._start / CONFIG, folder)
+
+    def checksum(self) -> str:
+        return digest(ask(self.group, "checksum"))
+
+    def probe(self, sequences: Sequence[Sequence[int]]) -> list[float]:
+        return ask(self.group, "probe", sequences)[0]
+
+    def trainable_tensors(self) -> int:
+        return ask(self.group, "trainable_tensors")[0]
+
+
+class Session(Course):
+    def __init__(self, job: Job[TrainRecipe], progress: Reporter, world: World) -> None:
+        super().__init__(job, progress, world)
+        layout, text = self.recipe.layout, self.config.get_text_config()
+        self.notes["backend"] = f"verl, {layout.ranks} ranks, sequence parallel {layout.sequence_parallel}"
+        kinds = set(getattr(text, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}
+        if layout.sequence_parallel > 1 and (kinds or text.num_attention_heads % layout.sequence_parallel):
+            why = (
+                f"has {min(kinds)} layers"
+                if kinds
+                else f"has {text.num_attention_heads} heads, which do not divide by it"
+            )
+            raise InputError(f"runs.{job.label.run}.sequence_parallel: the model {why}. Lower it, or remove it.")
+        self._scratch = job.folder / CHECKPOINTS / "given"
+        self._checkpoint, self.resumed = last_good(job.folder, progress)
+        # Where verl's loggers write, if the pipeline asks for any.
+        os.environ.update(TENSORBOARD_DIR=str(job.folder / "tensorboard"), WANDB_DIR=str(job.folder))
+
+    def hand_over(self, rows: list[Any]) -> Facts:
+        """Writes the starting adapter, the schedule and a merged teacher."""
+        job, recipe = self.job, self.recipe
+        save_adapter(with_starting_adapter(job, self._on_the_cpu("model")), self._scratch / ADAPTER)
+        (self._scratch / "rows.json").write_text(json.dumps(rows))
+        teacher = job.files.get("teacher")
+        if taught_by := job.inputs.get("teacher"):  # verl's teachers take no adapter.
+            teacher = self._scratch / "teacher"
+            load_adapter(self._on_the_cpu("teacher"), taught_by / ADAPTER).merge_and_unload().save_pretrained(teacher)
+            self.renderer.tokenizer.save_pretrained(teacher)
+        has_turns = recipe.decoding and recipe.decoding.max_turns > 1
+        return Facts(
+            name=str(job.label),
+            model=job.files["model"],
+            adapter=self._scratch / ADAPTER,
+            teacher=teacher,
+            rows=self._scratch / "rows.json",
+            checkpoints=job.folder / CHECKPOINTS,
+            resume=self._checkpoint,
+            save_every=job.save_every or -1,
+            loggers=list(job.report_to),
+            longest=int(min(context_length(self.config) - 1, float("inf") if has_turns else self.longest)),
+            most_sampled=self.most_sampled,
+            token_budget=TOKEN_BUDGET[recipe.runtime.device],
+            dropouts=dropouts(self.config),
+            sampler="vllm" if recipe.runtime.sampler == "vllm" else plugin.SAMPLER,
+        )
+
+    def _on_the_cpu(self, role: str) -> Any:
+        """The GPUs are the ranks'."""
+        runtime = self.recipe.runtime.model_copy(update={"device": "cpu", "precision": "fp32"})
+        return load_base(self.job.files[role], runtime, self.renderer)
+
+    def train(self, group: Any, fit: Callable[[], None]) -> Outputs:
+        """`fit` runs verl's trainer, which must call `before_update`, `after_update` and `after_saving`."""
+        self.group, settings = group, self.recipe.settings
+        self.journal = Journal(self.job.folder, Ranks(group, self._scratch / ADAPTER))
+        self.journal.begin(self.resumed)
+        self.progress.advance("step", self.resumed, settings.steps)
+        self._started, stopped_early = time.monotonic(), True
+        with suppress(Stop):
+            fit()
+            stopped_early = False
+        request = Request(
+            method=settings.method,
+            steps=settings.steps,
+            precision=self.recipe.runtime.precision,
+            group_size=getattr(settings, "group_size", None),
+            prompts=self.planned(),
+        )
+        self.journal.close(request, stopped_early, self.rendered(), self.notes)
+        return self.outputs(self.journal.steps, self.resumed)._replace(peak_memory=max(ask(group, "peak_memory")))
+
+    def before_update(self, rows: Sequence[Row]) -> None:
+        if self.journal.opening is None:
+            self.journal.open([row.ids for row in rows])
+
+    def after_update(self, rows: Sequence[Row], samples: Sequence[Sample] = (), **measured: Any) -> None:
+        """`rows` are those that verl trained on, as verl held them."""
+        number, rates, settings = len(self.journal.steps) + 1, ask(self.group, "applied_rates"), self.recipe.settings
+        samples = samples or [sample_of(row, self.renderer) for row in rows[:SAMPLE_ROWS]]
+        step = Step(
+            step=number,
+            learning_rate=[*rates[0], 0.0][0],
+            applied=all(len(own) == 1 for own in rates),
+            prompts=prompts_digest(row.prompt for row in rows),
+            tokens=sum(len(row.scored) for row in rows),
+            all_tokens=sum(len(row.ids) for row in rows),
+            samples=list(samples) if shows_samples(number, settings.steps) else [],
+            seconds=round(time.monotonic() - self._started, 3),
+            **measured,
+        )
+        self._started = time.monotonic()
+        self.journal.add(step)
+        self.report(step)
+        if should_stop(self.journal.steps, getattr(settings, "patience", 1)):
+            raise Stop
+
+    def after_saving(self, step: int) -> None:
+        seal(self.job.folder, self.job.folder / CHECKPOINTS / f"global_step_{step}", step)

@@ -1,0 +1,65 @@
+"""Supervised fine-tuning, on verl's SFT trainer for Ray."""
+
+from typing import Any
+
+from torch.utils.data import DistributedSampler
+from torchdata.stateful_dataloader import StatefulDataLoader
+from verl.trainer.sft_trainer_ray import SFTTrainer
+from verl.utils import tensordict_utils
+
+from tuneproof.recipe.recipes import TrainRecipe
+from tuneproof.recipe.stage import Job
+from tuneproof.tasks.user.world import open_world
+from tuneproof.workers.outputs import Outputs
+from tuneproof.workers.reporter import Reporter
+from tuneproof.workers.rows import Row
+from tuneproof.workers.verl.cluster import cluster
+from tuneproof.workers.verl.composing import sft_config
+from tuneproof.workers.verl.session import Session
+from tuneproof.workers.verl.translation import sft_settings
+
+
+class Trainer(SFTTrainer):
+    """verl 0.9.1 has no hooks here, so the calls that update and that save are wrapped."""
+
+    def __init__(self, config: Any, session: Session) -> None:
+        super().__init__(config)
+        self._session = session
+        self._train_batch, self.training_client.train_batch = self.training_client.train_batch, self._update
+        self._save_checkpoint, self.ckpt_handler.save_checkpoint = self.ckpt_handler.save_checkpoint, self._save
+
+    def _build_dataloader(self) -> None:
+        """verl's always shuffles, and forks eight readers."""
+        super()._build_dataloader()
+        self.train_sampler = DistributedSampler(self.train_dataset, num_replicas=1, rank=0, shuffle=False)
+        self.train_dataloader = StatefulDataLoader(
+            self.train_dataset, self.global_batch_size, sampler=self.train_sampler, collate_fn=self.collate_fn
+        )
+
+    def _update(self, data: Any) -> Any:
+        rows = []
+        for ids, mask in zip(data["input_ids"].unbind(), data["loss_mask"].unbind(), strict=True):
+            rows.append(Row(ids.tolist(), scored := mask.nonzero()[:, 0].tolist(), [*scored, len(ids)][0]))
+        self._session.before_update(rows)
+        output = self._train_batch(data)
+        metrics, stop_ids = tensordict_utils.get(output.get(), "metrics"), self._session.renderer.stop_ids
+        stops = sum(token in stop_ids for row in rows for token in row.targets)
+        self._session.after_update(rows, loss=metrics["loss"], grad_norm=metrics["grad_norm"], stop_tokens=stops)
+        return output
+
+    def _save(self, step: int) -> None:
+        self._save_checkpoint(step)
+        self._session.after_saving(step)
+
+
+def configure(session: Session) -> Any:
+    rows = [(session.rows[index].ids, session.rows[index].mask()) for index in session.order]
+    return sft_config(sft_settings(session.recipe, session.hand_over(rows)))
+
+
+def run(job: Job[TrainRecipe], progress: Reporter) -> Outputs:
+    with open_world(job.world(), job.time_limit) as world:
+        config = configure(session := Session(job, progress, world))
+    with cluster(job.ray_address, job.recipe.layout):
+        trainer = Trainer(config, session)
+        return session.train(trainer.training_client, trainer.fit)

@@ -1,0 +1,18 @@
+"""Run in verl's environment: replaces each job file with the config that verl would train with."""
+
+import json
+import sys
+from pathlib import Path
+
+from omegaconf import OmegaConf
+
+from tuneproof.recipe.stage import Stage
+from tuneproof.tasks.contract import World
+from tuneproof.workers.verl import ppo, sft
+from tuneproof.workers.verl.session import Session
+
+for file in map(Path, sys.argv[1:]):
+    job = Stage.read(file)
+    session = Session(job, None, World())
+    config = (sft if job.recipe.settings.method == "sft" else ppo).configure(session)
+    file.write_text(json.dumps(OmegaConf.to_container(config, resolve=True), default=str))
