@@ -2,21 +2,27 @@
 import sys
 
 from tuneproof.shipped import PACKAGE
-from tuneproof.workflow.launch import Launch
+from tuneproof.workflow.wiring import launch_for, on_error
 
-launch = Launch.from_config(config)
+launch = launch_for(workflow, config)
 
 
 include: PACKAGE / "workflow" / "rules.smk"
+
+
+onerror:
+    on_error(launch)
 
 
 rule all:
     default_target: True
     input:
         rules.stages.input,
+    log:
+        launch.scratch / "finish.log",
     localrule: True
     params:
         python=sys.executable,
         scratch=launch.scratch,
     shell:
-        "{params.python:q} -P -m tuneproof.workflow.finish {params.scratch:q}"
+        LOGGED + "{params.python:q} -P -m tuneproof.workflow.finish {params.scratch:q}"

@@ -73,7 +73,13 @@ class Project:
         tiny.write_task(folder)
         self.folder, self.heard = folder, Heard()
         task = {"train": "train.csv", "test": "test.csv", "max_new_tokens": 3}
-        self.config = {"model": str(model), "device": "cpu", "tasks": {"colours": task}, "runs": {}}
+        self.config = {
+            "model": str(model),
+            "device": "cpu",
+            "container": "none",
+            "tasks": {"colours": task},
+            "runs": {},
+        }
 
     runs = property(lambda self: self.config["runs"])
     task = property(lambda self: self.config["tasks"]["colours"])
@@ -152,6 +158,17 @@ class Project:
 
     def command(self, *flags, **options):
         return finished(self.start(*flags, **options))
+
+
+def snakemake(project, *flags, python=(sys.executable,), **environment):
+    command = [*python, "-m", "snakemake", "-s", ROOT / "Snakefile", "--cores", "all", *flags]
+    return subprocess.run(
+        [*command, "--config", f"pipeline={project.file.name}"],
+        cwd=project.folder,
+        env=os.environ | environment,
+        capture_output=True,
+        text=True,
+    )
 
 
 def finished(process):

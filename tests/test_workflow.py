@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shutil
 import site
 import subprocess
 import sys
@@ -10,21 +11,10 @@ from pathlib import Path
 
 import pytest
 
-from harness import GRPO, ROOT, RUNS, SFT, Project, finished, snapshot, verify
+from harness import GRPO, LOOPBACK_ONLY, ROOT, RUNS, SFT, Project, finished, snakemake, snapshot, verify
 from tuneproof.recipe.expansion import expand
 
 TRAINING_ONLY = ("torch", "transformers", "trl", "peft", "accelerate", "datasets", "tokenizers")
-
-
-def snakemake(project, *flags, python=(sys.executable,), **environment):
-    command = [*python, "-m", "snakemake", "-s", ROOT / "Snakefile", "--cores", "all", *flags]
-    return subprocess.run(
-        [*command, "--config", f"pipeline={project.file.name}"],
-        cwd=project.folder,
-        env=os.environ | environment,
-        capture_output=True,
-        text=True,
-    )
 
 
 def test_snakemake_trains_proves_and_ranks_and_then_has_nothing_to_do(tmp_path, model):
@@ -43,6 +33,8 @@ def test_snakemake_trains_proves_and_ranks_and_then_has_nothing_to_do(tmp_path, 
     second = snakemake(project)
     assert (second.returncode, second.stdout) == (0, first.stdout)
     assert snapshot(project.results) == before
+    assert 'Using a virtual environment, and no image: `container` is "none"' in first.stderr
+    assert project.stage("train", "sft").receipt().cost.environment == "virtual environment"
     assert not list((project.folder / ".snakemake" / "tuneproof").iterdir())
 
 
@@ -146,3 +138,17 @@ def test_a_generated_task_runs_end_to_end(project):
     result = project.command()
     assert result.returncode == 0, result.stderr
     assert "[data sums/train] 24 examples; 6 more belong to the test split" in result.stderr
+
+
+@pytest.mark.extended
+def test_with_the_model_cached_no_network_is_needed(project, model, tmp_path, monkeypatch):
+    repository, commit = tmp_path / "hub" / "models--someone--tiny", "1" * 40
+    shutil.copytree(model, repository / "snapshots" / commit)
+    (repository / "refs").mkdir()
+    (repository / "refs" / "main").write_text(commit)
+    monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path / "hub"))
+    monkeypatch.delenv("HF_HUB_OFFLINE")
+    project.config.update(model="someone/tiny", runs={"sft": SFT})
+    result = snakemake(project, python=(*LOOPBACK_ONLY, sys.executable))
+    assert result.returncode == 0, result.stderr
+    assert [run["verdict"] for run in verify(project.results)[1]] == ["proved"]

@@ -1,6 +1,5 @@
 """`tuneproof check`: tests each task of a pipeline without training. Its data is frozen into a temporary folder."""
 
-import subprocess
 import sys
 import tempfile
 from contextlib import ExitStack
@@ -11,6 +10,7 @@ from tuneproof.errors import Exit, InputError, suggest
 from tuneproof.recipe.environment import trainers_are_installed
 from tuneproof.recipe.expansion import expand_loaded
 from tuneproof.recipe.loading import load_pipeline, pipeline_file
+from tuneproof.recipe.locked import run_worker
 from tuneproof.recipe.models import fetch
 from tuneproof.recipe.pipeline import GrpoRun, Pipeline
 from tuneproof.recipe.plan import Plan
@@ -141,5 +141,5 @@ def _work(module: str, stages: list[Stage], scratch: Path, *arguments: str) -> i
     for stage, file in zip(stages, files, strict=True):
         stage.write(file)
     sys.stdout.flush()
-    code = subprocess.run([sys.executable, "-P", "-m", module, *arguments, *map(str, files)]).returncode
+    code = run_worker(module, *arguments, *files)
     return code if code in (Exit.FINE, Exit.BAD_INPUT) else Exit.CRASH

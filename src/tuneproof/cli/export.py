@@ -2,7 +2,6 @@
 
 import json
 import shutil
-import subprocess
 import sys
 import tempfile
 from pathlib import Path
@@ -17,6 +16,7 @@ from tuneproof.leaderboard.verification import verify_entry
 from tuneproof.proof.evidence import ADAPTER
 from tuneproof.proof.weights import CONFIG
 from tuneproof.recipe.environment import trainers_are_installed
+from tuneproof.recipe.locked import run_worker
 from tuneproof.recipe.models import fetch, folder_digest
 from tuneproof.recipe.recipes import HubModel
 from tuneproof.recipe.store import Store
@@ -46,9 +46,7 @@ def export_run(run: str, target: Path, results: Path, merge: bool, base: Path | 
     with tempfile.TemporaryDirectory(prefix=".export-", dir=target.resolve().parent) as scratch:
         draft = Path(scratch, "model")
         arguments = [training, model, draft, record.recipes["eval"]["max_new_tokens"], "merged" if merge else "adapter"]
-        if code := subprocess.run(
-            [sys.executable, "-P", "-m", "tuneproof.workers.export", *map(str, arguments)]
-        ).returncode:
+        if code := run_worker("tuneproof.workers.export", *arguments):
             return code if code in (Exit.BAD_INPUT, Exit.REJECTED) else Exit.CRASH
         (draft / "README.md").write_text(model_card(record, row, board.split, merge), encoding="utf-8")
         shutil.copy(standing.path, draft / "tuneproof-record.json")

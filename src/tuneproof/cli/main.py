@@ -170,6 +170,17 @@ def clean(
     remove_unused(results, yes)
 
 
+@app.command()
+def doctor(
+    model: Annotated[str | None, typer.Option(help="A hub id or a folder. Default: the quickstart's.")] = None,
+) -> None:
+    """Report devices, environments, containers and model access, with the remedy for what is missing."""
+    from tuneproof.cli.doctor import examine
+    from tuneproof.cli.init import SMALL_MODEL
+
+    examine(model or SMALL_MODEL)
+
+
 def main() -> None:
     tolerate_any_locale()
     # Records make many objects and no cycles. At its default pace, the collector makes large tables superlinear.

@@ -15,7 +15,7 @@ from tuneproof.errors import Exit
 from tuneproof.recipe.failure import FAILURE
 from tuneproof.shipped import PACKAGE, shipped
 from tuneproof.workflow.finish import finish
-from tuneproof.workflow.launch import SCRATCH_VARIABLE, Launch, checked_plan
+from tuneproof.workflow.launch import AGAIN, SCRATCH_VARIABLE, Launch, checked_plan
 
 SIGNALLED = 128
 
@@ -28,6 +28,9 @@ def run_workflow(file: Path, results: Path, flags: list[str]) -> int:
     # Snakemake's own output is progress; standard output is kept for the table.
     snakemake = subprocess.Popen(command, env=os.environ | {SCRATCH_VARIABLE: str(launch.scratch.resolve())}, stdout=2)
     code, received = _wait(snakemake)
+    if (launch.scratch / AGAIN).exists() and not received:
+        shutil.rmtree(launch.scratch)
+        return run_workflow(file, results, flags)
     if not any((launch.scratch / name).exists() for name in ("prepared", FAILURE)):
         shutil.rmtree(launch.scratch, ignore_errors=True)  # A dry run, or a flag that Snakemake refused.
         return SIGNALLED + received if received else code if code in (Exit.FINE, Exit.BAD_INPUT) else Exit.CRASH

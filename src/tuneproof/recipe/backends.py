@@ -5,6 +5,7 @@ from itertools import count
 from math import lcm
 from typing import NamedTuple
 
+from tuneproof.recipe import locked
 from tuneproof.recipe.environment import TRAINING_PACKAGES, VERL_PACKAGES, visible_cards
 from tuneproof.recipe.pipeline import AnyRun, GrpoRun, OpdRun, Pipeline, Task
 from tuneproof.recipe.recipes import Backend, Layout, Runtime, Sampler
@@ -72,7 +73,7 @@ def sampler_of(run: AnyRun, evaluator: Runtime) -> Sampler:
 
 
 def evaluation_environment(sampler: Sampler) -> Environment:
-    return ("trl-cuda", ("vllm",)) if sampler == "vllm" else (None, ())
+    return ("trl-cuda", ("vllm",)) if sampler == "vllm" else (locked.for_trainers(), ())
 
 
 def training_environment(backend: Backend, device: str, sampler: Sampler) -> Environment:

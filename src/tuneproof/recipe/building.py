@@ -7,11 +7,13 @@ from typing import Any
 from tuneproof.errors import suggest
 from tuneproof.recipe import backends, environment
 from tuneproof.recipe.code import own_code_digest
+from tuneproof.recipe.containers import Containers
 from tuneproof.recipe.data_recipe import DataRecipe, Recipe, Split
 from tuneproof.recipe.models import PROCESSOR_FILES, folder_digest
 from tuneproof.recipe.pipeline import BASE, AnyRun, GrpoRun, OpdRun, Pipeline, Run
 from tuneproof.recipe.plan import Target
 from tuneproof.recipe.recipes import (
+    Backend,
     ChooseRecipe,
     CodeRecipe,
     Decoding,
@@ -32,6 +34,7 @@ from tuneproof.recipe.task_data import data_fields
 from tuneproof.recipe.user_code import TaskCode
 from tuneproof.storage import digest
 from tuneproof.tasks.columns import Opening
+from tuneproof.tasks.user.code import UserCode
 
 DEFAULT_RANK = 16
 
@@ -54,18 +57,17 @@ class Builder:
     def __init__(self, pipeline: Pipeline, resolver: Resolver, store: Store) -> None:
         self.pipeline, self.resolver, self.store = pipeline, resolver, store
         device, precision = environment.choose_device(pipeline.device, pipeline.precision)
-        self.lock, sampling = backends.evaluation_environment(pipeline.sampler)
+        self.containers = Containers(pipeline, resolver, device)
         self.evaluator = Runtime(
             device=device,
             precision=precision,
             gpus=int(device == "cuda"),
             fast_path=pipeline.fast_path,
             sampler=pipeline.sampler,
-            software=environment.versions([*environment.EVALUATION_PACKAGES, *sampling], self.lock),
+            software={},
         )
         if why := backends.sampler_refusal(pipeline, self.evaluator):
             raise resolver.error("sampler", why)
-        self.engine = digest([own_code_digest("tuneproof.workers.engine"), self.evaluator.plain()])
         self.code = {name: TaskCode(name, task, resolver) for name, task in pipeline.tasks.items()}
         self.splits = {name: self._data(name) for name in pipeline.tasks}
 
@@ -88,12 +90,25 @@ class Builder:
             stages[split] = self._stage(DataRecipe, Label(task=name, split=split), "data", recipe, **job)
         return stages
 
-    def _runtime(self, label: Label, lock: str | None, packages: Sequence[str], **changes: Any) -> Runtime:
-        task = self.pipeline.tasks[label.task]
-        # With torchvision, transformers takes another image processor.
-        image_packages = ["pillow", *filter(environment.installed_version, ["torchvision"])]
-        software = environment.versions([*packages, *image_packages * bool(task.images)], lock)
-        return self.evaluator.model_copy(update={"vision": bool(task.images), "software": software, **changes})
+    def _placed(
+        self, label: Label, backend: Backend, needs: backends.Environment, code: dict[str, UserCode], **changes: Any
+    ) -> tuple[Runtime, dict[str, Any]]:
+        """A stage's runtime, and the fields of its job that say where it runs."""
+        has_images, (lock, packages) = bool(self.pipeline.tasks[label.task].images), needs
+        chosen = self.containers.choose(backend, code.values())
+        image, why = (None, chosen) if isinstance(chosen, str) else (chosen, None)
+        lock = image.lock if image else lock
+        if has_images:  # With torchvision, transformers takes another image processor.
+            packages += ("pillow", "torchvision") if environment.has("torchvision", lock) else ("pillow",)
+        software, container = environment.versions(packages, lock), image and image.definition
+        own = {"vision": has_images, "software": software, "container": container, **changes}
+        return self.evaluator.model_copy(update=own), {"environment": lock, "image": image, "why_no_image": why}
+
+    def _evaluation(self, label: Label, libraries: Sequence[str] = ()) -> tuple[Runtime, dict[str, Any]]:
+        """A proof goes where its evaluation does, because they share a process."""
+        code, (lock, sampling) = self.code[label.task], backends.evaluation_environment(self.pipeline.sampler)
+        needs = lock, (*environment.EVALUATION_PACKAGES, *sampling, *libraries)
+        return self._placed(label, "trl", needs, code.located(code.grader, *code.world))
 
     def _prompting(self, label: Label, folder: Path | None) -> Prompting:
         task = self.pipeline.tasks[label.task]
@@ -140,7 +155,8 @@ class Builder:
         lock, packages = backends.training_environment(run.backend, self.evaluator.device, sampler)
         packages += tuple(_libraries(scorers, recipe["decoding"]))
         gpus = self.evaluator.gpus * (layout.ranks + layout.teachers)
-        recipe["runtime"] = self._runtime(label, lock, packages, fast_path=fast_path, gpus=gpus, sampler=sampler)
+        located, own = code.located(*scorers, *code.world), {"fast_path": fast_path, "gpus": gpus, "sampler": sampler}
+        recipe["runtime"], place = self._placed(label, run.backend, (lock, packages), located, **own)
         if isinstance(run, OpdRun):
             if teacher is None and run.teacher != BASE:
                 hint = "" if "/" in run.teacher else f"Nor is it a run. {suggest(run.teacher, self.pipeline.runs)}"
@@ -150,13 +166,12 @@ class Builder:
         job = {
             "inputs": _paths(data=data, parent=parent, teacher=teacher),
             "files": files,
-            "code": code.located(*scorers, *code.world),
+            "code": located,
             "save_every": run.save_every,
             "report_to": self.pipeline.report_to,
-            "environment": lock,
             "ray_address": self.pipeline.ray_address if run.backend == "verl" else None,
         }
-        return self._stage(TrainRecipe, label, f"{run.backend}.{run.method}", recipe, when=when, **job)
+        return self._stage(TrainRecipe, label, f"{run.backend}.{run.method}", recipe, when=when, **job, **place)
 
     def _lora(self, label: Label, run: Run, parent: Stage | None) -> Lora:
         modules = tuple(sorted(run.lora_modules)) if run.lora_modules else None
@@ -172,19 +187,21 @@ class Builder:
 
     def prove(self, train: Stage) -> Stage:
         model, folder = self.resolver.model("model", str(train.label.model))
+        runtime, place = self._evaluation(train.label)
         recipe = {
             "model": model,
             "train": train.recipe.fingerprint,
             "thresholds": self.pipeline.proof,
-            "runtime": self._runtime(train.label, self.lock, list(self.evaluator.software)),
-            "engine": self.engine,
+            "runtime": runtime,
+            "engine": digest([own_code_digest("tuneproof.workers.engine"), runtime.plain()]),
         }
         job = {"inputs": _paths(subject=train), "files": _paths(model=folder), "when": train.when}
-        return self._stage(ProveRecipe, train.label, "prove", recipe, environment=self.lock, **job)
+        return self._stage(ProveRecipe, train.label, "prove", recipe, **job, **place)
 
     def evaluate(self, label: Label, train: Stage | None, split: Split, when: Conditions) -> Stage:
         task, data = self.pipeline.tasks[label.task], self.splits[label.task][split]
         code, decoding = self.code[label.task], self._decoding(label)
+        runtime, place = self._evaluation(label, _libraries([code.grader], decoding))
         model, folder = self.resolver.model("model", str(label.model))
         recipe = {
             "model": model,
@@ -198,16 +215,14 @@ class Builder:
             "pass_at": PassAt(k=tuple(sorted(task.pass_at)), temperature=task.pass_temperature)
             if task.pass_at
             else None,
-            "runtime": self._runtime(
-                label, self.lock, [*self.evaluator.software, *_libraries([code.grader], decoding)]
-            ),
+            "runtime": runtime,
         }
         job = {
             "inputs": _paths(data=data, subject=train),
             "files": _paths(model=folder),
             "code": code.located(code.grader, *code.world),
             "when": when,
-            "environment": self.lock,
+            **place,
         }
         return self._stage(EvalRecipe, label.model_copy(update={"split": split}), "evaluate", recipe, **job)
 

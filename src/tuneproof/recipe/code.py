@@ -28,6 +28,10 @@ def user_imports(file: Path, must_parse: bool = True) -> dict[str, Path]:
     return {path.relative_to(file.parent).as_posix(): path for path in sorted(imported)}
 
 
+def imported_packages(file: Path) -> set[str]:
+    return {parts[0] for level, parts in _imports(file.read_bytes(), str(file)) if not level}
+
+
 def _with_imports(start: Path, root: Path, within: Path) -> set[Path]:
     found, waiting = set(), [start]
     while waiting:

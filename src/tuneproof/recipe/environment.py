@@ -45,6 +45,16 @@ def _locked_versions(lock: str) -> dict[str, str]:
     return dict(re.findall(r"^([\w.-]+)==(\S+)", shipped(f"envs/{lock}.lock").read_text(), re.MULTILINE))
 
 
+def has(package: str, lock: str | None) -> bool:
+    return package in _locked_versions(lock) if lock else bool(installed_version(package))
+
+
+def is_for_workers(package: str, lock: str) -> bool:
+    """The lock of trl also pins tuneproof's own tools, which a worker's environment goes without."""
+    name = re.sub(r"[-_.]+", "-", package).lower()
+    return name in _locked_versions(lock) and name in _locked_versions("verl")
+
+
 def choose_device(device: str, precision: str) -> tuple[Literal["cpu", "cuda"], Precision]:
     """Resolves "auto". A named "cuda" is taken on trust, because a login node has no GPU."""
     capabilities = [] if device == "cpu" else _gpu_capabilities()

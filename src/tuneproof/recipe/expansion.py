@@ -5,9 +5,10 @@ from graphlib import TopologicalSorter
 from itertools import product
 from pathlib import Path
 
+from tuneproof.errors import InputError
 from tuneproof.recipe.building import Builder
 from tuneproof.recipe.loading import load_pipeline, pipeline_file
-from tuneproof.recipe.pipeline import BASE, AnyRun, GrpoRun, Pipeline
+from tuneproof.recipe.pipeline import BASE, AnyRun, GrpoRun, Pipeline, Site
 from tuneproof.recipe.plan import Plan, Target
 from tuneproof.recipe.resolver import Resolver
 from tuneproof.recipe.stage import Conditions, Label, Stage
@@ -17,8 +18,15 @@ Seeds = list[Target]
 """One recipe, in the order of the pipeline's seeds."""
 
 
-def expand(file: Path, results: Path) -> Plan:
-    return expand_loaded(file := pipeline_file(file), *load_pipeline(file), results)
+def expand(file: Path, results: Path, site: Site | None = None) -> Plan:
+    pipeline, variants = load_pipeline(file := pipeline_file(file))
+    if site and site.demands_images:
+        if pipeline.container == "none":
+            raise InputError(f'{file}: container: it is "none", but the profile demands an image. Change one of them.')
+        pipeline = pipeline.model_copy(update={"container": "apptainer"})
+    if site and pipeline.device == "auto":
+        pipeline = pipeline.model_copy(update={"device": site.device})
+    return expand_loaded(file, pipeline, variants, results)
 
 
 def expand_loaded(file: Path, pipeline: Pipeline, variants: dict[str, dict[str | None, AnyRun]], results: Path) -> Plan:
@@ -35,6 +43,7 @@ def expand_loaded(file: Path, pipeline: Pipeline, variants: dict[str, dict[str |
     for model, task_name in product(pipeline.model, pipeline.tasks):
         sequence += _Runs(builder, variants, Label(model=model, task=task_name)).expand()
     return Plan(
+        file=file,
         name=name,
         results=results.resolve(),
         split=pipeline.evaluate_on,

@@ -115,13 +115,21 @@ class OpdRun(Run, Opd):
 AnyRun = SftRun | GrpoRun | OpdRun
 
 
+class Site(Settings):
+    """What a Snakemake profile says about the machines that will run the jobs."""
+
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    demands_images: bool = False
+
+
 class Pipeline(Settings):
     name: Name | None = None
     model: Names
     seeds: Seeds = Field(default=[0])
     device: Literal["auto", "cpu", "cuda"] = "auto"
     precision: Literal["auto", "fp32", "bf16"] = "auto"
-    container: Literal["auto", "none"] = "auto"
+    container: Literal["auto", "apptainer", "none"] = "auto"
+    container_images: dict[Backend, Name] = Field(default_factory=dict)
     fast_path: bool = True
     sampler: Sampler = "transformers"
     ray_address: Name | None = None

@@ -29,6 +29,7 @@ class Target(Frozen):
 
 
 class Plan(Frozen):
+    file: Path
     name: str
     results: Path
     split: Split

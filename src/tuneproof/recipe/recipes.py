@@ -76,6 +76,8 @@ class Runtime(Frozen):
     vision: bool = False
     """The model is loaded with its vision tower."""
     sampler: Sampler = "transformers"
+    container: str | None = None
+    """The definition of the image that it runs in."""
 
 
 class Layout(Frozen):

@@ -6,7 +6,7 @@ from typing import Generic, Literal, TypeVar
 from pydantic import Field
 
 from tuneproof.recipe.data_recipe import Split
-from tuneproof.recipe.recipes import AnyRecipe, CodeRecipe
+from tuneproof.recipe.recipes import AnyRecipe, CodeRecipe, HubModel
 from tuneproof.storage import Frozen, altered_files, file_digest
 from tuneproof.tasks.user.code import UserCode
 
@@ -43,6 +43,20 @@ class Cost(Frozen):
     """On the GPU if one was used, otherwise of the process."""
     software: dict[str, str]
     """Versions in full, with local labels such as `+cpu`."""
+    environment: str | None = None
+    """The image's digest, or that it was a virtual environment."""
+
+
+class Image(Frozen):
+    lock: str
+    definition: str
+    """Digest of what it is built from, of the file that was named, or of the address that it is pulled from."""
+    file: Path
+    address: str | None = None
+    is_optional: bool = False
+    """If it cannot be made, a virtual environment will do."""
+    digest: str | None = None
+    """Of the file, once there is one."""
 
 
 class Receipt(Frozen):
@@ -120,6 +134,8 @@ class Job(Frozen, Generic[R]):
     time_limit: float = 0.0
     environment: str | None = None
     """The lock in envs/ whose environment runs it. None is tuneproof's own."""
+    image: Image | None = None
+    why_no_image: str | None = None
     ray_address: str | None = None
 
     def locate(self, recipe: CodeRecipe) -> str | UserCode:
@@ -127,6 +143,17 @@ class Job(Frozen, Generic[R]):
 
     def world(self) -> list[UserCode]:
         return [self.code[part.key] for part in self.recipe.prompting.world]  # type: ignore[attr-defined]
+
+    @property
+    def gpus(self) -> int:
+        """On the machine that runs the job. A Ray cluster has its own."""
+        runtime = getattr(self.recipe, "runtime", None)
+        return runtime.gpus if runtime and not self.ray_address else 0
+
+    def hub_models(self) -> dict[str, HubModel]:
+        teacher = getattr(self.recipe, "teacher", None)
+        models = {"model": getattr(self.recipe, "model", None), "teacher": teacher and teacher.model}
+        return {role: model for role, model in models.items() if isinstance(model, HubModel)}
 
     def receipt(self) -> Receipt | None:
         return current_receipt(self.folder, self.inputs.get("subject"))

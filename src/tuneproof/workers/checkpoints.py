@@ -41,7 +41,8 @@ def last_good(folder: Path, progress: Reporter) -> tuple[Path | None, int]:
         except (OSError, ValueError):
             damaged = [SEAL]
         if not damaged:
-            progress.say(f"resuming after step {seal.step}")
+            for say in (progress.say, print):  # The stage's log keeps it.
+                say(f"resuming after step {seal.step}")
             return checkpoint, seal.step
         progress.say(f"passing over {checkpoint.name}: {Path(damaged[0]).name} is incomplete or damaged")
         shutil.rmtree(checkpoint)

@@ -49,7 +49,7 @@ def main(job_files: list[Path]) -> int:
             Failure(exit=Exit.CRASH, message=killed).write(note)
             if (runtime := getattr(stage.recipe, "runtime", None)) and stage.state() == "todo":
                 _move_to_its_environment(stage, runtime.device, job_files[place:], progress)
-                lease_gpus(0 if stage.ray_address else runtime.gpus, progress.say)
+                lease_gpus(stage.gpus, progress.say)
             run_stage(stage, progress, _output_to(stage.folder / LOG))
             note.unlink()
         except (Exception, Interrupted) as error:
@@ -64,12 +64,12 @@ def main(job_files: list[Path]) -> int:
 
 def _move_to_its_environment(stage: Stage, device: str, job_files: list[Path], progress: Progress) -> None:
     """Starts this process again with the Python of a locked environment, if the stage needs one and this is not it."""
-    if not stage.environment or os.environ.get(MOVED) == stage.environment:
+    if getattr(stage.recipe, "backend", None) == "verl":
+        os.environ.update(verl_variables(device, is_local=not stage.ray_address))
+    if stage.image or not stage.environment or os.environ.get(MOVED) == stage.environment:
         return
     locked.create(stage.environment, progress.say)
     variables = {**os.environ, **locked.variables(), MOVED: stage.environment}
-    if getattr(stage.recipe, "backend", None) == "verl":
-        variables |= verl_variables(device, is_local=not stage.ray_address)
     python = str(locked.python_of(stage.environment))
     os.execve(python, [python, "-P", "-m", "tuneproof.workers", *map(str, job_files)], variables)
 

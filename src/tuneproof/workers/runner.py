@@ -1,6 +1,7 @@
 """Runs one stage: under its lock, at most once, on unchanged inputs, and with its receipt written last."""
 
 import importlib
+import os
 import resource
 import shutil
 import sys
@@ -53,6 +54,8 @@ def _set_aside(folder: Path) -> None:
 
 def _run(stage: Stage, progress: Reporter) -> None:
     started, software = time.monotonic(), _checked_software(stage)
+    place = _checked_place(stage)
+    print(f"Environment: {place}", flush=True)
     _check_files(stage)
     for role, folder in stage.inputs.items():
         if role != "subject" or stage.recipe.kind != "prove":  # A proof reports damage as its verdict.
@@ -70,21 +73,33 @@ def _run(stage: Stage, progress: Reporter) -> None:
         rejected=outputs.rejected,
         subject_was_damaged=bool(outputs.rejected and subject and altered(subject)),
         chosen=outputs.chosen,
-        cost=_cost(time.monotonic() - started + outputs.earlier_seconds, software, outputs.peak_memory),
+        cost=_cost(time.monotonic() - started + outputs.earlier_seconds, software, place, outputs.peak_memory),
     ).write(stage.folder / RECEIPT)
     for name in UNFINISHED:
         shutil.rmtree(stage.folder / name, ignore_errors=True)
 
 
-def _cost(seconds: float, software: dict[str, str], elsewhere: int | None) -> Cost:
+def _cost(seconds: float, software: dict[str, str], place: str, elsewhere: int | None) -> Cost:
     memory = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 2**10)
     torch = sys.modules.get("torch")
     if torch and torch.cuda.is_initialized():
         memory = torch.cuda.max_memory_allocated()
     threads = torch.get_num_threads() if torch else None
     return Cost(
-        seconds=round(seconds, 2), threads=threads, peak_memory_mb=(elsewhere or memory) // 2**20, software=software
+        seconds=round(seconds, 2),
+        threads=threads,
+        peak_memory_mb=(elsewhere or memory) // 2**20,
+        software=software,
+        environment=place,
     )
+
+
+def _checked_place(stage: Stage) -> str:
+    if not stage.image:
+        return "virtual environment"
+    if not {"APPTAINER_CONTAINER", "SINGULARITY_CONTAINER"} & os.environ.keys():
+        raise InputError("this stage was planned for an image, but was started outside it. Start it with Snakemake.")
+    return f"image {stage.image.digest}"
 
 
 def _checked_software(stage: Stage) -> dict[str, str]:

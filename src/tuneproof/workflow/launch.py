@@ -4,7 +4,6 @@ Snakemake deletes a job's outputs before it runs and after it fails. So it is gi
 this start's own. Stage folders are written by workers alone, under a lock, and two starts can share them safely.
 """
 
-import logging
 import os
 import sys
 import uuid
@@ -14,6 +13,7 @@ from typing import Any
 from tuneproof.errors import Exit, InputError
 from tuneproof.recipe.environment import gpu_ids
 from tuneproof.recipe.expansion import expand
+from tuneproof.recipe.pipeline import Site
 from tuneproof.recipe.plan import Plan
 from tuneproof.recipe.preflight import preflight
 from tuneproof.recipe.recipes import EvalRecipe, TrainRecipe
@@ -23,14 +23,17 @@ from tuneproof.storage import Frozen
 
 DEFAULT_PIPELINE, DEFAULT_RESULTS = "pipelines/quickstart/pipeline.toml", "results"
 SCRATCH_VARIABLE = "TUNEPROOF_SCRATCH"
+KEYS = ("pipeline", "results", "device")
 AGENDA = "agenda.json"
+AGAIN = "again"
+"""In the scratch folder: an image that "auto" counted on cannot be made, so the plan must be made again."""
 MAX_SIDE_BY_SIDE = 4
 
 
-def checked_plan(pipeline: Path, results: Path) -> tuple[Plan, Surveys]:
+def checked_plan(pipeline: Path, results: Path, site: Site | None = None) -> tuple[Plan, Surveys]:
     if results.exists() and not results.is_dir():
         raise InputError(f"{results}: this is a file. Name a folder for the results.")
-    plan = expand(pipeline, results)
+    plan = expand(pipeline, results, site)
     preflight(plan, surveys := Surveys(plan))
     return plan, surveys
 
@@ -61,16 +64,27 @@ class Launch:
         agenda = Agenda.read(scratch / AGENDA)
         return cls(agenda.plan, scratch, agenda.pending)
 
+    @staticmethod
+    def inherited_scratch() -> Path:
+        """Relative, as it was when it was made: Snakemake takes a job's files by their names."""
+        return Path(os.path.relpath(os.environ[SCRATCH_VARIABLE]))
+
     @classmethod
-    def from_config(cls, config: dict[str, Any]) -> "Launch":
-        """For the Snakefile. `tuneproof run` has planned already, and says where through the environment."""
-        if scratch := os.environ.get(SCRATCH_VARIABLE):
-            return cls.saved(Path(scratch))
+    def from_config(cls, config: dict[str, Any], demands_images: bool) -> "Launch":
+        """For the Snakefile. `tuneproof run` has planned already, but without knowing the profile."""
         try:
-            if unknown := config.keys() - {"pipeline", "results"}:
-                raise InputError(f"--config: unknown key {min(unknown)!r}. Choose from: pipeline, results.")
+            if unknown := config.keys() - set(KEYS):
+                raise InputError(f"--config: unknown key {min(unknown)!r}. Choose from: {', '.join(KEYS)}.")
+            if (device := config.get("device", "auto")) not in ("auto", "cpu", "cuda"):
+                raise InputError(f"--config: unknown device {device!r}. Choose from: auto, cpu, cuda.")
+            site = Site(device=device, demands_images=demands_images)
+            if SCRATCH_VARIABLE in os.environ:
+                own = cls.saved(cls.inherited_scratch())
+                return (
+                    own if site == Site() else cls(checked_plan(own.plan.file, own.plan.results, site)[0], own.scratch)
+                )
             pipeline, results = config.get("pipeline", DEFAULT_PIPELINE), config.get("results", DEFAULT_RESULTS)
-            return cls(checked_plan(Path(str(pipeline)), Path(str(results)))[0])
+            return cls(checked_plan(Path(str(pipeline)), Path(str(results)), site)[0])
         except InputError as error:
             print(f"error: {error}", file=sys.stderr)
             raise SystemExit(Exit.BAD_INPUT) from None
@@ -91,6 +105,14 @@ class Launch:
         needed = {folder.name for stage in stages for folder in stage.needs()} & self.pending.keys()
         waits = {self.done_file(one) for one in needed} - {self.done_file(name)}
         return {"recipes": [self.recipe_file(stage.folder.name) for stage in stages], "after": sorted(waits)}
+
+    def image(self, name: str | None) -> str | None:
+        """A link in the scratch folder, because Snakemake takes no image whose path has a space."""
+        image = self.pending[name].image if name else None
+        return str(self.scratch / f"{image.definition[:12]}.sif") if image else None
+
+    def python(self, name: str) -> str:
+        return "python3" if self.pending[name].image else sys.executable
 
     def threads(self, name: str, usual: int, cores: int) -> int:
         """A training has a share for each of its GPUs. On a CPU, verl's many processes take the machine."""
@@ -113,7 +135,3 @@ def threads_per_stage(plan: Plan, cores: int) -> int:
     leaves = {stage.folder for stage in trainings} - {folder for stage in trainings for folder in stage.needs()}
     fewest = cores // (MAX_SIDE_BY_SIDE + 1) + 1
     return max(cores // min(len(leaves), cores, MAX_SIDE_BY_SIDE), fewest)
-
-
-def is_about_a_failed_command(record: logging.LogRecord) -> bool:
-    return getattr(record, "event", None) == "job_error" or "CalledProcessError" in str(record.msg)

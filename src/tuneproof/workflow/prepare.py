@@ -11,15 +11,14 @@ from tuneproof.recipe import locked
 from tuneproof.recipe.failure import FAILURE, Failure
 from tuneproof.recipe.models import fetch
 from tuneproof.recipe.preflight import check_models
-from tuneproof.recipe.recipes import HubModel
-from tuneproof.recipe.stage import Stage
-from tuneproof.workflow.launch import Launch
+from tuneproof.recipe.stage import Image, Stage
+from tuneproof.storage import file_digest
+from tuneproof.workflow import images
+from tuneproof.workflow.launch import AGAIN, Launch
 
 
 def with_models(stage: Stage) -> Stage:
-    teacher = getattr(stage.recipe, "teacher", None)
-    models = {"model": getattr(stage.recipe, "model", None), "teacher": teacher and teacher.model}
-    fetched = {role: _fetch_once(model) for role, model in models.items() if isinstance(model, HubModel)}
+    fetched = {role: _fetch_once(model) for role, model in stage.hub_models().items()}
     located = stage.model_copy(update={"files": stage.files | fetched})
     check_models(located)
     return located
@@ -28,14 +27,43 @@ def with_models(stage: Stage) -> Stage:
 _fetch_once = cache(fetch)
 
 
+def with_environment(stage: Stage, link: str | None) -> Stage:
+    """`link` is where Snakemake looks for the stage's image."""
+    if stage.image and link:
+        return stage.model_copy(update={"image": _linked(stage.image, Path(link))})
+    if stage.why_no_image:
+        _say_once(f"Using a virtual environment, and no image: {stage.why_no_image}.")
+    if stage.environment:
+        locked.create(stage.environment, _say_once)
+    return stage
+
+
+@cache
+def _linked(image: Image, link: Path) -> Image:
+    images.create(image, _say_once)
+    link.unlink(missing_ok=True)
+    link.symlink_to(image.file)
+    return image.model_copy(update={"digest": f"sha256:{file_digest(image.file)}"})
+
+
+@cache
+def _say_once(text: str) -> None:
+    print(text, file=sys.stderr)
+
+
 def main(scratch: Path) -> Exit:
     launch = Launch.saved(scratch)
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     try:
-        for name, stage in launch.pending.items():
-            with_models(stage).write(Path(launch.recipe_file(name)))
-        for name in sorted({stage.environment for stage in launch.pending.values() if stage.environment}):
-            locked.create(name, lambda text: print(text, file=sys.stderr))
+        for name, stage in {name: with_models(stage) for name, stage in launch.pending.items()}.items():
+            try:
+                with_environment(stage, launch.image(name)).write(Path(launch.recipe_file(name)))
+            except images.NotMade as error:
+                if stage.image and stage.image.is_optional:
+                    _say_once(f"warning: {error}")
+                    (scratch / AGAIN).touch()
+                raise
+            stage.folder.parent.mkdir(parents=True, exist_ok=True)  # An image can mount only what is there.
         # The manifest keeps `tuneproof clean` away from the stages that are about to be made.
         publish(launch.plan)
     except (InputError, OSError) as error:

@@ -1,34 +1,30 @@
 # The rules behind both `snakemake` in a checkout and `tuneproof run`. The including Snakefile defines `launch`.
-import logging
 import sys
 
-from tuneproof.workflow.launch import SCRATCH_VARIABLE, is_about_a_failed_command, threads_per_stage
+from tuneproof.workflow.launch import threads_per_stage
+from tuneproof.workflow.wiring import on_start
 
-THREADS = threads_per_stage(launch.plan, workflow.cores or 1)
-WORKER = "{params.python:q} -P -m tuneproof.workers {input.recipes:q} && touch {output:q}"
+CORES = workflow.global_resources["_cores"].value or 1
+THREADS = threads_per_stage(launch.plan, CORES)
+# A job's log is a copy of its progress. What must outlive the start is in the stage's own log.txt.
+LOGGED = "exec 2> >(trap '' INT TERM; tee {log:q} >&2); "
+WORKER = LOGGED + "{params.python:q} -P -m tuneproof.workers {input.recipes:q} && touch {output:q}"
 
 
+# Only jobs that load a model have an image.
+container: lambda wildcards: launch.image(wildcards.get("stage"))
+
+
+# Data may come from a hub, which compute nodes need not reach.
 localrules:
     choose,
+    data,
     prepare,
     stages,
 
 
 onstart:
-    launch.save()
-    # From here on the workers say what is happening. Dry runs, and runs with --verbose or -p, keep Snakemake's account.
-    if not (workflow.output_settings.verbose or workflow.output_settings.printshellcmds):
-        logger.setLevel(logging.WARNING)
-        # A worker that fails has said why in one line, which a dump of its shell command would bury.
-        logger.addFilter(lambda record: not is_about_a_failed_command(record))
-
-
-onerror:
-    # `rule all` reports, but after a failed job it never runs. `tuneproof run` reports by itself.
-    if launch.scratch.exists() and SCRATCH_VARIABLE not in os.environ:
-        from tuneproof.workflow.finish import finish
-
-        finish(launch.scratch, is_whole=False)
+    on_start(workflow, logger, launch)
 
 
 rule stages:
@@ -39,13 +35,15 @@ rule stages:
 
 rule prepare:
     output:
-        launch.scratch / "prepared",
         [launch.recipe_file(name) for name in launch.pending],
+        mark=launch.scratch / "prepared",
+    log:
+        launch.scratch / "prepare.log",
     params:
         python=sys.executable,
         scratch=launch.scratch,
     shell:
-        "{params.python:q} -P -m tuneproof.workflow.prepare {params.scratch:q} && touch {output[0]:q}"
+        LOGGED + "{params.python:q} -P -m tuneproof.workflow.prepare {params.scratch:q} && touch {output.mark:q}"
 
 
 rule data:
@@ -53,6 +51,8 @@ rule data:
         unpack(lambda wildcards: launch.job(wildcards.stage)),
     output:
         launch.scratch / "{stage,data-[^/]+}" / "done",
+    log:
+        launch.scratch / "{stage}" / "data.log",
     priority: 2
     params:
         python=sys.executable,
@@ -65,10 +65,14 @@ rule train:
         unpack(lambda wildcards: launch.job(wildcards.stage)),
     output:
         launch.scratch / "{stage,train-[^/]+}" / "done",
+    log:
+        launch.scratch / "{stage}" / "train.log",
     priority: 1
-    threads: lambda wildcards: launch.threads(wildcards.stage, THREADS, workflow.cores or 1)
+    threads: lambda wildcards: launch.threads(wildcards.stage, THREADS, CORES)
+    resources:
+        gpu=lambda wildcards: launch.pending[wildcards.stage].gpus,
     params:
-        python=sys.executable,
+        python=lambda wildcards: launch.python(wildcards.stage),
     shell:
         WORKER
 
@@ -78,6 +82,8 @@ rule choose:
         unpack(lambda wildcards: launch.job(wildcards.stage)),
     output:
         launch.scratch / "{stage,choose-[^/]+}" / "done",
+    log:
+        launch.scratch / "{stage}" / "choose.log",
     params:
         python=sys.executable,
     shell:
@@ -89,8 +95,12 @@ rule prove_and_evaluate:
         unpack(lambda wildcards: launch.job(wildcards.stage)),
     output:
         launch.scratch / "{stage,(prove|eval)-[^/]+}" / "done",
+    log:
+        launch.scratch / "{stage}" / "evaluate.log",
     threads: THREADS
+    resources:
+        gpu=lambda wildcards: launch.pending[wildcards.stage].gpus,
     params:
-        python=sys.executable,
+        python=lambda wildcards: launch.python(wildcards.stage),
     shell:
         WORKER

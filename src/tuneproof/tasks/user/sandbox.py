@@ -23,7 +23,7 @@ def search_path() -> str:
 
 def sandboxed(command: list[str], readable: Iterable[Path] = (), scratch: Path | None = None) -> list[str]:
     """`command` sees the system's programs, this Python and `readable`. It can write only to `scratch` and /tmp."""
-    _require_sandbox()
+    require_sandbox()
     return _wrapped(command, readable, scratch)
 
 
@@ -43,7 +43,7 @@ def _wrapped(command: list[str], readable: Iterable[Path], scratch: Path | None)
 
 
 @cache
-def _require_sandbox() -> None:
+def require_sandbox() -> None:
     """Tried once with a harmless command, so that a container which cannot start is never taken for a wrong answer."""
     need = "`executes_output` runs the task's code in a bubblewrap container"
     if not shutil.which("bwrap"):

@@ -1,0 +1,30 @@
+# Copy this folder, fill in the two lines under `default-resources`, and pass it with --profile.
+executor: slurm
+jobs: 64
+# Remove this line to use the virtual environments, or the images only where they can be had.
+software-deployment-method: apptainer
+configfile: site.yaml
+
+default-resources:
+  # slurm_partition: gpu
+  # slurm_account: my-project
+  mem_mb: 8000
+  runtime: 60
+
+# GPUs are asked for by each stage's recipe. Memory is in MB, and time in minutes.
+set-threads:
+  train: 8
+  prove_and_evaluate: 4
+set-resources:
+  train:
+    mem_mb: 64000
+    runtime: 480
+  prove_and_evaluate:
+    mem_mb: 32000
+    runtime: 120
+
+# A job that was preempted, cancelled or out of time is submitted again, and resumes from its checkpoint.
+retries: 3
+latency-wait: 60
+# The default needs Slurm's accounting, and hangs without it.
+slurm-status-command: squeue

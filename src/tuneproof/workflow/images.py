@@ -1,0 +1,110 @@
+"""Builds or pulls the images that a plan needs, and says what a job in one must see of the host."""
+
+import csv
+import io
+import os
+import shlex
+import shutil
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from configparser import RawConfigParser
+from pathlib import Path
+from urllib.parse import unquote
+
+from filelock import FileLock
+
+from tuneproof.errors import InputError
+from tuneproof.recipe.containers import BASE_VARIABLE, containerfile, failure_mark, own_image
+from tuneproof.recipe.stage import Image, Stage
+from tuneproof.shipped import PACKAGE, shipped
+
+SOURCE = "/opt/tuneproof"
+PIP_PLACES = ("cert", "client-cert", "find-links", "index-url", "extra-index-url")
+PIP_SETTINGS = (*PIP_PLACES, "no-index", "proxy", "trusted-host", "default-timeout", "timeout")
+Command = Sequence[str | Path]
+
+
+class NotMade(InputError):
+    pass
+
+
+def create(image: Image, say: Callable[[str], None]) -> None:
+    """Does nothing if it is there."""
+    if image.file.exists():
+        return
+    with FileLock(image.file.with_suffix(".lock")):
+        if image.file.exists():
+            return
+        say(f"Making the image {image.file}. This takes some minutes, once.")
+        log = image.file.with_suffix(".log")
+        with tempfile.TemporaryDirectory(dir=image.file.parent) as scratch, log.open("w") as output:
+            draft = Path(scratch, "image.sif")
+            for step in _steps(image, draft):
+                if subprocess.run(list(map(str, step)), stdout=output, stderr=output).returncode:
+                    failure_mark(image).touch()
+                    raise NotMade(f"the image for {image.lock} could not be made. See {log}.")
+            draft.replace(image.file)
+
+
+def _steps(image: Image, draft: Path) -> Iterator[Command]:
+    apptainer = shutil.which("apptainer") or "singularity"
+    if image.address:
+        yield [apptainer, "build", draft, image.address]
+        return
+    tag, archive, secret = f"localhost/tuneproof:{image.file.stem}", draft.with_suffix(".tar"), draft.with_name("pip")
+    arguments = {"LOCK": image.lock, "BASE_IMAGE": os.environ.get(BASE_VARIABLE)}
+    options = [f"--build-arg={name}={value}" for name, value in arguments.items() if value]
+    options += [f"--volume={place}:{place}:ro" for place in _lend_pip_settings(secret)]
+    options += [f"--secret=id=pip,src={secret}", "--isolation=chroot", "--network=host", "--layers=false"]
+    yield ["podman", "build", *options, "--tag", tag, "--file", containerfile(image.lock), shipped("envs").parent]
+    yield ["podman", "save", "--output", archive, tag]
+    yield ["podman", "rmi", tag]
+    yield [apptainer, "build", draft, f"docker-archive:{archive}"]
+
+
+def _lend_pip_settings(secret: Path) -> set[str]:
+    """Writes the host's mirror and certificates, for the build alone. Returns the local paths that they name."""
+    listing = subprocess.run([sys.executable, "-m", "pip", "config", "list"], capture_output=True, text=True).stdout
+    pairs = (line.partition("=") for line in sorted(listing.splitlines(), key=lambda line: line.startswith(":env:")))
+    settings = {key.rpartition(".")[2]: value[1:-1].replace("\\n", " ") for key, _, value in pairs}
+    (config := RawConfigParser())["global"] = {key: value for key, value in settings.items() if key in PIP_SETTINGS}
+    with secret.open("w") as file:
+        config.write(file)
+    places = (unquote(word.removeprefix("file://")) for key in PIP_PLACES for word in settings.get(key, "").split())
+    return {place for place in places if place.startswith("/") and Path(place).exists()}
+
+
+def apptainer_arguments(stages: Sequence[Stage]) -> str:
+    """tuneproof's own source, the results, and read-only the models and the user's code; on CUDA, the cards."""
+    from huggingface_hub.constants import HF_HUB_CACHE
+
+    results = {stage.folder.parent for stage in stages}
+    code = [one for stage in stages for one in stage.code.values()]
+    readable = {path.absolute().parent for one in code for path in (one.main, *one.files.values()) if path}
+    models = {folder for stage in stages for folder in stage.files.values()}
+    readable |= models | {path.resolve().parent for folder in models for path in folder.iterdir() if path.is_symlink()}
+    if any(stage.hub_models() for stage in stages):
+        readable.add(Path(HF_HUB_CACHE).absolute())
+    words = ["--env", f"PYTHONPATH={SOURCE}", *_mount(PACKAGE, f"{SOURCE}/{PACKAGE.name}", "ro")]
+    # Parents first. The working folder is Snakemake's to mount, and must stay writable.
+    for path in sorted(readable | results):
+        if not Path.cwd().is_relative_to(path):
+            words += _mount(path, str(path), *["ro"] * (path not in results))
+    has_gpus = any(stage.gpus for stage in stages)
+    return shlex.join([*words, *["--nv"] * has_gpus])
+
+
+def _mount(source: Path, target: str, *options: str) -> list[str]:
+    """As CSV, which unlike --bind can hold commas and colons."""
+    csv.writer(text := io.StringIO(), lineterminator="").writerow(
+        ["type=bind", f"src={source}", f"dst={target}", *options]
+    )
+    return ["--mount", text.getvalue()]
+
+
+if __name__ == "__main__":
+    for name in sys.argv[1:]:
+        create(made := own_image(name), print)
+        print(made.file)
