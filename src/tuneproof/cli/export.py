@@ -15,7 +15,6 @@ from tuneproof.leaderboard.standing import Standing, standings
 from tuneproof.leaderboard.verification import verify_entry
 from tuneproof.proof.evidence import ADAPTER
 from tuneproof.proof.weights import CONFIG
-from tuneproof.recipe.environment import trainers_are_installed
 from tuneproof.recipe.locked import run_worker
 from tuneproof.recipe.models import fetch, folder_digest
 from tuneproof.recipe.recipes import HubModel
@@ -36,8 +35,6 @@ def export_run(run: str, target: Path, results: Path, merge: bool, base: Path | 
         raise InputError(f"{label}: it did not win its sweep, so it has no test score. Give it a run of its own.")
     if not (record and record.scores and training and standing.path):
         raise InputError(f"{label}: its adapter or its score is not on this machine. Run the pipeline first.")
-    if not trainers_are_installed():
-        raise InputError("exporting loads the model. Run `make setup`, or install tuneproof with its `trl` extra.")
     model = _base_model(record.recipes["train"]["model"], training, base)
     board = build_leaderboard(folder).board
     row = next(row for row in board.rows if standing.path.name in row.records)
