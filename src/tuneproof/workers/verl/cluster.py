@@ -25,6 +25,8 @@ SECRET = "TOKEN"
 def cluster(address: str | None, layout: Layout) -> Iterator[None]:
     """Joins the cluster at `address`, or starts one that ends with the run."""
     places, on_stop = layout.ranks + layout.teachers, signal.getsignal(signal.SIGTERM)
+    if not os.environ.get("CUDA_VISIBLE_DEVICES"):  # Ray would refuse to count more "GPU"s than it names.
+        os.environ.pop("CUDA_VISIBLE_DEVICES", None)
     environment = get_ppo_ray_runtime_env() | {"py_executable": sys.executable}
     environment["env_vars"] |= {
         key: value for key, value in os.environ.items() if key.startswith(HANDED_ON) and SECRET not in key
