@@ -2,7 +2,7 @@
 import sys
 
 from tuneproof.shipped import PACKAGE
-from tuneproof.workflow.wiring import launch_for, on_error
+from tuneproof.workflow.wiring import launch_for, logged, on_error
 
 launch = launch_for(workflow, config)
 
@@ -25,4 +25,4 @@ rule all:
         python=sys.executable,
         scratch=launch.scratch,
     shell:
-        LOGGED + "{params.python:q} -P -m tuneproof.workflow.finish {params.scratch:q}"
+        logged("{params.python:q} -P -m tuneproof.workflow.finish {params.scratch:q}")

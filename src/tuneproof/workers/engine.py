@@ -54,7 +54,7 @@ class Engine:
 class VllmEngine:
     def __init__(self, model: Path, runtime: Runtime, training: Path | None) -> None:
         self.renderer, self.config = Renderer.load(model), AutoConfig.from_pretrained(model, trust_remote_code=False)
-        rank = training and PeftConfig.from_pretrained(training / ADAPTER).r
+        rank = PeftConfig.from_pretrained(training / ADAPTER).r if training else None
         self.sampler = VllmSampler(model, rank, seed=0, share=ALONE)
         self.reload = self._reload(training) if training else None
 

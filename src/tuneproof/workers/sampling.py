@@ -13,8 +13,9 @@ Decode = Callable[[Any, Sequence[Row], Sequence[Completion]], Iterator[int]]
 
 
 class Sampler(Protocol):
-    context: float
-    """The most tokens that a sequence may have."""
+    @property
+    def context(self) -> float:
+        """The most tokens that a sequence may have."""
 
     def complete(self, prompts: Sequence[Row], completions: Sequence[Completion], on_done: Callable[[], None]) -> None:
         """Grows each completion until it is done."""

@@ -2,13 +2,11 @@
 import sys
 
 from tuneproof.workflow.launch import threads_per_stage
-from tuneproof.workflow.wiring import on_start
+from tuneproof.workflow.wiring import logged, on_start
 
 CORES = workflow.global_resources["_cores"].value or 1
 THREADS = threads_per_stage(launch.plan, CORES)
-# A job's log is a copy of its progress. What must outlive the start is in the stage's own log.txt.
-LOGGED = "exec 2> >(trap '' INT TERM; tee {log:q} >&2); "
-WORKER = LOGGED + "{params.python:q} -P -m tuneproof.workers {input.recipes:q} && touch {output:q}"
+WORKER = logged("{params.python:q} -P -m tuneproof.workers {input.recipes:q} && touch {output:q}")
 
 
 # Only jobs that load a model have an image.
@@ -43,7 +41,7 @@ rule prepare:
         python=sys.executable,
         scratch=launch.scratch,
     shell:
-        LOGGED + "{params.python:q} -P -m tuneproof.workflow.prepare {params.scratch:q} && touch {output.mark:q}"
+        logged("{params.python:q} -P -m tuneproof.workflow.prepare {params.scratch:q} && touch {output.mark:q}")
 
 
 rule data:

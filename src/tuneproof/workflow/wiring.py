@@ -24,6 +24,11 @@ def launch_for(workflow: Any, config: dict[str, Any]) -> Launch:
     return launch
 
 
+def logged(command: str) -> str:
+    """A job's log is a copy of its progress. What must outlive the start is in the stage's own log.txt."""
+    return "exec 2> >(trap '' INT TERM; tee {log:q} >&2); " + command
+
+
 def on_start(workflow: Any, logger: Any, launch: Launch) -> None:
     launch.save()
     os.environ[SCRATCH_VARIABLE] = str(launch.scratch.resolve())

@@ -31,7 +31,7 @@ class Trainer(SFTTrainer):
     def _build_dataloader(self) -> None:
         """verl's always shuffles, and forks eight readers."""
         super()._build_dataloader()
-        self.train_sampler = DistributedSampler(self.train_dataset, num_replicas=1, rank=0, shuffle=False)
+        self.train_sampler: Any = DistributedSampler(self.train_dataset, num_replicas=1, rank=0, shuffle=False)
         self.train_dataloader = StatefulDataLoader(
             self.train_dataset, self.global_batch_size, sampler=self.train_sampler, collate_fn=self.collate_fn
         )

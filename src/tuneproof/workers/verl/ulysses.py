@@ -22,12 +22,11 @@ def _attention(module: Any, query: Tensor, key: Tensor, value: Tensor, *args: An
     )
     starts = (torch.cat(positions, -1)[0] == 0).nonzero()[1:, 0].tolist()
     outputs = [
-        _causal(*sequence, kwargs.get("scaling"), kwargs.get("sliding_window"))
-        for sequence in zip(*(one.tensor_split(starts, dim=2) for one in whole), strict=True)
+        _causal(query, key, value, kwargs.get("scaling"), kwargs.get("sliding_window"))
+        for query, key, value in zip(*(one.tensor_split(starts, dim=2) for one in whole), strict=True)
     ]
-    return ulysses.gather_heads_scatter_seq(torch.cat(outputs, 2), head_dim=1, seq_dim=2).transpose(
-        1, 2
-    ).contiguous(), None
+    own = ulysses.gather_heads_scatter_seq(torch.cat(outputs, 2), head_dim=1, seq_dim=2)
+    return own.transpose(1, 2).contiguous(), None
 
 
 def _causal(query: Tensor, key: Tensor, value: Tensor, scale: float | None, window: int | None) -> Tensor:
