@@ -31,7 +31,10 @@ def containerfile(lock: str) -> Path:
 
 def own_image(lock: str) -> Image:
     """The one that is built from a lock."""
-    files = [containerfile(lock), shipped("containers/install.sh"), shipped(f"envs/{lock}.lock")]
+    files = [
+        containerfile(lock),
+        *map(shipped, ["containers/install.sh", "envs/worker.in", f"envs/{lock}.in", f"envs/{lock}.lock"]),
+    ]
     definition = digest([os.environ.get(BASE_VARIABLE), *map(file_digest, files)])
     return Image(lock=lock, definition=definition, file=locked.root() / f"{lock}-{definition[:12]}.sif")
 

@@ -46,6 +46,7 @@ def create(image: Image, say: Callable[[str], None]) -> None:
                     failure_mark(image).touch()
                     raise NotMade(f"the image for {image.lock} could not be made. See {log}.")
             draft.replace(image.file)
+        failure_mark(image).unlink(missing_ok=True)
 
 
 def _steps(image: Image, draft: Path) -> Iterator[Command]:
@@ -64,7 +65,7 @@ def _steps(image: Image, draft: Path) -> Iterator[Command]:
     yield [apptainer, "build", draft, f"docker-archive:{archive}"]
 
 
-def _lend_pip_settings(secret: Path) -> set[str]:
+def _lend_pip_settings(secret: Path) -> set[Path]:
     """Writes the host's mirror and certificates, for the build alone. Returns the local paths that they name."""
     listing = subprocess.run([sys.executable, "-m", "pip", "config", "list"], capture_output=True, text=True).stdout
     pairs = (line.partition("=") for line in sorted(listing.splitlines(), key=lambda line: line.startswith(":env:")))
@@ -72,8 +73,12 @@ def _lend_pip_settings(secret: Path) -> set[str]:
     (config := RawConfigParser())["global"] = {key: value for key, value in settings.items() if key in PIP_SETTINGS}
     with secret.open("w") as file:
         config.write(file)
-    places = (unquote(word.removeprefix("file://")) for key in PIP_PLACES for word in settings.get(key, "").split())
-    return {place for place in places if place.startswith("/") and Path(place).exists()}
+    named = [
+        (key, unquote(word.removeprefix("file://"))) for key in PIP_PLACES for word in settings.get(key, "").split()
+    ]
+    # An index in a folder links to files beside that folder.
+    places = (Path(word).parent if key.endswith("index-url") else Path(word) for key, word in named if word[0] == "/")
+    return {place for place in places if place.exists() and place != place.parent}
 
 
 def apptainer_arguments(stages: Sequence[Stage]) -> str:
@@ -106,5 +111,8 @@ def _mount(source: Path, target: str, *options: str) -> list[str]:
 
 if __name__ == "__main__":
     for name in sys.argv[1:]:
-        create(made := own_image(name), print)
+        try:
+            create(made := own_image(name), print)
+        except NotMade as error:
+            sys.exit(f"error: {error}")
         print(made.file)
