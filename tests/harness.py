@@ -113,7 +113,7 @@ class Project:
         stages = self.plan().stages()
         return next(s for s in stages if (s.recipe.kind, s.label.run or s.label.split, s.label.seed) == wanted)
 
-    def run(self, kinds=("data", "train", "prove", "eval", "choose")):
+    def run(self, kinds=("data", "train", "prove", "eval", "choose", "teach", "gate")):
         plan = self.plan()
         for stage in plan.pending():
             if stage.recipe.kind in kinds:

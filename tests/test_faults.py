@@ -376,10 +376,10 @@ def test_an_evaluator_that_forgets_the_adapter(project, monkeypatch):
     assert project.codes("bad") == {"probe_mismatch"}
 
 
-def test_a_teacher_with_as_many_tokens_but_other_ones_is_refused(project, tmp_path):
+def test_a_teacher_with_as_many_tokens_but_other_ones_is_never_compared_by_id(project, tmp_path):
     teacher = tiny.make_model(tmp_path / "teacher", words=[*tiny.WORDS[:7], *reversed(tiny.WORDS[7:])])
-    project.runs["bad"] = OPD | {"teacher": str(teacher)}
-    with pytest.raises(InputError, match=r"runs\.bad\.teacher: its tokenizer or vocabulary size differs"):
+    project.runs["bad"] = OPD | {"teacher": str(teacher), "estimator": "full"}
+    with pytest.raises(InputError, match=r"runs\.bad\.estimator: the teacher's tokenizer or vocabulary size differs"):
         project.plan()
 
 

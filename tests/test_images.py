@@ -44,6 +44,15 @@ def test_sft_and_grpo_are_proved_and_the_output_depends_on_the_image(_seeing):
     assert project.steps("grpo")[-1].sampler_gap < 1e-4
 
 
+def test_a_teacher_reads_the_images(seeing):
+    """Every prompt has the same text, so only the images can tell the teacher or the student the colour."""
+    seeing.runs["opd"] = OPD | {"steps": 30, "start_from": "warmup"}
+    seeing.runs.update(warmup=SFT | {"steps": 4, "batch_size": 4}, itself=OPD | {"start_from": "sft"})
+    assert seeing.codes("itself") >= {"no_teacher_gap"}
+    scores = {row.run: row.score for row in seeing.run().rows}
+    assert scores["warmup"] < 0.7 < scores["opd"]
+
+
 def test_an_edited_image_retrains(seeing):
     assert seeing.todo() == set()
     Image.new("RGB", (8, 8)).save(seeing.folder / "0.png")
@@ -58,8 +67,8 @@ def test_a_vision_run_is_exported_with_its_processor(seeing):
 
 
 def test_what_cannot_see_images_is_refused(seeing, model):
-    seeing.runs["opd"] = OPD
-    with pytest.raises(InputError, match="OPD cannot show its teacher the images"):
+    seeing.runs["opd"] = OPD | {"teacher": str(model)}
+    with pytest.raises(InputError, match="the teacher has no vision tower"):
         seeing.plan()
     del seeing.runs["opd"]
     seeing.task["image_options"] = {"do_image_spliting": False}

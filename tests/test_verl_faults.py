@@ -1,8 +1,11 @@
 """On verl too, a run that did not train is rejected and a killed one resumes. Each start takes minutes."""
 
+import sys
+
 import pytest
 
-from harness import GRPO, LOOPBACK_ONLY, SFT, verify
+import tiny
+from harness import GRPO, LOOPBACK_ONLY, OPD, ROOT, SFT, verify
 from parity import SHOWS_ITS_GRADIENT, each_step, relative_gap
 from tuneproof.recipe import locked
 
@@ -91,3 +94,20 @@ def test_several_turns_on_a_cluster_that_is_running(warm):
     assert each_step(warm, "run", "groups") == each_step(warm, "twin", "groups")
     assert max(max(group.tokens) for step in warm.steps("run") for group in step.groups) > warm.task["max_new_tokens"]
     assert relative_gap(warm, "run", "twin") < 1e-3
+
+
+def test_teachers_with_another_tokenizer_local_and_served(warm, tmp_path):
+    other = tiny.make_byte_model(tmp_path / "other")
+    served = {"url": "http://127.0.0.1:1/v1", "model": "tiny", "tokenizer": str(other), "api_key_env": "TEACHER_KEY"}
+    twin = OPD | SHOWS_ITS_GRADIENT | {"teacher": str(other), "start_from": "sft", "score_teacher": False}
+    warm.runs["twin"] = twin
+    warm.run()
+    warm.runs.update(local=twin | VERL, served=twin | VERL | {"teacher": served})
+    result = warm.command(prefix=[*LOOPBACK_ONLY, sys.executable, ROOT / "tests" / "serving.py", other])
+    assert result.returncode == 0, result.stderr
+    del warm.runs["served"]["teacher"]["api_key_env"]
+    for run in ("local", "served"):
+        assert [one.groups for one in each_step(warm, run, "alignment")] == [
+            one.groups for one in each_step(warm, "twin", "alignment")
+        ]
+        assert relative_gap(warm, run, "twin") < 1e-3

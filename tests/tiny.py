@@ -2,6 +2,7 @@
 
 import csv
 import itertools
+import shutil
 
 COLOURS = ["red", "green", "blue"]
 NOUNS = ["cat", "dog", "box", "hat", "cup", "car"]
@@ -45,6 +46,28 @@ def make_model(folder, architecture="llama", seed=0, words=WORDS, **settings):
     return folder
 
 
+def load(folder):
+    from transformers import AutoModelForCausalLM
+
+    return AutoModelForCausalLM.from_pretrained(folder)
+
+
+def merged(base, adapter, folder):
+    from peft import PeftModel
+
+    PeftModel.from_pretrained(load(base), adapter).merge_and_unload().save_pretrained(shutil.copytree(base, folder))
+    return folder
+
+
+def renumbered(folder):
+    """Makes a model the same function of text, with its words in the opposite order."""
+    model, order = load(folder), [0, 1, 2, *reversed(range(3, len(WORDS)))]
+    for layer in (model.get_input_embeddings(), model.get_output_embeddings()):
+        layer.weight.data = layer.weight.data[order]
+    model.save_pretrained(make_model(folder, words=[WORDS[index] for index in order]))
+    return folder
+
+
 def write_task(folder):
     """Writes 72 rows of train.csv and 18 of test.csv. Prompts differ in length."""
     rows = [
@@ -56,7 +79,7 @@ def write_task(folder):
             csv.writer(file).writerows([("text", "category"), *part])
 
 
-def byte_tokenizer(template=TEMPLATE, special=(), plain=()):
+def byte_tokenizer(template=TEMPLATE, special=(), plain=(), merges=True):
     """A tokenizer that can write any text, as structured output and real chat templates need."""
     from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
     from transformers import PreTrainedTokenizerFast
@@ -66,7 +89,7 @@ def byte_tokenizer(template=TEMPLATE, special=(), plain=()):
     trainer = trainers.BpeTrainer(
         special_tokens=[*SPECIAL, *special], initial_alphabet=pre_tokenizers.ByteLevel.alphabet(), show_progress=False
     )
-    core.train_from_iterator([*WORDS[3:], " ".join(WORDS[3:]), '{"a": "b"}'], trainer)
+    core.train_from_iterator([*WORDS[3:], " ".join(WORDS[3:]), '{"a": "b"}'] * merges, trainer)
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=core, bos_token="<s>", eos_token="<end>", pad_token="<end>")
     tokenizer.add_tokens(list(plain))
     tokenizer.chat_template = template

@@ -54,7 +54,8 @@ def build_leaderboard(folder: Path) -> Leaderboard:
         },
         rejected=list(map(_rejected, rejected)),
         blocked=[Absent(**_names(entry.label)) for entry in waiting if entry.blocked],
-        unfinished=[Absent(**_names(entry.label)) for entry in waiting if not entry.blocked],
+        skipped=[Absent(**_names(entry.label)) for entry in waiting if entry.skipped and not entry.blocked],
+        unfinished=[Absent(**_names(entry.label)) for entry in waiting if not (entry.blocked or entry.skipped)],
         superseded=_superseded(folder, manifest),
     )
     records |= {one.path.name: one.record for one in rejected if one.path and one.record and not one.faults}

@@ -38,6 +38,7 @@ def publish(plan: Plan) -> Path:
                 eval=target.eval.recipe.fingerprint,
                 record=record and record.publish(folder),
                 blocked=target.train is not None and outcomes.is_blocked(target.train.when),
+                skipped=target.eval.when.is_skipped(),
             )
         )
     stages = sorted({stage.recipe.fingerprint for stage in plan.stages()})
@@ -55,7 +56,8 @@ def _is_intact(folder: Path, *names: str) -> bool:
 
 def _record(target: Target, label: Label, data: dict[Path, Stage]) -> Record | None:
     stages = [stage for stage in target.stages() if stage.state() in ("done", "rejected")]
-    is_scored = len(stages) == len(target.stages()) and _is_intact(target.eval.folder, SCORES)
+    needed = [stage for stage in target.stages() if stage is not target.before]
+    is_scored = all(stage in stages for stage in needed) and _is_intact(target.eval.folder, SCORES)
     train, prove = target.train, target.prove
     if not (is_scored or (prove and prove.state() == "rejected")) or (prove and not _is_intact(prove.folder, VERDICT)):
         return None
@@ -96,6 +98,8 @@ def _curves(steps: Sequence[Step]) -> dict[str, list[float | None]]:
         **{f"reward: {name}": [step.components.get(name) for step in steps] for name in components},
         "loss": [step.loss for step in steps],
         "teacher gap": [step.teacher_gap if step.teacher_gap != step.loss else None for step in steps],
+        "alignment coverage": [step.alignment.coverage if step.alignment else None for step in steps],
+        "alignment granularity": [step.alignment.granularity if step.alignment else None for step in steps],
         "KL": [step.kl for step in steps],
         "gradient norm": [step.grad_norm for step in steps],
     }

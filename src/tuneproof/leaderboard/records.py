@@ -85,6 +85,8 @@ class Entry(Frozen):
     record: str | None
     """The record that the pipeline's last run published. Another with the same fingerprints is a reproduction."""
     blocked: bool
+    skipped: bool = False
+    """By its gate, or by that of a run that it builds on."""
 
 
 class Manifest(Frozen):

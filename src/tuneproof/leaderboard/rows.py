@@ -98,15 +98,20 @@ def _row(series: Series, runs: Runs, rank: int | None, trainings: dict[str, Reco
 
 
 def _device_seconds(record: Record) -> float:
-    return record.cost["train"].seconds * max(1, record.recipes["train"]["runtime"]["gpus"])
+    """With the writing of its demonstrations."""
+    roles = record.cost.keys() & {"train", "teach"}
+    return sum(record.cost[role].seconds * max(1, record.recipes[role]["runtime"]["gpus"]) for role in sorted(roles))
 
 
 def _total_seconds(record: Record, trainings: dict[str, Record]) -> float | None:
     """None if the record of a run that it builds on is missing."""
     seconds, waiting, counted = 0.0, [record], set()
     while waiting:
-        seconds, recipe = seconds + _device_seconds(waiting[-1]), waiting.pop().recipes["train"]
-        for earlier in (recipe["parent"], (recipe["teacher"] or {}).get("train")):
+        seconds, recipes = seconds + _device_seconds(waiting[-1]), waiting.pop().recipes
+        for earlier in (
+            recipes["train"]["parent"],
+            (recipes["train"]["teacher"] or recipes.get("teach", {})).get("train"),
+        ):
             if earlier and earlier not in trainings:
                 return None
             if earlier and earlier not in counted:

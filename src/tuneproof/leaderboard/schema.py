@@ -2,6 +2,8 @@
 
 from typing import Literal
 
+from pydantic import Field
+
 from tuneproof.proof.scores import Overlap
 from tuneproof.recipe.plan import Role
 from tuneproof.storage import Frozen
@@ -103,6 +105,8 @@ class Board(Frozen):
     rejected: list[Rejected]
     blocked: list[Absent]
     """Not trained, because a run that they build on was rejected."""
+    skipped: list[Absent] = Field(default_factory=list, exclude_if=lambda runs: not runs)
+    """Not trained, because a gate found no reward."""
     unfinished: list[Absent]
     superseded: list[Superseded]
     """Records of recipes that the pipeline no longer has."""

@@ -72,7 +72,7 @@ def _seeds(row: Row) -> Cell:
 
 
 def has_several_models(board: Board) -> bool:
-    runs: list[Any] = [*board.rows, *board.rejected, *board.blocked, *board.unfinished]
+    runs: list[Any] = [*board.rows, *board.rejected, *board.blocked, *board.skipped, *board.unfinished]
     return len({run.model for run in runs} - {None}) > 1
 
 
@@ -185,6 +185,7 @@ def absences(board: Board) -> list[Sheet]:
     sheets = [
         _sheet("Rejected", board.rejected, _absent(board) | {"Reasons": lambda run: Cell("\n".join(run.reasons))}),
         _sheet("Blocked by a rejected run", board.blocked, _absent(board)),
+        _sheet("Skipped: no sample earned a reward at the gate", board.skipped, _absent(board)),
         _sheet("Unfinished", board.unfinished, _absent(board)),
     ]
     return [sheet for sheet in sheets if sheet.rows]

@@ -35,7 +35,7 @@ class Standing(NamedTuple):
 def standings(folder: Path, manifest: Manifest) -> Iterator[Standing]:
     shelf, store = Shelf(folder), Store(folder.resolve().parent)
     for entry in manifest.entries:
-        found = None if entry.blocked else shelf.find(entry.prove, entry.eval, entry.record)
+        found = None if entry.blocked or entry.skipped else shelf.find(entry.prove, entry.eval, entry.record)
         record, faults, training = found and found.record, _record_faults(entry, found), store.find(entry.train)
         if not (training and (training / RECEIPT).exists() and (training / ADAPTER).exists()):
             training = None

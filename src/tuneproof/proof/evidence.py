@@ -47,6 +47,33 @@ class Group(Frozen):
         return any(tokens and abs(reward - mean) > REWARD_TOLERANCE / 2 for reward, tokens in pairs)
 
 
+class Alignment(Frozen):
+    """How well a teacher's tokens met the student's. Stop tokens and empty sequences count in none of the means."""
+
+    sequences: Tally = 0
+    empty_sequences: Tally = 0
+    tokens: Tally = 0
+    grouped_tokens: Tally = 0
+    groups: Tally = 0
+    forced_groups: Tally = 0
+    truncated: Tally = 0
+    teacher_tokens: Tally = 0
+    difference: float = 0.0
+    """The student's log-probs less the teacher's, summed over the groups."""
+
+    @classmethod
+    def total(cls, parts: Sequence["Alignment"]) -> "Alignment":
+        return cls(**{name: sum(getattr(part, name) for part in parts) for name in cls.model_fields})
+
+    @property
+    def coverage(self) -> float | None:
+        return self.grouped_tokens / self.tokens if self.tokens else None
+
+    @property
+    def granularity(self) -> float | None:
+        return self.grouped_tokens / self.groups if self.groups else None
+
+
 class Sample(Frozen):
     prompt: str
     completion: str
@@ -73,6 +100,7 @@ class Step(Frozen):
     kl: float | None = None
     teacher_gap: float | None = None
     """Mean KL to the teacher, per token."""
+    alignment: Alignment | None = None
     sampler_gap: float | None = None
     """Mean difference between the sampler's log-probs and the trainer's, on the steps that measure it."""
     components: dict[str, float] = Field(default_factory=dict)

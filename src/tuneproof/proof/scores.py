@@ -49,3 +49,19 @@ class Scores(Frozen):
     @property
     def mean(self) -> float:
         return fmean(self.items.values())
+
+
+COVERAGE = "coverage.json"
+
+
+class Coverage(Frozen):
+    """Of the demonstrations that a teacher wrote."""
+
+    format: Literal[1] = 1
+    prompts: int
+    solved: int
+    attempts: int
+
+    def __str__(self) -> str:
+        share = self.solved / self.prompts
+        return f"the teacher solved {self.solved} of {self.prompts} prompts ({share:.1%}), in {self.attempts} attempts"

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 
-from tuneproof.proof.evidence import Group, MethodName, Request, Step, is_flat
+from tuneproof.proof.evidence import Alignment, Group, MethodName, Request, Step, is_flat
 from tuneproof.proof.reasons import ALL_RIGHT, ALL_WRONG, Reason, reason
 from tuneproof.proof.verdict import Claim, judged
 from tuneproof.recipe.settings import Thresholds
@@ -74,7 +74,28 @@ def teacher_differed_from_student(request: Request, steps: Sequence[Step], thres
     if not gap > thresholds.min_teacher_gap:
         message = f"the teacher was {gap:.3g} nats a token from the student, not over {thresholds.min_teacher_gap:g}"
         failures.append(reason("no_teacher_gap", message))
-    return judged("signal", measured, failures, tokens=tokens, teacher_gap=gap)
+    if not (parts := [step.alignment for step in steps if step.alignment]):
+        return judged("signal", measured, failures, tokens=tokens, teacher_gap=gap)
+    whole = Alignment.total(parts)
+    coverage, granularity = whole.coverage or 0.0, whole.granularity or 0.0
+    measured += (
+        f"; coverage {coverage:.1%}, granularity {granularity:.2f}, {whole.sequences} sequences aligned and "
+        f"{whole.empty_sequences} empty, {whole.truncated} truncated, {whole.forced_groups} groups forced, "
+        f"{whole.teacher_tokens} teacher tokens"
+    )
+    values = whole.model_dump(exclude={"tokens"}) | {"coverage": coverage, "granularity": granularity}
+    failures = list(_alignment_held(whole, thresholds)) or failures
+    return judged("signal", measured, failures, tokens=tokens, teacher_gap=gap, **values)
+
+
+def _alignment_held(whole: Alignment, thresholds: Thresholds) -> Iterator[Reason]:
+    if whole.coverage is None or whole.granularity is None or whole.empty_sequences > whole.sequences:
+        total = whole.sequences + whole.empty_sequences
+        yield reason("nothing_aligned", f"no text aligned in {whole.empty_sequences or total} of {total} sequences")
+    elif whole.coverage < (least := thresholds.min_alignment_coverage):
+        yield reason("alignment_sparse", f"{whole.coverage:.1%} of the student's tokens aligned, under {least:.0%}")
+    elif whole.granularity > (most := thresholds.max_alignment_granularity):
+        yield reason("alignment_coarse", f"a group held {whole.granularity:.1f} tokens on average, over {most:g}")
 
 
 SIGNALS: dict[MethodName, Callable[[Request, Sequence[Step], Thresholds], Claim]] = {

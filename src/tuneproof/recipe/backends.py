@@ -40,6 +40,7 @@ FEATURES = [
         (TRL, TRL_VLLM),
         'Set `estimator = "sampled"`',
     ),
+    Feature("Other tokenizers, served teachers, demonstrations, gates", "method", lambda run, task: True, COLUMNS),
     Feature(
         "OPD at another temperature than 1",
         "temperature",
@@ -60,8 +61,8 @@ def support_table() -> str:
 
 
 def layout_of(run: AnyRun) -> Layout:
-    """On verl, a teacher takes one of the run's GPUs."""
-    teachers = int(run.backend == "verl" and isinstance(run, OpdRun))
+    """On verl, a teacher that is no server takes one of the run's GPUs."""
+    teachers = int(run.backend == "verl" and isinstance(run, OpdRun) and isinstance(run.teacher, str))
     ranks = (run.gpus or 1 + teachers) - teachers
     return Layout(ranks=ranks, teachers=teachers, nodes=run.nodes, sequence_parallel=run.sequence_parallel)
 

@@ -4,13 +4,12 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from tuneproof.errors import suggest
 from tuneproof.recipe import backends, environment
 from tuneproof.recipe.code import own_code_digest
 from tuneproof.recipe.containers import Containers
 from tuneproof.recipe.data_recipe import DataRecipe, Recipe, Split
 from tuneproof.recipe.models import PROCESSOR_FILES, folder_digest
-from tuneproof.recipe.pipeline import BASE, AnyRun, GrpoRun, OpdRun, Pipeline, Run
+from tuneproof.recipe.pipeline import AnyRun, GrpoRun, OpdRun, Pipeline, Run, SftRun
 from tuneproof.recipe.plan import Target
 from tuneproof.recipe.recipes import (
     Backend,
@@ -18,19 +17,22 @@ from tuneproof.recipe.recipes import (
     CodeRecipe,
     Decoding,
     EvalRecipe,
+    GateRecipe,
     LevelRecipe,
     PassAt,
     Prompting,
     ProveRecipe,
     Runtime,
     Teacher,
+    TeachRecipe,
     TrainRecipe,
 )
 from tuneproof.recipe.resolver import Resolver
-from tuneproof.recipe.settings import Lora, Sampling
+from tuneproof.recipe.settings import METHODS, Lora, Sampling
 from tuneproof.recipe.stage import Conditions, Label, Stage
 from tuneproof.recipe.store import Store
 from tuneproof.recipe.task_data import data_fields
+from tuneproof.recipe.teachers import Located, locate_teacher
 from tuneproof.recipe.user_code import TaskCode
 from tuneproof.storage import digest
 from tuneproof.tasks.columns import Opening
@@ -104,11 +106,13 @@ class Builder:
         own = {"vision": has_images, "software": software, "container": container, **changes}
         return self.evaluator.model_copy(update=own), {"environment": lock, "image": image, "why_no_image": why}
 
-    def _evaluation(self, label: Label, libraries: Sequence[str] = ()) -> tuple[Runtime, dict[str, Any]]:
+    def _evaluation(
+        self, label: Label, libraries: Sequence[str] = (), scorers: Sequence[CodeRecipe] = ()
+    ) -> tuple[Runtime, dict[str, Any]]:
         """A proof goes where its evaluation does, because they share a process."""
         code, (lock, sampling) = self.code[label.task], backends.evaluation_environment(self.pipeline.sampler)
         needs = lock, (*environment.EVALUATION_PACKAGES, *sampling, *libraries)
-        return self._placed(label, "trl", needs, code.located(code.grader, *code.world))
+        return self._placed(label, "trl", needs, code.located(code.grader, *scorers, *code.world))
 
     def _prompting(self, label: Label, folder: Path | None) -> Prompting:
         task = self.pipeline.tasks[label.task]
@@ -124,7 +128,9 @@ class Builder:
         constraint = self.code[label.task].constraint
         return Decoding(max_turns=task.turns, stop=tuple(sorted(task.stop or ())), constraint=constraint)
 
-    def train(self, label: Label, run: AnyRun, parent: Stage | None, teacher: Stage | None, when: Conditions) -> Stage:
+    def train(self, label: Label, run: AnyRun, earlier: dict[str, Stage], when: Conditions, **more: Any) -> Stage:
+        """`earlier` holds the stages of its parent, its teacher and its demonstrations, where it has them."""
+        parent, teacher = earlier.get("parent"), earlier.get("teacher")
         task, data = self.pipeline.tasks[label.task], self.splits[label.task]["train"]
         model, folder = self.resolver.model("model", str(label.model))
         files = _paths(model=folder)
@@ -140,38 +146,32 @@ class Builder:
             "parent": _fingerprint(parent),
             "data": data.recipe.fingerprint,
             "seed": label.seed,
-            "settings": run.model_dump(exclude={*Run.model_fields, "reward", "shuffled_control", "teacher"}),
+            "settings": run.model_dump(include=set(METHODS[run.method].model_fields)),
+            "demonstrations": _fingerprint(earlier.get("demonstrations")),
             "lora": self._lora(label, run, parent),
             "max_new_tokens": task.max_new_tokens if samples else None,
             "prompting": self._prompting(label, folder),
             "decoding": self._decoding(label) if samples else None,
         }
-        scorers = []
-        if isinstance(run, GrpoRun):
-            reward = recipe["reward"] = code.reward(
-                f"runs.{label.run}.reward", run.reward or task.reward or task.grader
-            )
-            scorers = [part.scorer for part in reward] if isinstance(reward, tuple) else [reward]
+        recipe["reward"], scorers = self._reward(label, run) if isinstance(run, GrpoRun) else (None, [])
         lock, packages = backends.training_environment(run.backend, self.evaluator.device, sampler)
         packages += tuple(_libraries(scorers, recipe["decoding"]))
         gpus = self.evaluator.gpus * (layout.ranks + layout.teachers)
         located, own = code.located(*scorers, *code.world), {"fast_path": fast_path, "gpus": gpus, "sampler": sampler}
         recipe["runtime"], place = self._placed(label, run.backend, (lock, packages), located, **own)
-        if isinstance(run, OpdRun):
-            if teacher is None and run.teacher != BASE:
-                hint = "" if "/" in run.teacher else f"Nor is it a run. {suggest(run.teacher, self.pipeline.runs)}"
-                model, folder = self.resolver.model(f"runs.{label.run}.teacher", run.teacher, hint)
-            recipe["teacher"] = Teacher(model=model, train=_fingerprint(teacher))
-            files |= _paths(teacher=folder)
+        if isinstance(run, OpdRun) and (named := self.teacher(label, run)):
+            recipe["teacher"] = Teacher(model=named.model, train=_fingerprint(teacher))
+            files |= _paths(teacher=named.folder)
+            more["server"] = named.server
         job = {
-            "inputs": _paths(data=data, parent=parent, teacher=teacher),
+            "inputs": _paths(data=data, **earlier),
             "files": files,
             "code": located,
             "save_every": run.save_every,
             "report_to": self.pipeline.report_to,
             "ray_address": self.pipeline.ray_address if run.backend == "verl" else None,
         }
-        return self._stage(TrainRecipe, label, f"{run.backend}.{run.method}", recipe, when=when, **job, **place)
+        return self._stage(TrainRecipe, label, f"{run.backend}.{run.method}", recipe, when=when, **job, **place, **more)
 
     def _lora(self, label: Label, run: Run, parent: Stage | None) -> Lora:
         modules = tuple(sorted(run.lora_modules)) if run.lora_modules else None
@@ -198,11 +198,14 @@ class Builder:
         job = {"inputs": _paths(subject=train), "files": _paths(model=folder), "when": train.when}
         return self._stage(ProveRecipe, train.label, "prove", recipe, **job, **place)
 
-    def evaluate(self, label: Label, train: Stage | None, split: Split, when: Conditions) -> Stage:
+    def evaluate(
+        self, label: Label, train: Stage | None, split: Split, when: Conditions, other: Located | None = None
+    ) -> Stage:
+        """`other` is a model to score in the place of the pipeline's."""
         task, data = self.pipeline.tasks[label.task], self.splits[label.task][split]
         code, decoding = self.code[label.task], self._decoding(label)
         runtime, place = self._evaluation(label, _libraries([code.grader], decoding))
-        model, folder = self.resolver.model("model", str(label.model))
+        model, folder, server, _ = other or Located(*self.resolver.model("model", str(label.model)))
         recipe = {
             "model": model,
             "train": _fingerprint(train),
@@ -222,9 +225,69 @@ class Builder:
             "files": _paths(model=folder),
             "code": code.located(code.grader, *code.world),
             "when": when,
+            "server": server,
+            "is_a_teachers": other is not None,
             **place,
         }
         return self._stage(EvalRecipe, label.model_copy(update={"split": split}), "evaluate", recipe, **job)
+
+    def teacher(self, label: Label, run: AnyRun) -> Located | None:
+        named = getattr(run, "teacher", None)
+        return named and locate_teacher(named, label, self.pipeline, self.resolver)
+
+    def demonstrations(self, label: Label, run: SftRun, trained: Stage | None, when: Conditions) -> Stage:
+        grader, teacher = self.code[label.task].grader, self.teacher(label, run)
+        assert teacher
+        own = {"attempts": run.attempts, "temperature": run.teacher_temperature, "grader": grader}
+        return self._inference(TeachRecipe, label, "demonstrate", teacher, trained, [grader], own, when)
+
+    def gate(self, label: Label, run: GrpoRun, parent: Stage | None, when: Conditions) -> Stage:
+        reward, scorers = self._reward(label, run)
+        own = {"prompts": run.gate_prompts, "group_size": run.group_size, "temperature": run.temperature}
+        model = Located(*self.resolver.model("model", str(label.model)))
+        return self._inference(GateRecipe, label, "gate", model, parent, scorers, own | {"reward": reward}, when)
+
+    def _inference(
+        self,
+        kind: type[Recipe],
+        label: Label,
+        worker: str,
+        model: Located,
+        train: Stage | None,
+        scorers: list[CodeRecipe],
+        own: dict[str, Any],
+        when: Conditions,
+    ) -> Stage:
+        code, data, decoding = self.code[label.task], self.splits[label.task]["train"], self._decoding(label)
+        runtime, place = self._evaluation(label, _libraries(scorers, decoding), scorers)
+        recipe = {
+            "model": model.model,
+            "train": _fingerprint(train),
+            "data": data.recipe.fingerprint,
+            "max_new_tokens": self.pipeline.tasks[label.task].max_new_tokens,
+            "prompting": self._prompting(label, model.folder),
+            "decoding": decoding,
+            "runtime": runtime,
+        }
+        job = {"inputs": _paths(data=data, subject=train), "files": _paths(model=model.folder), "server": model.server}
+        label = label if train else label.model_copy(update={"seed": None})
+        located = code.located(*scorers, *code.world)
+        return self._stage(
+            kind,
+            label,
+            worker,
+            recipe | own,
+            when=when,
+            code=located,
+            is_a_teachers=kind is TeachRecipe,
+            **job,
+            **place,
+        )
+
+    def _reward(self, label: Label, run: GrpoRun) -> tuple[Any, list[CodeRecipe]]:
+        task = self.pipeline.tasks[label.task]
+        reward = self.code[label.task].reward(f"runs.{label.run}.reward", run.reward or task.reward or task.grader)
+        return reward, [part.scorer for part in reward] if isinstance(reward, tuple) else [reward]
 
     def level(self, label: Label) -> Stage:
         task, splits = self.pipeline.tasks[label.task], self.splits[label.task]

@@ -8,7 +8,7 @@ from statistics import fmean
 from typing import NamedTuple
 
 from tuneproof.recipe.models import cached_folder
-from tuneproof.recipe.recipes import EvalRecipe, HubModel, Model, Runtime, TrainRecipe
+from tuneproof.recipe.recipes import AnyModel, EvalRecipe, HubModel, Runtime, ServedModel, TrainRecipe
 from tuneproof.recipe.stage import Stage
 from tuneproof.recipe.survey import Surveys
 from tuneproof.storage import Frozen
@@ -101,7 +101,9 @@ class Estimator:
 _cached = cache(cached_folder)
 
 
-def _size(stage: Stage, role: str, model: Model) -> int | None:
+def _size(stage: Stage, role: str, model: AnyModel) -> int | None:
+    if isinstance(model, ServedModel):
+        return 0
     folder = stage.files.get(role) or (_cached(model) if isinstance(model, HubModel) else None)
     return (folder and _parameters(folder)) or None
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from tuneproof.errors import InputError
 from tuneproof.recipe.building import Builder
 from tuneproof.recipe.loading import load_pipeline, pipeline_file
-from tuneproof.recipe.pipeline import BASE, AnyRun, GrpoRun, Pipeline, Site
+from tuneproof.recipe.pipeline import BASE, AnyRun, GrpoRun, Pipeline, SftRun, Site
 from tuneproof.recipe.plan import Plan, Target
 from tuneproof.recipe.resolver import Resolver
 from tuneproof.recipe.stage import Conditions, Label, Stage
@@ -64,20 +64,44 @@ class _Runs:
     def __init__(self, builder: Builder, variants: dict[str, dict[str | None, AnyRun]], label: Label) -> None:
         self.builder, self.pipeline, self.variants, self.label = builder, builder.pipeline, variants, label
         self.outcomes: dict[str, list[Seeds]] = {}
+        self.references: dict[str, Stage] = {}
+        """By run, the evaluation of its teacher from outside the pipeline."""
 
     def expand(self) -> Iterator[Stage | Target]:
         pipeline, label = self.pipeline, self.label.model_copy(update={"run": BASE})
-        yield Target(
-            label=label, method=BASE, eval=self.builder.evaluate(label, None, pipeline.evaluate_on, Conditions())
-        )
+        self.base = self.builder.evaluate(label, None, pipeline.evaluate_on, Conditions())
+        yield Target(label=label, method=BASE, eval=self.base)
         for name in TopologicalSorter({run: pipeline.needs(run).values() for run in pipeline.runs}).static_order():
             if label.task not in pipeline.tasks_of(name):
                 continue
+            yield from self._reference(name)
             needs, self.outcomes[name] = pipeline.needs(name), []
             for combination in product(*(self.outcomes[needed] for needed in needs.values())):
                 choices = dict.fromkeys(choice for seeds in combination for choice in seeds[0].eval.when.choices)
                 if len(dict(choices.keys())) == len(choices):  # Parent and teacher agree on every sweep's winner.
                     yield from self._run(name, dict(zip(needs, combination, strict=True)), tuple(choices))
+
+    def _reference(self, name: str) -> Iterator[Target]:
+        run = self.pipeline.runs[name]
+        teacher = self.builder.teacher(self.label.model_copy(update={"run": name}), run)
+        if not (teacher and teacher.name and getattr(run, "score_teacher", False)):
+            return
+        known = {stage.label.run: stage for stage in self.references.values()}
+        for title in (f"teacher {teacher.name}", f"teacher of {name}"):
+            label = self.label.model_copy(update={"run": title})
+            stage = self.references[name] = self.builder.evaluate(
+                label, None, self.pipeline.evaluate_on, Conditions(), teacher
+            )
+            if title not in known:
+                yield Target(label=label, method="teacher", role="reference", eval=stage)
+            if known.get(title, stage).folder == stage.folder:
+                return
+
+    def _compared(self, name: str, earlier: dict[str, Target]) -> tuple[Path, ...]:
+        teacher = earlier["teacher"].eval if "teacher" in earlier else self.references.get(name)
+        teacher = self.base if getattr(self.pipeline.runs[name], "teacher", None) == BASE else teacher
+        student = earlier["start_from"].eval if "start_from" in earlier else self.base
+        return (teacher.folder, student.folder) if teacher else ()
 
     def _run(
         self, name: str, needed: dict[str, Seeds], choices: tuple[tuple[Path, int], ...]
@@ -115,10 +139,20 @@ class _Runs:
             label = self.label.model_copy(update={"run": name, "seed": seed, "variant": variant})
             earlier = {key: seeds[index] for key, seeds in needed.items()}
             proofs = tuple(dict.fromkeys(proof for target in earlier.values() for proof in target.eval.when.proofs))
+            gates = tuple(dict.fromkeys(gate for target in earlier.values() for gate in target.eval.when.gates))
             parent, teacher = (earlier[key].train if key in earlier else None for key in ("start_from", "teacher"))
-            train = self.builder.train(label, run, parent, teacher, Conditions(proofs=proofs, choices=to_train))
+            when, before = Conditions(proofs=proofs, choices=to_train, gates=gates), None
+            stages = {"parent": parent, "teacher": teacher}
+            if isinstance(run, GrpoRun) and run.gate:
+                before = self.builder.gate(label, run, parent, when)
+                when = when.model_copy(update={"gates": (*gates, before.folder)})
+            elif isinstance(run, SftRun) and run.teacher:
+                before = self.builder.demonstrations(label, run, teacher, when)
+                stages = {"parent": parent, "demonstrations": before}
+            given = {role: stage for role, stage in stages.items() if stage}
+            train = self.builder.train(label, run, given, when, compared=self._compared(name, earlier))
             prove = self.builder.prove(train)
-            when = Conditions(proofs=(*proofs, (train.folder, prove.folder)), choices=to_score)
+            when = Conditions(proofs=(*proofs, (train.folder, prove.folder)), choices=to_score, gates=when.gates)
             is_control = isinstance(run, GrpoRun) and run.shuffle_rewards
             targets.append(
                 Target(
@@ -126,6 +160,7 @@ class _Runs:
                     method=run.method,
                     role="candidate" if is_candidate else "control" if is_control else "ranked",
                     parent=earlier["start_from"].label.run if parent else None,
+                    before=before,
                     train=train,
                     prove=prove,
                     eval=self.builder.evaluate(

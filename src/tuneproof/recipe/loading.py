@@ -9,7 +9,7 @@ from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
 from tuneproof.errors import InputError, suggest
-from tuneproof.recipe.pipeline import BASE, AnyRun, GrpoRun, Pipeline, Task
+from tuneproof.recipe.pipeline import BASE, AnyRun, GrpoRun, OpdRun, Pipeline, ServedTeacher, Task
 from tuneproof.recipe.settings import Thresholds
 from tuneproof.recipe.sweeps import variants_of
 from tuneproof.recipe.task_data import SOURCE_TABLES
@@ -70,13 +70,17 @@ def _explain(detail: ErrorDetails) -> str:
             return f"{place}.method: unknown method {given['method']!r}. {suggest(str(given['method']), RUN_TABLES)}"
         case "model_type" | "dict_type" | "model_attributes_type":
             return f"{place}: got {given!r}. Write it as a table, under [{place}]."
+    if table is ServedTeacher:  # What was given may be a secret.
+        return f"{place}: {detail['msg'].removeprefix('Value error, ')}. Correct it; a key goes in a variable only."
     return f"{place}: got {given!r}. {detail['msg'].removeprefix('Value error, ')}."
 
 
 def _locate(location: tuple[Any, ...]) -> tuple[type[BaseModel], list[str]]:
     """The table that an error lies in, and its keys without the tags that pydantic adds for unions."""
-    keys = [str(key) for key in location if key not in ("<name>", "<weights>")]
+    keys = [str(key) for key in location if key not in ("<name>", "<weights>", "<server>")]
     match keys:
+        case ["runs", name, method, "teacher", key] if "<server>" in location:
+            return ServedTeacher, ["runs", name, "teacher", key]
         case ["runs", name, method, *rest] if method in RUN_TABLES:
             return RUN_TABLES[method], ["runs", name, *rest]
         case ["tasks", name, source, tag, *rest] if tag in SOURCE_TABLES:
@@ -113,8 +117,8 @@ def _run_problem(pipeline: Pipeline) -> str | None:
         for task in pipeline.tasks_of(name):
             if task not in pipeline.tasks:
                 return f"runs.{name}.tasks: there is no task {task!r}. {suggest(task, pipeline.tasks)}"
-            if pipeline.tasks[task].images and pipeline.runs[name].method == "opd":
-                return f"runs.{name}: OPD cannot show its teacher the images of {task!r}. List other `tasks` for it."
+            if problem := _teacher_problem(pipeline.runs[name], pipeline.tasks[task]):
+                return f"runs.{name}.{problem}"
         for key, needed in pipeline.needs(name).items():
             if needed not in pipeline.runs:
                 return (
@@ -128,6 +132,30 @@ def _run_problem(pipeline: Pipeline) -> str | None:
         cycle = error.args[1][::-1]
         key = next(key for key, needed in pipeline.needs(cycle[0]).items() if needed == cycle[1])
         return f"runs.{cycle[0]}.{key}: these runs form a cycle: {' -> '.join(cycle)}. Start one from the base model."
+    return None
+
+
+def _teacher_problem(run: AnyRun, task: Task) -> str | None:
+    teacher = getattr(run, "teacher", None)
+    needing = {
+        "attempts": "teacher",
+        "teacher_temperature": "teacher",
+        "score_teacher": "teacher",
+        "gate_prompts": "gate",
+    }
+    for key in sorted(run.model_fields_set & needing.keys()):
+        if not getattr(run, needing[key]):
+            return f"{key}: it does nothing without `{needing[key]}`. Set that, or remove this key."
+    is_served = isinstance(teacher, ServedTeacher)
+    if is_served and task.images:
+        return "teacher: a completions server takes no images. Name a local teacher."
+    if is_served and task.constraint and (not isinstance(run, OpdRun) or run.score_teacher):
+        remedy = "Set `score_teacher = false`" if isinstance(run, OpdRun) else "Name a local teacher"
+        return f"teacher: a server's replies cannot be held to the task's `constraint`. {remedy}."
+    if isinstance(run, OpdRun) and is_served and run.temperature != 1:
+        return "temperature: a server's log-probs are those at temperature 1. Set `temperature = 1.0`."
+    if isinstance(run, OpdRun) and run.estimator == "full" and (is_served or task.images):
+        return 'estimator: with a served teacher or with images, only sampled tokens are scored. Set it to "sampled".'
     return None
 
 

@@ -26,21 +26,25 @@ HUB_NAME = re.compile(r"(?P<id>\w[\w.-]*(?:/\w[\w.-]*)?)(?:@(?P<revision>\S+))?"
 HUB_SECONDS = 20
 
 
-def resolve_model(name: str, beside: Path) -> tuple[Model, Path | None]:
+def resolve_model(name: str, beside: Path, weights: bool = True) -> tuple[Model, Path | None]:
     """The model's identity, and its folder if `name` is one."""
     folder = (beside / Path(name).expanduser()).resolve()
     if folder.is_dir():
-        check_model_folder(folder, name)
-        return LocalModel(content=folder_digest(folder)), folder
+        check_model_folder(folder, name, weights)
+        return LocalModel(content=folder_digest(folder, model_files(weights))), folder
     if not (parts := HUB_NAME.fullmatch(name)):
         raise InputError(f"model {name!r} is not a folder ({folder}) or a hub id. Correct the name.")
     return HubModel(id=parts["id"], commit=_commit(parts["id"], parts["revision"] or "main")), None
 
 
-def check_model_folder(folder: Path, name: str) -> None:
-    for pattern in ("config.json", "model*.safetensors", "tokenizer*"):
+def check_model_folder(folder: Path, name: str, weights: bool = True) -> None:
+    for pattern in ("config.json", *["model*.safetensors"] * weights, "tokenizer*"):
         if not any(folder.glob(pattern)):
             raise InputError(f"model {name!r} has no {pattern}. Name a full model, saved with its tokenizer.")
+
+
+def model_files(weights: bool) -> list[str]:
+    return [pattern for pattern in MODEL_FILES if weights or "safetensors" not in pattern]
 
 
 def folder_digest(folder: Path, patterns: list[str] = MODEL_FILES) -> str:
@@ -61,7 +65,7 @@ def _commit(repository: str, revision: str) -> str:
         raise _unresolved(f"{repository}@{revision}".removesuffix("@main"), error) from None
 
 
-def cached_folder(model: HubModel) -> Path | None:
+def cached_folder(model: HubModel, weights: bool = True) -> Path | None:
     """The model's folder in the Hugging Face cache, if all of it is there."""
     from huggingface_hub import try_to_load_from_cache
 
@@ -70,19 +74,21 @@ def cached_folder(model: HubModel) -> Path | None:
         return None
     folder = Path(config).parent
     index = folder / "model.safetensors.index.json"
-    weights = json.loads(index.read_bytes())["weight_map"].values() if index.exists() else ["model.safetensors"]
-    return folder if all((folder / name).exists() for name in {*weights, "tokenizer.json"}) else None
+    shards = json.loads(index.read_bytes())["weight_map"].values() if index.exists() else ["model.safetensors"]
+    return (
+        folder if all((folder / name).exists() for name in {*(shards if weights else ()), "tokenizer.json"}) else None
+    )
 
 
 def fetch(model: HubModel, weights: bool = True) -> Path:
     """Downloads what the cache lacks. Offline, whatever is cached has to do."""
     from huggingface_hub import snapshot_download
 
-    patterns = [pattern for pattern in MODEL_FILES + PROCESSOR_FILES if weights or "safetensors" not in pattern]
+    patterns = model_files(weights) + PROCESSOR_FILES
     try:
         folder = Path(snapshot_download(model.id, revision=model.commit, allow_patterns=patterns))
     except Exception as error:
-        if cached := cached_folder(model):
+        if cached := cached_folder(model, weights):
             return cached
         raise _unresolved(f"{model.id}@{model.commit}", error) from None
     if weights:

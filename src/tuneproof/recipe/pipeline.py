@@ -1,6 +1,7 @@
 """The schema of the pipeline file."""
 
 from typing import Annotated, Any, Literal
+from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, BeforeValidator, Discriminator, Field, JsonValue, Tag
 
@@ -98,18 +99,53 @@ class Run(Settings):
     lora_modules: Names | None = None
 
 
+def _plain_url(url: str) -> str:
+    parts = urlsplit(url)
+    if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0 or url != "".join(url.split()):
+        raise ValueError("write it as http://HOST:PORT/v1")
+    if "@" in parts.netloc or parts.query or parts.fragment:
+        raise ValueError("a URL is stored, so it may hold no login or query. Use `api_key_env`")
+    return url
+
+
+class ServedTeacher(Settings):
+    url: Annotated[str, AfterValidator(_plain_url)]
+    model: Name
+    tokenizer: Name | None = None
+    revision: Name | None = None
+    """Any text. Change it when the server's weights change, which nothing else can tell."""
+    api_key_env: Annotated[str, Field(pattern=r"^[A-Z_][A-Z0-9_]*$")] | None = None
+    timeout: Positive = 120.0
+    retries: int = Field(default=6, ge=0)
+    batch_size: Count = 8
+    concurrency: Count = 4
+
+
+AnyTeacher = Annotated[
+    Annotated[Name, Tag("<name>")] | Annotated[ServedTeacher, Tag("<server>")],
+    Discriminator(lambda value: "<server>" if isinstance(value, dict | ServedTeacher) else "<name>"),
+]
+
+
 class SftRun(Run, Sft):
-    pass
+    teacher: AnyTeacher | None = None
+    """It writes the replies, in the place of the data's."""
+    attempts: Count = 4
+    teacher_temperature: Positive = 1.0
+    score_teacher: bool = True
 
 
 class GrpoRun(Run, Grpo):
     reward: Reward | None = None
     shuffled_control: bool = False
     """Adds the run NAME-shuffled: this one with `shuffle_rewards`."""
+    gate: bool = False
+    gate_prompts: Count = 32
 
 
 class OpdRun(Run, Opd):
-    teacher: Name
+    teacher: AnyTeacher
+    score_teacher: bool = True
 
 
 AnyRun = SftRun | GrpoRun | OpdRun
@@ -144,8 +180,8 @@ class Pipeline(Settings):
         """The runs that must be proved before `run` starts, by the key that names each."""
         table = self.runs[run]
         needed = {"start_from": table.start_from} if table.start_from not in (None, BASE) else {}
-        if isinstance(table, OpdRun) and table.teacher in self.runs:
-            needed["teacher"] = table.teacher
+        if isinstance(teacher := getattr(table, "teacher", None), str) and teacher in self.runs:
+            needed["teacher"] = teacher
         return {key: name for key, name in needed.items() if name}
 
     def tasks_of(self, run: str) -> list[str]:

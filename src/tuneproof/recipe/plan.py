@@ -8,8 +8,9 @@ from tuneproof.recipe.data_recipe import Split
 from tuneproof.recipe.stage import Label, Stage, State
 from tuneproof.storage import Frozen
 
-Role = Literal["ranked", "control", "level", "candidate"]
-"""A control trains on shuffled rewards; a level is chance or the majority answer; a candidate is part of a sweep."""
+Role = Literal["ranked", "control", "level", "candidate", "reference"]
+"""A control trains on shuffled rewards; a level is chance or the majority answer; a candidate is part of a sweep;
+a reference is a teacher from outside the pipeline."""
 
 
 class Target(Frozen):
@@ -20,12 +21,14 @@ class Target(Frozen):
     role: Role = "ranked"
     parent: str | None = None
     """The run that it starts from."""
+    before: Stage | None = None
+    """Its gate, or the writing of its demonstrations."""
     train: Stage | None = None
     prove: Stage | None = None
     eval: Stage
 
     def stages(self) -> list[Stage]:
-        return [stage for stage in (self.train, self.prove, self.eval) if stage]
+        return [stage for stage in (self.before, self.train, self.prove, self.eval) if stage]
 
 
 class Plan(Frozen):

@@ -1,6 +1,7 @@
 """Finds bad input in the stages that are still to do, before any model loads. Writes nothing."""
 
 import json
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -11,7 +12,8 @@ from tuneproof.recipe.environment import installed_version, trainers_are_install
 from tuneproof.recipe.grader_trial import require_answers, try_grader
 from tuneproof.recipe.models import token_map
 from tuneproof.recipe.plan import Plan
-from tuneproof.recipe.recipes import CodeRecipe, EvalRecipe, LevelRecipe, TrainRecipe
+from tuneproof.recipe.recipes import CodeRecipe, EvalRecipe, LevelRecipe, Rewarded, TeachRecipe, TrainRecipe
+from tuneproof.recipe.settings import Opd
 from tuneproof.recipe.stage import Stage
 from tuneproof.recipe.survey import Surveys
 from tuneproof.tasks.graders.built_in import ENVIRONMENT
@@ -34,14 +36,14 @@ def preflight(plan: Plan, surveys: Surveys) -> None:
         match recipe:
             case DataRecipe():
                 surveys[folder]
-            case EvalRecipe() | LevelRecipe():
+            case EvalRecipe() | LevelRecipe() | TeachRecipe():
                 scorers = [recipe.grader]
-            case TrainRecipe() if recipe.settings.method == "sft" and is_new(folder):
+            case TrainRecipe() if recipe.settings.method == "sft" and not recipe.demonstrations and is_new(folder):
                 require_answers(surveys[folder], for_teaching=True)
-            case TrainRecipe():
+            case Rewarded():
                 scorers = [component.scorer for component in recipe.components.values()]
         # A user's reward need not favour the gold answer: the proof judges it by what it does in training.
-        is_reward = isinstance(recipe, TrainRecipe)
+        is_reward = isinstance(recipe, Rewarded)
         for scorer in [scorer for scorer in scorers if is_new(scorer, folder)]:
             with _unless_elsewhere(), open_scorer(code := stage.locate(scorer), stage.time_limit) as score:
                 if not (is_reward and scorer.content):
@@ -54,6 +56,8 @@ def preflight(plan: Plan, surveys: Surveys) -> None:
                         f"tasks.{stage.label.task}.environment: it is to grade, so give it a `score` method."
                     )
         check_models(stage)
+        if stage.server and (variable := stage.server.api_key_env) and not os.environ.get(variable, "").strip():
+            raise InputError(f"teacher.api_key_env: the variable {variable} is not set. Export the key in it.")
         for logger in stage.report_to:
             if trainers_are_installed() and not installed_version(logger):
                 raise InputError(f"report_to: {logger} is not installed. Run `pip install {logger}`, or remove it.")
@@ -71,19 +75,26 @@ def _unless_elsewhere() -> Iterator[None]:
 
 def check_models(stage: Stage) -> None:
     """Does nothing until the models are on this machine."""
-    student, teacher = stage.files.get("model"), stage.files.get("teacher")
-    if student and teacher and student != teacher and token_map(student) != token_map(teacher):
+    recipe, student, teacher = stage.recipe, stage.files.get("model"), stage.files.get("teacher")
+    has_images = getattr(getattr(recipe, "runtime", None), "vision", False)
+    for role, folder in stage.files.items() if has_images else ():
+        _require_vision(folder, stage, is_the_student=role == "model" and not stage.is_a_teachers)
+    if not (student and teacher and isinstance(recipe, TrainRecipe) and isinstance(recipe.settings, Opd)):
+        return
+    key, is_same = f"runs.{stage.label.run}.estimator", student == teacher or token_map(student) == token_map(teacher)
+    if recipe.settings.estimator == "full" and not is_same:
         raise InputError(
-            f"runs.{stage.label.run}.teacher: its tokenizer or vocabulary size differs from that of "
-            f"{stage.label.model}, so their log-probs do not compare. Choose a teacher of the same family, or a run."
+            f"{key}: the teacher's tokenizer or vocabulary size differs from that of {stage.label.model}, so their "
+            'whole distributions do not compare. Set `estimator = "sampled"`.'
         )
-    if student and isinstance(stage.recipe, TrainRecipe | EvalRecipe) and stage.recipe.runtime.vision:
-        _require_vision(student, stage)
+    if recipe.settings.estimator == "auto" and recipe.backend == "verl" and is_same and not stage.server:
+        raise InputError(f'{key}: with this teacher it means "full", which verl lacks. Set `estimator = "sampled"`.')
 
 
-def _require_vision(folder: Path, stage: Stage) -> None:
+def _require_vision(folder: Path, stage: Stage, is_the_student: bool) -> None:
     if "vision_config" not in json.loads((folder / "config.json").read_bytes()) or not any(folder.glob("*processor*")):
+        name = stage.label.model if is_the_student else "the teacher"
         raise InputError(
-            f"tasks.{stage.label.task}.images: {stage.label.model} has no vision tower or no image processor. "
+            f"tasks.{stage.label.task}.images: {name} has no vision tower or no image processor. "
             "Choose a vision model, such as HuggingFaceTB/SmolVLM-256M-Instruct."
         )

@@ -28,6 +28,17 @@ class LocalModel(Frozen):
 Model = HubModel | LocalModel
 
 
+class ServedModel(Frozen):
+    """Its address is no part of it."""
+
+    served: str
+    revision: str | None
+    tokenizer: Model
+
+
+AnyModel = Model | ServedModel
+
+
 class CodeRecipe(Frozen):
     """A grader, a tool or an environment."""
 
@@ -90,11 +101,25 @@ class Layout(Frozen):
 
 
 class Teacher(Frozen):
-    model: Model
+    model: AnyModel
     train: str | None
 
 
-class TrainRecipe(Recipe):
+class Rewarded(Recipe):
+    reward: CodeRecipe | tuple[Component, ...] | None = None
+
+    @property
+    def components(self) -> dict[str, Component]:
+        """The reward's parts, by the names under which they are logged."""
+        parts = (Component(scorer=self.reward, weight=1),) if isinstance(self.reward, CodeRecipe) else self.reward or ()
+        names = [part.scorer.name.partition(":")[0] for part in parts]
+        return {
+            f"{name} {names[:place].count(name) + 1}" if names.count(name) > 1 else name: part
+            for place, (name, part) in enumerate(zip(names, parts, strict=True))
+        }
+
+
+class TrainRecipe(Rewarded):
     kind: Literal["train"] = "train"
     backend: Backend
     model: Model
@@ -106,20 +131,11 @@ class TrainRecipe(Recipe):
     max_new_tokens: int | None = None
     prompting: Prompting = Prompting()
     decoding: Decoding | None = None
-    reward: CodeRecipe | tuple[Component, ...] | None = None
     teacher: Teacher | None = None
+    demonstrations: str | None = None
+    """The stage in which a teacher wrote the replies."""
     layout: Layout = Layout()
     runtime: Runtime
-
-    @property
-    def components(self) -> dict[str, Component]:
-        """The reward's parts, by the names under which they are logged."""
-        parts = (Component(scorer=self.reward, weight=1),) if isinstance(self.reward, CodeRecipe) else self.reward or ()
-        names = [part.scorer.name.partition(":")[0] for part in parts]
-        return {
-            f"{name} {names[:place].count(name) + 1}" if names.count(name) > 1 else name: part
-            for place, (name, part) in enumerate(zip(names, parts, strict=True))
-        }
 
 
 class ProveRecipe(Recipe):
@@ -139,7 +155,7 @@ class PassAt(Frozen):
 
 class EvalRecipe(Recipe):
     kind: Literal["eval"] = "eval"
-    model: Model
+    model: AnyModel
     train: str | None
     data: str
     grader: CodeRecipe
@@ -168,4 +184,29 @@ class ChooseRecipe(Recipe):
     """By candidate and seed, the fingerprints of the proof and of the evaluation on the validation split."""
 
 
-AnyRecipe = DataRecipe | TrainRecipe | ProveRecipe | EvalRecipe | LevelRecipe | ChooseRecipe
+class Inference(Recipe):
+    """Of a stage that plays training prompts with a model that it does not train."""
+
+    model: AnyModel
+    train: str | None
+    data: str
+    temperature: float
+    max_new_tokens: int
+    prompting: Prompting
+    decoding: Decoding
+    runtime: Runtime
+
+
+class TeachRecipe(Inference):
+    kind: Literal["teach"] = "teach"
+    attempts: int
+    grader: CodeRecipe
+
+
+class GateRecipe(Inference, Rewarded):
+    kind: Literal["gate"] = "gate"
+    prompts: int
+    group_size: int
+
+
+AnyRecipe = TeachRecipe | GateRecipe | DataRecipe | TrainRecipe | ProveRecipe | EvalRecipe | LevelRecipe | ChooseRecipe

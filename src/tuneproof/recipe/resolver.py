@@ -14,16 +14,16 @@ class Resolver:
 
     def __init__(self, pipeline_file: Path) -> None:
         self.file, self.folder = pipeline_file, pipeline_file.resolve().parent
-        self._models: dict[str, tuple[Model, Path | None]] = {}
+        self._models: dict[tuple[str, bool], tuple[Model, Path | None]] = {}
 
     def error(self, key: str, message: str) -> InputError:
         return InputError(f"{self.file}: {key}: {message}")
 
-    def model(self, key: str, name: str, hint: str = "") -> tuple[Model, Path | None]:
-        if name not in self._models:
+    def model(self, key: str, name: str, hint: str = "", weights: bool = True) -> tuple[Model, Path | None]:
+        if (name, weights) not in self._models:
             with self.at(key, hint):
-                self._models[name] = resolve_model(name, self.folder)
-        return self._models[name]
+                self._models[name, weights] = resolve_model(name, self.folder, weights)
+        return self._models[name, weights]
 
     def public_names(self, models: list[str]) -> dict[str, str]:
         """What published files call each model: never a path."""

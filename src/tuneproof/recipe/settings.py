@@ -60,10 +60,11 @@ MAX_IMPORTANCE = 2.0
 
 class Opd(Sampling):
     method: Literal["opd"] = "opd"
-    estimator: Literal["full", "sampled"] = "full"
-    """Reverse KL over the whole vocabulary, or estimated from the sampled tokens."""
+    estimator: Literal["auto", "full", "sampled"] = "auto"
+    """Reverse KL over the whole vocabulary, or estimated from the sampled tokens. "auto" prefers the first."""
 
 
+METHODS: dict[str, type[Training]] = {"sft": Sft, "grpo": Grpo, "opd": Opd}
 Method = Annotated[Sft | Grpo | Opd, Field(discriminator="method")]
 
 
@@ -77,6 +78,7 @@ class Lora(Settings):
 REWARD_TOLERANCE = 1e-6
 TEACHER_GAP_TOLERANCE = 1e-6
 PROBE_TOLERANCE = 1e-4
+LEAST_COVERAGE, COARSEST_GRANULARITY = 0.5, 6.0
 
 
 class Thresholds(Settings):
@@ -86,6 +88,8 @@ class Thresholds(Settings):
     min_informative_fraction: float = Field(default=0.0, ge=0, le=1)
     min_reward_spread: float = Field(default=REWARD_TOLERANCE, ge=REWARD_TOLERANCE)
     min_teacher_gap: float = Field(default=TEACHER_GAP_TOLERANCE, ge=TEACHER_GAP_TOLERANCE)
+    min_alignment_coverage: float = Field(default=LEAST_COVERAGE, ge=LEAST_COVERAGE, le=1)
+    max_alignment_granularity: float = Field(default=COARSEST_GRANULARITY, ge=1, le=COARSEST_GRANULARITY)
     min_supervised_tokens: Count = 1
     min_weight_change: NonNegative = 0.0
     min_probe_change: float = Field(default=PROBE_TOLERANCE, ge=PROBE_TOLERANCE)

@@ -6,7 +6,7 @@ from typing import Generic, Literal, TypeVar
 from pydantic import Field
 
 from tuneproof.recipe.data_recipe import Split
-from tuneproof.recipe.recipes import AnyRecipe, CodeRecipe, HubModel
+from tuneproof.recipe.recipes import AnyRecipe, CodeRecipe, HubModel, ServedModel
 from tuneproof.storage import Frozen, altered_files, file_digest
 from tuneproof.tasks.user.code import UserCode
 
@@ -16,6 +16,7 @@ R = TypeVar("R")
 PREFIX = 16
 """Characters of a fingerprint in a file's name."""
 RECIPE, RECEIPT = "recipe.json", "receipt.json"
+OPEN = 0
 
 
 class Label(Frozen):
@@ -59,6 +60,18 @@ class Image(Frozen):
     """Of the file, once there is one."""
 
 
+class Server(Frozen):
+    """How to reach a served model. It names the variable that holds the key, and never holds the key."""
+
+    url: str
+    model: str
+    api_key_env: str | None
+    timeout: float
+    retries: int
+    batch_size: int
+    concurrency: int
+
+
 class Receipt(Frozen):
     format: Literal[1] = 1
     fingerprint: str
@@ -70,7 +83,7 @@ class Receipt(Frozen):
     subject_was_damaged: bool = False
     """The rejection stands only until the training's files are restored."""
     chosen: int | None = None
-    """For a sweep, the candidate that won."""
+    """For a sweep, the candidate that won. For a gate, OPEN or None."""
     cost: Cost
 
 
@@ -92,9 +105,15 @@ class Conditions(Frozen):
     """Each training that it builds on, and the proof that must accept it."""
     choices: tuple[tuple[Path, int], ...] = ()
     """Each sweep that it follows, and the candidate that must win it."""
+    gates: tuple[Path, ...] = ()
+
+    def is_skipped(self) -> bool:
+        return any((receipt := read_receipt(gate)) and receipt.chosen != OPEN for gate in self.gates)
 
     def have_failed(self) -> bool:
-        if any((receipt := read_receipt(choice)) and receipt.chosen != index for choice, index in self.choices):
+        if self.is_skipped() or any(
+            (receipt := read_receipt(choice)) and receipt.chosen != index for choice, index in self.choices
+        ):
             return True
         return any((proof := current_receipt(prove, train)) and proof.rejected for train, prove in self.proofs)
 
@@ -136,6 +155,11 @@ class Job(Frozen, Generic[R]):
     """The lock in envs/ whose environment runs it. None is tuneproof's own."""
     image: Image | None = None
     why_no_image: str | None = None
+    server: Server | None = None
+    is_a_teachers: bool = False
+    """Its model is a teacher, not the pipeline's."""
+    compared: tuple[Path, ...] = ()
+    """The evaluations of a run's teacher and of the policy that it starts from."""
     ray_address: str | None = None
 
     def locate(self, recipe: CodeRecipe) -> str | UserCode:
@@ -150,10 +174,14 @@ class Job(Frozen, Generic[R]):
         runtime = getattr(self.recipe, "runtime", None)
         return runtime.gpus if runtime and not self.ray_address else 0
 
-    def hub_models(self) -> dict[str, HubModel]:
+    def hub_models(self) -> dict[str, tuple[HubModel, bool]]:
+        """By role, and with whether its weights are needed."""
         teacher = getattr(self.recipe, "teacher", None)
         models = {"model": getattr(self.recipe, "model", None), "teacher": teacher and teacher.model}
-        return {role: model for role, model in models.items() if isinstance(model, HubModel)}
+        found = {
+            role: (getattr(one, "tokenizer", one), not isinstance(one, ServedModel)) for role, one in models.items()
+        }
+        return {role: (model, weights) for role, (model, weights) in found.items() if isinstance(model, HubModel)}
 
     def receipt(self) -> Receipt | None:
         return current_receipt(self.folder, self.inputs.get("subject"))
@@ -169,7 +197,7 @@ class Job(Frozen, Generic[R]):
 
     def needs(self) -> list[Path]:
         """The stages that must have had their turn first."""
-        conditions = [*(proof for _, proof in self.when.proofs), *self.sweeps()]
+        conditions = [*(proof for _, proof in self.when.proofs), *self.sweeps(), *self.when.gates, *self.compared]
         trials = [path for seeds in self.trials for folder, when in seeds for path in (folder, when.proofs[-1][1])]
         return [*self.inputs.values(), *conditions, *trials]
 

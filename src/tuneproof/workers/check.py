@@ -4,7 +4,6 @@ For an evaluation's job it shows how the task is rendered. For a GRPO run's, it 
 """
 
 import os
-import random
 import re
 import sys
 from itertools import groupby
@@ -20,18 +19,17 @@ from tuneproof.recipe.recipes import EvalRecipe, TrainRecipe
 from tuneproof.recipe.settings import Grpo, Thresholds
 from tuneproof.recipe.stage import Job, Stage
 from tuneproof.streams import harmless, tolerate_any_locale
-from tuneproof.tasks.contract import Moment
 from tuneproof.tasks.example import read_examples
 from tuneproof.tasks.user.world import open_world
 from tuneproof.workers.engine import Engine
 from tuneproof.workers.models import load_adapter
-from tuneproof.workers.playing import Player, Script
+from tuneproof.workers.playing import Script
 from tuneproof.workers.process import ENVIRONMENT
 from tuneproof.workers.rendering import Renderer
-from tuneproof.workers.rewarding import open_reward
 from tuneproof.workers.rows import Row
 from tuneproof.workers.rules import matcher_for
 from tuneproof.workers.sampling import OwnSampler
+from tuneproof.workers.trial import sample_groups
 
 MEASURED, SHOWN_SAMPLES = 200, 3
 REPEATED = re.compile(r"(<[^<>]+>)\1{3,}")
@@ -73,26 +71,18 @@ def show_rendering(job: Job[EvalRecipe], all_turns: bool) -> None:
 
 
 def show_signal(job: Job[TrainRecipe], count: int) -> None:
-    recipe, settings, examples = job.recipe, job.recipe.settings, read_examples(job.inputs["data"])
-    assert isinstance(settings, Grpo) and recipe.decoding and recipe.max_new_tokens
+    recipe, settings = job.recipe, job.recipe.settings
+    assert isinstance(settings, Grpo)
     engine, parent = Engine(job.files["model"], recipe.runtime, None), job.inputs.get("parent")
     model = load_adapter(engine.model, parent / ADAPTER) if parent else engine.model
     sampler = OwnSampler(model, engine.decode)
-    with open_world(job.world(), job.time_limit) as world, open_reward(job) as score:
-        script = Script(engine.renderer, recipe.prompting, world, job.inputs["data"])
-        chosen = [examples[index] for index in random.Random(0).sample(range(len(examples)), min(count, len(examples)))]
-        prompts = [(example, script.prompt(example)) for example in chosen for _ in range(settings.group_size)]
-        if not (prompts := [one for one in prompts if len(one[1].ids) + recipe.max_new_tokens <= sampler.context]):
-            raise InputError(f"tasks.{job.label.task}: no sampled prompt fits the model. Lower `max_new_tokens`.")
-        player = Player(sampler, engine.config, script, recipe.decoding, recipe.max_new_tokens)
-        rollouts = player.play(prompts, [settings.temperature] * len(prompts), Moment())
-        rewards = score([rollout.episode for rollout in rollouts], Moment()).values
+    rollouts, rewards = sample_groups(job, engine, sampler, count, settings.group_size, settings.temperature)
     cut = [rollout.episode.ending == "truncated" for rollout in rollouts]
     tokens = [
         0 if is_cut and settings.mask_truncated else len(one.row.scored)
         for one, is_cut in zip(rollouts, cut, strict=True)
     ]
-    spans = [slice(start, start + settings.group_size) for start in range(0, len(prompts), settings.group_size)]
+    spans = [slice(start, start + settings.group_size) for start in range(0, len(rollouts), settings.group_size)]
     groups = [Group(prompts=1, rewards=rewards[span], tokens=tokens[span], truncated=sum(cut[span])) for span in spans]
     request = Request(method="grpo", steps=1, precision=recipe.runtime.precision, group_size=settings.group_size)
     claim = rewards_varied_within_groups(request, [Step.model_construct(groups=groups)], Thresholds())  # type: ignore[call-arg]

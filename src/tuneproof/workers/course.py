@@ -7,9 +7,10 @@ from transformers import AutoConfig
 
 from tuneproof.errors import InputError
 from tuneproof.proof.evidence import ADAPTER, EVENTS, EVIDENCE, ROLLOUTS, START, Step, prompts_digest
+from tuneproof.proof.scores import COVERAGE, SCORES, Coverage, Scores
 from tuneproof.recipe.recipes import TrainRecipe
 from tuneproof.recipe.settings import Sampling, Sft
-from tuneproof.recipe.stage import Job
+from tuneproof.recipe.stage import Job, read_receipt
 from tuneproof.tasks.contract import Moment, World
 from tuneproof.tasks.example import read_examples
 from tuneproof.workers.checkpoints import step_seed
@@ -29,11 +30,12 @@ class Course:
         self.renderer = Renderer.load(job.files["model"], self.recipe.runtime.vision)
         self.config = AutoConfig.from_pretrained(job.files["model"], trust_remote_code=False)
         self.script = Script(self.renderer, self.recipe.prompting, world, job.inputs["data"])
-        self.examples = read_examples(job.inputs["data"])
+        self.examples = read_examples(job.inputs.get("demonstrations", job.inputs["data"]))
         self.group_size: int = getattr(settings, "group_size", 1)
         self.notes: dict[str, str] = {}
         if isinstance(settings, Sampling):
             self.notes["sampling"] = f"temperature {settings.temperature:g}, top_p 1, top_k 0, repetition_penalty 1"
+        self._judge_the_teacher()
         self.rows: dict[int, Row] = {}
         """By example, its prompt, or for SFT its whole lesson."""
         self.order = self._schedule(context_length(self.config))
@@ -83,6 +85,17 @@ class Course:
             self.progress.say(f"stopped after step {len(steps)} of {self.recipe.settings.steps}")
         files = [ADAPTER, START, EVIDENCE, EVENTS, ROLLOUTS]
         return Outputs(files, earlier_seconds=sum(step.seconds for step in steps[:resumed]))
+
+    def _judge_the_teacher(self) -> None:
+        if written := self.job.inputs.get("demonstrations"):
+            self.notes["demonstrations"] = str(coverage := Coverage.read(written / COVERAGE))
+            if not coverage.solved:
+                raise InputError(f"runs.{self.job.label.run}.teacher: {coverage}. Raise `attempts`, or choose another.")
+        if self.job.compared and all(map(read_receipt, self.job.compared)):
+            teacher, student = (Scores.read(folder / SCORES).mean for folder in self.job.compared)
+            if teacher <= student:
+                self.notes["warning"] = f"the teacher scores {teacher:.1%}, no better than the student's {student:.1%}"
+                self.progress.say(f"warning: {self.notes['warning']}")
 
     def _schedule(self, context: float) -> list[int]:
         def fits(index: int) -> bool:

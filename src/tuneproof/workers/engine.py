@@ -6,11 +6,12 @@ from pathlib import Path
 from typing import Any
 
 from peft import PeftConfig
-from transformers import AutoConfig
+from transformers import AutoConfig, PreTrainedConfig
 
 from tuneproof.proof.evidence import ADAPTER, EVIDENCE, START, Evidence, Probe, Reload
 from tuneproof.proof.weights import adapter_digest, read_adapter
 from tuneproof.recipe.recipes import Runtime
+from tuneproof.recipe.stage import Job, Server
 from tuneproof.workers.fast.applicability import tree_obstacle
 from tuneproof.workers.fast.decoding import decode_on_tree
 from tuneproof.workers.models import load_adapter, load_base
@@ -18,6 +19,8 @@ from tuneproof.workers.plain import decode_plainly
 from tuneproof.workers.probing import take_probe
 from tuneproof.workers.rendering import Renderer
 from tuneproof.workers.sampling import OwnSampler
+from tuneproof.workers.teaching.client import Client
+from tuneproof.workers.teaching.served import ServedSampler
 from tuneproof.workers.vllm_sampler import ALONE, VllmSampler
 
 
@@ -71,7 +74,26 @@ class VllmEngine:
         )
 
 
-AnyEngine = Engine | VllmEngine
+class ServedEngine:
+    reload = None
+
+    def __init__(self, tokenizer: Path, server: Server) -> None:
+        self.renderer, client = Renderer.load(tokenizer), Client(server)
+        self.config = PreTrainedConfig(vocab_size=len(self.renderer.tokenizer))
+        self.sampler = ServedSampler(client, self.renderer)
+
+
+AnyEngine = Engine | VllmEngine | ServedEngine
+
+
+def engine_for(job: Job[Any]) -> AnyEngine:
+    """With the adapter of the job's subject, which has been proved."""
+    if job.server:
+        return ServedEngine(job.files["model"], job.server)
+    engine = open_engine(job.files["model"], job.recipe.runtime, training := job.inputs.get("subject"))
+    if engine.reload and engine.reload.error:
+        raise RuntimeError(f"the adapter in {training} was proved, but now fails to load: {engine.reload.error}")
+    return engine
 
 
 def rendered_again(renderer: Renderer, probe: Probe) -> list[int]:

@@ -13,7 +13,7 @@ from tuneproof.tasks.contract import Episode, Moment, Score
 from tuneproof.tasks.example import Example, read_examples
 from tuneproof.tasks.user.world import open_world
 from tuneproof.workers import grading
-from tuneproof.workers.engine import AnyEngine, open_engine
+from tuneproof.workers.engine import AnyEngine, engine_for
 from tuneproof.workers.outputs import Outputs
 from tuneproof.workers.playing import Player, Rollout, Script
 from tuneproof.workers.reporter import Reporter
@@ -21,10 +21,7 @@ from tuneproof.workers.rows import Row
 
 
 def run(job: Job[EvalRecipe], progress: Reporter) -> Outputs:
-    recipe, examples, training = job.recipe, list(read_examples(job.inputs["data"])), job.inputs.get("subject")
-    engine = open_engine(job.files["model"], recipe.runtime, training)
-    if engine.reload and engine.reload.error:
-        raise RuntimeError(f"the adapter in {training} was proved, but now fails to load: {engine.reload.error}")
+    recipe, examples, engine = job.recipe, list(read_examples(job.inputs["data"])), engine_for(job)
     episodes = [[rollout.episode for rollout in own] for own in play(job, engine, examples, progress)]
     grades = grading.grade(job, episodes)
 
@@ -57,7 +54,7 @@ def play(
     temperatures = [0.0, *([recipe.pass_at.temperature] * max(recipe.pass_at.k) if recipe.pass_at else [])]
     total = len(examples) * len(temperatures) * recipe.decoding.max_turns
     with open_world(job.world(), job.time_limit) as world:
-        script = Script(engine.renderer, recipe.prompting, world, job.inputs["data"])
+        script = Script(engine.renderer, recipe.prompting, world, job.inputs["data"], not job.is_a_teachers)
         player = Player(engine.sampler, engine.config, script, recipe.decoding, recipe.max_new_tokens)
         prompts = [(example, _prompt(job, player, example)) for example in examples]
         progress.advance("completion", 0, total)

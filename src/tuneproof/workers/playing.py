@@ -1,7 +1,7 @@
 """Plays a task's episodes with a model. Training, evaluation and `check` all go through here."""
 
 import random
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -23,9 +23,14 @@ SEED_BITS = 62
 class Script:
     """A task's examples as tokens. It needs no model."""
 
-    def __init__(self, renderer: Renderer, prompting: Prompting, world: World, data: Path) -> None:
+    def __init__(
+        self, renderer: Renderer, prompting: Prompting, world: World, data: Path, is_the_students: bool = True
+    ) -> None:
         self.renderer, self.world = renderer.with_thinking(prompting.thinking), world
         self._images, self._image_options = data / IMAGES, prompting.image_options
+        if renderer.processor and not is_the_students:  # The options were written for the student's processor.
+            known = renderer.processor.image_processor.to_dict()
+            self._image_options = {key: value for key, value in self._image_options.items() if key in known}
 
     def tools(self, example: Example) -> Tools:
         """Those that the task can run, or else the row's own."""
@@ -59,6 +64,15 @@ class Script:
 
 
 @dataclass
+class Turn:
+    start: int
+    """Its position in the rollout's row."""
+    completion: Completion
+    answers: Sequence[Message] = ()
+    """The world's, if another turn followed."""
+
+
+@dataclass
 class Rollout:
     episode: Episode
     row: Row
@@ -66,11 +80,19 @@ class Rollout:
     temperature: float
     log_probs: list[float] = field(default_factory=list)
     """The sampler's, for each scored token."""
+    turns: list[Turn] = field(default_factory=list)
 
     def aligned_log_probs(self) -> list[float]:
         """For each token after the prompt, with 0 where the model did not choose."""
+        return self.laid_out(dict(zip(self.row.scored, self.log_probs, strict=True)))
+
+    def laid_out(self, values: dict[int, float]) -> list[float]:
+        return [values.get(position, 0.0) for position in range(self.row.start, len(self.row.ids))]
+
+    def keep(self, positions: Collection[int]) -> None:
+        """Only these carry loss from now on."""
         own = dict(zip(self.row.scored, self.log_probs, strict=True))
-        return [own.get(position, 0.0) for position in range(self.row.start, len(self.row.ids))]
+        self.row, self.log_probs = self.row._replace(scored=sorted(positions)), [own[at] for at in sorted(positions)]
 
 
 class Player:
@@ -116,6 +138,7 @@ class Player:
             self._add_turn(rollout, completion)
 
     def _add_turn(self, rollout: Rollout, completion: Completion) -> None:
+        rollout.turns.append(Turn(len(rollout.row.ids), completion))
         rollout.row = rollout.row.plus(completion.ids, completion.is_free)
         rollout.log_probs += [
             value for value, free in zip(completion.log_probs, completion.is_free, strict=True) if free
@@ -138,4 +161,5 @@ class Player:
             return False
         rollout.row = rollout.row.plus(bridge)
         rollout.episode.turns += turns
+        rollout.turns[-1].answers = turns
         return True

@@ -79,10 +79,14 @@ class Renderer:
             text = spelt_out([turn], ())[0].content
         if self.opens_thought:
             text = text.removeprefix(OPEN).lstrip() if CLOSE in text else f"{CLOSE}\n\n{text}"
+        return [*self.continuation(text), self.stop_ids[0]]
+
+    def continuation(self, text: str) -> list[int]:
+        """The tokens of a text that follows a prompt."""
         # Some tokenizers add a space of their own at the start of a text.
         anchor, whole = self._encode(":"), self._encode(f":{self.lead}{text}")
         is_led = self.lead and whole[: len(anchor)] == anchor
-        return [*(whole[len(anchor) :] if is_led else self._encode(text)), self.stop_ids[0]]
+        return whole[len(anchor) :] if is_led else self._encode(text)
 
     def bridge(self, messages: Sequence[Message]) -> list[int]:
         """What stands between the stop token of one turn and the start of the next.

@@ -3,9 +3,8 @@
 import random
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from tuneproof.recipe.recipes import TrainRecipe
 from tuneproof.recipe.stage import Job
 from tuneproof.tasks.contract import Episode, Moment, Scorer
 from tuneproof.tasks.scoring import open_scorer, weighted_sum
@@ -38,7 +37,7 @@ class Reward(NamedTuple):
 
 
 @contextmanager
-def open_reward(job: Job[TrainRecipe]) -> Iterator[Reward]:
+def open_reward(job: Job[Any]) -> Iterator[Reward]:
     parts = job.recipe.components
     with ExitStack() as stack:
         yield Reward(

@@ -16,8 +16,8 @@ from tuneproof.recipe.code import own_code_digest
 from tuneproof.recipe.data_recipe import DataFile
 from tuneproof.recipe.environment import installed_version, public_version
 from tuneproof.recipe.integrity import altered, require_intact
-from tuneproof.recipe.models import folder_digest
-from tuneproof.recipe.recipes import LocalModel
+from tuneproof.recipe.models import folder_digest, model_files
+from tuneproof.recipe.recipes import LocalModel, ServedModel
 from tuneproof.recipe.stage import RECEIPT, RECIPE, Cost, Receipt, Stage, receipt_digest
 from tuneproof.recipe.store import link_to_twin, stage_lock
 from tuneproof.storage import file_digest, file_digests, flush_to_disk
@@ -127,6 +127,8 @@ def _check_files(stage: Stage) -> None:
                 is_same = path.is_file() and file_digest(path) == content
             case LocalModel(content=content):
                 is_same = path.is_dir() and folder_digest(path) == content
+            case ServedModel(tokenizer=LocalModel(content=content)):
+                is_same = path.is_dir() and folder_digest(path, model_files(weights=False)) == content
             case _:
                 is_same = True
         if not is_same:

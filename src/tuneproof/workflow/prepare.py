@@ -18,7 +18,7 @@ from tuneproof.workflow.launch import AGAIN, Launch
 
 
 def with_models(stage: Stage) -> Stage:
-    fetched = {role: _fetch_once(model) for role, model in stage.hub_models().items()}
+    fetched = {role: _fetch_once(*wanted) for role, wanted in stage.hub_models().items()}
     located = stage.model_copy(update={"files": stage.files | fetched})
     check_models(located)
     return located

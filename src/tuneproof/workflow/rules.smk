@@ -92,7 +92,7 @@ rule prove_and_evaluate:
     input:
         unpack(lambda wildcards: launch.job(wildcards.stage)),
     output:
-        launch.scratch / "{stage,(prove|eval)-[^/]+}" / "done",
+        launch.scratch / "{stage,(prove|eval|teach|gate)-[^/]+}" / "done",
     log:
         launch.scratch / "{stage}" / "evaluate.log",
     threads: THREADS

@@ -1,26 +1,36 @@
 """On-policy distillation, on trl's DistillationTrainer: reverse KL to the teacher, on the student's own samples."""
 
+from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 from trl import DistillationConfig, DistillationTrainer
 
 from tuneproof.proof.evidence import ADAPTER
 from tuneproof.recipe.recipes import TrainRecipe
 from tuneproof.recipe.settings import Opd
 from tuneproof.recipe.stage import Job
-from tuneproof.workers.fast.scoring import tree_divergences
-from tuneproof.workers.models import bare_twin, load_adapter, load_base
+from tuneproof.workers.budget import token_budget, within_memory
+from tuneproof.workers.fast.applicability import tree_obstacle
+from tuneproof.workers.fast.scoring import tree_divergences, tree_log_probs
+from tuneproof.workers.fast.tree import split_by_budget
+from tuneproof.workers.models import bare_twin, load_adapter, load_base, without_peft
 from tuneproof.workers.outputs import Outputs
 from tuneproof.workers.plain import plain_log_probs
+from tuneproof.workers.rendering import Renderer
 from tuneproof.workers.reporter import Reporter
 from tuneproof.workers.rows import Row
+from tuneproof.workers.teaching.opening import open_teacher, reads_for_itself
+from tuneproof.workers.teaching.teacher import Scorer, Teacher
 from tuneproof.workers.trl.mixins import OwnBatches, Playing
 from tuneproof.workers.trl.rows import loss_mask, sampled_rows
 from tuneproof.workers.trl.session import Session, train
 from tuneproof.workers.trl.witness import OpdWitness
 
+TARGETS = "teacher_targets"
 REVERSE_KL = 1.0
 """trl's `beta`, which here picks the divergence."""
 Loss = tuple[Tensor, Tensor, Tensor, None]
@@ -46,13 +56,20 @@ class Estimators(Playing, DistillationTrainer):
     def full_loss(self, student: Any, inputs: dict[str, Any], tokens: Tensor) -> Loss:
         return super()._compute_loss(student, inputs, tokens)
 
+    def rows_of(self, inputs: dict[str, Any]) -> list[Row]:
+        return [row for row in sampled_rows(inputs) if row.scored]
+
+    def taught(self, rows: list[Row], inputs: dict[str, Any]) -> Tensor:
+        return self.log_probs(self.teacher, rows, self.temperature)
+
     def sampled_loss(self, student: Any, inputs: dict[str, Any], tokens: Tensor) -> Loss:
         """stopgrad(S - T) * S per token, whose expected gradient is that of the reverse KL."""
-        if not (rows := [row for row in sampled_rows(inputs) if row.scored]):
-            return self.full_loss(student, inputs, tokens)  # Nothing carries loss, so either estimator gives zero.
+        if not (rows := self.rows_of(inputs)):
+            nothing = sum(one.flatten()[0] * 0 for one in student.parameters() if one.requires_grad)
+            return nothing, nothing.detach(), loss_mask(inputs).sum(), None  # type: ignore[union-attr,return-value]
         own = self.log_probs(student, rows, self.temperature)
         with torch.no_grad():
-            gap = own - self.log_probs(self.teacher, rows, self.temperature)
+            gap = own - self.taught(rows, inputs)
         # Half the squared gap estimates the KL too, and unlike the gap's mean it cannot cancel out.
         self.estimated_gap = (gap.square().sum() / 2 / tokens).item()
         return (gap * own).sum() / tokens, -own.detach().sum(), loss_mask(inputs).sum(), None
@@ -62,11 +79,37 @@ class OnTree(OwnBatches, Estimators):
     def learning_rows(self, inputs: dict[str, Any]) -> list[Row]:
         return sampled_rows(inputs)
 
+    def rows_of(self, inputs: dict[str, Any]) -> list[Row]:
+        """With their images."""
+        return sorted(self.scoring, key=lambda row: row.place)
+
     def full_loss(self, student: Any, inputs: dict[str, Any], tokens: Tensor) -> Loss:
         divergences, entropies = tree_divergences(
             student, self.teacher, self.scoring, self.temperature, self.session.tape
         )
         return divergences.sum() / tokens, entropies.sum(), loss_mask(inputs).sum(), None
+
+
+class Translated(Estimators):
+    """With a teacher that reads for itself. Its log-probs come with the batch, as targets for the student's tokens."""
+
+    reader: Teacher
+    draft: Any
+
+    def play(self) -> list[list[int]]:
+        ids = super().play()
+        self._targets, self.draft.alignment = self.reader.teach(self.rollouts)
+        for rollout, targets in zip(self.rollouts, self._targets, strict=True):
+            rollout.keep(targets)
+        return ids
+
+    def _generate_and_score_completions(self, inputs: Any) -> dict[str, Any]:
+        batch = super()._generate_and_score_completions(inputs)
+        rows = [torch.tensor(one.laid_out(own)) for one, own in zip(self.rollouts, self._targets, strict=True)]
+        return batch | {TARGETS: pad_sequence(rows, batch_first=True).to(batch["completion_ids"].device)}
+
+    def taught(self, rows: list[Row], inputs: dict[str, Any]) -> Tensor:
+        return inputs[TARGETS][loss_mask(inputs).bool()]
 
 
 class Stock(OpdWitness, Estimators):
@@ -77,24 +120,55 @@ class Fast(OpdWitness, OnTree):
     pass
 
 
+class StockTranslated(OpdWitness, Translated):
+    pass
+
+
+class FastTranslated(OpdWitness, OnTree, Translated):
+    pass
+
+
 def build(session: Session) -> Any:
     job, settings = session.job, session.recipe.settings
     assert isinstance(settings, Opd)
-    if job.files["teacher"] == job.files["model"]:
-        teacher = bare_twin(session.model)
+    if is_translated := reads_for_itself(job):
+        reader = open_teacher(session, partial(_scorer, session))
+        # trl wants a teacher of the student's vocabulary. This one takes no memory, and is never called.
+        teacher, kind = bare_twin(session.model), FastTranslated if session.has_own_passes else StockTranslated
     else:
-        teacher = load_base(job.files["teacher"], session.recipe.runtime, session.renderer)
-        session.require_tree_support(teacher, "teacher")
-    if taught_by := job.inputs.get("teacher"):
-        # Not merged: a student that equals its teacher must then show a gap of exactly nothing.
-        teacher = load_adapter(teacher, taught_by / ADAPTER)
-    return session.build(
-        Fast if session.on_tree else Stock,
-        args=DistillationConfig(**session.arguments(), beta=REVERSE_KL),
-        teacher_model=teacher,
-        estimator=settings.estimator,
-        train_dataset=session.prompts(),
+        session.require_tree_support(without_peft(teacher := _load(session, session.renderer)), "teacher")
+        kind = Fast if session.on_tree else Stock
+    estimator = session.notes["estimator"] = "sampled" if is_translated or settings.estimator == "sampled" else "full"
+    arguments = DistillationConfig(**session.arguments(), beta=REVERSE_KL)
+    trainer = session.build(
+        kind, args=arguments, teacher_model=teacher, estimator=estimator, train_dataset=session.prompts()
     )
+    if is_translated:
+        trainer.reader = reader
+    return trainer
+
+
+def _load(session: Session, renderer: Renderer) -> Any:
+    job = session.job
+    is_twin = job.files["teacher"] == job.files["model"]
+    teacher = bare_twin(session.model) if is_twin else load_base(job.files["teacher"], job.recipe.runtime, renderer)
+    # Not merged: a student that equals its teacher must then show a gap of exactly nothing.
+    return load_adapter(teacher, job.inputs["teacher"] / ADAPTER) if "teacher" in job.inputs else teacher
+
+
+def _scorer(session: Session, renderer: Renderer) -> Scorer:
+    model, runtime, temperature = _load(session, renderer), session.recipe.runtime, session.recipe.settings.temperature  # type: ignore[union-attr]
+    on_tree = runtime.fast_path and not tree_obstacle(without_peft(model), runtime.vision)
+
+    @torch.no_grad()
+    def score(rows: Sequence[Row]) -> list[list[float]]:
+        scores: dict[int, Tensor] = {}
+        for part in split_by_budget([row.context for row in rows], token_budget(model), float("inf")):
+            values = (tree_log_probs if on_tree else plain_log_probs)(model, [rows[at] for at in part], temperature)
+            scores |= dict(zip(part, values.split([len(rows[at].scored) for at in part]), strict=True))
+        return [scores[at].tolist() for at in range(len(rows))]
+
+    return lambda rows: within_memory(runtime.device, lambda: score(rows))
 
 
 def run(job: Job[TrainRecipe], progress: Reporter) -> Outputs:

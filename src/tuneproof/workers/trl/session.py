@@ -27,6 +27,7 @@ from tuneproof.workers.plain import decode_plainly
 from tuneproof.workers.playing import Player, Rollout
 from tuneproof.workers.reporter import Reporter
 from tuneproof.workers.sampling import OwnSampler, Sampler
+from tuneproof.workers.teaching.client import ServerFailed
 from tuneproof.workers.trl.resuming import Resumable
 from tuneproof.workers.trl.witness import Watch
 from tuneproof.workers.vllm_sampler import BESIDE_A_TRAINER, VllmSampler
@@ -163,5 +164,11 @@ class Session(Course):
         checkpoint, done = last_good(self.job.folder, self.progress)
         self.progress.advance("step", done, self.recipe.settings.steps)
         with interruption.deferred():
-            trainer.train(resume_from_checkpoint=checkpoint and str(checkpoint))
+            try:
+                trainer.train(resume_from_checkpoint=checkpoint and str(checkpoint))
+            except ServerFailed:  # It comes before the step's first backward pass, so the last step's state is whole.
+                if trainer.state.global_step > done:
+                    trainer._save_checkpoint(trainer.model, None)
+                    trainer.callback_handler.on_save(trainer.args, trainer.state, trainer.control)
+                raise
         return self.outputs(trainer.journal.steps, done)

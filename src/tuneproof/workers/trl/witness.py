@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from transformers import Trainer, TrainerCallback
 
-from tuneproof.proof.evidence import Group, MethodName, Request, Sample, Step, prompts_digest
+from tuneproof.proof.evidence import Alignment, Group, MethodName, Request, Sample, Step, prompts_digest
 from tuneproof.proof.stopping import should_stop
 from tuneproof.workers.journal import SAMPLE_ROWS, Journal, OwnPolicy, sample_of, shows_samples
 from tuneproof.workers.models import evaluating
@@ -58,6 +58,7 @@ class Draft:
     stop_tokens: int = 0
     kl_sum: float | None = None
     teacher_gap: float | None = None
+    alignment: Alignment | None = None
     sampler_gap: float | None = None
 
 
@@ -130,6 +131,7 @@ class Witness(Trainer):
             timeouts=draft.timeouts,
             kl=None if draft.kl_sum is None else draft.kl_sum / max(draft.tokens, 1),
             teacher_gap=draft.teacher_gap,
+            alignment=draft.alignment,
             sampler_gap=draft.sampler_gap,
             samples=list(shown) if shows_samples(number, self.state.max_steps) else [],
             seconds=round(time.monotonic() - draft.started, 3),

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from safetensors.torch import save_file
+from transformers import AutoConfig
 
 from tuneproof.errors import InputError
 from tuneproof.proof.evidence import ADAPTER, Request, Sample, Step, prompts_digest
@@ -28,9 +29,13 @@ from tuneproof.workers.models import context_length, dropouts, load_adapter, loa
 from tuneproof.workers.outputs import Outputs
 from tuneproof.workers.reporter import Reporter
 from tuneproof.workers.rows import Row
+from tuneproof.workers.teaching.opening import reads_for_itself
 from tuneproof.workers.verl import data, plugin  # noqa: F401  verl loads both by name.
 from tuneproof.workers.verl.cluster import ask
 from tuneproof.workers.verl.translation import Facts
+
+LONGEST_FOR_A_TEACHER = 32768
+"""Of a teacher with another tokenizer, whose rows' lengths are not known beforehand."""
 
 
 class Stop(Exception):
@@ -90,6 +95,7 @@ class Session(Course):
             teacher = self._scratch / "teacher"
             load_adapter(self._on_the_cpu("teacher"), taught_by / ADAPTER).merge_and_unload().save_pretrained(teacher)
             self.renderer.tokenizer.save_pretrained(teacher)
+        limit = context_length(AutoConfig.from_pretrained(teacher)) if teacher and not job.server else float("inf")
         has_turns = recipe.decoding and recipe.decoding.max_turns > 1
         return Facts(
             name=str(job.label),
@@ -99,9 +105,10 @@ class Session(Course):
             rows=self._scratch / "rows.json",
             checkpoints=job.folder / CHECKPOINTS,
             resume=self._checkpoint,
-            save_every=job.save_every or -1,
+            save_every=1 if job.server else job.save_every or -1,  # verl cannot save once a server has failed.
             loggers=list(job.report_to),
             longest=int(min(context_length(self.config) - 1, float("inf") if has_turns else self.longest)),
+            teacher_context=int(min(limit, LONGEST_FOR_A_TEACHER)) if teacher and reads_for_itself(job) else None,
             most_sampled=self.most_sampled,
             token_budget=TOKEN_BUDGET[recipe.runtime.device],
             dropouts=dropouts(self.config),

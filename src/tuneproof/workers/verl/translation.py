@@ -30,6 +30,7 @@ class Facts(NamedTuple):
     loggers: list[str]
     longest: int
     """The most tokens that a sequence can have."""
+    teacher_context: int | None
     most_sampled: int
     token_budget: int
     dropouts: list[str]
@@ -181,7 +182,7 @@ def _opd(facts: Facts) -> Settings:
     teacher = {
         "model_path": str(facts.teacher),
         "inference.tensor_model_parallel_size": 1,
-        "inference.max_model_len": facts.longest + 1,
+        "inference.max_model_len": max(facts.teacher_context or 0, facts.longest + 1),
         "inference.gpu_memory_utilization": 0.8,
     }
     return {

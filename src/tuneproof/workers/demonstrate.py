@@ -1,0 +1,88 @@
+"""The teach stage: a teacher attempts each training prompt, and what the grader accepts becomes SFT's data."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from tuneproof.proof.scores import COVERAGE, Coverage
+from tuneproof.recipe.recipes import TeachRecipe
+from tuneproof.recipe.stage import Job
+from tuneproof.storage import Frozen, flush_to_disk
+from tuneproof.tasks.contract import Episode, Moment
+from tuneproof.tasks.example import EXAMPLES, Example, Message, read_examples, write_examples
+from tuneproof.tasks.user.world import open_world
+from tuneproof.workers import grading
+from tuneproof.workers.checkpoints import CHECKPOINTS, step_seed
+from tuneproof.workers.engine import engine_for
+from tuneproof.workers.outputs import Outputs
+from tuneproof.workers.playing import Player, Script
+from tuneproof.workers.reporter import Reporter
+
+BATCH = 32
+
+
+class Batch(Frozen):
+    """One line of the stage's journal."""
+
+    kept: dict[int, list[Message]]
+    """By example, the accepted turns."""
+    attempts: int
+
+
+def run(job: Job[TeachRecipe], progress: Reporter) -> Outputs:
+    recipe, examples, journal = (
+        job.recipe,
+        read_examples(job.inputs["data"]),
+        job.folder / CHECKPOINTS / "batches.jsonl",
+    )
+    if batches := _finished(journal):
+        progress.say(f"resuming after {min(len(batches) * BATCH, len(examples))} prompts")
+    engine = engine_for(job)
+    with open_world(job.world(), job.time_limit) as world:
+        script = Script(engine.renderer, recipe.prompting, world, job.inputs["data"], is_the_students=False)
+        player = Player(engine.sampler, engine.config, script, recipe.decoding, recipe.max_new_tokens)
+        for start in range(len(batches) * BATCH, len(examples), BATCH):
+            progress.advance("prompt", start, len(examples))
+            batches.append(_attempt(job, player, dict(enumerate(examples[start : start + BATCH], start))))
+            with journal.open("ab") as file:
+                file.write(batches[-1].model_dump_json().encode() + b"\n")
+            flush_to_disk([journal])
+    kept = {index: turns for batch in batches for index, turns in batch.kept.items()}
+    write_examples(job.folder, (_shown(examples[index], kept[index]) for index in sorted(kept)))
+    coverage = Coverage(prompts=len(examples), solved=len(kept), attempts=sum(batch.attempts for batch in batches))
+    coverage.write(job.folder / COVERAGE)
+    progress.say(str(coverage))
+    return Outputs([EXAMPLES, COVERAGE])
+
+
+def _finished(journal: Path) -> list[Batch]:
+    """A last line that was cut short is removed."""
+    journal.parent.mkdir(parents=True, exist_ok=True)
+    with journal.open("a+b") as file:
+        file.seek(0)
+        whole = file.read().rpartition(b"\n")
+        file.truncate(len(whole[0] + whole[1]))
+    return list(map(Batch.model_validate_json, whole[0].splitlines()))
+
+
+def _attempt(job: Job[TeachRecipe], player: Player, examples: dict[int, Example]) -> Batch:
+    recipe, kept, attempts = job.recipe, dict[int, list[Message]](), 0
+    rows = {index: player.script.prompt(example) for index, example in examples.items()}
+    waiting = [index for index, row in rows.items() if len(row.ids) + recipe.max_new_tokens <= player.sampler.context]
+    for attempt in range(recipe.attempts):
+        if not (waiting := [index for index in waiting if index not in kept]):
+            break
+        prompts, moment = [(examples[index], rows[index]) for index in waiting], Moment(step_seed(min(rows), attempt))
+        episodes = [one.episode for one in player.play(prompts, [recipe.temperature] * len(prompts), moment)]
+        kept |= {index: one.turns for index, one in zip(waiting, _accepted(job, episodes), strict=True) if one}
+        attempts += len(waiting)
+    return Batch(kept=kept, attempts=attempts)
+
+
+def _accepted(job: Job[TeachRecipe], episodes: Sequence[Episode]) -> list[Episode | None]:
+    """A reply that was cut off would teach the student to stop there."""
+    pairs = zip(episodes, grading.grade(job, [episodes])[0], strict=True)
+    return [episode if score.value == 1 and episode.ending == "finished" else None for episode, score in pairs]
+
+
+def _shown(example: Example, turns: list[Message]) -> Example:
+    return example.model_copy(update={"target": turns[-1].content, "demonstration": tuple(turns)})
