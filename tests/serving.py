@@ -11,6 +11,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 KEY = "sk-test-7f3a9c1e5b"
 FIELDS = {"model", "prompt", "echo", "logprobs", "prompt_logprobs", "max_tokens", "temperature", "top_p", "seed"}
+FIELDS |= {"top_k", "min_p", "repetition_penalty", "skip_special_tokens"}
 """Those of vllm.entrypoints.openai.completion.protocol.CompletionRequest that a client may send here."""
 
 
@@ -33,7 +34,11 @@ class Served:
             odds = (every[-1] / (body["temperature"] or 1e-6)).softmax(-1)
             new.append(torch.multinomial(odds, 1, generator=generator).item())
         values = [None, *every[range(len(every)), (ids + new)[1:]].tolist()]
-        names, text = [self.tokenizer.decode([one]) for one in ids + new], self.tokenizer.decode(new, True)
+        said = [token for token in new if token != self.tokenizer.eos_token_id]
+        names, text = (
+            [self.tokenizer.decode([one]) for one in ids + new],
+            self.tokenizer.decode(said, body.get("skip_special_tokens", True)),
+        )
         reason = "stop" if new[-1] == self.tokenizer.eos_token_id else "length"
         choice = {"index": index, "text": text, "finish_reason": reason, "logprobs": None, "prompt_logprobs": None}
         if body.get("logprobs") is not None:

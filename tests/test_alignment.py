@@ -1,5 +1,6 @@
 """Aligned groups, over real tokenizers. The first run fetches two of them, without their weights."""
 
+import copy
 import json
 import math
 import os
@@ -149,3 +150,31 @@ def test_a_group_that_a_grammar_forced_is_dropped(renderers):
     assert list(targets) == list(range(len(first) + 1, len(ids))) and health.forced_groups == len(
         teacher.continuation("zebra")
     )
+
+
+def templated(renderer, opening):
+    tokenizer = copy.deepcopy(renderer.tokenizer)
+    turns = "{% for turn in messages %}{{ turn.role }}:{{ '\\n' + turn.content + eos_token }}{% endfor %}"
+    tokenizer.chat_template = turns + "{% if add_generation_prompt %}assistant:{{ " + repr(opening) + " }}{% endif %}"
+    return Renderer(tokenizer, None)
+
+
+@pytest.mark.parametrize("other", ["SentencePiece", "GPT-2"])
+@pytest.mark.parametrize(
+    ("own_opening", "opening", "said", "seen"),
+    [
+        ("\n", "\n", "the work", "\nthe work"),
+        ("\n", "", "the work", "\nthe work"),
+        ("\n", "\n<think>\n", "the work", "\n<think>\n</think>\n\nthe work"),
+        ("\n<think>\n", "\n", "so</think>the work", "\n<think>\nso</think>the work"),
+    ],
+)
+def test_the_teacher_reads_the_tokens_of_its_own_template(renderers, other, own_opening, opening, said, seen):
+    student, teacher = templated(renderers["SmolLM2"], own_opening), templated(renderers[other], opening)
+    _, health, _, read, _ = taught(student, teacher, student.continuation(said))
+    whole = teacher.tokenizer(f"assistant:{seen}", add_special_tokens=False)["input_ids"]
+    assert health.coverage == 1 and read == whole[-len(read) :]
+    prompt = len(teacher.prompt(EXAMPLE.messages)) - len(
+        teacher.tokenizer(f"assistant:{opening}", add_special_tokens=False)["input_ids"]
+    )
+    assert health.teacher_tokens == pytest.approx(prompt + len(whole), abs=1)

@@ -39,11 +39,14 @@ CUDA = {"device": "cuda"}
         ({}, SFT | VERL | {"sequence_parallel": 2}, "runs.run.sequence_parallel: .*Set `gpus = 2`"),
         ({}, SAMPLED | {"gpus": 4, "sequence_parallel": 2}, "beside the teacher's.*Set `gpus = 5`"),
         ({}, SFT | VERL | {"gpus": 4, "nodes": 2}, "runs.run.nodes: .*Set `ray_address`"),
+        ({}, SFT | VERL | {"gpus": 3, "sequence_parallel": 3}, r"sequence_parallel: 4 heads .*from: \[1, 2, 4\]"),
+        ({"device": "auto", "ray_address": "127.0.0.1:1"}, SFT | VERL, "it would train on the CPUs of `ray_address`"),
         (CUDA | {"precision": "fp32"}, GRPO | VERL, 'Set `precision = "bf16"`'),
         ({"sampler": "vllm"}, SFT, 'sampler: vLLM needs `device = "cuda"`'),
     ],
 )
-def test_what_cannot_be_honoured_is_refused_with_the_key_that_fixes_it(project, top, run, message):
+def test_what_cannot_be_honoured_is_refused_with_the_key_that_fixes_it(project, monkeypatch, top, run, message):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     project.config.update(top, runs={"sft": SFT, "run": run})
     with pytest.raises(InputError, match=message):
         project.plan()
@@ -63,7 +66,7 @@ def test_more_gpus_than_the_machine_has_need_a_cluster(project, tmp_path, monkey
     (tmp_path / "nvidia-smi").chmod(0o755)
     monkeypatch.setenv("PATH", str(tmp_path))
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
-    project.config.update(CUDA, runs={"sft": SFT | VERL | {"gpus": 4}})
+    project.config.update(device="auto", runs={"sft": SFT | VERL | {"gpus": 4}})
     with pytest.raises(InputError, match=r"runs\.sft\.gpus: it needs 4 GPUs, and 2 are visible"):
         project.plan()
     project.config["ray_address"] = "127.0.0.1:6379"

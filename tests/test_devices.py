@@ -18,8 +18,8 @@ print(os.environ["CUDA_VISIBLE_DEVICES"], start, time.time())
 """
 
 
-def test_workers_never_hold_the_same_card_at_once(tmp_path):
-    environment = os.environ | {"CUDA_VISIBLE_DEVICES": "4,7", "TMPDIR": str(tmp_path)}
+def test_workers_never_hold_the_same_card_at_once():
+    environment = os.environ | {"CUDA_VISIBLE_DEVICES": "4,7", "SLURM_JOB_ID": f"test-{os.getpid()}"}
     command = [sys.executable, "-c", HOLDER]
     workers = [subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, text=True) for _ in range(4)]
     held = [(card, float(start), float(end)) for card, start, end in (one.communicate()[0].split() for one in workers)]

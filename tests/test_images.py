@@ -53,6 +53,14 @@ def test_a_teacher_reads_the_images(seeing):
     assert scores["warmup"] < 0.7 < scores["opd"]
 
 
+def test_a_teacher_with_another_tokenizer_is_shown_the_images_through_its_own_processor(seeing, tmp_path):
+    teacher = tiny.make_vision_model(tmp_path / "other", merges=False)
+    seeing.runs["opd"] = OPD | {"teacher": str(teacher), "start_from": "sft", "steps": 2, "temperature": 0.5}
+    assert seeing.codes("opd") == set()
+    first = seeing.steps("opd")[0]
+    assert first.alignment.coverage > 0.9 and first.alignment.teacher_tokens > first.all_tokens
+
+
 def test_an_edited_image_retrains(seeing):
     assert seeing.todo() == set()
     Image.new("RGB", (8, 8)).save(seeing.folder / "0.png")

@@ -1,5 +1,7 @@
 """Which stages planning puts in an image. Only the presence of Apptainer and podman matters here, so neither is run."""
 
+import shlex
+
 import pytest
 
 from harness import GRPO, SFT, invoke
@@ -8,6 +10,7 @@ from tuneproof.recipe.containers import failure_mark
 from tuneproof.recipe.expansion import expand
 from tuneproof.recipe.pipeline import Site
 from tuneproof.workers.runner import run_stage
+from tuneproof.workflow.images import apptainer_arguments
 
 
 @pytest.fixture
@@ -88,3 +91,13 @@ def test_the_doctor_gives_a_remedy_for_each_lack(install, model):
     for remedy in ("nvidia-smi", "python -m tuneproof.recipe.locked verl", "Install podman", "login node"):
         assert remedy in report
     assert "Check the name, the network" in invoke("doctor", "--model", "nobody/nothing").stdout
+
+
+def test_an_image_is_shown_code_that_lies_above_the_working_folder(project, install, monkeypatch):
+    install("apptainer", "podman")
+    project.runs["grpo"] = GRPO | {"reward": project.function("return 1")}
+    stages = [stage for stage in project.plan().stages() if stage.image]
+    (project.folder / "below").mkdir()
+    monkeypatch.chdir(project.folder / "below")
+    file, words = project.folder / "reward.py", shlex.split(apptainer_arguments(stages))
+    assert f"type=bind,src={file},dst={file},ro" in words and "--nv" not in words

@@ -117,12 +117,19 @@ def test_no_finished_step_is_lost_when_the_server_goes_down(project, served, tmp
     np.testing.assert_equal(project.adapter("opd"), whole.adapter("opd"))
 
 
+def test_what_passes_the_servers_context_is_not_sent(project, served):
+    project.runs["opd"] = OPD | {"teacher": served.table(context=11), "score_teacher": False, "steps": 1}
+    project.run()
+    assert max(len(ids) for body in served.requests[1:] for ids in body["prompt"]) == 10
+    assert project.steps("opd")[0].alignment.empty_sequences > 0
+
+
 def test_the_address_is_no_part_of_the_recipe_and_the_revision_is(project, served):
     found = []
-    for keys in [{}, {"url": "http://127.0.0.1:1/v1", "concurrency": 1}, {"revision": "2"}]:
+    for keys in [{}, {"url": "http://127.0.0.1:1/v1", "concurrency": 1}, {"revision": "2"}, {"model": "/a/tiny"}]:
         project.runs["opd"] = OPD | {"teacher": served.table(**keys)}
         found.append(project.stage("train", "opd").recipe.fingerprint)
-    assert found[0] == found[1] != found[2]
+    assert found[0] == found[1] and len(set(found)) == 3
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """Teachers with another tokenizer, demonstrations, the teacher's own row, and gates, with real trainers."""
 
 import json
+import shutil
 
 import numpy as np
 import pytest
@@ -189,18 +190,35 @@ def test_a_teacher_that_solves_nothing_is_named(project):
         project.run()
 
 
+def test_a_teacher_that_cannot_play_the_task_still_teaches(project, tmp_path):
+    teacher = tiny.make_model(tmp_path / "teacher", seed=1)
+    (teacher / "chat_template.jinja").write_text(
+        "{{ raise_exception('no') if messages[0].role == 'system' }}" + tiny.TEMPLATE
+    )
+    project.task["system"], project.runs["opd"] = "find", OPD | {"teacher": str(teacher)}
+    board = project.run()
+    assert ({row.run for row in board.rows}, board.unfinished) == ({"base", "opd"}, [])
+    assert any("the teacher gets no score of its own" in line for line in project.heard.lines)
+
+
 def test_a_gate_skips_a_run_whose_parent_earns_nothing(warm):
     gated = GRPO | {"gate": True, "gate_prompts": 4}
     hopeless = gated | {"reward": warm.function("return completion == 'cat cat dog'")}
     warm.runs.update(open=gated, ungated=GRPO, shut=hopeless, child=SFT | {"start_from": "shut"})
+    warm.runs.update({f"{name}2": run | {"steps": 2} for name, run in [("shut", hopeless), ("free", hopeless)]})
+    del warm.runs["free2"]["gate"], warm.runs["free2"]["gate_prompts"]
     board = warm.run()
     assert {row.run for row in board.rows} == {"base", "sft", "open", "ungated"}
-    assert {run.run for run in board.skipped} == {"shut", "child"}
-    assert board.rejected == board.blocked == board.unfinished == [] and warm.todo() == set()
+    assert {run.run for run in board.skipped} == {"shut", "shut2", "child"} and [run.run for run in board.rejected] == [
+        "free2"
+    ]
+    assert board.blocked == board.unfinished == [] and warm.todo() == set()
     assert not warm.stage("train", "shut").folder.exists()
     assert warm.stage("train", "open").folder == warm.stage("train", "ungated").folder
     assert all("Skipped" in (warm.published / f"leaderboard.{kind}").read_text() for kind in ("md", "html"))
-    assert invoke("leaderboard", "--results", warm.results, "--check").exit_code == verify(warm.results)[0] == 0
+    assert invoke("leaderboard", "--results", warm.results, "--check").exit_code == 0
+    shutil.rmtree(warm.results / "stages")
+    assert warm.run(kinds=[]).skipped == board.skipped
 
 
 @pytest.mark.extended

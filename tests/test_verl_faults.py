@@ -81,7 +81,7 @@ def test_several_turns_on_a_cluster_that_is_running(warm):
         "    def __init__(self, answer):\n        self.answer, self.replies = answer, []\n"
         "    def step(self, reply):\n        self.replies.append(reply.strip())\n"
         "        return None if self.answer in self.replies else 'find a ' + self.answer\n"
-        "    def score(self):\n        return (self.answer in self.replies) / max(1, len(self.replies))\n"
+        "    def score(self):\n        return (self.answer in self.replies) / 2 ** len(self.replies)\n"
     )
     warm.task.update(environment="game.py:Again", grader="environment", max_turns=3)
     twin = GRPO | SHOWS_ITS_GRADIENT | {"loss": "dapo", "temperature": 1.3}

@@ -99,6 +99,14 @@ def test_planning_verifying_and_ranking_need_no_torch_and_planning_writes_nothin
     assert snapshot(trained.results) == before
 
 
+def test_a_profiles_device_holds_for_tuneproof_run(project, tmp_path):
+    (tmp_path / "profile.yaml").write_text("configfile: site.yaml\n")
+    shutil.copy(ROOT / "profiles" / "slurm" / "site.yaml", tmp_path)
+    project.config.update(device="auto", sampler="vllm", runs={"sft": SFT})
+    result = project.command("-n", "--profile", tmp_path)
+    assert result.returncode == 0 and "gpu=1" in result.stderr, result.stderr
+
+
 def test_a_dry_run_does_not_make_the_results_folder(project):
     assert snakemake(project, "-n").returncode == 0
     assert not project.results.exists()

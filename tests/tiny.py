@@ -103,7 +103,7 @@ def make_byte_model(folder, **options):
     return folder
 
 
-def make_vision_model(folder):
+def make_vision_model(folder, **options):
     """SmolVLM's architecture and processor, for images of 16 pixels."""
     import torch
     from transformers import AutoModelForImageTextToText, Idefics3Config, Idefics3ImageProcessorPil, Idefics3Processor
@@ -112,7 +112,9 @@ def make_vision_model(folder):
         "{{ message.content }}",
         "{% for part in message.content %}{{ '<image>' if part.type == 'image' else part.text }}{% endfor %}",
     ).replace(" <end> ", "<end>")
-    tokenizer = byte_tokenizer(None, ["<image>", "<fake_token_around_image>", "<global-img>", "<end_of_utterance>"])
+    tokenizer = byte_tokenizer(
+        None, ["<image>", "<fake_token_around_image>", "<global-img>", "<end_of_utterance>"], **options
+    )
     size = {"longest_edge": 16}
     images = Idefics3ImageProcessorPil(size=size, max_image_size=size, do_image_splitting=False)
     Idefics3Processor(images, tokenizer, image_seq_len=4, chat_template=template).save_pretrained(folder)

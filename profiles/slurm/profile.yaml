@@ -8,6 +8,7 @@ configfile: site.yaml
 default-resources:
   # slurm_partition: gpu
   # slurm_account: my-project
+  nodes: 1
   mem_mb: 8000
   runtime: 60
 
@@ -23,7 +24,8 @@ set-resources:
     mem_mb: 32000
     runtime: 120
 
-# A job that was preempted, cancelled or out of time is submitted again, and resumes from its checkpoint.
+# Slurm queues a preempted job again, and Snakemake one that was cancelled or out of time. Both resume.
+slurm-requeue: true
 retries: 3
 latency-wait: 60
 # The default needs Slurm's accounting, and hangs without it.

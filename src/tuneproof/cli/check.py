@@ -47,7 +47,11 @@ def check_tasks(file: Path, results: Path, task: str | None, rows: int | None, s
             print(harmless(f"{own}: " + ", ".join(f"{surveys[one.folder].size} {one.label.split}" for one in data)))
             if code := _work("tuneproof.workers", data, scratch):
                 return code
-            evaluations = [stage for stage in stages if isinstance(stage.recipe, EvalRecipe) and not stage.recipe.train]
+            evaluations = [
+                stage
+                for stage in stages
+                if isinstance(stage.recipe, EvalRecipe) and not stage.is_a_teachers and not stage.recipe.train
+            ]
             trainings = _trainings(plan, own, Store(results.resolve()))
             for stage in data:
                 faults += _rehearse(evaluations[0], trainings, stage, surveys[stage.folder].source, rows)

@@ -27,6 +27,8 @@ def export_run(run: str, target: Path, results: Path, merge: bool, base: Path | 
     folder, standing = _find(run, results, narrow)
     label, record, training = standing.entry.label, standing.record, standing.training
     reasons = verify_entry(standing, Store(folder.resolve().parent)).reasons
+    if standing.entry.skipped:
+        raise InputError(f"{label}: its gate skipped it, so it has no adapter. Warm-start it, or remove `gate`.")
     if reasons or standing.entry.blocked:
         why = " ".join(map(str, reasons)) or "It builds on a rejected run."
         print(f"error: {label} is rejected, so it is not exported. {why}", file=sys.stderr)

@@ -1,5 +1,6 @@
 """`tuneproof run`: plans, starts Snakemake, passes signals on to the workers, and reports."""
 
+import json
 import os
 import shutil
 import signal
@@ -15,26 +16,29 @@ from tuneproof.errors import Exit
 from tuneproof.recipe.failure import FAILURE
 from tuneproof.shipped import PACKAGE, shipped
 from tuneproof.workflow.finish import finish
-from tuneproof.workflow.launch import AGAIN, SCRATCH_VARIABLE, Launch, checked_plan
+from tuneproof.workflow.launch import AGAIN, REQUEST_VARIABLE, SCRATCH_VARIABLE, Launch, checked_plan, new_scratch
 
 SIGNALLED = 128
 
 
 def run_workflow(file: Path, results: Path, flags: list[str]) -> int:
-    launch = Launch(checked_plan(file, results)[0])
-    launch.save()
+    scratch = new_scratch()
+    # A profile may name another device, so then only the workflow can plan.
+    if not (any(flag.startswith("--profile") for flag in flags) or "SNAKEMAKE_PROFILE" in os.environ):
+        Launch(checked_plan(file, results)[0], scratch).save()
+    told = {SCRATCH_VARIABLE: str(scratch.resolve()), REQUEST_VARIABLE: json.dumps([str(file), str(results)])}
     workflow = ["--snakefile", PACKAGE / "workflow" / "Snakefile", "--workflow-profile", shipped("profiles/default")]
     command = [sys.executable, "-P", "-m", "snakemake", "stages", *map(str, workflow), "--cores", "all", *flags]
     # Snakemake's own output is progress; standard output is kept for the table.
-    snakemake = subprocess.Popen(command, env=os.environ | {SCRATCH_VARIABLE: str(launch.scratch.resolve())}, stdout=2)
+    snakemake = subprocess.Popen(command, env=os.environ | told, stdout=2)
     code, received = _wait(snakemake)
-    if (launch.scratch / AGAIN).exists() and not received:
-        shutil.rmtree(launch.scratch)
+    if (scratch / AGAIN).exists() and not received:
+        shutil.rmtree(scratch)
         return run_workflow(file, results, flags)
-    if not any((launch.scratch / name).exists() for name in ("prepared", FAILURE)):
-        shutil.rmtree(launch.scratch, ignore_errors=True)  # A dry run, or a flag that Snakemake refused.
+    if not any((scratch / name).exists() for name in ("prepared", FAILURE)):
+        shutil.rmtree(scratch, ignore_errors=True)  # A dry run, or a flag that Snakemake refused.
         return SIGNALLED + received if received else code if code in (Exit.FINE, Exit.BAD_INPUT) else Exit.CRASH
-    outcome = finish(launch.scratch, is_whole=code == Exit.FINE)
+    outcome = finish(scratch, is_whole=code == Exit.FINE)
     return SIGNALLED + received if received else outcome
 
 

@@ -53,8 +53,8 @@ def build_leaderboard(folder: Path) -> Leaderboard:
             one.label.task: one.training.overlap for one in trainings.values() if one.training and one.training.overlap
         },
         rejected=list(map(_rejected, rejected)),
-        blocked=[Absent(**_names(entry.label)) for entry in waiting if entry.blocked],
-        skipped=[Absent(**_names(entry.label)) for entry in waiting if entry.skipped and not entry.blocked],
+        blocked=[Absent(**_names(entry.label)) for entry in waiting if entry.blocked and not entry.skipped],
+        skipped=[Absent(**_names(entry.label)) for entry in waiting if entry.skipped],
         unfinished=[Absent(**_names(entry.label)) for entry in waiting if not (entry.blocked or entry.skipped)],
         superseded=_superseded(folder, manifest),
     )

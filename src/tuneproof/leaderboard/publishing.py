@@ -5,8 +5,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from statistics import fmean
 
+from tuneproof.errors import InputError
 from tuneproof.leaderboard.outcomes import Outcomes
-from tuneproof.leaderboard.records import MANIFEST, Entry, Manifest, Record, Shelf, Training
+from tuneproof.leaderboard.records import MANIFEST, Entry, Manifest, Record, Shelf, Training, read_manifest
 from tuneproof.proof.evidence import EVENTS, EVIDENCE, Evidence, Step, read_steps
 from tuneproof.proof.scores import OVERLAP, SCORES, Overlap, Scores
 from tuneproof.proof.verdict import VERDICT, Verdict
@@ -22,11 +23,13 @@ def publish(plan: Plan) -> Path:
     """Returns the pipeline's folder of results."""
     folder, data = plan.results / plan.name, plan.data
     outcomes, entries = Outcomes(plan, Shelf(folder)), []
+    skipped = _skipped_before(folder)
     for target in plan.targets:
-        if not outcomes.is_expected(target.eval.when):
+        is_unscored = target.role == "reference" and (done := target.eval.receipt()) and SCORES not in done.files
+        if is_unscored or not outcomes.is_expected(target.eval.when):
             continue
         label = target.label.model_copy(update={"model": plan.public_names.get(str(target.label.model))})
-        record = _record(target, label, data)
+        record, is_unknown = _record(target, label, data), not all(map(read_receipt, target.eval.when.gates))
         entries.append(
             Entry(
                 label=label,
@@ -38,7 +41,7 @@ def publish(plan: Plan) -> Path:
                 eval=target.eval.recipe.fingerprint,
                 record=record and record.publish(folder),
                 blocked=target.train is not None and outcomes.is_blocked(target.train.when),
-                skipped=target.eval.when.is_skipped(),
+                skipped=target.eval.when.is_skipped() or (is_unknown and target.eval.recipe.fingerprint in skipped),
             )
         )
     stages = sorted({stage.recipe.fingerprint for stage in plan.stages()})
@@ -46,6 +49,14 @@ def publish(plan: Plan) -> Path:
     if not (plan.results / ".gitignore").exists():
         write_atomically(plan.results / ".gitignore", f"/{STAGES}/\n")
     return folder
+
+
+def _skipped_before(folder: Path) -> set[str]:
+    """A gate leaves no record, so on a machine that has not run it, the last manifest knows best."""
+    try:
+        return {entry.eval for entry in read_manifest(folder).entries if entry.skipped}
+    except (InputError, OSError):
+        return set()
 
 
 def _is_intact(folder: Path, *names: str) -> bool:

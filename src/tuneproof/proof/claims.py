@@ -125,7 +125,7 @@ def scored_model_is_the_trained_one(evidence: Evidence, reload: Reload | None, t
             yield reason(
                 "no_effect", f"training moved log-probs by {effect:.3g}, within the noise floor of {floor:.3g}"
             )
-        elif not mismatch <= PROBE_SLACK * effect + noise:
+        elif not mismatch <= PROBE_SLACK * effect + 2 * noise:  # The engines disagree at the start and at the end.
             message = f"training moved log-probs by {effect:.3g}, but the reloaded adapter is {mismatch:.3g} from that"
             yield reason("probe_mismatch", message)
         elif reload.adapter != evidence.adapter:

@@ -98,7 +98,13 @@ def refusals(pipeline: Pipeline, run: AnyRun, task: Task, evaluator: Runtime) ->
     if layout.nodes > 1 and not pipeline.ray_address:
         yield "nodes", "several nodes need a running Ray cluster. Set `ray_address` at the top of the file."
     needed = layout.ranks + layout.teachers
-    if needed > 1 and evaluator.gpus and not pipeline.ray_address and 0 < (cards := visible_cards()) < needed:
+    is_guessed, is_remote = pipeline.device == "auto", run.backend == "verl" and pipeline.ray_address
+    if is_guessed and is_remote and not evaluator.gpus:
+        yield (
+            "backend",
+            'no GPU is here, so it would train on the CPUs of `ray_address`. Set `device = "cuda"` or "cpu".',
+        )
+    if is_guessed and not is_remote and needed > 1 and 0 < (cards := visible_cards()) < needed:
         yield "gpus", f"it needs {needed} GPUs, and {cards} are visible here. Lower `gpus`, or set `ray_address`."
 
 

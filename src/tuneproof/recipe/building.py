@@ -296,7 +296,7 @@ class Builder:
         recipe = {
             "level": task.baseline,
             "data": data.recipe.fingerprint,
-            "software": environment.versions(_libraries([code.grader], None)),
+            "software": environment.own_versions(_libraries([code.grader], None)),
             "answers": answers.recipe.fingerprint,
             "grader": code.grader,
             "per_class": task.per_class,

@@ -40,6 +40,11 @@ def versions(packages: Iterable[str], lock: str | None = None) -> dict[str, str]
     return {name: public_version(installed.get(name) or _locked_versions(lock or "trl")[name]) for name in packages}
 
 
+def own_versions(packages: Iterable[str]) -> dict[str, str]:
+    """Of packages that tuneproof itself depends on, for a stage that always runs beside it."""
+    return {name: public_version(metadata.version(name)) for name in packages}
+
+
 @cache
 def _locked_versions(lock: str) -> dict[str, str]:
     return dict(re.findall(r"^([\w.-]+)==(\S+)", shipped(f"envs/{lock}.lock").read_text(), re.MULTILINE))

@@ -43,7 +43,6 @@ def expand_loaded(file: Path, pipeline: Pipeline, variants: dict[str, dict[str |
     for model, task_name in product(pipeline.model, pipeline.tasks):
         sequence += _Runs(builder, variants, Label(model=model, task=task_name)).expand()
     return Plan(
-        file=file,
         name=name,
         results=results.resolve(),
         split=pipeline.evaluate_on,
@@ -97,9 +96,9 @@ class _Runs:
             if known.get(title, stage).folder == stage.folder:
                 return
 
-    def _compared(self, name: str, earlier: dict[str, Target]) -> tuple[Path, ...]:
+    def _compared(self, name: str, run: AnyRun, earlier: dict[str, Target]) -> tuple[Path, ...]:
         teacher = earlier["teacher"].eval if "teacher" in earlier else self.references.get(name)
-        teacher = self.base if getattr(self.pipeline.runs[name], "teacher", None) == BASE else teacher
+        teacher = self.base if getattr(run, "teacher", None) in (BASE, self.label.model) else teacher
         student = earlier["start_from"].eval if "start_from" in earlier else self.base
         return (teacher.folder, student.folder) if teacher else ()
 
@@ -150,7 +149,7 @@ class _Runs:
                 before = self.builder.demonstrations(label, run, teacher, when)
                 stages = {"parent": parent, "demonstrations": before}
             given = {role: stage for role, stage in stages.items() if stage}
-            train = self.builder.train(label, run, given, when, compared=self._compared(name, earlier))
+            train = self.builder.train(label, run, given, when, compared=self._compared(name, run, earlier))
             prove = self.builder.prove(train)
             when = Conditions(proofs=(*proofs, (train.folder, prove.folder)), choices=to_score, gates=when.gates)
             is_control = isinstance(run, GrpoRun) and run.shuffle_rewards

@@ -114,6 +114,8 @@ class ServedTeacher(Settings):
     tokenizer: Name | None = None
     revision: Name | None = None
     """Any text. Change it when the server's weights change, which nothing else can tell."""
+    context: Count | None = None
+    """Its limit of tokens, if that is under the one in its config."""
     api_key_env: Annotated[str, Field(pattern=r"^[A-Z_][A-Z0-9_]*$")] | None = None
     timeout: Positive = 120.0
     retries: int = Field(default=6, ge=0)

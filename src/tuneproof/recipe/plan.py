@@ -32,7 +32,6 @@ class Target(Frozen):
 
 
 class Plan(Frozen):
-    file: Path
     name: str
     results: Path
     split: Split
@@ -73,11 +72,15 @@ class Plan(Frozen):
                     yield stage, "rejected" if is_rejected else stage.state()
 
 
+def _awaited(stage: Stage) -> set[object]:
+    return {*stage.when.choices, *stage.when.gates}
+
+
 def _shared(stages: list[Stage]) -> Stage:
     """Conditions that only add to another's are dropped, or the stage could wait for a sweep that waits for it."""
     easiest: list[Stage] = []
-    for stage in sorted(stages, key=lambda stage: len(stage.when.choices)):
-        if not any(set(other.when.choices) <= set(stage.when.choices) for other in easiest):
+    for stage in sorted(stages, key=lambda stage: len(_awaited(stage))):
+        if not any(_awaited(other) <= _awaited(stage) for other in easiest):
             easiest.append(stage)
     first, *others = easiest
     return first.model_copy(update={"or_when": [other.when for other in others]}) if others else first

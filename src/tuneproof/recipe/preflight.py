@@ -79,6 +79,8 @@ def check_models(stage: Stage) -> None:
     has_images = getattr(getattr(recipe, "runtime", None), "vision", False)
     for role, folder in stage.files.items() if has_images else ():
         _require_vision(folder, stage, is_the_student=role == "model" and not stage.is_a_teachers)
+    if student and isinstance(recipe, TrainRecipe) and (size := recipe.layout.sequence_parallel) > 1:
+        _require_divisible_heads(student, size, stage)
     if not (student and teacher and isinstance(recipe, TrainRecipe) and isinstance(recipe.settings, Opd)):
         return
     key, is_same = f"runs.{stage.label.run}.estimator", student == teacher or token_map(student) == token_map(teacher)
@@ -89,6 +91,17 @@ def check_models(stage: Stage) -> None:
         )
     if recipe.settings.estimator == "auto" and recipe.backend == "verl" and is_same and not stage.server:
         raise InputError(f'{key}: with this teacher it means "full", which verl lacks. Set `estimator = "sampled"`.')
+
+
+def _require_divisible_heads(folder: Path, size: int, stage: Stage) -> None:
+    config = (whole := json.loads((folder / "config.json").read_bytes())).get("text_config", whole)
+    heads = config.get("num_attention_heads") or config.get("n_head") or size
+    shared, key = config.get("num_key_value_heads") or heads, f"runs.{stage.label.run}.sequence_parallel"
+    if kinds := set(config.get("layer_types") or ()) - {"full_attention", "sliding_attention"}:
+        raise InputError(f"{key}: the model has {min(kinds)} layers, whose sequences cannot be split. Remove it.")
+    sizes = [one for one in range(1, heads + 1) if heads % one == 0 and (shared % one == 0 or one % shared == 0)]
+    if size not in sizes:
+        raise InputError(f"{key}: {heads} heads with {shared} for keys do not split by {size}. Choose from: {sizes}.")
 
 
 def _require_vision(folder: Path, stage: Stage, is_the_student: bool) -> None:

@@ -32,6 +32,8 @@ class ServedModel(Frozen):
     """Its address is no part of it."""
 
     served: str
+    """Digest of the server's name for it, which may be a path."""
+    context: int | None
     revision: str | None
     tokenizer: Model
 

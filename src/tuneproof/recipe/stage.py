@@ -65,6 +65,7 @@ class Server(Frozen):
 
     url: str
     model: str
+    context: int | None = None
     api_key_env: str | None
     timeout: float
     retries: int
@@ -197,7 +198,8 @@ class Job(Frozen, Generic[R]):
 
     def needs(self) -> list[Path]:
         """The stages that must have had their turn first."""
-        conditions = [*(proof for _, proof in self.when.proofs), *self.sweeps(), *self.when.gates, *self.compared]
+        gates = [gate for when in (self.when, *self.or_when) for gate in when.gates]
+        conditions = [*(proof for _, proof in self.when.proofs), *self.sweeps(), *gates, *self.compared]
         trials = [path for seeds in self.trials for folder, when in seeds for path in (folder, when.proofs[-1][1])]
         return [*self.inputs.values(), *conditions, *trials]
 

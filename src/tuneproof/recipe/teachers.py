@@ -9,6 +9,7 @@ from tuneproof.recipe.pipeline import BASE, Pipeline, ServedTeacher
 from tuneproof.recipe.recipes import AnyModel, ServedModel
 from tuneproof.recipe.resolver import Resolver
 from tuneproof.recipe.stage import Label, Server
+from tuneproof.storage import digest
 
 
 class Located(NamedTuple):
@@ -28,7 +29,14 @@ def locate_teacher(teacher: str | ServedTeacher, label: Label, pipeline: Pipelin
         # A server may know its model by a path.
         name = os.path.basename(teacher.model.rstrip("/")) if teacher.model.startswith(("/", ".")) else teacher.model  # noqa: PTH119
         server = Server(**teacher.model_dump(exclude={"tokenizer", "revision"}))
-        return Located(ServedModel(served=name, revision=teacher.revision, tokenizer=tokenizer), folder, server, name)
+        return Located(
+            ServedModel(
+                served=digest(teacher.model), context=teacher.context, revision=teacher.revision, tokenizer=tokenizer
+            ),
+            folder,
+            server,
+            name,
+        )
     if teacher == BASE or teacher in pipeline.runs:
         return Located(*resolver.model("model", str(label.model)))
     hint = "" if "/" in teacher else f"Nor is it a run. {suggest(teacher, pipeline.runs)}"

@@ -10,7 +10,7 @@ from tuneproof.proof.evidence import ADAPTER, EVENTS, EVIDENCE, ROLLOUTS, START,
 from tuneproof.proof.scores import COVERAGE, SCORES, Coverage, Scores
 from tuneproof.recipe.recipes import TrainRecipe
 from tuneproof.recipe.settings import Sampling, Sft
-from tuneproof.recipe.stage import Job, read_receipt
+from tuneproof.recipe.stage import Job
 from tuneproof.tasks.contract import Moment, World
 from tuneproof.tasks.example import read_examples
 from tuneproof.workers.checkpoints import step_seed
@@ -91,7 +91,7 @@ class Course:
             self.notes["demonstrations"] = str(coverage := Coverage.read(written / COVERAGE))
             if not coverage.solved:
                 raise InputError(f"runs.{self.job.label.run}.teacher: {coverage}. Raise `attempts`, or choose another.")
-        if self.job.compared and all(map(read_receipt, self.job.compared)):
+        if self.job.compared and all((folder / SCORES).exists() for folder in self.job.compared):
             teacher, student = (Scores.read(folder / SCORES).mean for folder in self.job.compared)
             if teacher <= student:
                 self.notes["warning"] = f"the teacher scores {teacher:.1%}, no better than the student's {student:.1%}"

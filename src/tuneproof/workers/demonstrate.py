@@ -1,5 +1,6 @@
 """The teach stage: a teacher attempts each training prompt, and what the grader accepts becomes SFT's data."""
 
+import time
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -26,6 +27,7 @@ class Batch(Frozen):
     kept: dict[int, list[Message]]
     """By example, the accepted turns."""
     attempts: int
+    seconds: float
 
 
 def run(job: Job[TeachRecipe], progress: Reporter) -> Outputs:
@@ -36,7 +38,7 @@ def run(job: Job[TeachRecipe], progress: Reporter) -> Outputs:
     )
     if batches := _finished(journal):
         progress.say(f"resuming after {min(len(batches) * BATCH, len(examples))} prompts")
-    engine = engine_for(job)
+    engine, earlier = engine_for(job), sum(batch.seconds for batch in batches)
     with open_world(job.world(), job.time_limit) as world:
         script = Script(engine.renderer, recipe.prompting, world, job.inputs["data"], is_the_students=False)
         player = Player(engine.sampler, engine.config, script, recipe.decoding, recipe.max_new_tokens)
@@ -51,7 +53,7 @@ def run(job: Job[TeachRecipe], progress: Reporter) -> Outputs:
     coverage = Coverage(prompts=len(examples), solved=len(kept), attempts=sum(batch.attempts for batch in batches))
     coverage.write(job.folder / COVERAGE)
     progress.say(str(coverage))
-    return Outputs([EXAMPLES, COVERAGE])
+    return Outputs([EXAMPLES, COVERAGE], earlier_seconds=earlier)
 
 
 def _finished(journal: Path) -> list[Batch]:
@@ -66,6 +68,7 @@ def _finished(journal: Path) -> list[Batch]:
 
 def _attempt(job: Job[TeachRecipe], player: Player, examples: dict[int, Example]) -> Batch:
     recipe, kept, attempts = job.recipe, dict[int, list[Message]](), 0
+    started = time.monotonic()
     rows = {index: player.script.prompt(example) for index, example in examples.items()}
     waiting = [index for index, row in rows.items() if len(row.ids) + recipe.max_new_tokens <= player.sampler.context]
     for attempt in range(recipe.attempts):
@@ -75,7 +78,7 @@ def _attempt(job: Job[TeachRecipe], player: Player, examples: dict[int, Example]
         episodes = [one.episode for one in player.play(prompts, [recipe.temperature] * len(prompts), moment)]
         kept |= {index: one.turns for index, one in zip(waiting, _accepted(job, episodes), strict=True) if one}
         attempts += len(waiting)
-    return Batch(kept=kept, attempts=attempts)
+    return Batch(kept=kept, attempts=attempts, seconds=time.monotonic() - started)
 
 
 def _accepted(job: Job[TeachRecipe], episodes: Sequence[Episode]) -> list[Episode | None]:

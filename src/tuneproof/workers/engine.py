@@ -20,7 +20,7 @@ from tuneproof.workers.probing import take_probe
 from tuneproof.workers.rendering import Renderer
 from tuneproof.workers.sampling import OwnSampler
 from tuneproof.workers.teaching.client import Client
-from tuneproof.workers.teaching.served import ServedSampler
+from tuneproof.workers.teaching.served import ServedSampler, served_context
 from tuneproof.workers.vllm_sampler import ALONE, VllmSampler
 
 
@@ -80,7 +80,7 @@ class ServedEngine:
     def __init__(self, tokenizer: Path, server: Server) -> None:
         self.renderer, client = Renderer.load(tokenizer), Client(server)
         self.config = PreTrainedConfig(vocab_size=len(self.renderer.tokenizer))
-        self.sampler = ServedSampler(client, self.renderer)
+        self.sampler = ServedSampler(client, self.renderer, served_context(server, tokenizer))
 
 
 AnyEngine = Engine | VllmEngine | ServedEngine

@@ -21,6 +21,17 @@ from tuneproof.workers.rows import Row
 
 
 def run(job: Job[EvalRecipe], progress: Reporter) -> Outputs:
+    try:
+        return _evaluate(job, progress)
+    except InputError as error:
+        if not job.is_a_teachers or job.server:
+            raise
+        # Given the student's ids, it may teach all the same.
+        progress.say(f"warning: the teacher gets no score of its own: {error}")
+        return Outputs([])
+
+
+def _evaluate(job: Job[EvalRecipe], progress: Reporter) -> Outputs:
     recipe, examples, engine = job.recipe, list(read_examples(job.inputs["data"])), engine_for(job)
     episodes = [[rollout.episode for rollout in own] for own in play(job, engine, examples, progress)]
     grades = grading.grade(job, episodes)

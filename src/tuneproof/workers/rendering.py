@@ -55,7 +55,7 @@ class Renderer:
     def with_thinking(self, thinking: bool | None) -> Self:
         other = copy.copy(self)
         other.thinking = thinking
-        for name in ("opens_thought", "lead"):
+        for name in ("opens_thought", "lead", "_ends_a_line"):
             vars(other).pop(name, None)
         return other
 
@@ -84,8 +84,9 @@ class Renderer:
     def continuation(self, text: str) -> list[int]:
         """The tokens of a text that follows a prompt."""
         # Some tokenizers add a space of their own at the start of a text.
-        anchor, whole = self._encode(":"), self._encode(f":{self.lead}{text}")
-        is_led = self.lead and whole[: len(anchor)] == anchor
+        before = ":" if self.lead else "\n" * self._ends_a_line
+        anchor, whole = self._encode(before), self._encode(f"{before}{self.lead}{text}")
+        is_led = before and whole[: len(anchor)] == anchor
         return whole[len(anchor) :] if is_led else self._encode(text)
 
     def bridge(self, messages: Sequence[Message]) -> list[int]:
@@ -104,6 +105,10 @@ class Renderer:
     def text(self, ids: Sequence[int]) -> str:
         """A sampled turn. A thought that the template opened is given its tag back."""
         return OPEN * self.opens_thought + self.tokenizer.decode([token for token in ids if token not in self._unseen])
+
+    @cached_property
+    def _ends_a_line(self) -> bool:
+        return self.prompt_text([QUESTION]).endswith("\n")
 
     @cached_property
     def opens_thought(self) -> bool:

@@ -87,7 +87,8 @@ def apptainer_arguments(stages: Sequence[Stage]) -> str:
 
     results = {stage.folder.parent for stage in stages}
     code = [one for stage in stages for one in stage.code.values()]
-    readable = {path.absolute().parent for one in code for path in (one.main, *one.files.values()) if path}
+    files = {path.absolute() for one in code for path in (one.main, *one.files.values()) if path}
+    readable = {path if Path.cwd().is_relative_to(path.parent) else path.parent for path in files}
     models = {folder for stage in stages for folder in stage.files.values()}
     readable |= models | {path.resolve().parent for folder in models for path in folder.iterdir() if path.is_symlink()}
     if any(stage.hub_models() for stage in stages):
@@ -95,7 +96,7 @@ def apptainer_arguments(stages: Sequence[Stage]) -> str:
     words = ["--env", f"PYTHONPATH={SOURCE}", *_mount(PACKAGE, f"{SOURCE}/{PACKAGE.name}", "ro")]
     # Parents first. The working folder is Snakemake's to mount, and must stay writable.
     for path in sorted(readable | results):
-        if not Path.cwd().is_relative_to(path):
+        if not (Path.cwd().is_relative_to(path) or (path in files and path.parent == Path.cwd())):
             words += _mount(path, str(path), *["ro"] * (path not in results))
     has_gpus = any(stage.gpus for stage in stages)
     return shlex.join([*words, *["--nv"] * has_gpus])

@@ -4,6 +4,7 @@ Snakemake deletes a job's outputs before it runs and after it fails. So it is gi
 this start's own. Stage folders are written by workers alone, under a lock, and two starts can share them safely.
 """
 
+import json
 import os
 import sys
 import uuid
@@ -23,6 +24,8 @@ from tuneproof.storage import Frozen
 
 DEFAULT_PIPELINE, DEFAULT_RESULTS = "pipelines/quickstart/pipeline.toml", "results"
 SCRATCH_VARIABLE = "TUNEPROOF_SCRATCH"
+REQUEST_VARIABLE = "TUNEPROOF_REQUEST"
+"""The pipeline file and the results of `tuneproof run`."""
 KEYS = ("pipeline", "results", "device")
 AGENDA = "agenda.json"
 AGAIN = "again"
@@ -38,6 +41,10 @@ def checked_plan(pipeline: Path, results: Path, site: Site | None = None) -> tup
     return plan, surveys
 
 
+def new_scratch() -> Path:
+    return Path(".snakemake", "tuneproof", uuid.uuid4().hex[:12])
+
+
 class Agenda(Frozen):
     plan: Plan
     pending: list[Stage]
@@ -47,7 +54,7 @@ class Agenda(Frozen):
 class Launch:
     def __init__(self, plan: Plan, scratch: Path | None = None, pending: list[Stage] | None = None) -> None:
         self.plan = plan
-        self.scratch = scratch or Path(".snakemake", "tuneproof", uuid.uuid4().hex[:12])
+        self.scratch = scratch or new_scratch()
         self.pending = {stage.folder.name: stage for stage in (plan.pending() if pending is None else pending)}
         # A proof and the evaluation after it are one job, so that the model is loaded once.
         self._together: dict[str, str] = {}
@@ -71,18 +78,18 @@ class Launch:
 
     @classmethod
     def from_config(cls, config: dict[str, Any], demands_images: bool) -> "Launch":
-        """For the Snakefile. `tuneproof run` has planned already, but without knowing the profile."""
+        """For the Snakefile. `tuneproof run` has planned already, unless it was given a profile."""
         try:
             if unknown := config.keys() - set(KEYS):
                 raise InputError(f"--config: unknown key {min(unknown)!r}. Choose from: {', '.join(KEYS)}.")
             if (device := config.get("device", "auto")) not in ("auto", "cpu", "cuda"):
                 raise InputError(f"--config: unknown device {device!r}. Choose from: auto, cpu, cuda.")
             site = Site(device=device, demands_images=demands_images)
-            if SCRATCH_VARIABLE in os.environ:
-                own = cls.saved(cls.inherited_scratch())
-                return (
-                    own if site == Site() else cls(checked_plan(own.plan.file, own.plan.results, site)[0], own.scratch)
-                )
+            if request := os.environ.get(REQUEST_VARIABLE):
+                if site == Site() and ((scratch := cls.inherited_scratch()) / AGENDA).exists():
+                    return cls.saved(scratch)
+                file, folder = map(Path, json.loads(request))
+                return cls(checked_plan(file, folder, site)[0], cls.inherited_scratch())
             pipeline, results = config.get("pipeline", DEFAULT_PIPELINE), config.get("results", DEFAULT_RESULTS)
             return cls(checked_plan(Path(str(pipeline)), Path(str(results)), site)[0])
         except InputError as error:

@@ -54,6 +54,7 @@ def _say_once(text: str) -> None:
 def main(scratch: Path) -> Exit:
     launch = Launch.saved(scratch)
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    (scratch / FAILURE).unlink(missing_ok=True)  # Of an earlier attempt.
     try:
         for name, stage in {name: with_models(stage) for name, stage in launch.pending.items()}.items():
             try:

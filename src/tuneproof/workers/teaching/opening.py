@@ -12,7 +12,7 @@ from tuneproof.workers.models import context_length
 from tuneproof.workers.playing import Script
 from tuneproof.workers.rendering import Renderer
 from tuneproof.workers.teaching.client import Client
-from tuneproof.workers.teaching.served import ServedScorer
+from tuneproof.workers.teaching.served import ServedScorer, served_context
 from tuneproof.workers.teaching.teacher import Scorer, Teacher
 
 
@@ -32,9 +32,10 @@ def open_teacher(course: Course, local: Callable[[Renderer], Scorer]) -> Teacher
     renderer = Renderer.load(folder, job.recipe.runtime.vision)
     script = Script(renderer, job.recipe.prompting, course.script.world, job.inputs["data"], is_the_students=False)
     if job.server:
-        score, context = ServedScorer(Client(job.server), renderer), float("inf")
+        score: Scorer = ServedScorer(Client(job.server), renderer)
+        context = served_context(job.server, folder) - 1  # It generates one token.
     else:
-        score, context = local(renderer), context_length(AutoConfig.from_pretrained(folder, trust_remote_code=False))  # type: ignore[assignment]
+        score, context = local(renderer), context_length(AutoConfig.from_pretrained(folder, trust_remote_code=False))
     is_same = has_same_tokens(job)
     course.notes["teacher"] = ("served" if job.server else "local") + ", by aligned groups" * (not is_same)
     return Teacher(course.script.renderer, script, score, is_same, context)

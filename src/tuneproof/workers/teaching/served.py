@@ -1,9 +1,12 @@
 """A model behind a completions server, as a scorer and as a sampler. It is sent token ids, not text."""
 
+import json
 import math
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
+from tuneproof.recipe.stage import Server
 from tuneproof.workers.rendering import Renderer
 from tuneproof.workers.rows import Row
 from tuneproof.workers.rules import Completion
@@ -13,9 +16,18 @@ from tuneproof.workers.teaching.pieces import Pieces
 FORMS: list[dict[str, Any]] = [{"echo": True, "logprobs": 1}, {"prompt_logprobs": 0}]
 """OpenAI's way to ask for a prompt's log-probs, and vLLM's."""
 NEUTRAL = {"max_tokens": 1, "temperature": 1.0}
+PLAIN = {"top_k": 0, "min_p": 0.0, "repetition_penalty": 1.0, "skip_special_tokens": False}
+"""Or vLLM would apply the model's own settings, and drop tags such as </think>. Other servers may refuse these."""
 TRIAL = "The quick brown fox jumps over 13 lazy dogs."
 ROUNDING = 1e-4
 SPACES = " \t\r\nĠ▁Ċĉč"
+
+
+def served_context(server: Server, tokenizer: Path) -> float:
+    """From the plain JSON, because the server may run an architecture that transformers lacks."""
+    config = json.loads((tokenizer / "config.json").read_bytes())
+    own = config.get("text_config", config)
+    return server.context or own.get("max_position_embeddings") or own.get("n_positions") or math.inf
 
 
 class ServedScorer:
@@ -23,7 +35,7 @@ class ServedScorer:
         """Finds out which form the server honours, and that its tokens are those of the tokenizer."""
         self._client, self._pieces = client, Pieces(renderer.tokenizer)
         self._special, refusals = renderer.tokenizer.added_tokens_decoder, []
-        ids = renderer.continuation(TRIAL) + list(range(len(renderer.tokenizer))[::-997][:8])
+        ids = renderer.continuation(TRIAL) + list(range(renderer.tokenizer.vocab_size)[::-997][:8])
         for self._form in FORMS:
             try:
                 self([Row.ending(ids, len(ids) - 1)])
@@ -75,16 +87,19 @@ class ServedScorer:
 class ServedSampler:
     """It gives text, so the ids are the tokenizer's for that text, and there are no log-probs."""
 
-    context = float("inf")
-
-    def __init__(self, client: Client, renderer: Renderer) -> None:
-        self._client, self._renderer = client, renderer
+    def __init__(self, client: Client, renderer: Renderer, context: float) -> None:
+        self._client, self._renderer, self.context = client, renderer, context
+        self._fields: dict[str, Any] = {"top_p": 1.0, **PLAIN}
+        try:
+            client.ask([renderer.continuation(TRIAL)], NEUTRAL | self._fields, _text_of)
+        except Refused:
+            self._fields = {"top_p": 1.0}
 
     def complete(self, prompts: Sequence[Row], completions: Sequence[Completion], on_done: Callable[[], None]) -> None:
         def sample(pair: tuple[Row, Completion]) -> tuple[str, bool]:
             row, one = pair
             fields = {"max_tokens": one.rules.max_new_tokens, "temperature": one.temperature, "seed": one.seed % 2**31}
-            return self._client.ask([row.ids], fields | {"top_p": 1.0}, _text_of)[0]
+            return self._client.ask([row.ids], fields | self._fields, _text_of)[0]
 
         replies = self._client.together(list(zip(prompts, completions, strict=True)), sample)
         for completion, (text, has_stopped) in zip(completions, replies, strict=True):
@@ -96,4 +111,6 @@ class ServedSampler:
 
 
 def _text_of(ids: list[int], choice: dict[str, Any]) -> tuple[str, bool]:
-    return choice["text"] + "", choice["finish_reason"] != "length"
+    if (reason := choice["finish_reason"]) in (None, "abort", "error") or not isinstance(choice["text"], str):
+        raise Broken(f"it gave up on a reply ({reason})")
+    return choice["text"], reason != "length"

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from tuneproof.proof.evidence import Alignment
 from tuneproof.tasks.example import Message
+from tuneproof.tasks.reasoning import CLOSE, OPEN
 from tuneproof.workers.playing import Rollout, Script, Turn
 from tuneproof.workers.rendering import Renderer
 from tuneproof.workers.rows import Row
@@ -73,13 +74,20 @@ class Teacher:
             if answers:
                 stop = [renderer.stop_ids[0]] * (row.ids[-1] not in renderer.stop_ids)
                 row = row.plus(stop + renderer.bridge(answers))
-            ids, found = self._translate(turn)
+            row, (ids, found) = row.plus(self._missing_tag(turn)), self._translate(turn)
             if len(row.ids) + len(ids) > self._context:
                 break
             before = len(row.scored)
             groups += [(turn, Group(own, range(before + other.start, before + other.stop))) for own, other in found]
             row, answers = row.plus(ids, [True] * len(ids)), turn.answers
         return Reading(row, groups)
+
+    def _missing_tag(self, turn: Turn) -> list[int]:
+        """Where only one of the two templates opens a thought. It carries no loss."""
+        renderer, said = self._script.renderer, self._student.text(turn.completion.ids)
+        if renderer.opens_thought and OPEN not in said:
+            return renderer.continuation(f"{CLOSE}\n\n")
+        return renderer.continuation(f"{OPEN}\n") if self._student.opens_thought and not renderer.opens_thought else []
 
     def _translate(self, turn: Turn) -> tuple[list[int], list[Group]]:
         own, renderer = self._text_ids(turn), self._script.renderer
@@ -95,7 +103,8 @@ class Teacher:
             added = _spaces(b"".join(theirs)) - _spaces(text.encode()) if ids else 0
             groups = align(pieces, without_start(theirs, max(0, added)))
         if len(own) < len(turn.completion.ids):  # Without a group of its own, the student would never learn to stop.
-            stop = turn.completion.ids[-1] if self._has_same_tokens else renderer.stop_ids[0]
+            stops_alike = self._has_same_tokens and renderer.stop_ids[0] == self._student.stop_ids[0]
+            stop = turn.completion.ids[-1] if stops_alike else renderer.stop_ids[0]
             groups.append(Group(range(len(own), len(own) + 1), range(len(ids), len(ids) + 1)))
             ids.append(stop)
         return ids, groups
@@ -106,4 +115,4 @@ class Teacher:
 
 
 def _spaces(text: bytes) -> int:
-    return len(text) - len(text.lstrip(b" "))
+    return len(text) - len(text.lstrip())

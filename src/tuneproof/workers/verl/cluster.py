@@ -5,14 +5,19 @@ import signal
 import sys
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import ray
+from filelock import FileLock, Timeout
 from verl.trainer.constants_ppo import get_ppo_ray_runtime_env
 
 from tuneproof.errors import InputError
-from tuneproof.recipe.recipes import Layout
+from tuneproof.recipe import locked
+from tuneproof.recipe.recipes import Layout, TrainRecipe
+from tuneproof.recipe.stage import Job
+from tuneproof.storage import digest
+from tuneproof.workers.reporter import Reporter
 
 CPUS_PER_RANK = 10
 """What verl's SFT trainer reserves. They are a count, not cores."""
@@ -22,11 +27,27 @@ SECRET = "TOKEN"
 
 
 @contextmanager
-def cluster(address: str | None, layout: Layout) -> Iterator[None]:
-    """Joins the cluster at `address`, or starts one that ends with the run."""
+def cluster(job: Job[TrainRecipe], progress: Reporter) -> Iterator[None]:
+    """Joins the cluster at the job's address, or starts one that ends with the run."""
+    with ExitStack() as stack:
+        if job.ray_address:  # A cluster has one queue of rollouts, which two runs would mix up.
+            lock = FileLock(locked.root() / f"ray-{digest(job.ray_address)[:12]}.lock")
+            try:
+                stack.enter_context(lock.acquire(timeout=0))
+            except Timeout:
+                progress.say("waiting for another run on the Ray cluster")
+                stack.enter_context(lock)
+        stack.enter_context(_connected(job.ray_address, job.recipe.layout))
+        yield
+
+
+@contextmanager
+def _connected(address: str | None, layout: Layout) -> Iterator[None]:
     places, on_stop = layout.ranks + layout.teachers, signal.getsignal(signal.SIGTERM)
     if not os.environ.get("CUDA_VISIBLE_DEVICES"):  # Ray would refuse to count more "GPU"s than it names.
         os.environ.pop("CUDA_VISIBLE_DEVICES", None)
+    for name in ("ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES"):  # Slurm sets these too, and verl refuses them.
+        os.environ.pop(name, None)
     environment = get_ppo_ray_runtime_env() | {"py_executable": sys.executable}
     environment["env_vars"] |= {
         key: value for key, value in os.environ.items() if key.startswith(HANDED_ON) and SECRET not in key

@@ -2,6 +2,8 @@
 
 import os
 
+from tuneproof.workers.verl.variables import RUN_VARIABLE
+
 SAMPLER = "transformers"
 """The rollout engine's name on a CPU."""
 
@@ -31,6 +33,15 @@ def _is_a_rank() -> bool:
     return os.environ.get("WG_BACKEND") == "ray"
 
 
+def _name_the_job() -> None:
+    """verl 0.9.1 names its weight-sync socket in /tmp by Ray's job id, which is the same on every new cluster."""
+    from ray.runtime_context import RuntimeContext
+
+    own = RuntimeContext.get_job_id
+    RuntimeContext.get_job_id = lambda context: f"{own(context)}{os.environ.get(RUN_VARIABLE, '')}"
+
+
+_name_the_job()
 if os.environ.get("VERL_PLATFORM") == "cpu":
     _use_the_cpu()
 if _is_a_rank():

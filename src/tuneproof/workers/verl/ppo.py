@@ -97,7 +97,7 @@ def configure(session: Session) -> Any:
 def train(job: Job[TrainRecipe], progress: Reporter, build: Callable[[Any, Session], Trainer]) -> Outputs:
     with open_world(job.world(), job.time_limit) as world:
         config = configure(session := Session(job, progress, world))
-        with cluster(job.ray_address, job.recipe.layout):
+        with cluster(job, progress):
             transfer_queue.init(config.transfer_queue)
             try:
                 (trainer := build(config, session)).init()

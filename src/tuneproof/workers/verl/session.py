@@ -12,7 +12,6 @@ from typing import Any
 from safetensors.torch import save_file
 from transformers import AutoConfig
 
-from tuneproof.errors import InputError
 from tuneproof.proof.evidence import ADAPTER, Request, Sample, Step, prompts_digest
 from tuneproof.proof.stopping import should_stop
 from tuneproof.proof.weights import CONFIG, TENSORS
@@ -34,6 +33,8 @@ from tuneproof.workers.verl import data, plugin  # noqa: F401  verl loads both b
 from tuneproof.workers.verl.cluster import ask
 from tuneproof.workers.verl.translation import Facts
 
+ROOM_FOR_AN_ANSWER = 4096
+"""Tokens for each of the world's turns. vLLM reserves for the longest sequence, so it cannot be the whole context."""
 LONGEST_FOR_A_TEACHER = 32768
 """Of a teacher with another tokenizer, whose rows' lengths are not known beforehand."""
 
@@ -70,16 +71,8 @@ class Ranks:
 class Session(Course):
     def __init__(self, job: Job[TrainRecipe], progress: Reporter, world: World) -> None:
         super().__init__(job, progress, world)
-        layout, text = self.recipe.layout, self.config.get_text_config()
+        layout = self.recipe.layout
         self.notes["backend"] = f"verl, {layout.ranks} ranks, sequence parallel {layout.sequence_parallel}"
-        kinds = set(getattr(text, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}
-        if layout.sequence_parallel > 1 and (kinds or text.num_attention_heads % layout.sequence_parallel):
-            why = (
-                f"has {min(kinds)} layers"
-                if kinds
-                else f"has {text.num_attention_heads} heads, which do not divide by it"
-            )
-            raise InputError(f"runs.{job.label.run}.sequence_parallel: the model {why}. Lower it, or remove it.")
         self._scratch = job.folder / CHECKPOINTS / "given"
         self._checkpoint, self.resumed = last_good(job.folder, progress)
         # Where verl's loggers write, if the pipeline asks for any.
@@ -96,7 +89,9 @@ class Session(Course):
             load_adapter(self._on_the_cpu("teacher"), taught_by / ADAPTER).merge_and_unload().save_pretrained(teacher)
             self.renderer.tokenizer.save_pretrained(teacher)
         limit = context_length(AutoConfig.from_pretrained(teacher)) if teacher and not job.server else float("inf")
-        has_turns = recipe.decoding and recipe.decoding.max_turns > 1
+        is_given_ids = teacher and not reads_for_itself(job)
+        later_turns = recipe.decoding.max_turns - 1 if recipe.decoding else 0
+        longest = self.longest + later_turns * (ROOM_FOR_AN_ANSWER + (recipe.max_new_tokens or 0))
         return Facts(
             name=str(job.label),
             model=job.files["model"],
@@ -107,8 +102,8 @@ class Session(Course):
             resume=self._checkpoint,
             save_every=1 if job.server else job.save_every or -1,  # verl cannot save once a server has failed.
             loggers=list(job.report_to),
-            longest=int(min(context_length(self.config) - 1, float("inf") if has_turns else self.longest)),
-            teacher_context=int(min(limit, LONGEST_FOR_A_TEACHER)) if teacher and reads_for_itself(job) else None,
+            longest=int(min(longest, context_length(self.config) - 1, limit - 1 if is_given_ids else longest)),
+            teacher_context=int(min(limit, LONGEST_FOR_A_TEACHER)) if teacher and not is_given_ids else None,
             most_sampled=self.most_sampled,
             token_budget=TOKEN_BUDGET[recipe.runtime.device],
             dropouts=dropouts(self.config),

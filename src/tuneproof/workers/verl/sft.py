@@ -60,6 +60,6 @@ def configure(session: Session) -> Any:
 def run(job: Job[TrainRecipe], progress: Reporter) -> Outputs:
     with open_world(job.world(), job.time_limit) as world:
         config = configure(session := Session(job, progress, world))
-    with cluster(job.ray_address, job.recipe.layout):
+    with cluster(job, progress):
         trainer = Trainer(config, session)
         return session.train(trainer.training_client, trainer.fit)

@@ -182,7 +182,7 @@ def _opd(facts: Facts) -> Settings:
     teacher = {
         "model_path": str(facts.teacher),
         "inference.tensor_model_parallel_size": 1,
-        "inference.max_model_len": max(facts.teacher_context or 0, facts.longest + 1),
+        "inference.max_model_len": facts.teacher_context or facts.longest + 1,
         "inference.gpu_memory_utilization": 0.8,
     }
     return {
