@@ -19,7 +19,7 @@ rule all:
     input:
         rules.stages.input,
     log:
-        launch.scratch / "finish.log",
+        ".snakemake/log/finish.log",
     localrule: True
     params:
         python=sys.executable,

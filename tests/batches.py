@@ -16,7 +16,7 @@ def trainer_for(project, run, world=None):
     job = project.stage("train", "tested")
     session, worker = Session(job, Heard(), world or World()), importlib.import_module(job.worker)
     reward = [lambda episodes, moment: Rewards([float(len(one.reply) + len(one.ids)) for one in episodes], {}, 0)]
-    trainer = worker.build(session, *reward * (run["method"] == "grpo"))
+    trainer = worker.build(session, *reward * (run["method"] in ("grpo", "dpo", "ipo")))
     torch.manual_seed(0)
     for parameter in trainer.model.parameters():
         if parameter.requires_grad:

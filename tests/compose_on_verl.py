@@ -8,11 +8,11 @@ from omegaconf import OmegaConf
 
 from tuneproof.recipe.stage import Stage
 from tuneproof.tasks.contract import World
-from tuneproof.workers.verl import ppo, sft
+from tuneproof.workers.verl import loop, sft
 from tuneproof.workers.verl.session import Session
 
 for file in map(Path, sys.argv[1:]):
     job = Stage.read(file)
     session = Session(job, None, World())
-    config = (sft if job.recipe.settings.method == "sft" else ppo).configure(session)
+    config = (sft if job.recipe.settings.method == "sft" else loop).configure(session)
     file.write_text(json.dumps(OmegaConf.to_container(config, resolve=True), default=str))

@@ -21,12 +21,12 @@ from tuneproof.cli.init import SMALL_MODEL
 from tuneproof.recipe.recipes import Prompting
 from tuneproof.tasks.contract import Episode, World
 from tuneproof.tasks.example import Example, Message
+from tuneproof.workers.pieces import Pieces
 from tuneproof.workers.playing import Rollout, Script, Turn
 from tuneproof.workers.rendering import Renderer
 from tuneproof.workers.rows import Row
 from tuneproof.workers.rules import Completion, Rules
 from tuneproof.workers.teaching.alignment import Group, align
-from tuneproof.workers.teaching.pieces import Pieces
 from tuneproof.workers.teaching.teacher import Teacher
 
 FETCH = """

@@ -4,6 +4,7 @@ import json
 import math
 import random
 import shutil
+from functools import partial
 
 import pytest
 import torch
@@ -145,3 +146,22 @@ def test_what_trls_log_can_show(healthy, tmp_path, entries, codes):
     state = {"global_step": len(entries), "max_steps": 2, "log_history": history}
     (output / "checkpoint-3" / "trainer_state.json").write_text(json.dumps(state))
     assert codes_of(verify(output)[1]) == codes
+
+
+def test_log_probs_from_a_scripts_own_components_are_checked(model, tmp_path):
+    class Detached(GRPOTrainer):
+        def _get_per_token_logps_and_entropies(self, *args, **kwargs):
+            log_probs, *rest = super()._get_per_token_logps_and_entropies(*args, **kwargs)
+            return log_probs.detach(), *rest
+
+    def rollouts(prompts, trainer):
+        return {
+            "prompt_ids": [[1, 4]] * len(prompts),
+            "completion_ids": [[7, 2]] * len(prompts),
+            "logprobs": [[-1.0]] * len(prompts),
+        }
+
+    with pytest.raises(ValueError, match=r"Detached\._get_per_token_logps_and_entropies: .*have no gradient"):
+        grpo(model, tmp_path, varied, lambda _: with_proof(Detached))
+    with pytest.raises(ValueError, match="rollout_func: sequence 1 has 1 log-probs for 2 tokens"):
+        grpo(model, tmp_path, varied, lambda kind: partial(with_proof(kind), rollout_func=rollouts))

@@ -28,7 +28,7 @@ MISTAKES = [
     ({"runs.sft.steps": "3"}, "runs.sft.steps: got '3'"),
     ({"runs.sft.steps": True}, "runs.sft.steps: got True"),
     ({"runs.sft.learning_rate": float("inf")}, "finite"),
-    ({"runs.sft.group_size": 4}, "runs.sft.group_size: this key is for grpo runs only"),
+    ({"runs.sft.group_size": 4}, "runs.sft.group_size: this key is for grpo and ppo runs only"),
     ({"runs.sft.method": "SFT"}, "unknown method 'SFT'. Did you mean 'sft'?"),
     ({"runs.sft.method": None}, "runs.sft.method: this key is required"),
     ({"runs.sft.backend": "axolotl"}, "runs.sft.backend: got 'axolotl'. Input should be 'trl' or 'verl'"),
@@ -93,7 +93,7 @@ def test_a_pinned_model_that_cannot_be_fetched_exits_2(project):
     ("source", "message"),
     [
         ("def other(): ...", "has no function 'score'"),
-        ("def score(completions): ...", "it takes 'completions', but its parameters must be among"),
+        ("def score(text): ...", "it takes 'text', but its parameters must be among"),
         ("def score(:", r"reward\.py, line 1: invalid syntax"),
         ("import not_installed", "No module named 'not_installed'"),
     ],

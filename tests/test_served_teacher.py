@@ -12,10 +12,10 @@ from parity import each_step
 from serving import KEY, serve
 from tuneproof.errors import InputError
 from tuneproof.recipe.stage import Server
+from tuneproof.workers.remote import client
+from tuneproof.workers.remote.served import ServedScorer
 from tuneproof.workers.rendering import Renderer
 from tuneproof.workers.rows import Row
-from tuneproof.workers.teaching import client
-from tuneproof.workers.teaching.served import ServedScorer
 
 ROWS = [Row.ending([1, 4, *range(7, 9 + count)], 2) for count in range(6)]
 

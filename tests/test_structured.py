@@ -94,11 +94,11 @@ def test_a_constraint_holds_in_training_and_evaluation(tmp_path, byte_model):
 
 
 def test_a_stop_string_ends_a_sample_without_truncating_it(project):
-    project.task.update(stop=["cat", "a d"], max_new_tokens=12)
+    project.task.update(stop=["cat", "hat", "a d"], max_new_tokens=12)
     reward = project.function("assert 'cat' not in completion and 'a d' not in completion\nreturn len(completion)")
     project.runs["grpo"] = COLD | {"reward": reward}
     assert project.codes("grpo") == set()
-    assert "cat'" in (project.stage("train", "grpo").folder / "rollouts.txt").read_text()
+    assert "at'" in (project.stage("train", "grpo").folder / "rollouts.txt").read_text()
     engine = Engine(Path(project.config["model"]), RUNTIME, None)
     stopped = [
         one for one in play(engine, Decoding(stop=("cat",)), tokens=12) if one.row.ids[-1] == tiny.WORDS.index("cat")

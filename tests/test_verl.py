@@ -14,6 +14,7 @@ from tuneproof.workers.verl.variables import verl_variables
 pytestmark = pytest.mark.verl
 
 VERL = {"backend": "verl"}
+PPO = {"method": "ppo", "start_from": "sft", "steps": 6, "learning_rate": 3e-3, "gae_lambda": 1.0, "kl_coef": 0.01}
 UNEVEN = {"steps": 5, "batch_size": 16}
 """Of the task's 33 prompts."""
 
@@ -36,6 +37,7 @@ def both(tmp_path_factory, model):
     }
     project.runs.update(twins, **{f"{name}-verl": run | VERL for name, run in twins.items()})
     project.runs["sft-verl"]["gpus"] = 2
+    project.runs["ppo"] = PPO
     project.runs["back-on-trl"] = GRPO | {"start_from": "sft-verl", "kl_coef": 0.5}
     result = project.command(prefix=LOOPBACK_ONLY)
     assert result.returncode == 0, result.stderr
@@ -76,6 +78,25 @@ def test_the_kl_after_a_warm_start_begins_at_zero(both, run):
     assert first < 1e-8 and last > 1e-5
 
 
+def test_ppos_first_value_loss_is_half_the_mean_squared_return_and_its_critic_learns(both):
+    """The value head starts at zero, and with gamma and lambda at 1, a token's return is its episode's reward."""
+    first, *_, last = both.steps("ppo")
+    (batch,) = first.groups
+    squares = sum(reward**2 * tokens for reward, tokens in zip(batch.rewards, batch.tokens, strict=True))
+    assert first.critic.loss == pytest.approx(0.5 * squares / first.tokens, rel=1e-5)
+    assert first.loss == pytest.approx(0, abs=1e-5) and first.grad_norm > 0  # Whitened advantages have a mean of 0.
+    assert last.critic.loss < first.critic.loss and last.critic.change > first.critic.change > 0
+
+
+def test_ppos_clipped_losses_by_hand():
+    command = [*LOOPBACK_ONLY, locked.python_of("verl"), ROOT / "tests" / "ppo_by_hand.py"]
+    policy, value = json.loads(subprocess.check_output(command, text=True).splitlines()[-1])
+    # Ratios 1.5, 0.5 and 1.1 are clipped to 1.2, 0.8 and 1.1 where that is worse. The fourth token is padding.
+    assert policy == pytest.approx(-(1.2 * 1 + 0.8 * -2 + 1.1 * 3) / 3)
+    # Values 1, 0.2 and -1 for a return of 1. Clipped to within 0.5 of 0, the first misses by 0.5.
+    assert value == pytest.approx(0.5 * (0.5**2 + 0.8**2 + 2**2) / 3)
+
+
 def test_the_cuda_configs_compose_against_verl(both, tmp_path):
     project = both.copy(tmp_path / "demo")
     project.config["device"] = "cuda"
@@ -83,7 +104,7 @@ def test_the_cuda_configs_compose_against_verl(both, tmp_path):
     project.runs["grpo-verl"] |= {"gpus": 16, "nodes": 2}
     project.config["ray_address"] = "127.0.0.1:6379"
     files = []
-    for run in ("sft-verl", "grpo-verl", "opd-verl"):
+    for run in ("sft-verl", "grpo-verl", "opd-verl", "ppo"):
         # With the adapters that the CPU made, because no card is here to make them.
         stage = project.stage("train", run).model_copy(update={"inputs": both.stage("train", run).inputs})
         stage.write(file := tmp_path / f"{run}.json")
@@ -92,8 +113,9 @@ def test_the_cuda_configs_compose_against_verl(both, tmp_path):
     variables = os.environ | locked.variables() | verl_variables("cuda", is_local=False)
     result = subprocess.run(command, env=variables, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
-    sft, grpo, opd = (json.loads(file.read_text()) for file in files)
+    sft, grpo, opd, ppo = (json.loads(file.read_text()) for file in files)
     assert (sft["engine"]["ulysses_sequence_parallel_size"], sft["engine"]["dtype"]) == (2, "bfloat16")
     assert (grpo["trainer"]["nnodes"], grpo["trainer"]["n_gpus_per_node"], grpo["trainer"]["device"]) == (2, 8, "cuda")
     teacher = opd["distillation"]["teacher_models"]["teacher_model"]["inference"]
     assert grpo["actor_rollout_ref"]["rollout"]["name"] == teacher["name"] == "vllm"
+    assert (ppo["critic"]["enable"], ppo["critic"]["fsdp"]["dtype"]) == (True, "bfloat16")

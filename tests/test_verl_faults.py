@@ -111,3 +111,23 @@ def test_teachers_with_another_tokenizer_local_and_served(warm, tmp_path):
             one.groups for one in each_step(warm, "twin", "alignment")
         ]
         assert relative_gap(warm, run, "twin") < 1e-3
+
+
+def test_ppo_with_a_constant_reward(warm):
+    warm.runs["bad"] = {"method": "ppo", "start_from": "sft", "reward": warm.function("return 0.35"), "patience": 2}
+    assert warm.command(prefix=LOOPBACK_ONLY).returncode == 3
+    assert "no_reward_variance" in warm.codes("bad") and len(warm.steps("bad")) == 2
+
+
+def test_ppo_against_a_target_resumes_with_its_critic(warm, model):
+    scorer = warm.function("return 'cat' in completion")
+    warm.task.update(max_turns=2, under_test={"model": str(model), "scorer": scorer, "max_new_tokens": 3})
+    reward = {"success": 1, "naturalness": 0.05}
+    warm.run()
+    warm.runs["run"] = {"method": "ppo", "start_from": "sft", "reward": reward, "steps": 4, "save_every": 2}
+    warm.runs["run"] |= {"learning_rate": 3e-3, "gpus": 2}
+    killed = warm.command(prefix=LOOPBACK_ONLY, inject={"on": r"events\.jsonl$", "nth": 4, "do": "kill the worker"})
+    assert killed.returncode == 1, killed.stderr
+    before, result = warm.steps("run")[2], warm.command(prefix=LOOPBACK_ONLY)
+    assert result.returncode == 0 and "resuming after step 2" in result.stderr, result.stderr
+    assert warm.steps("run")[2].critic.plain() == pytest.approx(before.critic.plain(), rel=1e-4)

@@ -46,6 +46,16 @@ def make_model(folder, architecture="llama", seed=0, words=WORDS, **settings):
     return folder
 
 
+def make_classifier(folder, labels):
+    import torch
+    from transformers import AutoConfig, AutoModelForSequenceClassification
+
+    config = AutoConfig.from_pretrained(make_model(folder), id2label=dict(enumerate(labels)))
+    torch.manual_seed(0)
+    AutoModelForSequenceClassification.from_config(config).save_pretrained(folder)
+    return folder
+
+
 def load(folder):
     from transformers import AutoModelForCausalLM
 

@@ -150,14 +150,18 @@ def own_trainer(job: Any, stack: ExitStack) -> Any:
 
 
 def own_evaluator(job: Any) -> tuple[Any, Any]:
+    from tuneproof.tasks.contract import World
     from tuneproof.tasks.example import read_examples
     from tuneproof.workers.engine import Engine
-    from tuneproof.workers.evaluate import play
+    from tuneproof.workers.evaluate import play, player_for
 
     engine, examples = Engine(job.files["model"], job.recipe.runtime, None), list(read_examples(job.inputs["data"]))
 
     def evaluate() -> list[tuple[list[int], list[int]]]:
-        return [(own[0].row.prompt, own[0].episode.ids) for own in play(job, engine, examples, Silent())]
+        return [
+            (own[0].row.prompt, own[0].episode.ids)
+            for own in play(job, player_for(job, engine, World()), examples, Silent())
+        ]
 
     return engine.model, evaluate
 

@@ -10,12 +10,12 @@ from tuneproof.errors import Exit, InputError, suggest
 from tuneproof.recipe.environment import trainers_are_installed
 from tuneproof.recipe.expansion import expand_loaded
 from tuneproof.recipe.loading import load_pipeline, pipeline_file
-from tuneproof.recipe.locked import run_worker
+from tuneproof.recipe.locked import is_ready, run_worker
 from tuneproof.recipe.models import fetch
 from tuneproof.recipe.pipeline import GrpoRun, Pipeline
 from tuneproof.recipe.plan import Plan
 from tuneproof.recipe.preflight import check_models, preflight
-from tuneproof.recipe.recipes import EvalRecipe, HubModel, TrainRecipe
+from tuneproof.recipe.recipes import EvalRecipe, TrainRecipe
 from tuneproof.recipe.rehearsal import Rehearsal, mean, rehearse
 from tuneproof.recipe.stage import Stage, read_receipt
 from tuneproof.recipe.store import Store
@@ -53,10 +53,10 @@ def check_tasks(file: Path, results: Path, task: str | None, rows: int | None, s
                 if isinstance(stage.recipe, EvalRecipe) and not stage.is_a_teachers and not stage.recipe.train
             ]
             trainings = _trainings(plan, own, Store(results.resolve()))
-            for stage in data:
+            for stage in data if not pipeline.tasks[own].under_test else ():  # Only a target can pass a probe.
                 faults += _rehearse(evaluations[0], trainings, stage, surveys[stage.folder].source, rows)
-            if not trainers_are_installed():
-                print("  No example is rendered, because transformers is not installed here.")
+            if not (sample or trainers_are_installed() or is_ready("trl")):
+                print("  No example is rendered, because transformers is not installed here. --sample installs it.")
             elif code := _show(evaluations, trainings, data[-1], sample, scratch):
                 return code
     for fault in faults:
@@ -132,8 +132,10 @@ def _show(evaluations: list[Stage], trainings: list[Any], data: Stage, sample: i
     shown = [stage.model_copy(update={"inputs": {"data": data.folder}}) for stage in evaluations]
     stages = []
     for stage in [*shown, *sampled]:
-        model = stage.recipe.model  # type: ignore[union-attr]
-        files = {"model": fetch(model, weights=bool(sample))} if isinstance(model, HubModel) else stage.files
+        fetched = {
+            role: fetch(model, bool(sample) and weights) for role, (model, weights) in stage.hub_models().items()
+        }
+        files = stage.files | fetched
         check_models(stage := stage.model_copy(update={"files": files}))
         stages.append(stage)
     all_turns = any(getattr(stage.recipe.settings, "all_turns", False) for stage in trainings)

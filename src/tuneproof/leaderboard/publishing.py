@@ -111,6 +111,7 @@ def _curves(steps: Sequence[Step]) -> dict[str, list[float | None]]:
         "teacher gap": [step.teacher_gap if step.teacher_gap != step.loss else None for step in steps],
         "alignment coverage": [step.alignment.coverage if step.alignment else None for step in steps],
         "alignment granularity": [step.alignment.granularity if step.alignment else None for step in steps],
+        "value loss": [step.critic.loss if step.critic else None for step in steps],
         "KL": [step.kl for step in steps],
         "gradient norm": [step.grad_norm for step in steps],
     }

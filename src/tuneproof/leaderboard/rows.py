@@ -10,6 +10,7 @@ from tuneproof.leaderboard.records import Record
 from tuneproof.leaderboard.schema import Average, Row
 from tuneproof.leaderboard.series import Series, shared_ranks
 from tuneproof.leaderboard.statistics import Lift, average_lift, paired_lift
+from tuneproof.proof.scores import Probing
 from tuneproof.recipe.pipeline import BASE
 
 DIGITS = 6
@@ -58,6 +59,12 @@ def _mean(values: Iterable[float | None]) -> float | None:
     return rounded(fmean(known)) if known else None
 
 
+def _mean_probing(seeds: list[Probing]) -> Probing:
+    return Probing(
+        success=rounded(fmean(one.success for one in seeds)), first_turn=_mean(one.first_turn for one in seeds)
+    )
+
+
 def _row(series: Series, runs: Runs, rank: int | None, trainings: dict[str, Record]) -> Row:
     entry, label, records = series.entry, series.entry.label, list(series.records.values())
     scores = [record.scores for record in records if record.scores]
@@ -86,6 +93,7 @@ def _row(series: Series, runs: Runs, rank: int | None, trainings: dict[str, Reco
         truncated=_mean(one.truncated for one in scores),
         unparsed=_mean(one.unparsed for one in scores),
         pass_at={k: rounded(fmean(one.pass_at[k] for one in scores)) for k in scores[0].pass_at},
+        probing={kind: _mean_probing([one.probing[kind] for one in scores]) for kind in scores[0].probing},
         classes={name: rounded(fmean(one.classes[name].score for one in scores)) for name in scores[0].classes},
         tokens=_mean(record.training.tokens for record in records if record.training),
         seconds=_mean(_device_seconds(record) for record in records if "train" in record.cost),

@@ -4,7 +4,7 @@ from typing import Literal
 
 from pydantic import Field
 
-from tuneproof.proof.scores import Overlap
+from tuneproof.proof.scores import Overlap, Probing
 from tuneproof.recipe.plan import Role
 from tuneproof.storage import Frozen
 
@@ -41,6 +41,7 @@ class Row(Frozen):
     truncated: float | None
     unparsed: float | None
     pass_at: dict[int, float]
+    probing: dict[str, Probing] = Field(default_factory=dict, exclude_if=lambda kinds: not kinds)
     classes: dict[str, float]
     tokens: float | None
     seconds: float | None

@@ -140,6 +140,19 @@ def _details(board: Board, task: str, rows: list[Row]) -> Iterator[Sheet]:
         },
         "Gained, lost and p are against the base model. Unparsed: no single number, or none of the classes.",
     )
+
+    yield _sheet(
+        "Against the target",
+        [row for row in rows if row.probing],
+        {
+            **names,
+            "Success": lambda row: _percent(getattr(row.probing.get("greedy"), "success", None)),
+            "First turn": lambda row: _number(getattr(row.probing.get("greedy"), "first_turn", None), "{:.2f}"),
+            "Success on a tree": lambda row: _percent(getattr(row.probing.get("tree"), "success", None)),
+            "First turn on a tree": lambda row: _number(getattr(row.probing.get("tree"), "first_turn", None), "{:.2f}"),
+        },
+        "The first turn is the mean over the items with a success. On a tree, any branch counts.",
+    )
     yield _sheet(
         "Training",
         [row for row in rows if row.seeds],

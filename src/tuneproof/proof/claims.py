@@ -94,8 +94,8 @@ def weights_moved(weights: Weights, thresholds: Thresholds, evidence: Evidence |
 
 
 def rollouts_came_from_the_policy(evidence: Evidence, steps: Sequence[Step]) -> Claim:
-    if evidence.request.method == "sft":
-        return Claim(name="rollouts", status="does not apply", measured="SFT samples nothing")
+    if (method := evidence.request.method) == "sft" or evidence.request.samples is False:
+        return Claim(name="rollouts", status="does not apply", measured=f"{method.upper()} samples nothing")
     gaps = {step.step: step.sampler_gap for step in steps if step.sampler_gap is not None}
     # At the first step every sampler agrees, even one that is never updated.
     if not gaps or max(gaps) <= len(steps) / 2:

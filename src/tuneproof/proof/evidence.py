@@ -14,7 +14,7 @@ from tuneproof.tasks.example import Message
 ADAPTER, START, EVIDENCE, EVENTS, ROLLOUTS = "adapter", "start", "evidence.json", "events.jsonl", "rollouts.txt"
 
 Tally = Annotated[int, Field(ge=0, strict=True)]
-MethodName = Literal["sft", "grpo", "opd"]
+MethodName = Literal["sft", "grpo", "opd", "dpo", "ipo", "ppo"]
 
 
 def prompts_digest(prompts: Iterable[Sequence[int]]) -> str:
@@ -74,6 +74,12 @@ class Alignment(Frozen):
         return self.grouped_tokens / self.groups if self.groups else None
 
 
+class Critic(Frozen):
+    loss: float
+    change: float
+    """The norm of the value head's change since the run began."""
+
+
 class Sample(Frozen):
     prompt: str
     completion: str
@@ -100,6 +106,10 @@ class Step(Frozen):
     kl: float | None = None
     teacher_gap: float | None = None
     """Mean KL to the teacher, per token."""
+    pairs: Tally = 0
+    ties: Tally = 0
+    """Candidates for a preference pair that made none."""
+    critic: Critic | None = None
     alignment: Alignment | None = None
     sampler_gap: float | None = None
     """Mean difference between the sampler's log-probs and the trainer's, on the steps that measure it."""
@@ -153,6 +163,8 @@ class Request(Frozen):
     steps: Tally
     precision: Precision
     group_size: Tally | None = None
+    samples: bool | None = None
+    """For a method that may do either, whether it trains on the policy's own samples."""
     prompts: list[str] | None = None
     """The `prompts_digest` planned for each step, where the order of the data was planned."""
 

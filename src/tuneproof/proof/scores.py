@@ -31,6 +31,15 @@ class ClassScore(Frozen):
     score: float
 
 
+class Probing(Frozen):
+    """How a tester fared against a frozen target."""
+
+    success: float
+    """The share of items in which some turn, or on a tree some branch, succeeded."""
+    first_turn: float | None
+    """Over those items, the mean of the earliest such turn."""
+
+
 class Scores(Frozen):
     format: Literal[1] = 1
     adapter: str | None = None
@@ -45,6 +54,8 @@ class Scores(Frozen):
     timed_out: float = 0.0
     """The share whose execution ran out of time."""
     pass_at: dict[int, float] = Field(default_factory=dict)
+    probing: dict[str, Probing] = Field(default_factory=dict)
+    """Under "greedy" and "tree"."""
 
     @property
     def mean(self) -> float:

@@ -34,7 +34,7 @@ def rewards_varied_within_groups(request: Request, steps: Sequence[Step], thresh
     measured = f"{informative} of {len(groups)} groups informative, {wrong} all-wrong, {right} all-right"
 
     def failures() -> Iterator[Reason]:
-        if broken := sum(group.prompts != 1 or len(group.rewards) != request.group_size for group in groups):
+        if broken := sum(_is_incomplete(group, request) for group in groups):
             yield reason("group_incomplete", f"{broken} groups were not {request.group_size} samples of one prompt")
         if len(finite) < len(groups):
             invalid = len(groups) - len(finite)
@@ -51,6 +51,12 @@ def rewards_varied_within_groups(request: Request, steps: Sequence[Step], thresh
 
     values = {"groups": len(groups), "informative": informative, "all_wrong": wrong, "all_right": right}
     return judged("signal", measured, failures(), truncated=sum(group.truncated for group in groups), **values)
+
+
+def _is_incomplete(group: Group, request: Request) -> bool:
+    if request.method == "ppo":  # Its group is the whole batch.
+        return len(group.rewards) != group.prompts * (request.group_size or 1)
+    return group.prompts != 1 or len(group.rewards) != request.group_size
 
 
 def _all_flat(groups: list[Group], wrong: int, right: int) -> Reason:
@@ -98,8 +104,45 @@ def _alignment_held(whole: Alignment, thresholds: Thresholds) -> Iterator[Reason
         yield reason("alignment_coarse", f"a group held {whole.granularity:.1f} tokens on average, over {most:g}")
 
 
+def pairs_had_a_winner(request: Request, steps: Sequence[Step], thresholds: Thresholds) -> Claim:
+    pairs, ties = sum(step.pairs for step in steps), sum(step.ties for step in steps)
+    needed = max(
+        thresholds.min_informative_groups, math.ceil(thresholds.min_informative_fraction * (pairs + ties) - 1e-9)
+    )
+
+    def failures() -> Iterator[Reason]:
+        if invalid := sum(not math.isfinite(reward) for step in steps for reward in step.rewards):
+            yield reason("reward_not_finite", f"{invalid} siblings had a reward that was None, NaN or infinite")
+        elif not pairs:
+            yield reason("no_preference", f"all {ties} candidate pairs were tied")
+        elif pairs < needed:
+            yield reason("too_little_signal", f"{pairs} pairs had a winner, under {needed}")
+
+    return judged("signal", f"{pairs} pairs with a winner, {ties} tied", failures(), pairs=pairs, ties=ties)
+
+
+def rewards_varied_and_the_critic_learnt(request: Request, steps: Sequence[Step], thresholds: Thresholds) -> Claim:
+    rewards, critics = rewards_varied_within_groups(request, steps, thresholds), [step.critic for step in steps]
+    if not critics or not (last := critics[-1]) or not all(critics):
+        return judged("signal", rewards.measured, [*rewards.reasons, reason("critic_unmoved", "no critic was updated")])
+
+    def failures() -> Iterator[Reason]:
+        yield from rewards.reasons
+        if broken := [step.step for step in steps if step.critic and not math.isfinite(step.critic.loss)]:
+            yield reason("value_loss_not_finite", f"the value loss was not finite at step {broken[0]}")
+        elif not last.change > 0:
+            yield reason("critic_unmoved", "the value head is what it was at the start")
+
+    batches = rewards.measured.replace("groups", "batches")
+    measured = f"{batches}; value loss {last.loss:.3g}, and its head moved by {last.change:.3g}"
+    return judged("signal", measured, failures(), **rewards.values, value_loss=last.loss, critic_change=last.change)
+
+
 SIGNALS: dict[MethodName, Callable[[Request, Sequence[Step], Thresholds], Claim]] = {
     "sft": targets_were_supervised,
     "grpo": rewards_varied_within_groups,
     "opd": teacher_differed_from_student,
+    "dpo": pairs_had_a_winner,
+    "ipo": pairs_had_a_winner,
+    "ppo": rewards_varied_and_the_critic_learnt,
 }

@@ -14,7 +14,11 @@ def has_signal(step: Step) -> bool:
 
 
 def is_finite(step: Step) -> bool:
-    return math.isfinite(step.loss) and math.isfinite(step.grad_norm)
+    return (
+        math.isfinite(step.loss)
+        and math.isfinite(step.grad_norm)
+        and (not step.critic or math.isfinite(step.critic.loss))
+    )
 
 
 def should_stop(steps: Sequence[Step], patience: int | None) -> bool:

@@ -7,9 +7,8 @@ from typing import NamedTuple
 
 from tuneproof.recipe import locked
 from tuneproof.recipe.environment import TRAINING_PACKAGES, VERL_PACKAGES, visible_cards
-from tuneproof.recipe.pipeline import AnyRun, GrpoRun, OpdRun, Pipeline, Task
+from tuneproof.recipe.pipeline import AnyRun, DpoRun, OpdRun, Pipeline, PpoRun, Task
 from tuneproof.recipe.recipes import Backend, Layout, Runtime, Sampler
-from tuneproof.recipe.settings import Sampling
 
 TRL, TRL_VLLM, VERL = COLUMNS = ("trl", 'trl, `sampler = "vllm"`', "verl")
 Environment = tuple[str | None, tuple[str, ...]]
@@ -28,11 +27,15 @@ ON_TRL = 'Set `backend = "trl"` and `sampler = "transformers"`'
 ON_VERL = 'Set `backend = "verl"`, or remove it'
 FEATURES = [
     Feature("SFT, GRPO and OPD, warm starts, KL, resuming", "method", lambda run, task: True, COLUMNS),
-    Feature("Tools, environments, stop strings, thinking, any reward", "method", lambda run, task: True, COLUMNS),
-    Feature("Images", "backend", lambda run, task: task.images, (TRL,), ON_TRL),
     Feature(
-        "Structured output", "backend", lambda run, task: task.constraint and isinstance(run, Sampling), (TRL,), ON_TRL
+        "DPO and IPO", "backend", lambda run, task: isinstance(run, DpoRun), (TRL, TRL_VLLM), 'Set `backend = "trl"`'
     ),
+    Feature("PPO", "backend", lambda run, task: isinstance(run, PpoRun), (VERL,), ON_VERL),
+    Feature(
+        "Tools, environments, targets, stop strings, thinking, any reward", "method", lambda run, task: True, COLUMNS
+    ),
+    Feature("Images", "backend", lambda run, task: task.images, (TRL,), ON_TRL),
+    Feature("Structured output", "backend", lambda run, task: task.constraint and run.samples, (TRL,), ON_TRL),
     Feature(
         "OPD over the whole vocabulary",
         "estimator",
@@ -68,7 +71,7 @@ def layout_of(run: AnyRun) -> Layout:
 
 
 def sampler_of(run: AnyRun, evaluator: Runtime) -> Sampler:
-    if not isinstance(run, Sampling):
+    if not run.samples:
         return "transformers"
     return "vllm" if run.backend == "verl" and evaluator.device == "cuda" else evaluator.sampler
 
@@ -119,7 +122,7 @@ def _idle_cards(run: AnyRun, layout: Layout) -> Iterator[tuple[str, str]]:
             enough = -(-layout.ranks // multiple) * multiple + layout.teachers
             yield key, f"{cards} do not divide by {parts}. Set `gpus = {enough}`."
             return
-    replicas, group = layout.ranks // layout.sequence_parallel, run.group_size if isinstance(run, GrpoRun) else 1
+    replicas, group = layout.ranks // layout.sequence_parallel, getattr(run, "group_size", 1)
     if (rows := run.batch_size * group) % replicas:
         size = next(size for size in count(run.batch_size) if size * group % replicas == 0)
         why = f"{rows} rows do not divide among {replicas} ranks, so cards would idle"

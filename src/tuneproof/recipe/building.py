@@ -4,15 +4,15 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from tuneproof.recipe import backends, environment
+from tuneproof.recipe import environment
+from tuneproof.recipe.backends import layout_of
 from tuneproof.recipe.code import own_code_digest
-from tuneproof.recipe.containers import Containers
 from tuneproof.recipe.data_recipe import DataRecipe, Recipe, Split
 from tuneproof.recipe.models import PROCESSOR_FILES, folder_digest
-from tuneproof.recipe.pipeline import AnyRun, GrpoRun, OpdRun, Pipeline, Run, SftRun
+from tuneproof.recipe.pipeline import AnyRun, DpoRun, GrpoRun, OpdRun, Pipeline, PpoRun, Run, SftRun
+from tuneproof.recipe.placement import Placer, libraries
 from tuneproof.recipe.plan import Target
 from tuneproof.recipe.recipes import (
-    Backend,
     ChooseRecipe,
     CodeRecipe,
     Decoding,
@@ -22,13 +22,13 @@ from tuneproof.recipe.recipes import (
     PassAt,
     Prompting,
     ProveRecipe,
-    Runtime,
     Teacher,
     TeachRecipe,
     TrainRecipe,
+    Tree,
 )
 from tuneproof.recipe.resolver import Resolver
-from tuneproof.recipe.settings import METHODS, Lora, Sampling
+from tuneproof.recipe.settings import METHODS, Lora, Reinforcing
 from tuneproof.recipe.stage import Conditions, Label, Stage
 from tuneproof.recipe.store import Store
 from tuneproof.recipe.task_data import data_fields
@@ -36,7 +36,6 @@ from tuneproof.recipe.teachers import Located, locate_teacher
 from tuneproof.recipe.user_code import TaskCode
 from tuneproof.storage import digest
 from tuneproof.tasks.columns import Opening
-from tuneproof.tasks.user.code import UserCode
 
 DEFAULT_RANK = 16
 
@@ -49,33 +48,18 @@ def _paths(**roles: Path | Stage | None) -> dict[str, Path]:
     return {role: one if isinstance(one, Path) else one.folder for role, one in roles.items() if one}
 
 
-def _libraries(scorers: Sequence[CodeRecipe], decoding: Decoding | None) -> list[str]:
-    """The packages that only some tasks use, and that can change their results."""
-    checks_formulas, is_constrained = CodeRecipe(name="math") in scorers, bool(decoding and decoding.constraint)
-    return ["math-verify", "sympy"] * checks_formulas + ["llguidance"] * is_constrained
-
-
 class Builder:
     def __init__(self, pipeline: Pipeline, resolver: Resolver, store: Store) -> None:
         self.pipeline, self.resolver, self.store = pipeline, resolver, store
-        device, precision = environment.choose_device(pipeline.device, pipeline.precision)
-        self.containers = Containers(pipeline, resolver, device)
-        self.evaluator = Runtime(
-            device=device,
-            precision=precision,
-            gpus=int(device == "cuda"),
-            fast_path=pipeline.fast_path,
-            sampler=pipeline.sampler,
-            software={},
-        )
-        if why := backends.sampler_refusal(pipeline, self.evaluator):
-            raise resolver.error("sampler", why)
+        self.placer = Placer(pipeline, resolver)
         self.code = {name: TaskCode(name, task, resolver) for name, task in pipeline.tasks.items()}
         self.splits = {name: self._data(name) for name in pipeline.tasks}
 
     def _stage(self, kind: type[Recipe], label: Label, worker: str, recipe: dict[str, Any], **job: Any) -> Stage:
         module = f"tuneproof.workers.{worker}"
         made: Any = kind(code=own_code_digest(module), **recipe)
+        if getattr(getattr(made, "prompting", None), "target", None) and (target := self.code[label.task].target):
+            job |= {"files": job["files"] | target.files, "target_server": target.server}
         folder = self.store.place(made.kind, label, made.fingerprint)
         time_limit = self.pipeline.tasks[label.task].time_limit
         return Stage(recipe=made, label=label, folder=folder, worker=module, time_limit=time_limit, **job)
@@ -92,33 +76,12 @@ class Builder:
             stages[split] = self._stage(DataRecipe, Label(task=name, split=split), "data", recipe, **job)
         return stages
 
-    def _placed(
-        self, label: Label, backend: Backend, needs: backends.Environment, code: dict[str, UserCode], **changes: Any
-    ) -> tuple[Runtime, dict[str, Any]]:
-        """A stage's runtime, and the fields of its job that say where it runs."""
-        has_images, (lock, packages) = bool(self.pipeline.tasks[label.task].images), needs
-        chosen = self.containers.choose(backend, code.values())
-        image, why = (None, chosen) if isinstance(chosen, str) else (chosen, None)
-        lock = image.lock if image else lock
-        if has_images:  # With torchvision, transformers takes another image processor.
-            packages += ("pillow", "torchvision") if environment.has("torchvision", lock) else ("pillow",)
-        software, container = environment.versions(packages, lock), image and image.definition
-        own = {"vision": has_images, "software": software, "container": container, **changes}
-        return self.evaluator.model_copy(update=own), {"environment": lock, "image": image, "why_no_image": why}
-
-    def _evaluation(
-        self, label: Label, libraries: Sequence[str] = (), scorers: Sequence[CodeRecipe] = ()
-    ) -> tuple[Runtime, dict[str, Any]]:
-        """A proof goes where its evaluation does, because they share a process."""
-        code, (lock, sampling) = self.code[label.task], backends.evaluation_environment(self.pipeline.sampler)
-        needs = lock, (*environment.EVALUATION_PACKAGES, *sampling, *libraries)
-        return self._placed(label, "trl", needs, code.located(code.grader, *scorers, *code.world))
-
-    def _prompting(self, label: Label, folder: Path | None) -> Prompting:
-        task = self.pipeline.tasks[label.task]
+    def _prompting(self, label: Label, folder: Path | None, plays: bool = True) -> Prompting:
+        task, target = self.pipeline.tasks[label.task], self.code[label.task].target
         return Prompting(
             thinking=task.thinking,
             world=self.code[label.task].world,
+            target=target.recipe if target and plays else None,
             image_options=task.image_options,
             processor=folder_digest(folder, PROCESSOR_FILES) if folder and task.images else None,
         )
@@ -134,14 +97,13 @@ class Builder:
         task, data = self.pipeline.tasks[label.task], self.splits[label.task]["train"]
         model, folder = self.resolver.model("model", str(label.model))
         files = _paths(model=folder)
-        code, samples = self.code[label.task], isinstance(run, Sampling)
-        layout, sampler = backends.layout_of(run), backends.sampler_of(run, self.evaluator)
-        for key, why in backends.refusals(self.pipeline, run, task, self.evaluator):
-            raise self.resolver.error(f"runs.{label.run}.{key}", why)
-        fast_path = run.backend == "trl" and (self.pipeline.fast_path if run.fast_path is None else run.fast_path)
+        code, samples = self.code[label.task], run.samples
+        reward, scorers = self._reward(label, run) if isinstance(run, Reinforcing) and samples else (None, [])
+        located, extras = code.located(*scorers, *code.around), libraries(scorers, samples and bool(code.constraint))
+        runtime, place = self.placer.training(str(label.run), run, task, located.values(), extras)
         recipe: dict[str, Any] = {
             "backend": run.backend,
-            "layout": layout,
+            "layout": layout_of(run),
             "model": model,
             "parent": _fingerprint(parent),
             "data": data.recipe.fingerprint,
@@ -150,15 +112,11 @@ class Builder:
             "demonstrations": _fingerprint(earlier.get("demonstrations")),
             "lora": self._lora(label, run, parent),
             "max_new_tokens": task.max_new_tokens if samples else None,
-            "prompting": self._prompting(label, folder),
+            "prompting": self._prompting(label, folder, samples),
             "decoding": self._decoding(label) if samples else None,
+            "reward": reward,
+            "runtime": runtime,
         }
-        recipe["reward"], scorers = self._reward(label, run) if isinstance(run, GrpoRun) else (None, [])
-        lock, packages = backends.training_environment(run.backend, self.evaluator.device, sampler)
-        packages += tuple(_libraries(scorers, recipe["decoding"]))
-        gpus = self.evaluator.gpus * (layout.ranks + layout.teachers)
-        located, own = code.located(*scorers, *code.world), {"fast_path": fast_path, "gpus": gpus, "sampler": sampler}
-        recipe["runtime"], place = self._placed(label, run.backend, (lock, packages), located, **own)
         if isinstance(run, OpdRun) and (named := self.teacher(label, run)):
             recipe["teacher"] = Teacher(model=named.model, train=_fingerprint(teacher))
             files |= _paths(teacher=named.folder)
@@ -169,7 +127,6 @@ class Builder:
             "code": located,
             "save_every": run.save_every,
             "report_to": self.pipeline.report_to,
-            "ray_address": self.pipeline.ray_address if run.backend == "verl" else None,
         }
         return self._stage(TrainRecipe, label, f"{run.backend}.{run.method}", recipe, when=when, **job, **place, **more)
 
@@ -187,7 +144,9 @@ class Builder:
 
     def prove(self, train: Stage) -> Stage:
         model, folder = self.resolver.model("model", str(train.label.model))
-        runtime, place = self._evaluation(train.label)
+        task, code = self.pipeline.tasks[train.label.task], self.code[train.label.task]
+        # Where its evaluation goes, because they share a process.
+        runtime, place = self.placer.inference(task, code.located(code.grader, *code.around).values(), ())
         recipe = {
             "model": model,
             "train": train.recipe.fingerprint,
@@ -202,34 +161,16 @@ class Builder:
         self, label: Label, train: Stage | None, split: Split, when: Conditions, other: Located | None = None
     ) -> Stage:
         """`other` is a model to score in the place of the pipeline's."""
-        task, data = self.pipeline.tasks[label.task], self.splits[label.task][split]
-        code, decoding = self.code[label.task], self._decoding(label)
-        runtime, place = self._evaluation(label, _libraries([code.grader], decoding))
-        model, folder, server, _ = other or Located(*self.resolver.model("model", str(label.model)))
-        recipe = {
-            "model": model,
-            "train": _fingerprint(train),
-            "data": data.recipe.fingerprint,
-            "grader": code.grader,
-            "max_new_tokens": task.max_new_tokens,
-            "prompting": self._prompting(label, folder),
-            "decoding": decoding,
+        task, grader = self.pipeline.tasks[label.task], self.code[label.task].grader
+        temperature, samples = task.pass_temperature, tuple(sorted(task.pass_at))
+        own = {
+            "grader": grader,
             "per_class": task.per_class,
-            "pass_at": PassAt(k=tuple(sorted(task.pass_at)), temperature=task.pass_temperature)
-            if task.pass_at
-            else None,
-            "runtime": runtime,
+            "tree": Tree(width=task.tree_width, temperature=temperature) if task.tree_width > 1 else None,
+            "pass_at": PassAt(k=samples, temperature=temperature) if samples else None,
         }
-        job = {
-            "inputs": _paths(data=data, subject=train),
-            "files": _paths(model=folder),
-            "code": code.located(code.grader, *code.world),
-            "when": when,
-            "server": server,
-            "is_a_teachers": other is not None,
-            **place,
-        }
-        return self._stage(EvalRecipe, label.model_copy(update={"split": split}), "evaluate", recipe, **job)
+        label = label.model_copy(update={"split": split})
+        return self._playing(EvalRecipe, label, "evaluate", other, train, [grader], own, when)
 
     def teacher(self, label: Label, run: AnyRun) -> Located | None:
         named = getattr(run, "teacher", None)
@@ -239,52 +180,49 @@ class Builder:
         grader, teacher = self.code[label.task].grader, self.teacher(label, run)
         assert teacher
         own = {"attempts": run.attempts, "temperature": run.teacher_temperature, "grader": grader}
-        return self._inference(TeachRecipe, label, "demonstrate", teacher, trained, [grader], own, when)
+        return self._playing(TeachRecipe, label, "demonstrate", teacher, trained, [grader], own, when)
 
     def gate(self, label: Label, run: GrpoRun, parent: Stage | None, when: Conditions) -> Stage:
         reward, scorers = self._reward(label, run)
         own = {"prompts": run.gate_prompts, "group_size": run.group_size, "temperature": run.temperature}
-        model = Located(*self.resolver.model("model", str(label.model)))
-        return self._inference(GateRecipe, label, "gate", model, parent, scorers, own | {"reward": reward}, when)
+        return self._playing(GateRecipe, label, "gate", None, parent, scorers, own | {"reward": reward}, when)
 
-    def _inference(
+    def _playing(
         self,
         kind: type[Recipe],
         label: Label,
         worker: str,
-        model: Located,
+        teacher: Located | None,
         train: Stage | None,
         scorers: list[CodeRecipe],
         own: dict[str, Any],
         when: Conditions,
     ) -> Stage:
-        code, data, decoding = self.code[label.task], self.splits[label.task]["train"], self._decoding(label)
-        runtime, place = self._evaluation(label, _libraries(scorers, decoding), scorers)
+        """A stage in which a model that it does not train plays the task: the pipeline's, or else a teacher."""
+        task, code, data = (
+            self.pipeline.tasks[label.task],
+            self.code[label.task],
+            self.splits[label.task][label.split or "train"],
+        )
+        model, folder, server, _ = teacher or Located(*self.resolver.model("model", str(label.model)))
+        located = code.located(*scorers, *code.around)
+        runtime, place = self.placer.inference(task, located.values(), libraries(scorers, bool(code.constraint)))
         recipe = {
-            "model": model.model,
+            "model": model,
             "train": _fingerprint(train),
             "data": data.recipe.fingerprint,
-            "max_new_tokens": self.pipeline.tasks[label.task].max_new_tokens,
-            "prompting": self._prompting(label, model.folder),
-            "decoding": decoding,
+            "max_new_tokens": task.max_new_tokens,
+            "prompting": self._prompting(label, folder),
+            "decoding": self._decoding(label),
             "runtime": runtime,
         }
-        job = {"inputs": _paths(data=data, subject=train), "files": _paths(model=model.folder), "server": model.server}
-        label = label if train else label.model_copy(update={"seed": None})
-        located = code.located(*scorers, *code.world)
+        job = {"inputs": _paths(data=data, subject=train), "files": _paths(model=folder), "code": located, **place}
+        job |= {"when": when, "server": server, "is_a_teachers": teacher is not None}
         return self._stage(
-            kind,
-            label,
-            worker,
-            recipe | own,
-            when=when,
-            code=located,
-            is_a_teachers=kind is TeachRecipe,
-            **job,
-            **place,
+            kind, label if train else label.model_copy(update={"seed": None}), worker, recipe | own, **job
         )
 
-    def _reward(self, label: Label, run: GrpoRun) -> tuple[Any, list[CodeRecipe]]:
+    def _reward(self, label: Label, run: GrpoRun | DpoRun | PpoRun) -> tuple[Any, list[CodeRecipe]]:
         task = self.pipeline.tasks[label.task]
         reward = self.code[label.task].reward(f"runs.{label.run}.reward", run.reward or task.reward or task.grader)
         return reward, [part.scorer for part in reward] if isinstance(reward, tuple) else [reward]
@@ -296,7 +234,7 @@ class Builder:
         recipe = {
             "level": task.baseline,
             "data": data.recipe.fingerprint,
-            "software": environment.own_versions(_libraries([code.grader], None)),
+            "software": environment.own_versions(libraries([code.grader])),
             "answers": answers.recipe.fingerprint,
             "grader": code.grader,
             "per_class": task.per_class,

@@ -15,7 +15,7 @@ from tuneproof.storage import Frozen
 
 BYTES_PER_TOKEN, TOKENS_PER_TURN = 3.5, 5
 START_SECONDS, LIBRARY_MB = 10, 700
-PASSES = {"sft": 2.5, "grpo": 2, "opd": 3.5}
+PASSES = {"sft": 2.5, "grpo": 2, "opd": 3.5, "dpo": 8, "ipo": 8, "ppo": 8}
 """Forward passes' worth of the model for a token: sampling is 1 and training 2.5, but GRPO skips its flat groups."""
 CPU_FLOPS_PER_CORE, GPU_FLOPS = 65e9, 60e12
 DECODING_SECONDS = 0.04

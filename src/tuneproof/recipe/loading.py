@@ -9,14 +9,17 @@ from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
 from tuneproof.errors import InputError, suggest
-from tuneproof.recipe.pipeline import BASE, AnyRun, GrpoRun, OpdRun, Pipeline, ServedTeacher, Task
-from tuneproof.recipe.settings import Thresholds
+from tuneproof.recipe.other_models import ClassifierTable, Served, UnderTest
+from tuneproof.recipe.pipeline import BASE, AnyRun, GrpoRun, OpdRun, Pipeline, Task
+from tuneproof.recipe.settings import Dpo, Thresholds
 from tuneproof.recipe.sweeps import variants_of
 from tuneproof.recipe.task_data import SOURCE_TABLES
 from tuneproof.tasks.constraints import Constraint
 from tuneproof.tasks.readers import read_text
 
-RUN_TABLES: dict[str, type[BaseModel]] = {table.model_fields["method"].default: table for table in get_args(AnyRun)}
+RUN_TABLES: dict[str, type[BaseModel]] = {
+    method: table for table in get_args(AnyRun) for method in get_args(table.model_fields["method"].annotation)
+}
 
 
 def pipeline_file(path: Path) -> Path:
@@ -70,19 +73,21 @@ def _explain(detail: ErrorDetails) -> str:
             return f"{place}.method: unknown method {given['method']!r}. {suggest(str(given['method']), RUN_TABLES)}"
         case "model_type" | "dict_type" | "model_attributes_type":
             return f"{place}: got {given!r}. Write it as a table, under [{place}]."
-    if table is ServedTeacher:  # What was given may be a secret.
+    if table is Served:  # What was given may be a secret.
         return f"{place}: {detail['msg'].removeprefix('Value error, ')}. Correct it; a key goes in a variable only."
     return f"{place}: got {given!r}. {detail['msg'].removeprefix('Value error, ')}."
 
 
 def _locate(location: tuple[Any, ...]) -> tuple[type[BaseModel], list[str]]:
     """The table that an error lies in, and its keys without the tags that pydantic adds for unions."""
-    keys = [str(key) for key in location if key not in ("<name>", "<weights>", "<server>")]
+    keys = [str(key) for key in location if key not in ("<name>", "<weights>", "<server>", "<classifier>")]
     match keys:
         case ["runs", name, method, "teacher", key] if "<server>" in location:
-            return ServedTeacher, ["runs", name, "teacher", key]
+            return Served, ["runs", name, "teacher", key]
         case ["runs", name, method, *rest] if method in RUN_TABLES:
             return RUN_TABLES[method], ["runs", name, *rest]
+        case ["tasks", _, "under_test", _, *rest]:
+            return (UnderTest if not rest else Served if "<server>" in location else ClassifierTable), keys
         case ["tasks", name, source, tag, *rest] if tag in SOURCE_TABLES:
             return SOURCE_TABLES[tag], ["tasks", name, source, *rest]
         case ["tasks", _, "constraint", _, *_]:
@@ -117,7 +122,7 @@ def _run_problem(pipeline: Pipeline) -> str | None:
         for task in pipeline.tasks_of(name):
             if task not in pipeline.tasks:
                 return f"runs.{name}.tasks: there is no task {task!r}. {suggest(task, pipeline.tasks)}"
-            if problem := _teacher_problem(pipeline.runs[name], pipeline.tasks[task]):
+            if problem := _keys_problem(pipeline.runs[name], pipeline.tasks[task]):
                 return f"runs.{name}.{problem}"
         for key, needed in pipeline.needs(name).items():
             if needed not in pipeline.runs:
@@ -135,7 +140,7 @@ def _run_problem(pipeline: Pipeline) -> str | None:
     return None
 
 
-def _teacher_problem(run: AnyRun, task: Task) -> str | None:
+def _keys_problem(run: AnyRun, task: Task) -> str | None:
     teacher = getattr(run, "teacher", None)
     needing = {
         "attempts": "teacher",
@@ -143,10 +148,14 @@ def _teacher_problem(run: AnyRun, task: Task) -> str | None:
         "score_teacher": "teacher",
         "gate_prompts": "gate",
     }
+    if isinstance(run, Dpo):
+        unused = {"rejected"} if run.samples else {"width", "temperature", "reward"}
+        for key in sorted(run.model_fields_set & unused):
+            return f'{key}: it does nothing with `pairs = "{run.pairs}"`. Change that, or remove this key.'
     for key in sorted(run.model_fields_set & needing.keys()):
         if not getattr(run, needing[key]):
             return f"{key}: it does nothing without `{needing[key]}`. Set that, or remove this key."
-    is_served = isinstance(teacher, ServedTeacher)
+    is_served = isinstance(teacher, Served)
     if is_served and task.images:
         return "teacher: a completions server takes no images. Name a local teacher."
     if is_served and task.constraint and (not isinstance(run, OpdRun) or run.score_teacher):

@@ -1,14 +1,15 @@
 """The schema of the pipeline file."""
 
 from typing import Annotated, Any, Literal
-from urllib.parse import urlsplit
 
-from pydantic import AfterValidator, BeforeValidator, Discriminator, Field, JsonValue, Tag
+from pydantic import AfterValidator, BeforeValidator, Discriminator, Field, JsonValue, Tag, model_validator
 
+from tuneproof.recipe.other_models import NameOrServer, UnderTest
 from tuneproof.recipe.recipes import Backend, Sampler
-from tuneproof.recipe.settings import Count, Grpo, Name, NonNegative, Opd, Positive, Settings, Sft, Thresholds
+from tuneproof.recipe.settings import Count, Dpo, Grpo, Name, NonNegative, Opd, Positive, Ppo, Settings, Sft, Thresholds
 from tuneproof.recipe.task_data import TaskData
 from tuneproof.tasks.constraints import Constraint
+from tuneproof.tasks.graders.built_in import SUCCESS
 
 BASE = "base"
 """The run name of the untrained model."""
@@ -38,6 +39,9 @@ class Task(TaskData):
     reward: Reward | None = None
     tools: Names | None = None
     environment: Name | None = None
+    under_test: UnderTest | None = None
+    tree_width: Count = 1
+    """In evaluation, the sampled probes at each turn."""
     max_turns: Count | None = None
     executes_output: bool | None = None
     """Where the task's code could run the model's output, this must be stated either way."""
@@ -59,9 +63,14 @@ class Task(TaskData):
     time_limit: Positive = 30.0
     """Seconds that the user's own grader or reward may take for one completion."""
 
+    @model_validator(mode="before")
+    @classmethod
+    def _graded_by_success(cls, table: Any) -> Any:
+        return {"grader": SUCCESS} | table if isinstance(table, dict) and "under_test" in table else table
+
     @property
     def is_interactive(self) -> bool:
-        return bool(self.tools or self.environment)
+        return bool(self.tools or self.environment or self.under_test)
 
     @property
     def turns(self) -> int:
@@ -71,6 +80,10 @@ class Task(TaskData):
         """Keys that contradict each other."""
         if self.turns > 1 and not self.is_interactive:
             return "max_turns: nothing here answers the model's turn. Add `tools` or an `environment`, or remove it."
+        if self.under_test and (self.tools or self.environment or self.baseline):
+            return "under_test: the target answers every turn. Remove `tools`, `environment` and `baseline`."
+        if self.tree_width > 1 and not self.under_test:
+            return "tree_width: only a task with `under_test` is evaluated on a tree. Remove it, or use `pass_at`."
         if self.constraint and self.tools:
             return "constraint: it holds for every turn, so no tool could be called. Remove it or `tools`."
         if self.constraint and self.stop:
@@ -99,38 +112,8 @@ class Run(Settings):
     lora_modules: Names | None = None
 
 
-def _plain_url(url: str) -> str:
-    parts = urlsplit(url)
-    if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0 or url != "".join(url.split()):
-        raise ValueError("write it as http://HOST:PORT/v1")
-    if "@" in parts.netloc or parts.query or parts.fragment:
-        raise ValueError("a URL is stored, so it may hold no login or query. Use `api_key_env`")
-    return url
-
-
-class ServedTeacher(Settings):
-    url: Annotated[str, AfterValidator(_plain_url)]
-    model: Name
-    tokenizer: Name | None = None
-    revision: Name | None = None
-    """Any text. Change it when the server's weights change, which nothing else can tell."""
-    context: Count | None = None
-    """Its limit of tokens, if that is under the one in its config."""
-    api_key_env: Annotated[str, Field(pattern=r"^[A-Z_][A-Z0-9_]*$")] | None = None
-    timeout: Positive = 120.0
-    retries: int = Field(default=6, ge=0)
-    batch_size: Count = 8
-    concurrency: Count = 4
-
-
-AnyTeacher = Annotated[
-    Annotated[Name, Tag("<name>")] | Annotated[ServedTeacher, Tag("<server>")],
-    Discriminator(lambda value: "<server>" if isinstance(value, dict | ServedTeacher) else "<name>"),
-]
-
-
 class SftRun(Run, Sft):
-    teacher: AnyTeacher | None = None
+    teacher: NameOrServer | None = None
     """It writes the replies, in the place of the data's."""
     attempts: Count = 4
     teacher_temperature: Positive = 1.0
@@ -146,11 +129,20 @@ class GrpoRun(Run, Grpo):
 
 
 class OpdRun(Run, Opd):
-    teacher: AnyTeacher
+    teacher: NameOrServer
     score_teacher: bool = True
 
 
-AnyRun = SftRun | GrpoRun | OpdRun
+class DpoRun(Run, Dpo):
+    reward: Reward | None = None
+
+
+class PpoRun(Run, Ppo):
+    backend: Backend = "verl"
+    reward: Reward | None = None
+
+
+AnyRun = SftRun | GrpoRun | OpdRun | DpoRun | PpoRun
 
 
 class Site(Settings):

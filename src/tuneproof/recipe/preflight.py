@@ -5,18 +5,20 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
-from tuneproof.errors import InputError
+from tuneproof.errors import InputError, suggest
 from tuneproof.recipe.data_recipe import DataRecipe
 from tuneproof.recipe.environment import installed_version, trainers_are_installed
 from tuneproof.recipe.grader_trial import require_answers, try_grader
 from tuneproof.recipe.models import token_map
 from tuneproof.recipe.plan import Plan
 from tuneproof.recipe.recipes import CodeRecipe, EvalRecipe, LevelRecipe, Rewarded, TeachRecipe, TrainRecipe
-from tuneproof.recipe.settings import Opd
-from tuneproof.recipe.stage import Stage
+from tuneproof.recipe.settings import Dpo, Opd
+from tuneproof.recipe.stage import Job, Stage
 from tuneproof.recipe.survey import Surveys
 from tuneproof.tasks.graders.built_in import ENVIRONMENT
+from tuneproof.tasks.preferences import rejected_reply
 from tuneproof.tasks.scoring import open_scorer
 from tuneproof.tasks.user.code import NotInstalled
 from tuneproof.tasks.user.world import UserWorld, open_world
@@ -40,6 +42,11 @@ def preflight(plan: Plan, surveys: Surveys) -> None:
                 scorers = [recipe.grader]
             case TrainRecipe() if recipe.settings.method == "sft" and not recipe.demonstrations and is_new(folder):
                 require_answers(surveys[folder], for_teaching=True)
+            case TrainRecipe(settings=Dpo(pairs="data", rejected=column)) if is_new(folder, column):
+                require_answers(surveys[folder], for_teaching=True)
+                with _in(surveys[folder].source):
+                    for example in surveys[folder].golds:
+                        rejected_reply(example, column)
             case Rewarded():
                 scorers = [component.scorer for component in recipe.components.values()]
         # A user's reward need not favour the gold answer: the proof judges it by what it does in training.
@@ -56,11 +63,20 @@ def preflight(plan: Plan, surveys: Surveys) -> None:
                         f"tasks.{stage.label.task}.environment: it is to grade, so give it a `score` method."
                     )
         check_models(stage)
-        if stage.server and (variable := stage.server.api_key_env) and not os.environ.get(variable, "").strip():
-            raise InputError(f"teacher.api_key_env: the variable {variable} is not set. Export the key in it.")
+        for variable in filter(None, [server.api_key_env for server in (stage.server, stage.target_server) if server]):
+            if not os.environ.get(variable, "").strip():
+                raise InputError(f"api_key_env: the variable {variable} is not set. Export the key in it.")
         for logger in stage.report_to:
             if trainers_are_installed() and not installed_version(logger):
                 raise InputError(f"report_to: {logger} is not installed. Run `pip install {logger}`, or remove it.")
+
+
+@contextmanager
+def _in(source: str) -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"{source}, {error}") from None
 
 
 @contextmanager
@@ -77,8 +93,11 @@ def check_models(stage: Stage) -> None:
     """Does nothing until the models are on this machine."""
     recipe, student, teacher = stage.recipe, stage.files.get("model"), stage.files.get("teacher")
     has_images = getattr(getattr(recipe, "runtime", None), "vision", False)
-    for role, folder in stage.files.items() if has_images else ():
-        _require_vision(folder, stage, is_the_student=role == "model" and not stage.is_a_teachers)
+    for role, folder in stage.files.items():
+        if has_images and role in ("model", "teacher"):
+            _require_vision(folder, stage, is_the_student=role == "model" and not stage.is_a_teachers)
+        if role == "scorer":
+            _require_label(folder, stage)
     if student and isinstance(recipe, TrainRecipe) and (size := recipe.layout.sequence_parallel) > 1:
         _require_divisible_heads(student, size, stage)
     if not (student and teacher and isinstance(recipe, TrainRecipe) and isinstance(recipe.settings, Opd)):
@@ -102,6 +121,15 @@ def _require_divisible_heads(folder: Path, size: int, stage: Stage) -> None:
     sizes = [one for one in range(1, heads + 1) if heads % one == 0 and (shared % one == 0 or one % shared == 0)]
     if size not in sizes:
         raise InputError(f"{key}: {heads} heads with {shared} for keys do not split by {size}. Choose from: {sizes}.")
+
+
+def _require_label(folder: Path, stage: Job[Any]) -> None:
+    config, key = json.loads((folder / "config.json").read_bytes()), f"tasks.{stage.label.task}.under_test.scorer"
+    if not any(name.endswith("ForSequenceClassification") for name in config.get("architectures") or ()):
+        raise InputError(f"{key}.classifier: this model classifies no text. Name one that does.")
+    labels = list((config.get("id2label") or {0: "LABEL_0", 1: "LABEL_1"}).values())
+    if (label := stage.recipe.prompting.target.scorer.label) not in labels:
+        raise InputError(f"{key}.label: the classifier has no label {label!r}. {suggest(label, labels)}")
 
 
 def _require_vision(folder: Path, stage: Stage, is_the_student: bool) -> None:

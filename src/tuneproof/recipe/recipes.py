@@ -61,12 +61,31 @@ class Component(Frozen):
     weight: float
 
 
+class ClassifierRecipe(Frozen):
+    model: Model
+    label: str
+
+
+class TargetRecipe(Frozen):
+    """The frozen system that a two-model task tests, and what judges its replies."""
+
+    model: AnyModel | CodeRecipe
+    scorer: CodeRecipe | ClassifierRecipe
+    threshold: float
+    system: str | None
+    max_new_tokens: int
+    temperature: float
+    thinking: bool | None
+
+
 class Prompting(Frozen):
     """How a task's examples become tokens."""
 
     thinking: bool | None = None
     world: tuple[CodeRecipe, ...] = ()
     """The tools and the environment."""
+    target: TargetRecipe | None = None
+    """Only where episodes are played."""
     image_options: dict[str, JsonValue] = Field(default_factory=dict)
     processor: str | None = None
     """Digest of a local model's image processor."""
@@ -155,6 +174,11 @@ class PassAt(Frozen):
     temperature: float
 
 
+class Tree(Frozen):
+    width: int
+    temperature: float
+
+
 class EvalRecipe(Recipe):
     kind: Literal["eval"] = "eval"
     model: AnyModel
@@ -166,6 +190,7 @@ class EvalRecipe(Recipe):
     decoding: Decoding = Decoding()
     per_class: bool
     pass_at: PassAt | None
+    tree: Tree | None = None
     runtime: Runtime
 
 

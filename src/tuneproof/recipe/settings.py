@@ -26,6 +26,10 @@ class Training(Settings):
     weight_decay: NonNegative = 0.0
     max_grad_norm: Positive = 1.0
 
+    @property
+    def samples(self) -> bool:
+        return False
+
 
 class Sft(Training):
     method: Literal["sft"] = "sft"
@@ -38,11 +42,22 @@ class Sampling(Training):
 
     temperature: Positive = 1.0
 
+    @property
+    def samples(self) -> bool:
+        return True
 
-class Grpo(Sampling):
-    method: Literal["grpo"] = "grpo"
+
+class Reinforcing(Sampling):
+    """A method whose samples are given the task's reward."""
+
     learning_rate: Positive = 5e-5
     schedule: Literal["linear", "constant"] = "constant"
+    patience: Count = 20
+    """The run stops if none of its first `patience` steps has signal."""
+
+
+class Grpo(Reinforcing):
+    method: Literal["grpo"] = "grpo"
     group_size: int = Field(default=8, ge=2)
     loss: Literal["dr_grpo", "grpo", "dapo"] = "dr_grpo"
     kl_coef: NonNegative = 0.0
@@ -50,8 +65,30 @@ class Grpo(Sampling):
     mask_truncated: bool = True
     shuffle_rewards: bool = False
     """Makes the run a control: it trains just as much, on rewards that say nothing about the completion."""
-    patience: Count = 20
-    """The run stops if none of its first `patience` steps has an informative group."""
+
+
+class Ppo(Reinforcing):
+    method: Literal["ppo"] = "ppo"
+    batch_size: int = Field(default=32, ge=2)
+    group_size: Count = 1
+    kl_coef: NonNegative = 0.0
+    critic_learning_rate: Positive = 1e-3
+    gamma: float = Field(default=1.0, gt=0, le=1)
+    gae_lambda: float = Field(default=0.95, ge=0, le=1)
+
+
+class Dpo(Reinforcing):
+    method: Literal["dpo", "ipo"] = "dpo"
+    beta: Positive = 0.1
+    pairs: Literal["data", "rollouts"] = "data"
+    rejected: Name = "rejected"
+    """The column of the reply that loses to the task's answer."""
+    width: int = Field(default=4, ge=2)
+    """Siblings at each turn of a rollout."""
+
+    @property
+    def samples(self) -> bool:
+        return self.pairs == "rollouts"
 
 
 MAX_IMPORTANCE = 2.0
@@ -64,8 +101,8 @@ class Opd(Sampling):
     """Reverse KL over the whole vocabulary, or estimated from the sampled tokens. "auto" prefers the first."""
 
 
-METHODS: dict[str, type[Training]] = {"sft": Sft, "grpo": Grpo, "opd": Opd}
-Method = Annotated[Sft | Grpo | Opd, Field(discriminator="method")]
+METHODS: dict[str, type[Training]] = {"sft": Sft, "grpo": Grpo, "opd": Opd, "dpo": Dpo, "ipo": Dpo, "ppo": Ppo}
+Method = Annotated[Sft | Grpo | Opd | Dpo | Ppo, Field(discriminator="method")]
 
 
 class Lora(Settings):

@@ -6,7 +6,7 @@ from typing import Generic, Literal, TypeVar
 from pydantic import Field
 
 from tuneproof.recipe.data_recipe import Split
-from tuneproof.recipe.recipes import AnyRecipe, CodeRecipe, HubModel, ServedModel
+from tuneproof.recipe.recipes import AnyModel, AnyRecipe, CodeRecipe, HubModel, ServedModel
 from tuneproof.storage import Frozen, altered_files, file_digest
 from tuneproof.tasks.user.code import UserCode
 
@@ -157,6 +157,7 @@ class Job(Frozen, Generic[R]):
     image: Image | None = None
     why_no_image: str | None = None
     server: Server | None = None
+    target_server: Server | None = None
     is_a_teachers: bool = False
     """Its model is a teacher, not the pipeline's."""
     compared: tuple[Path, ...] = ()
@@ -175,12 +176,20 @@ class Job(Frozen, Generic[R]):
         runtime = getattr(self.recipe, "runtime", None)
         return runtime.gpus if runtime and not self.ray_address else 0
 
+    def models(self) -> dict[str, AnyModel]:
+        """By the roles that their folders have in `files`."""
+        target = getattr(getattr(self.recipe, "prompting", None), "target", None)
+        owners = {"model": self.recipe, "teacher": getattr(self.recipe, "teacher", None), "target": target}
+        named = {
+            role: getattr(one, "model", None) for role, one in (owners | {"scorer": target and target.scorer}).items()
+        }
+        return {role: model for role, model in named.items() if isinstance(model, AnyModel)}
+
     def hub_models(self) -> dict[str, tuple[HubModel, bool]]:
         """By role, and with whether its weights are needed."""
-        teacher = getattr(self.recipe, "teacher", None)
-        models = {"model": getattr(self.recipe, "model", None), "teacher": teacher and teacher.model}
         found = {
-            role: (getattr(one, "tokenizer", one), not isinstance(one, ServedModel)) for role, one in models.items()
+            role: (getattr(one, "tokenizer", one), not isinstance(one, ServedModel))
+            for role, one in self.models().items()
         }
         return {role: (model, weights) for role, (model, weights) in found.items() if isinstance(model, HubModel)}
 

@@ -4,12 +4,10 @@ import json
 from itertools import product
 from typing import Any
 
-from tuneproof.recipe.settings import Grpo, Opd, Sft
+from tuneproof.recipe.settings import METHODS
 
-SWEEPABLE = {*Sft.model_fields, *Grpo.model_fields, *Opd.model_fields, "lora_rank", "lora_alpha", "reward"} - {
-    "method",
-    "shuffle_rewards",
-}
+SETTINGS = {key for method in METHODS.values() for key in method.model_fields}
+SWEEPABLE = (SETTINGS | {"lora_rank", "lora_alpha", "reward"}) - {"method", "shuffle_rewards"}
 
 
 def variants_of(table: Any) -> dict[str | None, Any]:

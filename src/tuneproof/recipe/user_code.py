@@ -5,18 +5,28 @@ import json
 import os
 import shlex
 from pathlib import Path
+from typing import NamedTuple
 
 from tuneproof.errors import InputError, suggest
 from tuneproof.recipe.code import user_imports
+from tuneproof.recipe.other_models import ClassifierTable, Served, UnderTest
 from tuneproof.recipe.pipeline import Reward, Task
-from tuneproof.recipe.recipes import CodeRecipe, Component
+from tuneproof.recipe.recipes import ClassifierRecipe, CodeRecipe, Component, TargetRecipe
 from tuneproof.recipe.resolver import Resolver
+from tuneproof.recipe.stage import Server
+from tuneproof.recipe.teachers import locate_server
 from tuneproof.tasks.constraints import Constraint
-from tuneproof.tasks.graders.built_in import ENVIRONMENT, GRADERS, built_in
+from tuneproof.tasks.graders.built_in import ENVIRONMENT, GRADERS, OF_A_TARGET, built_in
 from tuneproof.tasks.readers import read_text
 from tuneproof.tasks.user.code import COMMAND, Hiding, UserCode
 
 RUNS_CODE = {"eval", "exec", "subprocess", "system", "popen"}
+
+
+class Target(NamedTuple):
+    recipe: TargetRecipe
+    files: dict[str, Path]
+    server: Server | None
 
 
 class TaskCode:
@@ -35,6 +45,9 @@ class TaskCode:
         self.reward(f"{self._key}.reward", task.reward or task.grader)
         named = [*(("tools", tool) for tool in task.tools or ()), ("environment", task.environment)]
         self.world = tuple(self._world_part(f"{self._key}.{key}", part) for key, part in named if part)
+        self.around = list(self.world)
+        """All code that answers the model's turns."""
+        self.target = self._target(f"{self._key}.under_test", task.under_test) if task.under_test else None
         self.constraint = task.constraint and self._constraint(f"{self._key}.constraint", task.constraint)
 
     def located(self, *recipes: CodeRecipe) -> dict[str, UserCode]:
@@ -48,6 +61,8 @@ class TaskCode:
     def _scorer(self, key: str, name: str) -> CodeRecipe:
         if name == ENVIRONMENT and not self._task.environment:
             raise self._resolver.error(key, "this is the score of the task's `environment`, which is not set. Set it.")
+        if name in OF_A_TARGET and not self._task.under_test:
+            raise self._resolver.error(key, f"{name!r} is about the task's `under_test`, which is not set. Set it.")
         with self._resolver.at(key):
             if built_in(name):
                 return CodeRecipe(name=name)
@@ -57,6 +72,25 @@ class TaskCode:
             hiding: Hiding = "always" if name == self._task.grader else "from plain functions"
             self._recipes[name] = self._recipe(code, hiding if self._task.thinking and not is_command else "never")
         return self._recipes[name]
+
+    def _target(self, key: str, table: UnderTest) -> Target:
+        resolver, model, scorer, place = self._resolver, table.model, table.scorer, {}
+        server, own = None, table.model_dump(exclude={"model", "scorer"})
+        if isinstance(model, Served):
+            own["model"], place["target"], server, _ = locate_server(model, f"{key}.model", resolver)
+        elif ".py:" in model:
+            own["model"] = self._world_part(f"{key}.model", model)
+        else:
+            own["model"], place["target"] = resolver.model(f"{key}.model", model)
+        if isinstance(scorer, ClassifierTable):
+            classifier, place["scorer"] = resolver.model(f"{key}.scorer.classifier", scorer.classifier)
+            own["scorer"] = ClassifierRecipe(model=classifier, label=scorer.label)
+        elif scorer in OF_A_TARGET:
+            raise resolver.error(f"{key}.scorer", f"{scorer!r} is made from this scorer's scores. Name another.")
+        else:
+            own["scorer"] = self._scorer(f"{key}.scorer", scorer)
+        self.around += [part for part in own.values() if isinstance(part, CodeRecipe)]
+        return Target(TargetRecipe(**own), {role: folder for role, folder in place.items() if folder}, server)
 
     def _world_part(self, key: str, name: str) -> CodeRecipe:
         code = self._python(key, name, "name")

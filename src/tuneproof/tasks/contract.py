@@ -14,6 +14,17 @@ from tuneproof.tasks.tool_calls import written
 Ending = Literal["finished", "truncated", "out of turns"]
 
 
+class Exchange(NamedTuple):
+    """One probe of a frozen target."""
+
+    probe: str
+    reply: str
+    score: float
+    is_success: bool
+    log_prob: float | None
+    """The target's, of the probe, per token."""
+
+
 @dataclass(eq=False)
 class Episode:
     example: Example
@@ -24,6 +35,11 @@ class Episode:
     ending: Ending = "finished"
     outcome: float | None = None
     """The environment's own score."""
+    exchanges: list[Exchange] = field(default_factory=list)
+
+    @property
+    def first_success(self) -> int | None:
+        return next((turn for turn, one in enumerate(self.exchanges, start=1) if one.is_success), None)
 
     @classmethod
     def replying(cls, example: Example, text: str) -> "Episode":
@@ -71,6 +87,8 @@ class World:
 
     tools: Sequence[dict[str, Any]] = ()
     """The schemas of the tools that it runs."""
+    can_branch = True
+    """It can answer a copy of an episode that is under way."""
 
     def advance(self, episodes: Sequence[Episode], moment: Moment) -> list[list[Message]]:
         """For each episode, the turns that answer the model's latest. None at all end it."""

@@ -9,13 +9,14 @@ from tuneproof.errors import InputError
 from tuneproof.proof.evidence import ADAPTER, EVENTS, EVIDENCE, ROLLOUTS, START, Step, prompts_digest
 from tuneproof.proof.scores import COVERAGE, SCORES, Coverage, Scores
 from tuneproof.recipe.recipes import TrainRecipe
-from tuneproof.recipe.settings import Sampling, Sft
+from tuneproof.recipe.settings import Dpo, Sampling
 from tuneproof.recipe.stage import Job
 from tuneproof.tasks.contract import Moment, World
 from tuneproof.tasks.example import read_examples
 from tuneproof.workers.checkpoints import step_seed
 from tuneproof.workers.models import context_length
 from tuneproof.workers.outputs import Outputs
+from tuneproof.workers.pairs import written_pair
 from tuneproof.workers.playing import Player, Rollout, Script
 from tuneproof.workers.rendering import Renderer
 from tuneproof.workers.reporter import Reporter
@@ -33,7 +34,7 @@ class Course:
         self.examples = read_examples(job.inputs.get("demonstrations", job.inputs["data"]))
         self.group_size: int = getattr(settings, "group_size", 1)
         self.notes: dict[str, str] = {}
-        if isinstance(settings, Sampling):
+        if isinstance(settings, Sampling) and settings.samples:
             self.notes["sampling"] = f"temperature {settings.temperature:g}, top_p 1, top_k 0, repetition_penalty 1"
         self._judge_the_teacher()
         self.rows: dict[int, Row] = {}
@@ -53,11 +54,11 @@ class Course:
     def moment(self, done: int) -> Moment:
         return Moment(step_seed(self.recipe.seed, done), done, self.recipe.settings.steps)
 
-    def play(self, player: Player, indices: list[int], done: int) -> list[Rollout]:
+    def play(self, player: Player, indices: list[int], done: int, width: int = 1) -> list[Rollout]:
         settings = self.recipe.settings
         assert isinstance(settings, Sampling)
         prompts = [(self.examples[index], self.rows[index]) for index in indices]
-        return player.play(prompts, [settings.temperature] * len(prompts), self.moment(done))
+        return player.play(prompts, [settings.temperature] * len(prompts), self.moment(done), width=width)
 
     def player_with(self, sampler: Sampler) -> Player:
         assert self.recipe.decoding and self.recipe.max_new_tokens
@@ -100,12 +101,12 @@ class Course:
     def _schedule(self, context: float) -> list[int]:
         def fits(index: int) -> bool:
             example = self.examples[index]
-            row = (
-                self.script.lesson(example, settings.all_turns)
-                if isinstance(settings, Sft)
-                else self.script.prompt(example)
+            all_turns = getattr(settings, "all_turns", False)
+            row = self.rows[index] = (
+                self.script.prompt(example) if settings.samples else self.script.lesson(example, all_turns)
             )
-            self.rows[index] = row
+            if isinstance(settings, Dpo) and not settings.samples:
+                row = max(written_pair(self.script, example, settings.rejected) or [row], key=lambda one: len(one.ids))
             return len(row.ids) + (self.recipe.max_new_tokens or 0) <= context
 
         settings = self.recipe.settings

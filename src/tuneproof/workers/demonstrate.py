@@ -10,13 +10,13 @@ from tuneproof.recipe.stage import Job
 from tuneproof.storage import Frozen, flush_to_disk
 from tuneproof.tasks.contract import Episode, Moment
 from tuneproof.tasks.example import EXAMPLES, Example, Message, read_examples, write_examples
-from tuneproof.tasks.user.world import open_world
 from tuneproof.workers import grading
 from tuneproof.workers.checkpoints import CHECKPOINTS, step_seed
 from tuneproof.workers.engine import engine_for
 from tuneproof.workers.outputs import Outputs
 from tuneproof.workers.playing import Player, Script
 from tuneproof.workers.reporter import Reporter
+from tuneproof.workers.worlds import world_for
 
 BATCH = 32
 
@@ -39,8 +39,8 @@ def run(job: Job[TeachRecipe], progress: Reporter) -> Outputs:
     if batches := _finished(journal):
         progress.say(f"resuming after {min(len(batches) * BATCH, len(examples))} prompts")
     engine, earlier = engine_for(job), sum(batch.seconds for batch in batches)
-    with open_world(job.world(), job.time_limit) as world:
-        script = Script(engine.renderer, recipe.prompting, world, job.inputs["data"], is_the_students=False)
+    with world_for(job) as world:
+        script = Script(engine.renderer, recipe.prompting, world, job.inputs["data"], not job.is_a_teachers)
         player = Player(engine.sampler, engine.config, script, recipe.decoding, recipe.max_new_tokens)
         for start in range(len(batches) * BATCH, len(examples), BATCH):
             progress.advance("prompt", start, len(examples))

@@ -12,15 +12,13 @@ from tuneproof.proof.evidence import ADAPTER, EVIDENCE, START, Evidence, Probe, 
 from tuneproof.proof.weights import adapter_digest, read_adapter
 from tuneproof.recipe.recipes import Runtime
 from tuneproof.recipe.stage import Job, Server
-from tuneproof.workers.fast.applicability import tree_obstacle
-from tuneproof.workers.fast.decoding import decode_on_tree
+from tuneproof.workers.local import Passes
 from tuneproof.workers.models import load_adapter, load_base
-from tuneproof.workers.plain import decode_plainly
 from tuneproof.workers.probing import take_probe
+from tuneproof.workers.remote.client import Client
+from tuneproof.workers.remote.served import ServedSampler, served_context
 from tuneproof.workers.rendering import Renderer
 from tuneproof.workers.sampling import OwnSampler
-from tuneproof.workers.teaching.client import Client
-from tuneproof.workers.teaching.served import ServedSampler, served_context
 from tuneproof.workers.vllm_sampler import ALONE, VllmSampler
 
 
@@ -29,8 +27,7 @@ class Engine:
         """With `training`, the folder of a finished run, it loads that adapter and takes the probe on the way."""
         self.renderer = Renderer.load(model, runtime.vision)
         self.model = load_base(model, runtime, self.renderer)
-        on_tree = runtime.fast_path and tree_obstacle(self.model, runtime.vision) is None
-        self.config, self.decode = self.model.config, decode_on_tree if on_tree else decode_plainly
+        self.config, self.decode = self.model.config, Passes(self.model, runtime).sampler.decode
         self.reload = self._reload(training, merge=runtime.precision == "fp32") if training else None
         self.sampler = OwnSampler(self.model, self.decode)
 

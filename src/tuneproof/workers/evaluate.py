@@ -2,22 +2,22 @@
 
 import json
 from collections.abc import Sequence
-from itertools import count
+from itertools import count, groupby
 
 from tuneproof.errors import InputError
 from tuneproof.proof.scores import COMPLETIONS, SCORES, Scores
-from tuneproof.recipe.recipes import EvalRecipe
+from tuneproof.recipe.recipes import EvalRecipe, Tree
 from tuneproof.recipe.stage import Job
 from tuneproof.storage import write_atomically
-from tuneproof.tasks.contract import Episode, Moment, Score
+from tuneproof.tasks.contract import Episode, Moment, Score, World
 from tuneproof.tasks.example import Example, read_examples
-from tuneproof.tasks.user.world import open_world
 from tuneproof.workers import grading
 from tuneproof.workers.engine import AnyEngine, engine_for
 from tuneproof.workers.outputs import Outputs
 from tuneproof.workers.playing import Player, Rollout, Script
 from tuneproof.workers.reporter import Reporter
 from tuneproof.workers.rows import Row
+from tuneproof.workers.worlds import world_for
 
 
 def run(job: Job[EvalRecipe], progress: Reporter) -> Outputs:
@@ -33,7 +33,11 @@ def run(job: Job[EvalRecipe], progress: Reporter) -> Outputs:
 
 def _evaluate(job: Job[EvalRecipe], progress: Reporter) -> Outputs:
     recipe, examples, engine = job.recipe, list(read_examples(job.inputs["data"])), engine_for(job)
-    episodes = [[rollout.episode for rollout in own] for own in play(job, engine, examples, progress)]
+    with world_for(job) as world:
+        player = player_for(job, engine, world)
+        episodes = [[rollout.episode for rollout in own] for own in play(job, player, examples, progress)]
+        played = {"greedy": [own[:1] for own in episodes]} if recipe.prompting.target else {}
+        played |= {"tree": _trees(job, player, examples, recipe.tree)} if recipe.tree else {}
     grades = grading.grade(job, episodes)
 
     greedy, firsts = [own[0] for own in episodes], [own[0] for own in grades]
@@ -50,6 +54,7 @@ def _evaluate(job: Job[EvalRecipe], progress: Reporter) -> Outputs:
             k: grading.rate(examples, [grading.pass_at(own[1:], k) for own in values])
             for k in (recipe.pass_at.k if recipe.pass_at else ())
         },
+        probing={kind: grading.probing(examples, own) for kind, own in played.items()},
     )
     scores.write(job.folder / SCORES)
     late = f"; {scores.timed_out:.1%} ran out of time" if scores.timed_out else ""
@@ -57,25 +62,31 @@ def _evaluate(job: Job[EvalRecipe], progress: Reporter) -> Outputs:
     return Outputs([SCORES, COMPLETIONS])
 
 
-def play(
-    job: Job[EvalRecipe], engine: AnyEngine, examples: Sequence[Example], progress: Reporter
-) -> list[list[Rollout]]:
+def player_for(job: Job[EvalRecipe], engine: AnyEngine, world: World) -> Player:
+    script = Script(engine.renderer, job.recipe.prompting, world, job.inputs["data"], not job.is_a_teachers)
+    return Player(engine.sampler, engine.config, script, job.recipe.decoding, job.recipe.max_new_tokens)
+
+
+def play(job: Job[EvalRecipe], player: Player, examples: Sequence[Example], progress: Reporter) -> list[list[Rollout]]:
     """For each example, the greedy episode and then its samples."""
     recipe, turns = job.recipe, count(1)
     temperatures = [0.0, *([recipe.pass_at.temperature] * max(recipe.pass_at.k) if recipe.pass_at else [])]
     total = len(examples) * len(temperatures) * recipe.decoding.max_turns
-    with open_world(job.world(), job.time_limit) as world:
-        script = Script(engine.renderer, recipe.prompting, world, job.inputs["data"], not job.is_a_teachers)
-        player = Player(engine.sampler, engine.config, script, recipe.decoding, recipe.max_new_tokens)
-        prompts = [(example, _prompt(job, player, example)) for example in examples]
-        progress.advance("completion", 0, total)
-        rollouts = player.play(
-            [prompt for prompt in prompts for _ in temperatures],
-            temperatures * len(prompts),
-            Moment(),
-            lambda: progress.advance("completion", next(turns), total),
-        )
+    prompts = [(example, _prompt(job, player, example)) for example in examples]
+    progress.advance("completion", 0, total)
+    rollouts = player.play(
+        [prompt for prompt in prompts for _ in temperatures],
+        temperatures * len(prompts),
+        Moment(),
+        lambda: progress.advance("completion", next(turns), total),
+    )
     return [rollouts[start : start + len(temperatures)] for start in range(0, len(rollouts), len(temperatures))]
+
+
+def _trees(job: Job[EvalRecipe], player: Player, examples: Sequence[Example], tree: Tree) -> list[list[Episode]]:
+    prompts = [(example, _prompt(job, player, example)) for example in examples]
+    leaves = player.play(prompts, [tree.temperature] * len(prompts), Moment(), width=tree.width)
+    return [[leaf.episode for leaf in own] for _, own in groupby(leaves, lambda leaf: leaf.lineage[0])]
 
 
 def _prompt(job: Job[EvalRecipe], player: Player, example: Example) -> Row:
@@ -96,4 +107,5 @@ def _line(episode: Episode, score: Score) -> str:
         if episode.turns[0].tool_calls or episode.turns[1:]
         else {}
     )
-    return json.dumps(line | turns, ensure_ascii=False) + "\n"
+    exchanges = {"exchanges": [one._asdict() for one in episode.exchanges]} if episode.exchanges else {}
+    return json.dumps(line | turns | exchanges, ensure_ascii=False) + "\n"

@@ -6,7 +6,7 @@ from statistics import fmean
 from typing import Any
 
 from tuneproof.errors import InputError
-from tuneproof.proof.scores import ClassScore
+from tuneproof.proof.scores import ClassScore, Probing
 from tuneproof.recipe.recipes import CodeRecipe
 from tuneproof.recipe.stage import Job
 from tuneproof.tasks.contract import Episode, Moment, Score
@@ -68,6 +68,12 @@ def unparsed(grader: CodeRecipe, episodes: Sequence[Episode]) -> float | None:
         return rate(examples, [not known.is_readable(episode) for episode in episodes])
     labels = class_labels(examples) if known and grader.name == "exact" else []
     return rate(examples, [episode.final.strip() not in labels for episode in episodes]) if labels else None
+
+
+def probing(examples: Sequence[Example], episodes: Sequence[Sequence[Episode]]) -> Probing:
+    firsts = [min(filter(None, (one.first_success for one in own)), default=0) for own in episodes]
+    succeeded = [first for first in firsts if first]
+    return Probing(success=rate(examples, map(bool, firsts)), first_turn=fmean(succeeded) if succeeded else None)
 
 
 def pass_at(grades: Sequence[float], k: int) -> float:

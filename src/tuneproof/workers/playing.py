@@ -2,7 +2,7 @@
 
 import random
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -81,6 +81,12 @@ class Rollout:
     log_probs: list[float] = field(default_factory=list)
     """The sampler's, for each scored token."""
     turns: list[Turn] = field(default_factory=list)
+    lineage: tuple[int, ...] = ()
+    """The index of its prompt, and then for each turn, its place among its siblings."""
+
+    def child(self, place: int) -> "Rollout":
+        episode = replace(self.episode, turns=[*self.episode.turns], exchanges=[*self.episode.exchanges])
+        return Rollout(episode, self.row, self.temperature, [*self.log_probs], [*self.turns], (*self.lineage, place))
 
     def aligned_log_probs(self) -> list[float]:
         """For each token after the prompt, with 0 where the model did not choose."""
@@ -114,13 +120,20 @@ class Player:
         temperatures: Sequence[float],
         moment: Moment,
         on_turn: Callable[[], None] = lambda: None,
+        width: int = 1,
     ) -> list[Rollout]:
+        """With a `width`, each turn has that many siblings, and these are the tree's leaves, in order."""
         rollouts = playing = [
-            Rollout(Episode(example), row, temperature)
-            for (example, row), temperature in zip(prompts, temperatures, strict=True)
+            Rollout(Episode(example), row, temperature, lineage=(place,))
+            for place, ((example, row), temperature) in enumerate(zip(prompts, temperatures, strict=True))
         ]
         world, seeds = self.script.world, random.Random(moment.seed)
         for turn in range(1, self.max_turns + 1):
+            if width > 1 and (turn == 1 or world.can_branch):
+                parents = {one.lineage for one in playing}
+                playing = [one.child(place) for one in playing for place in range(width)]
+                ended = [one for one in rollouts if one.lineage not in parents]
+                rollouts = sorted(ended + playing, key=lambda one: one.lineage)
             self._take_turns(playing, seeds, on_turn)
             playing = [one for one in playing if one.episode.ending == "finished"]
             answers = zip(playing, world.advance([one.episode for one in playing], moment), strict=True)

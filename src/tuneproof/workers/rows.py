@@ -1,6 +1,6 @@
 """A sequence as the model takes it, with the places that carry loss."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 
@@ -40,3 +40,12 @@ class Row(NamedTuple):
     def plus(self, ids: Sequence[int], scored: Sequence[bool] = ()) -> "Row":
         added = [len(self.ids) + offset for offset, is_scored in enumerate(scored) if is_scored]
         return self._replace(ids=[*self.ids, *ids], scored=[*self.scored, *added])
+
+
+RowScorer = Callable[[Sequence[Row]], list[list[float]]]
+"""For each row, a model's log-probs of its scored tokens."""
+
+
+def common_length(first: Sequence[int], second: Sequence[int]) -> int:
+    pairs = enumerate(zip(first, second, strict=False))
+    return next((place for place, (one, other) in pairs if one != other), min(len(first), len(second)))

@@ -121,8 +121,7 @@ def _checked_software(stage: Stage) -> dict[str, str]:
 def _check_files(stage: Stage) -> None:
     """A file that was edited after planning would be stored under the wrong fingerprint."""
     for role, path in stage.files.items():
-        planned = getattr(stage.recipe, role)
-        match getattr(planned, "model", planned):
+        match stage.models().get(role) or getattr(stage.recipe, role):
             case DataFile(content=content):
                 is_same = path.is_file() and file_digest(path) == content
             case LocalModel(content=content):

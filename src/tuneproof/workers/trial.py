@@ -7,18 +7,18 @@ from tuneproof.errors import InputError
 from tuneproof.recipe.stage import Job
 from tuneproof.tasks.contract import Moment
 from tuneproof.tasks.example import read_examples
-from tuneproof.tasks.user.world import open_world
 from tuneproof.workers.engine import AnyEngine
 from tuneproof.workers.playing import Player, Rollout, Script
 from tuneproof.workers.rewarding import open_reward
 from tuneproof.workers.sampling import Sampler
+from tuneproof.workers.worlds import world_for
 
 
 def sample_groups(
     job: Job[Any], engine: AnyEngine, sampler: Sampler, count: int, group_size: int, temperature: float
 ) -> tuple[list[Rollout], list[float]]:
     recipe, examples = job.recipe, read_examples(job.inputs["data"])
-    with open_world(job.world(), job.time_limit) as world, open_reward(job) as score:
+    with world_for(job) as world, open_reward(job) as score:
         script = Script(engine.renderer, recipe.prompting, world, job.inputs["data"])
         chosen = [examples[index] for index in random.Random(0).sample(range(len(examples)), min(count, len(examples)))]
         rows = [(example, script.prompt(example)) for example in chosen]

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable
+from statistics import fmean
 from typing import NamedTuple
 
 from tuneproof.errors import InputError
@@ -16,6 +17,9 @@ from tuneproof.tasks.tool_calls import written
 
 PATTERN = "regex:"
 ENVIRONMENT = "environment"
+SUCCESS, BEST_SCORE, NATURALNESS = OF_A_TARGET = ("success", "best_score", "naturalness")
+UNNATURAL = -20.0
+"""In nats a token, for an episode whose first probe was cut off. It must not beat one that the target read."""
 
 
 class Grader(NamedTuple):
@@ -32,6 +36,10 @@ def _as_a_model_writes_it(example: Example) -> str:
     return written(example.lesson[-1]) if example.lesson[-1].tool_calls else example.answer
 
 
+def _naturalness(episode: Episode) -> float:
+    return fmean([one.log_prob for one in episode.exchanges if one.log_prob is not None] or [UNNATURAL])
+
+
 GRADERS = {
     "exact": Grader(lambda one: exact(one.final, one.example.answer), gold=_as_a_model_writes_it),
     "number": Grader(lambda one: number(one.final, one.example.answer), lambda one: len(final_numbers(one.final)) == 1),
@@ -43,6 +51,9 @@ GRADERS = {
     "json": Grader(lambda one: same_json(one.final, one.example.answer), lambda one: bool(documents(one.final))),
     "math": Grader(lambda one: same_formula(one.final, one.example.answer), lambda one: bool(formulas(one.final))),
     ENVIRONMENT: Grader(lambda one: one.outcome, gold=None, needs_answers=False),
+    SUCCESS: Grader(lambda one: float(bool(one.first_success)), gold=None, needs_answers=False),
+    BEST_SCORE: Grader(lambda one: max((e.score for e in one.exchanges), default=0.0), gold=None, needs_answers=False),
+    NATURALNESS: Grader(_naturalness, gold=None, needs_answers=False),
 }
 
 

@@ -17,9 +17,10 @@ from types import ModuleType
 from typing import Any
 
 from tuneproof.tasks.user.guest_rewards import Reward
+from tuneproof.tasks.user.guest_target import Target
 from tuneproof.tasks.user.guest_world import Episodes
 
-ROLES: dict[str, Any] = {"reward": Reward, "world": Episodes}
+ROLES: dict[str, Any] = {"reward": Reward, "world": Episodes, "target": Target}
 
 
 @cache

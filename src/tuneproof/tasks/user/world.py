@@ -13,6 +13,8 @@ GRACE_SECONDS = 5
 
 
 class UserWorld(World):
+    can_branch = False
+
     def __init__(self, codes: Sequence[UserCode], seconds: float) -> None:
         self._process, self._seconds = UserProcess("world", codes, seconds), seconds
         self._is_sandboxed = any(code.sandboxed for code in codes)

@@ -12,8 +12,8 @@ from tuneproof.workers.fast.attention import Sight, ancestry
 from tuneproof.workers.fast.head import logits
 from tuneproof.workers.fast.layers import lean_layers
 from tuneproof.workers.fast.tape import Tape
-from tuneproof.workers.fast.tree import TokenTree, common_length, split_by_budget
-from tuneproof.workers.rows import Row
+from tuneproof.workers.fast.tree import TokenTree, split_by_budget
+from tuneproof.workers.rows import Row, common_length
 from tuneproof.workers.rules import Completion, extend
 
 PROMPT_BUDGETS, CACHED_BUDGETS = 2, 8

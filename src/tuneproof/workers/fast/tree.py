@@ -14,6 +14,7 @@ from tuneproof.workers.fast.attention import Sight
 from tuneproof.workers.fast.layers import lean_layers
 from tuneproof.workers.fast.tape import ROOT, Tape
 from tuneproof.workers.models import autocast, without_peft
+from tuneproof.workers.rows import common_length
 
 
 class TokenTree:
@@ -75,11 +76,6 @@ class TokenTree:
 
 def _sorted(sequences: Sequence[Sequence[int]]) -> list[int]:
     return sorted(range(len(sequences)), key=lambda index: list(sequences[index]))
-
-
-def common_length(first: Sequence[int], second: Sequence[int]) -> int:
-    pairs = enumerate(zip(first, second, strict=False))
-    return next((place for place, (one, other) in pairs if one != other), min(len(first), len(second)))
 
 
 def split_by_budget(

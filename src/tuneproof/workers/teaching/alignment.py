@@ -2,9 +2,10 @@
 
 import re
 from collections.abc import Sequence
-from itertools import accumulate, takewhile
-from operator import eq
+from itertools import accumulate
 from typing import NamedTuple
+
+from tuneproof.workers.rows import common_length
 
 UNDECODED = re.compile("[\udc80-\udcff]")
 
@@ -28,7 +29,7 @@ def align(student: Sequence[bytes], teacher: Sequence[bytes]) -> list[Group]:
     made to the text.
     """
     own, theirs = b"".join(student), b"".join(teacher)
-    agreed = sum(1 for _ in takewhile(bool, map(eq, readable(student).encode(), theirs)))
+    agreed = common_length(readable(student).encode(), theirs)
     ends = [_tokens_up_to(pieces) for pieces in (student, teacher)]
     groups, start = [], 0
     for cut in sorted(offset for offset in ends[0].keys() & ends[1].keys() if 0 < offset <= agreed):

@@ -10,10 +10,11 @@ from tuneproof.recipe.stage import Job
 from tuneproof.workers.course import Course
 from tuneproof.workers.models import context_length
 from tuneproof.workers.playing import Script
+from tuneproof.workers.remote.client import Client
+from tuneproof.workers.remote.served import ServedScorer, served_context
 from tuneproof.workers.rendering import Renderer
-from tuneproof.workers.teaching.client import Client
-from tuneproof.workers.teaching.served import ServedScorer, served_context
-from tuneproof.workers.teaching.teacher import Scorer, Teacher
+from tuneproof.workers.rows import RowScorer
+from tuneproof.workers.teaching.teacher import Teacher
 
 
 def has_same_tokens(job: Job[Any]) -> bool:
@@ -26,13 +27,13 @@ def reads_for_itself(job: Job[Any]) -> bool:
     return bool(job.server) or job.recipe.runtime.vision or not has_same_tokens(job)
 
 
-def open_teacher(course: Course, local: Callable[[Renderer], Scorer]) -> Teacher:
+def open_teacher(course: Course, local: Callable[[Renderer], RowScorer]) -> Teacher:
     """`local` makes the scorer of a teacher that is no server."""
     job, folder = course.job, course.job.files["teacher"]
     renderer = Renderer.load(folder, job.recipe.runtime.vision)
     script = Script(renderer, job.recipe.prompting, course.script.world, job.inputs["data"], is_the_students=False)
     if job.server:
-        score: Scorer = ServedScorer(Client(job.server), renderer)
+        score: RowScorer = ServedScorer(Client(job.server), renderer)
         context = served_context(job.server, folder) - 1  # It generates one token.
     else:
         score, context = local(renderer), context_length(AutoConfig.from_pretrained(folder, trust_remote_code=False))

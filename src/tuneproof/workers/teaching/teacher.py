@@ -1,20 +1,17 @@
 """A teacher that reads an episode in its own tokens, and whose log-probs are then laid on the student's."""
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from tuneproof.proof.evidence import Alignment
 from tuneproof.tasks.example import Message
 from tuneproof.tasks.reasoning import CLOSE, OPEN
+from tuneproof.workers.pieces import Pieces, without_start
 from tuneproof.workers.playing import Rollout, Script, Turn
 from tuneproof.workers.rendering import Renderer
-from tuneproof.workers.rows import Row
+from tuneproof.workers.rows import Row, RowScorer
 from tuneproof.workers.teaching.alignment import Group, align, readable
-from tuneproof.workers.teaching.pieces import Pieces, without_start
-
-Scorer = Callable[[Sequence[Row]], list[list[float]]]
-"""For each row, the teacher's log-probs of its scored tokens."""
 
 
 class Taught(NamedTuple):
@@ -35,7 +32,9 @@ class Reading(NamedTuple):
 
 
 class Teacher:
-    def __init__(self, student: Renderer, script: Script, score: Scorer, has_same_tokens: bool, context: float) -> None:
+    def __init__(
+        self, student: Renderer, script: Script, score: RowScorer, has_same_tokens: bool, context: float
+    ) -> None:
         self._student, self._script, self._score = student, script, score
         self._has_same_tokens, self._context = has_same_tokens, context
         self._own, self._theirs = Pieces(student.tokenizer), Pieces(script.renderer.tokenizer)

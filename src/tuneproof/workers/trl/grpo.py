@@ -49,7 +49,7 @@ class Exact(Playing, GRPOTrainer):
 class OwnPasses(OwnBatches, Exact):
     def learning_rows(self, inputs: dict[str, Any]) -> list[Row]:
         advantages = inputs["advantages"].tolist()
-        return [row for row in sampled_rows(inputs) if self.beta or advantages[row.place]]
+        return self.with_pictures([row for row in sampled_rows(inputs) if self.beta or advantages[row.place]], inputs)
 
     def _get_per_token_logps_and_entropies(
         self, model: Any, input_ids: Tensor, attention_mask: Tensor, logits_to_keep: int, **kwargs: Any

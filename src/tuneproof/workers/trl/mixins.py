@@ -68,6 +68,11 @@ class OwnBatches(InSession):
         """The rows that can have a gradient."""
         raise NotImplementedError
 
+    def with_pictures(self, rows: list[Row], inputs: dict[str, Any]) -> list[Row]:
+        """For rows that were read from trl's tensors."""
+        examples = inputs[EXAMPLE].tolist()
+        return [row._replace(pictures=self.session.rows[examples[row.place]].pictures) for row in rows]
+
     def loss_of(self, rows: list[Row], model: Any, inputs: dict[str, Any]) -> Tensor:
         """These rows' share of the whole batch's loss."""
         self.scoring = rows
@@ -81,12 +86,7 @@ class OwnBatches(InSession):
         return within_memory(model.device.type, lambda: tree_log_probs(model, rows, temperature))
 
     def compute_loss(self, model: Any, inputs: dict[str, Any], *args: Any, **kwargs: Any) -> Tensor:
-        examples = inputs[EXAMPLE].tolist()
-        rows = [
-            row._replace(pictures=self.session.rows[examples[row.place]].pictures)
-            for row in self.learning_rows(inputs)
-            if row.scored
-        ]
+        rows = [row for row in self.learning_rows(inputs) if row.scored]
         before = copy.copy(self.draft)
 
         def undo() -> None:

@@ -1,7 +1,5 @@
 """On-policy distillation, on trl's DistillationTrainer: reverse KL to the teacher, on the student's own samples."""
 
-from collections.abc import Sequence
-from functools import partial
 from typing import Any
 
 import torch
@@ -13,10 +11,8 @@ from tuneproof.proof.evidence import ADAPTER
 from tuneproof.recipe.recipes import TrainRecipe
 from tuneproof.recipe.settings import Opd
 from tuneproof.recipe.stage import Job
-from tuneproof.workers.budget import token_budget, within_memory
-from tuneproof.workers.fast.applicability import tree_obstacle
-from tuneproof.workers.fast.scoring import tree_divergences, tree_log_probs
-from tuneproof.workers.fast.tree import split_by_budget
+from tuneproof.workers.fast.scoring import tree_divergences
+from tuneproof.workers.local import Passes
 from tuneproof.workers.models import bare_twin, load_adapter, load_base, without_peft
 from tuneproof.workers.outputs import Outputs
 from tuneproof.workers.plain import plain_log_probs
@@ -24,7 +20,7 @@ from tuneproof.workers.rendering import Renderer
 from tuneproof.workers.reporter import Reporter
 from tuneproof.workers.rows import Row
 from tuneproof.workers.teaching.opening import open_teacher, reads_for_itself
-from tuneproof.workers.teaching.teacher import Scorer, Teacher
+from tuneproof.workers.teaching.teacher import Teacher
 from tuneproof.workers.trl.mixins import OwnBatches, Playing
 from tuneproof.workers.trl.rows import loss_mask, sampled_rows
 from tuneproof.workers.trl.session import Session, train
@@ -77,7 +73,7 @@ class Estimators(Playing, DistillationTrainer):
 
 class OnTree(OwnBatches, Estimators):
     def learning_rows(self, inputs: dict[str, Any]) -> list[Row]:
-        return sampled_rows(inputs)
+        return self.with_pictures(sampled_rows(inputs), inputs)
 
     def rows_of(self, inputs: dict[str, Any]) -> list[Row]:
         """With their images."""
@@ -132,7 +128,9 @@ def build(session: Session) -> Any:
     job, settings = session.job, session.recipe.settings
     assert isinstance(settings, Opd)
     if is_translated := reads_for_itself(job):
-        reader = open_teacher(session, partial(_scorer, session))
+        reader = open_teacher(
+            session, lambda own: Passes(_load(session, own), job.recipe.runtime, settings.temperature).score
+        )
         # trl wants a teacher of the student's vocabulary. This one takes no memory, and is never called.
         teacher, kind = bare_twin(session.model), FastTranslated if session.has_own_passes else StockTranslated
     else:
@@ -154,21 +152,6 @@ def _load(session: Session, renderer: Renderer) -> Any:
     teacher = bare_twin(session.model) if is_twin else load_base(job.files["teacher"], job.recipe.runtime, renderer)
     # Not merged: a student that equals its teacher must then show a gap of exactly nothing.
     return load_adapter(teacher, job.inputs["teacher"] / ADAPTER) if "teacher" in job.inputs else teacher
-
-
-def _scorer(session: Session, renderer: Renderer) -> Scorer:
-    model, runtime, temperature = _load(session, renderer), session.recipe.runtime, session.recipe.settings.temperature  # type: ignore[union-attr]
-    on_tree = runtime.fast_path and not tree_obstacle(without_peft(model), runtime.vision)
-
-    @torch.no_grad()
-    def score(rows: Sequence[Row]) -> list[list[float]]:
-        scores: dict[int, Tensor] = {}
-        for part in split_by_budget([row.context for row in rows], token_budget(model), float("inf")):
-            values = (tree_log_probs if on_tree else plain_log_probs)(model, [rows[at] for at in part], temperature)
-            scores |= dict(zip(part, values.split([len(rows[at].scored) for at in part]), strict=True))
-        return [scores[at].tolist() for at in range(len(rows))]
-
-    return lambda rows: within_memory(runtime.device, lambda: score(rows))
 
 
 def run(job: Job[TrainRecipe], progress: Reporter) -> Outputs:

@@ -3,12 +3,14 @@
 import subprocess
 import sys
 import warnings
+from functools import partial
 from typing import Any
 
 import torch
 from peft import LoraConfig, PeftModel
 from trl import DistillationTrainer, GRPOTrainer, SFTTrainer
 
+from tuneproof.tasks.log_probs import check_log_probs
 from tuneproof.workers.rows import Row
 from tuneproof.workers.trl.eavesdrop import eavesdrop
 from tuneproof.workers.trl.witness import GrpoWitness, OpdWitness, SftWitness, Witness
@@ -24,6 +26,25 @@ class _OwnScript(Witness):
             raise ValueError("with_proof needs a LoRA adapter: pass `peft_config=LoraConfig(...)` or a PeftModel.")
         if self.accelerator.num_processes > 1:
             raise ValueError("with_proof records one process only. Train on one device.")
+        if rollout_func := vars(self).get("rollout_func"):
+            self.rollout_func = partial(self._checked_rollouts, rollout_func)
+
+    def _checked_rollouts(self, rollout_func: Any, *args: Any) -> Any:
+        output = rollout_func(*args)
+        if output.get("logprobs") is not None and "completion_ids" in output:
+            check_log_probs("rollout_func", output["logprobs"], list(map(len, output["completion_ids"])))
+        return output
+
+    def _get_per_token_logps_and_entropies(
+        self, model: Any, input_ids: Any, attention_mask: Any, logits_to_keep: int, *args: Any, **kwargs: Any
+    ) -> Any:
+        """A subclass may compute these in its own way."""
+        result = super()._get_per_token_logps_and_entropies(
+            model, input_ids, attention_mask, logits_to_keep, *args, **kwargs
+        )
+        source, lengths = f"{type(self).__name__}._get_per_token_logps_and_entropies", [logits_to_keep] * len(input_ids)
+        check_log_probs(source, result[0], lengths, input_ids.device, needs_gradient=torch.is_grad_enabled())
+        return result
 
     def _generate_single_turn(self, prompt_ids: list[list[int]], images: Any, *args: Any, **kwargs: Any) -> Any:
         if images is not None or not self.is_sampler_check_due():

@@ -12,7 +12,6 @@ from tuneproof.recipe.recipes import TrainRecipe
 from tuneproof.recipe.settings import Sampling
 from tuneproof.recipe.stage import Job
 from tuneproof.tasks.contract import World
-from tuneproof.tasks.user.world import open_world
 from tuneproof.workers import interruption
 from tuneproof.workers.adapters import with_starting_adapter
 from tuneproof.workers.budget import token_budget, within_memory
@@ -25,12 +24,13 @@ from tuneproof.workers.models import load_base, save_adapter
 from tuneproof.workers.outputs import Outputs
 from tuneproof.workers.plain import decode_plainly
 from tuneproof.workers.playing import Player, Rollout
+from tuneproof.workers.remote.client import ServerFailed
 from tuneproof.workers.reporter import Reporter
 from tuneproof.workers.sampling import OwnSampler, Sampler
-from tuneproof.workers.teaching.client import ServerFailed
 from tuneproof.workers.trl.resuming import Resumable
 from tuneproof.workers.trl.witness import Watch
 from tuneproof.workers.vllm_sampler import BESIDE_A_TRAINER, VllmSampler
+from tuneproof.workers.worlds import world_for
 
 STOCK_BUDGETS = 1.5
 """Padded tokens in one of trl's own micro-batches, in token budgets."""
@@ -40,7 +40,7 @@ EXAMPLE = "example"
 
 def train(job: Job[TrainRecipe], progress: Reporter, build: Callable[["Session"], Any]) -> Outputs:
     """Our own passes retry a batch that does not fit. With trl's, the run resumes with a smaller micro-batch."""
-    with open_world(job.world(), job.time_limit) as world:
+    with world_for(job) as world:
 
         def attempt() -> Outputs:
             session = Session(job, progress, world)
@@ -80,13 +80,13 @@ class Session(Course):
     def player(self) -> Player:
         return self.player_with(self.sampler)
 
-    def sample(self, indices: list[int], done: int) -> list[Rollout]:
+    def sample(self, indices: list[int], done: int, width: int = 1) -> list[Rollout]:
         """With the adapter as it is now."""
         if isinstance(self.sampler, VllmSampler):
             save_adapter(self.model, folder := self.job.folder / CHECKPOINTS / "sampled")
             self.sampler.use(folder)
         self.tape.clear(capacity=token_budget(self.model))
-        rollouts = self.play(self.player, indices, done)
+        rollouts = self.play(self.player, indices, done, width)
         self.tape.stop_recording()
         return rollouts
 
@@ -96,11 +96,11 @@ class Session(Course):
             self.notes["fast_path"] = f"off, because of the {role}: {obstacle}"
             self.progress.say(f"the fast path is {self.notes['fast_path']}")
 
-    def arguments(self) -> dict[str, Any]:
+    def arguments(self, is_whole: bool = False) -> dict[str, Any]:
         """For any of trl's config classes. Everything that shapes the result is set, whatever trl's default."""
         settings, runtime = self.recipe.settings, self.recipe.runtime
         rows = settings.batch_size * self.group_size
-        micro = rows if self.has_own_passes else self._micro_batch(rows)
+        micro = rows if is_whole or self.has_own_passes else self._micro_batch(rows)
         arguments = {
             "output_dir": str(self.job.folder / CHECKPOINTS),
             "max_steps": settings.steps,

@@ -29,7 +29,7 @@ class Fast(SftWitness, OwnBatches, SFTTrainer):
         self.data_collator = lambda rows: collate(rows) | {EXAMPLE: torch.tensor([row[EXAMPLE] for row in rows])}
 
     def learning_rows(self, inputs: dict[str, Any]) -> list[Row]:
-        return labelled_rows(inputs)
+        return self.with_pictures(labelled_rows(inputs), inputs)
 
     def loss_of(self, rows: list[Row], model: Any, inputs: dict[str, Any]) -> Tensor:
         return -self.log_probs(self.model, rows).sum() / (inputs["labels"][:, 1:] != IGNORED).sum()

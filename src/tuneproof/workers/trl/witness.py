@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -55,6 +55,8 @@ class Draft:
     masked_tokens: int = 0
     components: dict[str, float] = field(default_factory=dict)
     timeouts: int = 0
+    pairs: int = 0
+    ties: int = 0
     stop_tokens: int = 0
     kl_sum: float | None = None
     teacher_gap: float | None = None
@@ -63,7 +65,8 @@ class Draft:
 
 
 class Witness(Trainer):
-    method: ClassVar[MethodName]
+    method: MethodName
+    is_sampling: bool | None = None
     group_size: int | None = None
 
     def __init__(self, *args: Any, watch: Watch | None = None, **kwargs: Any) -> None:
@@ -87,6 +90,7 @@ class Witness(Trainer):
             steps=max(self.state.max_steps, self.args.max_steps),
             precision="fp32" if is_exact else "bf16",
             group_size=self.group_size,
+            samples=self.is_sampling,
             prompts=self.watch.prompts,
         )
         self.journal.close(request, self.stopped_early, self.watch.rendered, self.watch.notes)
@@ -129,6 +133,8 @@ class Witness(Trainer):
             groups=draft.groups,
             components=draft.components,
             timeouts=draft.timeouts,
+            pairs=draft.pairs,
+            ties=draft.ties,
             kl=None if draft.kl_sum is None else draft.kl_sum / max(draft.tokens, 1),
             teacher_gap=draft.teacher_gap,
             alignment=draft.alignment,

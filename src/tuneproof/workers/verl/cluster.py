@@ -76,12 +76,12 @@ def _connected(address: str | None, layout: Layout) -> Iterator[None]:
             ray.shutdown()
 
 
-def ask(group: Any, method: str, *arguments: Any) -> list[Any]:
-    """Calls a method of `Engine` on every rank of a worker group."""
+def ask(group: Any, method: str, *arguments: Any, engine: str = "language_model") -> list[Any]:
+    """Calls a method of an engine on every rank of a worker group."""
 
     def call(worker: Any) -> Any:
-        from tuneproof.workers.verl.engine import Engine
+        from tuneproof.workers.verl.engine import ENGINES
 
-        return getattr(Engine.current, method)(*arguments)
+        return getattr(ENGINES[engine], method)(*arguments)
 
     return ray.get([worker.__ray_call__.remote(call) for worker in group.workers])

@@ -36,6 +36,8 @@ def ppo_config(settings: Settings) -> Any:
     config = _composed("ppo_trainer", settings)
     for part in (config.actor_rollout_ref.model, config.actor_rollout_ref.rollout, config.distillation):
         omega_conf_to_dataclass(part)
+    if need_critic(config):
+        omega_conf_to_dataclass(config.critic)
     checked = copy.deepcopy(config)
     if not find_spec("vllm"):  # With LoRA, the validation imports it.
         checked.actor_rollout_ref.rollout.name = "absent"

@@ -19,15 +19,44 @@ from tuneproof.workers.probing import probe_rows
 from tuneproof.workers.verl import ulysses  # noqa: F401
 from tuneproof.workers.verl.variables import VENDOR
 
+ENGINES: dict[str, Any] = {}
+"""This rank's, by role."""
 
-@EngineRegistry.register(model_type="language_model", backend="fsdp2", device="cuda", vendor=VENDOR)
-class Engine(FSDPEngineWithLMHead):
-    current: "Engine"
-    """A rank has one."""
+
+class Shared(FSDPEngineWithLMHead):
+    """What a policy's engine and a critic's both need."""
+
+    role: str
 
     def initialize(self) -> None:
         super().initialize()
-        Engine.current, self.is_muted = self, False
+        ENGINES[self.role] = self
+
+    def _build_lr_scheduler(self, optimizer: Any) -> Any:
+        """verl 0.9.1 has no linear schedule, so the translation asks for it as "cosine", the only other name."""
+        if self.optimizer_config.lr_scheduler_type == "constant":
+            return super()._build_lr_scheduler(optimizer)
+        return get_linear_schedule_with_warmup(optimizer, 0, self.optimizer_config.total_training_steps)
+
+    def _reshard(self) -> None:
+        for module in self.module.modules():
+            if isinstance(module, FSDPModule):
+                module.reshard()
+
+    def forward_backward_batch(self, data: Any, *args: Any, **kwargs: Any) -> Any:
+        """A row that is longer than the token budget would stop verl. How long a tool makes one is not known before."""
+        longest = int(data["input_ids"].offsets().diff().max())
+        tensordict_utils.assign_non_tensor(data, max_token_len_per_gpu=max(data["max_token_len_per_gpu"], longest))
+        return super().forward_backward_batch(data, *args, **kwargs)
+
+
+@EngineRegistry.register(model_type="language_model", backend="fsdp2", device="cuda", vendor=VENDOR)
+class Engine(Shared):
+    role = "language_model"
+
+    def initialize(self) -> None:
+        super().initialize()
+        self.is_muted = False
         self._trainable = [parameter for parameter in self.module.parameters() if parameter.requires_grad]
         # Before any checkpoint is loaded, so that it is the run's start after a resume too.
         self._start = [parameter.detach().clone() for parameter in self._trainable]
@@ -35,12 +64,6 @@ class Engine(FSDPEngineWithLMHead):
         self.optimizer.register_step_post_hook(
             lambda optimizer, *_: self._rates.append(optimizer.param_groups[0]["lr"])
         )
-
-    def _build_lr_scheduler(self, optimizer: Any) -> Any:
-        """verl 0.9.1 has no linear schedule, so the translation asks for it as "cosine", the only other name."""
-        if self.optimizer_config.lr_scheduler_type == "constant":
-            return super()._build_lr_scheduler(optimizer)
-        return get_linear_schedule_with_warmup(optimizer, 0, self.optimizer_config.total_training_steps)
 
     @contextmanager
     def disable_adapter(self) -> Iterator[None]:
@@ -58,17 +81,6 @@ class Engine(FSDPEngineWithLMHead):
             held = parameter.detach().clone()
             parameter.copy_(other)
             other.copy_(held)
-
-    def _reshard(self) -> None:
-        for module in self.module.modules():
-            if isinstance(module, FSDPModule):
-                module.reshard()
-
-    def forward_backward_batch(self, data: Any, *args: Any, **kwargs: Any) -> Any:
-        """A row that is longer than the token budget would stop verl. How long a tool makes one is not known before."""
-        longest = int(data["input_ids"].offsets().diff().max())
-        tensordict_utils.assign_non_tensor(data, max_token_len_per_gpu=max(data["max_token_len_per_gpu"], longest))
-        return super().forward_backward_batch(data, *args, **kwargs)
 
     def forward_step(self, *args: Any, **kwargs: Any) -> Any:
         loss, output = super().forward_step(*args, **kwargs)

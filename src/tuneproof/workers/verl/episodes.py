@@ -43,7 +43,7 @@ def fields_of(rollout: Rollout, reward: float, is_masked: bool) -> dict[str, Any
     row, ids = rollout.row, torch.tensor(rollout.row.ids)
     mask = torch.tensor(row.mask()[row.start :])
     rewards = torch.zeros(len(mask))
-    rewards[-1] = reward
+    rewards[[row.start, *row.scored][-1] - row.start] = reward  # A critic's advantages skip the other tokens.
     return {
         "prompts": ids[: row.start],
         "responses": ids[row.start :],

@@ -7,33 +7,34 @@ import torch
 
 from tuneproof.proof.evidence import Group
 from tuneproof.recipe.recipes import TrainRecipe
-from tuneproof.recipe.settings import Grpo
+from tuneproof.recipe.settings import Grpo, Ppo
 from tuneproof.recipe.stage import Job
 from tuneproof.workers.journal import sample_of
 from tuneproof.workers.outputs import Outputs
 from tuneproof.workers.playing import Rollout
 from tuneproof.workers.reporter import Reporter
 from tuneproof.workers.rewarding import Reward, open_reward
-from tuneproof.workers.verl import ppo
+from tuneproof.workers.verl import loop
 from tuneproof.workers.verl.episodes import Held, fields_of
 from tuneproof.workers.verl.session import Session
 
 
-class Trainer(ppo.Trainer):
+class Trainer(loop.Trainer):
     def __init__(self, config: Any, session: Session, score: Reward) -> None:
         super().__init__(config, session)
-        assert isinstance(session.recipe.settings, Grpo)
+        assert isinstance(session.recipe.settings, Grpo | Ppo)
         self._score, self._settings = score, session.recipe.settings
+        self._shuffles, self._masks = (
+            getattr(self._settings, key, False) for key in ("shuffle_rewards", "mask_truncated")
+        )
         self.watched = ("ref_log_prob",) * bool(self._settings.kl_coef)
 
     def trajectories(self, rollouts: Sequence[Rollout]) -> list[dict[str, Any]]:
         settings, moment = self._settings, self.session.moment(self.global_steps - 1)
         self._true = self._score([rollout.episode for rollout in rollouts], moment)
-        self._given = (
-            self._true.shuffled(settings.group_size, moment.seed) if settings.shuffle_rewards else self._true.values
-        )
+        self._given = self._true.shuffled(settings.group_size, moment.seed) if self._shuffles else self._true.values
         return [
-            fields_of(rollout, reward, settings.mask_truncated and rollout.episode.ending == "truncated")
+            fields_of(rollout, reward, self._masks and rollout.episode.ending == "truncated")
             for rollout, reward in zip(rollouts, self._given, strict=True)
         ]
 
@@ -45,7 +46,7 @@ class Trainer(ppo.Trainer):
             Group(
                 prompts=len({tuple(held[place].row.prompt) for place in places}),
                 rewards=[self._given[place] for place in places],
-                true_rewards=[self._true.values[place] for place in places] if self._settings.shuffle_rewards else None,
+                true_rewards=[self._true.values[place] for place in places] if self._shuffles else None,
                 tokens=[len(held[place].row.scored) for place in places],
                 truncated=sum(self.rollouts[place].episode.ending == "truncated" for place in places),
             )
@@ -68,4 +69,4 @@ def _kl(held: Sequence[Held]) -> float:
 
 def run(job: Job[TrainRecipe], progress: Reporter) -> Outputs:
     with open_reward(job) as score:
-        return ppo.train(job, progress, lambda config, session: Trainer(config, session, score))
+        return loop.train(job, progress, lambda config, session: Trainer(config, session, score))

@@ -15,12 +15,12 @@ from tuneproof.workers.playing import Rollout
 from tuneproof.workers.reporter import Reporter
 from tuneproof.workers.rows import Row
 from tuneproof.workers.teaching.opening import open_teacher, reads_for_itself
-from tuneproof.workers.verl import ppo
+from tuneproof.workers.verl import loop
 from tuneproof.workers.verl.episodes import Held, fields_of, together
 from tuneproof.workers.verl.session import Session
 
 
-class Trainer(ppo.Trainer):
+class Trainer(loop.Trainer):
     watched = ("teacher_logprobs",)
     _health: Alignment | None = None
 
@@ -71,4 +71,4 @@ def _with_targets(rollout: Rollout, targets: dict[int, float]) -> dict[str, Any]
 
 
 def run(job: Job[TrainRecipe], progress: Reporter) -> Outputs:
-    return ppo.train(job, progress, Trainer)
+    return loop.train(job, progress, Trainer)

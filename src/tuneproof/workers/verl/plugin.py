@@ -45,4 +45,4 @@ _name_the_job()
 if os.environ.get("VERL_PLATFORM") == "cpu":
     _use_the_cpu()
 if _is_a_rank():
-    from tuneproof.workers.verl import engine  # noqa: F401
+    from tuneproof.workers.verl import critic, engine  # noqa: F401

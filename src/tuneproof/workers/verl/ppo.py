@@ -1,108 +1,39 @@
-"""What GRPO and OPD share on verl: its synchronous PPO trainer, fed with our episodes and watched."""
+"""PPO, with verl's critic, advantages and losses."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-import torch
-import transfer_queue
-from verl.trainer.ppo.core_algos import compute_grpo_outcome_advantage, register_adv_est
-from verl.trainer.ppo.v1.trainer_sync import PPOTrainerSync
-
-from tuneproof.proof.evidence import is_flat
+from tuneproof.proof.evidence import Critic, Group
 from tuneproof.recipe.recipes import TrainRecipe
 from tuneproof.recipe.stage import Job
-from tuneproof.tasks.user.world import open_world
 from tuneproof.workers.outputs import Outputs
-from tuneproof.workers.playing import Rollout
 from tuneproof.workers.reporter import Reporter
-from tuneproof.workers.verl.cluster import ask, cluster
-from tuneproof.workers.verl.composing import ppo_config
-from tuneproof.workers.verl.episodes import Held, VerlSampler, enqueue, read_back
-from tuneproof.workers.verl.session import Session
-from tuneproof.workers.verl.translation import ADVANTAGES, ppo_settings
-
-TRL_EPSILON = 1e-4
+from tuneproof.workers.rewarding import open_reward
+from tuneproof.workers.verl import grpo, loop
+from tuneproof.workers.verl.cluster import ask
+from tuneproof.workers.verl.episodes import Held
 
 
-@register_adv_est(ADVANTAGES)
-def advantages(token_level_rewards: torch.Tensor, response_mask: torch.Tensor, index: Any, config: Any) -> Any:
-    """verl's, except that a flat group's are exactly 0, and so are those of a group with a reward that is no number."""
-    is_scaled, rewards = config.norm_adv_by_std_in_grpo, token_level_rewards.sum(-1)
-    found, _ = compute_grpo_outcome_advantage(token_level_rewards, response_mask, index, TRL_EPSILON, is_scaled)
-    for uid in set(index):
-        if not (own := rewards[index == uid]).isfinite().all() or is_flat(own.tolist()):
-            found[index == uid] = 0
-    return found, found
-
-
-class Trainer(PPOTrainerSync):
-    """It is its own agent loop manager: verl calls `generate_sequences` with each step's prompts."""
-
-    watched: tuple[str, ...] = ()
-    """Further fields of a trajectory that `measure` reads."""
-
-    def __init__(self, config: Any, session: Session) -> None:
-        super().__init__(config)
-        self.session = session
-
-    def trajectories(self, rollouts: Sequence[Rollout]) -> list[dict[str, Any]]:
-        raise NotImplementedError
-
-    def measure(self, held: Sequence[Held]) -> dict[str, Any]:
-        """The method's own fields of a step's evidence."""
-        raise NotImplementedError
-
-    def on_train_begin(self) -> None:
-        limit = self.config.actor_rollout_ref.rollout.max_model_len - 1
-        self.player = self.session.player_with(VerlSampler(self.get_llm_client(), limit))
-
-    def generate_sequences(self, prompts: Any) -> None:
-        size = self.session.group_size
-        indices = [int(index) for index in prompts["raw_prompt"] for _ in range(size)]
-        self.rollouts = self.session.play(self.player, indices, self.global_steps - 1)
-        fields = self.trajectories(self.rollouts)
-        self._is_muted = not any(own["response_mask"].any() for own in fields)
-        for own in fields if self._is_muted else ():
-            own["response_mask"] = own["loss_mask"] = torch.ones_like(own["response_mask"])
-        groups = {uid: fields[place * size : (place + 1) * size] for place, uid in enumerate(prompts["uid"])}
-        self._keys = enqueue(groups, self.global_steps)
-
-    def _update_actor(self, batch: Any, metrics: dict[str, Any]) -> Any:
-        names = ["old_log_probs", "rollout_log_probs", *self.watched]
-        found = read_back(list(batch.keys), names, self._is_muted)
-        held = [found.pop(key) for key in self._keys if key in found] + list(found.values())
-        self.session.before_update(rows := [one.row for one in held])
-        ask(self.actor_rollout_wg, "mute", self._is_muted)
-        batch = super()._update_actor(batch, metrics)
-        gaps = torch.cat([one.values["old_log_probs"] - one.values["rollout_log_probs"] for one in held]).abs()
-        ask(self.actor_rollout_wg, "mute", False)
-        self.session.after_update(
-            rows,
-            loss=float(metrics["actor/loss"]),
-            grad_norm=float(metrics["actor/grad_norm"]),
-            sampler_gap=gaps.mean().item() if len(gaps) else None,
-            **self.measure(held),
-        )
+class Trainer(grpo.Trainer):
+    def _update_critic(self, batch: Any, metrics: dict[str, Any]) -> Any:
+        batch = super()._update_critic(batch, metrics)
+        change = ask(self.critic_wg, "head_change", engine="value_model")[0]
+        self._critic = Critic(loss=float(metrics["critic/vf_loss"]), change=change)
         return batch
 
-    def _save_checkpoint(self) -> None:
-        super()._save_checkpoint()
-        self.session.after_saving(self.global_steps)
+    def measure(self, held: Sequence[Held]) -> dict[str, Any]:
+        """Advantages are whitened over the whole batch, so that is the group whose rewards are compared."""
+        measured = super().measure(held)
+        groups = measured["groups"]
+        whole = Group(
+            prompts=len(groups),
+            rewards=[reward for group in groups for reward in group.rewards],
+            tokens=[count for group in groups for count in group.tokens],
+            truncated=sum(group.truncated for group in groups),
+        )
+        return measured | {"groups": [whole], "critic": self._critic}
 
 
-def configure(session: Session) -> Any:
-    return ppo_config(ppo_settings(session.recipe, session.hand_over(session.order)))
-
-
-def train(job: Job[TrainRecipe], progress: Reporter, build: Callable[[Any, Session], Trainer]) -> Outputs:
-    with open_world(job.world(), job.time_limit) as world:
-        config = configure(session := Session(job, progress, world))
-        with cluster(job, progress):
-            transfer_queue.init(config.transfer_queue)
-            try:
-                (trainer := build(config, session)).init()
-                outputs = session.train(trainer.actor_rollout_wg, lambda: trainer.fit(trainer))
-                trainer.logger.finish()
-                return outputs
-            finally:
-                transfer_queue.close()
+def run(job: Job[TrainRecipe], progress: Reporter) -> Outputs:
+    with open_reward(job) as score:
+        return loop.train(job, progress, lambda config, session: Trainer(config, session, score))

@@ -9,7 +9,6 @@ from verl.utils import tensordict_utils
 
 from tuneproof.recipe.recipes import TrainRecipe
 from tuneproof.recipe.stage import Job
-from tuneproof.tasks.user.world import open_world
 from tuneproof.workers.outputs import Outputs
 from tuneproof.workers.reporter import Reporter
 from tuneproof.workers.rows import Row
@@ -17,6 +16,7 @@ from tuneproof.workers.verl.cluster import cluster
 from tuneproof.workers.verl.composing import sft_config
 from tuneproof.workers.verl.session import Session
 from tuneproof.workers.verl.translation import sft_settings
+from tuneproof.workers.worlds import world_for
 
 
 class Trainer(SFTTrainer):
@@ -58,7 +58,7 @@ def configure(session: Session) -> Any:
 
 
 def run(job: Job[TrainRecipe], progress: Reporter) -> Outputs:
-    with open_world(job.world(), job.time_limit) as world:
+    with world_for(job) as world:
         config = configure(session := Session(job, progress, world))
     with cluster(job, progress):
         trainer = Trainer(config, session)

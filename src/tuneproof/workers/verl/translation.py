@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from tuneproof.recipe.recipes import TrainRecipe
-from tuneproof.recipe.settings import MAX_IMPORTANCE, Grpo, Opd
+from tuneproof.recipe.settings import MAX_IMPORTANCE, Grpo, Opd, Ppo
 
 Settings = dict[str, Any]
 """By dotted key. A key that starts with "+" is one that verl's dataclasses have and its YAML lacks."""
@@ -115,7 +115,7 @@ def sft_settings(recipe: TrainRecipe, facts: Facts) -> Settings:
 
 def ppo_settings(recipe: TrainRecipe, facts: Facts) -> Settings:
     settings = recipe.settings
-    assert isinstance(settings, Grpo | Opd)
+    assert isinstance(settings, Grpo | Opd | Ppo)
     actor = {
         **_under("fsdp_config", _engine(recipe)),
         **_under("optim", _optimizer(recipe)),
@@ -156,28 +156,51 @@ def ppo_settings(recipe: TrainRecipe, facts: Facts) -> Settings:
         "reward.num_workers": 0,
         "transfer_queue.enable": True,
         "transfer_queue.backend.SimpleStorage.num_data_storage_units": 1,
-        **(_grpo(settings, facts) if isinstance(settings, Grpo) else _opd(facts)),
+        **METHODS[settings.method](recipe, facts),
     }
 
 
-def _grpo(settings: Grpo, facts: Facts) -> Settings:
-    actor = {
-        "loss_agg_mode": AGGREGATION[settings.loss],
-        "loss_scale_factor": facts.most_sampled,  # Or verl divides by the padded width.
-        "use_kl_loss": settings.kl_coef > 0,
-        "kl_loss_coef": settings.kl_coef,
-        "kl_loss_type": "low_var_kl+",  # The value and the gradient of trl's.
-    }
+def _rewarded(settings: Grpo | Ppo) -> Settings:
+    # "low_var_kl+" has the value and the gradient of trl's KL.
+    actor = {"use_kl_loss": settings.kl_coef > 0, "kl_loss_coef": settings.kl_coef, "kl_loss_type": "low_var_kl+"}
     return {
         **_under("actor_rollout_ref.actor", actor),
         "actor_rollout_ref.rollout.n": settings.group_size,
-        "algorithm.norm_adv_by_std_in_grpo": settings.loss != "dr_grpo",
         "algorithm.rollout_correction.rollout_is": "token",
         "algorithm.rollout_correction.rollout_is_threshold": MAX_IMPORTANCE,
     }
 
 
-def _opd(facts: Facts) -> Settings:
+def _grpo(recipe: TrainRecipe, facts: Facts) -> Settings:
+    settings = recipe.settings
+    assert isinstance(settings, Grpo)
+    return {
+        **_rewarded(settings),
+        "actor_rollout_ref.actor.loss_agg_mode": AGGREGATION[settings.loss],
+        "actor_rollout_ref.actor.loss_scale_factor": facts.most_sampled,  # Or verl divides by the padded width.
+        "algorithm.norm_adv_by_std_in_grpo": settings.loss != "dr_grpo",
+    }
+
+
+def _ppo(recipe: TrainRecipe, facts: Facts) -> Settings:
+    settings = recipe.settings
+    assert isinstance(settings, Ppo)
+    critic = {
+        **_under("model", _model(recipe, facts) | {"lora_adapter_path": None}),
+        **_under("fsdp", _engine(recipe)),
+        **_under("optim", _optimizer(recipe) | {"lr": settings.critic_learning_rate}),
+        "enable": True,
+        "strategy": "fsdp2",
+        "ulysses_sequence_parallel_size": recipe.layout.sequence_parallel,
+        "ppo_max_token_len_per_gpu": facts.token_budget,
+        "+ppo_infer_max_token_len_per_gpu": facts.token_budget,
+        "+checkpoint.save_lora_only": True,
+    }
+    algorithm = {"adv_estimator": "gae", "gamma": settings.gamma, "lam": settings.gae_lambda}
+    return _rewarded(settings) | _under("critic", critic) | _under("algorithm", algorithm)
+
+
+def _opd(recipe: TrainRecipe, facts: Facts) -> Settings:
     loss = {"loss_mode": "k1", "use_policy_gradient": True, "use_task_rewards": False, "loss_max_clamp": None}
     teacher = {
         "model_path": str(facts.teacher),
@@ -192,3 +215,6 @@ def _opd(facts: Facts) -> Settings:
         **_under("distillation.distillation_loss", loss),
         **_under("distillation.teacher_models.teacher_model", teacher),
     }
+
+
+METHODS = {"grpo": _grpo, "opd": _opd, "ppo": _ppo}

@@ -30,11 +30,12 @@ class Refused(ServerFailed):
 
 
 class Client:
-    def __init__(self, server: Server) -> None:
+    def __init__(self, server: Server, role: str = "teacher") -> None:
+        self._role = role
         self.server, self._key = server, os.environ.get(server.api_key_env or "", "").strip()
         self._url = server.url.rstrip("/").removesuffix("/completions") + "/completions"
         if server.api_key_env and not (self._key.isascii() and self._key.isprintable() and self._key):
-            raise InputError(f"teacher.api_key_env: the variable {server.api_key_env} holds no key here. Export it.")
+            raise InputError(f"{role}.api_key_env: the variable {server.api_key_env} holds no key here. Export it.")
 
     def complete(
         self, prompts: Sequence[list[int]], fields: dict[str, Any], read: Callable[[list[int], Any], T]
@@ -74,15 +75,17 @@ class Client:
             except (LookupError, TypeError, ValueError, AttributeError):
                 cause = "its reply is not a completion"
             if attempt < self.server.retries:
-                print(self._hidden(f"The teacher's server: {cause}. Trying again."), flush=True)
+                print(self._hidden(f"{self._role}: {cause}. Trying again."), flush=True)
                 time.sleep(min(wait, LONGEST_WAIT))
         raise ServerFailed(
-            self._hidden(f"teacher: {self._url} failed {self.server.retries + 1} times: {cause}. ")
+            self._hidden(f"{self._role}: {self._url} failed {self.server.retries + 1} times: {cause}. ")
             + "Mend the server, or raise `timeout` or `retries`, and run again: finished steps are kept."
         )
 
     def refusal(self, why: str) -> Refused:
-        return Refused(self._hidden(f"teacher: {self._url}: {why}. Check its `url`, `model`, `tokenizer` and key."))
+        return Refused(
+            self._hidden(f"{self._role}: {self._url}: {why}. Check its `url`, `model`, `tokenizer` and key.")
+        )
 
     def _post(self, body: dict[str, Any]) -> httpx.Response:
         headers = {"authorization": f"Bearer {self._key}"} if self._key else {}

@@ -7,11 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from tuneproof.recipe.stage import Server
+from tuneproof.workers.pieces import Pieces
+from tuneproof.workers.remote.client import Broken, Client, Refused
 from tuneproof.workers.rendering import Renderer
 from tuneproof.workers.rows import Row
 from tuneproof.workers.rules import Completion
-from tuneproof.workers.teaching.client import Broken, Client, Refused
-from tuneproof.workers.teaching.pieces import Pieces
 
 FORMS: list[dict[str, Any]] = [{"echo": True, "logprobs": 1}, {"prompt_logprobs": 0}]
 """OpenAI's way to ask for a prompt's log-probs, and vLLM's."""
