@@ -27,7 +27,7 @@ def test_what_is_wrong_is_named(values, message):
 @pytest.mark.filterwarnings("error")
 def test_only_what_looks_like_probabilities_or_logits_draws_a_warning():
     assert check_log_probs("mine", GOOD, [2, 2], GOOD.device, needs_gradient=True) == GOOD.tolist()
-    check_log_probs("mine", [[0.0], (0.0, 0.0)], [1, None])
+    check_log_probs("mine", [[0.0], (0.0, None)], [1, None])
     for values, kind in [(GOOD.exp(), "probabilities"), (GOOD + 1.5, "logits")]:
         with pytest.warns(UserWarning, match=f"look like {kind}"):
             check_log_probs("mine", values, [2, 2])

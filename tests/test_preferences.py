@@ -1,6 +1,7 @@
 """DPO and IPO."""
 
 import csv
+import json
 import math
 
 import numpy as np
@@ -11,8 +12,13 @@ from trl.trainer.dpo_trainer import DataCollatorForPreference
 
 import tiny
 from batches import loss_and_gradient, trainer_for
+from harness import invoke
 from tuneproof.errors import InputError
+from tuneproof.tasks.columns import Columns
 from tuneproof.tasks.contract import Episode
+from tuneproof.tasks.data.images import Images
+from tuneproof.tasks.preferences import replies
+from tuneproof.tasks.readers import open_table
 from tuneproof.workers import budget
 from tuneproof.workers.journal import Journal
 from tuneproof.workers.pairs import sibling_pairs
@@ -139,7 +145,46 @@ def test_mistakes(paired, keys, message):
         paired.plan()
 
 
-def test_an_empty_rejected_reply_is_named(warm):
+def turns(*texts):
+    return [
+        {"role": role, "content": text} for role, text in zip(["user", "assistant"][-len(texts) :], texts, strict=True)
+    ]
+
+
+FORMS = {
+    "standard": lambda q, a, b: {"prompt": q, "chosen": a, "rejected": b},
+    "beside an answer": lambda q, a, b: {"prompt": q, "Chosen": a, "Rejected": b, "category": "cat"},
+    "conversational": lambda q, a, b: {"prompt": turns(q, a)[:1], "chosen": turns(a), "rejected": turns(b)},
+    "whole conversations": lambda q, a, b: {"prompt": q, "chosen": turns(q, a), "rejected": turns(q, b)},
+    "implicit prompt": lambda q, a, b: {"chosen": turns(q, a), "rejected": turns(q, b)},
+    "parts": lambda q, a, b: {"prompt": q, "chosen": turns(a), "rejected": turns([{"type": "text", "text": b}])},
+    "ShareGPT": lambda q, a, b: {
+        "prompt": q,
+        "chosen": [{"from": "gpt", "value": a}],
+        "rejected": [{"from": "gpt", "value": b}],
+    },
+}
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_preference_files_as_the_hub_has_them(tmp_path, form):
+    (file := tmp_path / "pairs.jsonl").write_text(json.dumps(FORMS[form]("see a red cat", "red", "a blue")) + "\n")
+    (example,) = Columns().layout(open_table(file, Columns().is_header), str(file), Images(tmp_path)).examples()
+    assert [(turn.role, turn.content) for turn in example.messages] == [("user", "see a red cat")]
+    assert replies(example, "rejected") == ("red", "a blue")
+    assert example.answer == ("cat" if form == "beside an answer" else "red")
+
+
+def test_a_pair_with_an_empty_reply_is_counted_and_left_out(warm):
     write_pairs(warm, lambda winner: "" if winner == "blue" else "cat").runs["run"] = DPO
-    with pytest.raises(InputError, match=r"line \d+: 'rejected' is no text"):
-        warm.plan()
+    assert warm.codes("run") == set()
+    counts = warm.verdict("run").claims[0].values
+    assert counts["pairs"] + counts["ties"] == 48 and 8 < counts["ties"] < 24
+
+
+def test_plan_counts_the_leaves_of_a_tree(warm, model):
+    warm.task.update(max_turns=3, under_test={"model": str(model), "scorer": "exact"})
+    warm.runs.update(narrow=DPO | SAMPLED | {"width": 2}, wide=DPO | SAMPLED | {"width": 4})
+    stages = json.loads(invoke("plan", warm.file, "--results", warm.results, "--json").stdout)["stages"]
+    tokens = {one["run"]: one["estimate"]["tokens"] for one in stages if one["kind"] == "train" and one["estimate"]}
+    assert tokens["wide"] == pytest.approx(8 * tokens["narrow"], rel=1e-3)

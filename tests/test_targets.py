@@ -201,10 +201,14 @@ def test_a_targets_probabilities_draw_a_warning(probing, capfd):
         ({"under_test": {"model": "x", "scorer": "exact", "sytem": "a"}}, "Did you mean 'system'"),
         ({"under_test": {"model": "x", "scorer": {"classifier": "c", "lable": "a"}}}, "Did you mean 'label'"),
         ({"grader": "success"}, "is about the task's `under_test`, which is not set"),
+        ({"under_test": {"model": "x", "scorer": "exact"}, "grader": "naturalness"}, "Use it in `reward`"),
+        ({"under_test": {"model": "own.py:nope", "scorer": "exact"}}, "has no function 'nope'"),
+        ({"under_test": {"model": "own.py:score", "scorer": "own.py:nope"}}, "has no function 'nope'"),
         ({"tree_width": 2}, "tree_width: only a task with `under_test`"),
     ],
 )
 def test_mistakes_in_the_task(project, keys, message):
+    project.function("return 'cat'", "own", "messages")
     project.task.update(keys)
     with pytest.raises(InputError, match=message):
         project.plan()

@@ -113,8 +113,10 @@ def test_teachers_with_another_tokenizer_local_and_served(warm, tmp_path):
         assert relative_gap(warm, run, "twin") < 1e-3
 
 
-def test_ppo_with_a_constant_reward(warm):
-    warm.runs["bad"] = {"method": "ppo", "start_from": "sft", "reward": warm.function("return 0.35"), "patience": 2}
+def test_ppo_with_a_constant_reward(warm, tmp_path):
+    """On an architecture for which transformers has no token classifier."""
+    warm.config.update(model=str(tiny.make_model(tmp_path / "granite", "granite")), runs={})
+    warm.runs["bad"] = {"method": "ppo", "reward": warm.function("return 0.35"), "patience": 2}
     assert warm.command(prefix=LOOPBACK_ONLY).returncode == 3
     assert "no_reward_variance" in warm.codes("bad") and len(warm.steps("bad")) == 2
 

@@ -152,8 +152,8 @@ def own_trainer(job: Any, stack: ExitStack) -> Any:
 def own_evaluator(job: Any) -> tuple[Any, Any]:
     from tuneproof.tasks.contract import World
     from tuneproof.tasks.example import read_examples
-    from tuneproof.workers.engine import Engine
-    from tuneproof.workers.evaluate import play, player_for
+    from tuneproof.workers.engine import Engine, player_for
+    from tuneproof.workers.evaluate import play
 
     engine, examples = Engine(job.files["model"], job.recipe.runtime, None), list(read_examples(job.inputs["data"]))
 

@@ -9,12 +9,13 @@ from typing import Any
 from tuneproof.errors import Exit, InputError, suggest
 from tuneproof.recipe.environment import trainers_are_installed
 from tuneproof.recipe.expansion import expand_loaded
+from tuneproof.recipe.fitness import check_models
 from tuneproof.recipe.loading import load_pipeline, pipeline_file
 from tuneproof.recipe.locked import is_ready, run_worker
 from tuneproof.recipe.models import fetch
 from tuneproof.recipe.pipeline import GrpoRun, Pipeline
 from tuneproof.recipe.plan import Plan
-from tuneproof.recipe.preflight import check_models, preflight
+from tuneproof.recipe.preflight import preflight
 from tuneproof.recipe.recipes import EvalRecipe, TrainRecipe
 from tuneproof.recipe.rehearsal import Rehearsal, mean, rehearse
 from tuneproof.recipe.stage import Stage, read_receipt

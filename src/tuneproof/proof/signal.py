@@ -30,7 +30,7 @@ def rewards_varied_within_groups(request: Request, steps: Sequence[Step], thresh
     flat = [group for group in finite if is_flat(group.rewards, thresholds.min_reward_spread)]
     informative = sum(group.is_informative(thresholds.min_reward_spread) for group in finite)
     wrong, right = sum(max(group.rewards) <= 0 for group in flat), sum(min(group.rewards) >= 1 for group in flat)
-    needed = max(thresholds.min_informative_groups, math.ceil(thresholds.min_informative_fraction * len(groups) - 1e-9))
+    needed = _needed(len(groups), thresholds)
     measured = f"{informative} of {len(groups)} groups informative, {wrong} all-wrong, {right} all-right"
 
     def failures() -> Iterator[Reason]:
@@ -53,9 +53,13 @@ def rewards_varied_within_groups(request: Request, steps: Sequence[Step], thresh
     return judged("signal", measured, failures(), truncated=sum(group.truncated for group in groups), **values)
 
 
+def _needed(candidates: int, thresholds: Thresholds) -> int:
+    return max(thresholds.min_informative_groups, math.ceil(thresholds.min_informative_fraction * candidates - 1e-9))
+
+
 def _is_incomplete(group: Group, request: Request) -> bool:
-    if request.method == "ppo":  # Its group is the whole batch.
-        return len(group.rewards) != group.prompts * (request.group_size or 1)
+    if request.group_size == 1:  # PPO's group is then the whole batch.
+        return len(group.rewards) != group.prompts
     return group.prompts != 1 or len(group.rewards) != request.group_size
 
 
@@ -106,9 +110,7 @@ def _alignment_held(whole: Alignment, thresholds: Thresholds) -> Iterator[Reason
 
 def pairs_had_a_winner(request: Request, steps: Sequence[Step], thresholds: Thresholds) -> Claim:
     pairs, ties = sum(step.pairs for step in steps), sum(step.ties for step in steps)
-    needed = max(
-        thresholds.min_informative_groups, math.ceil(thresholds.min_informative_fraction * (pairs + ties) - 1e-9)
-    )
+    needed = _needed(pairs + ties, thresholds)
 
     def failures() -> Iterator[Reason]:
         if invalid := sum(not math.isfinite(reward) for step in steps for reward in step.rewards):
@@ -133,7 +135,7 @@ def rewards_varied_and_the_critic_learnt(request: Request, steps: Sequence[Step]
         elif not last.change > 0:
             yield reason("critic_unmoved", "the value head is what it was at the start")
 
-    batches = rewards.measured.replace("groups", "batches")
+    batches = rewards.measured.replace("groups", "batches" if request.group_size == 1 else "groups")
     measured = f"{batches}; value loss {last.loss:.3g}, and its head moved by {last.change:.3g}"
     return judged("signal", measured, failures(), **rewards.values, value_loss=last.loss, critic_change=last.change)
 

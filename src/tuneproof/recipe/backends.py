@@ -122,7 +122,7 @@ def _idle_cards(run: AnyRun, layout: Layout) -> Iterator[tuple[str, str]]:
             enough = -(-layout.ranks // multiple) * multiple + layout.teachers
             yield key, f"{cards} do not divide by {parts}. Set `gpus = {enough}`."
             return
-    replicas, group = layout.ranks // layout.sequence_parallel, getattr(run, "group_size", 1)
+    replicas, group = layout.ranks // layout.sequence_parallel, run.rows_per_prompt
     if (rows := run.batch_size * group) % replicas:
         size = next(size for size in count(run.batch_size) if size * group % replicas == 0)
         why = f"{rows} rows do not divide among {replicas} ranks, so cards would idle"

@@ -58,7 +58,7 @@ class Builder:
     def _stage(self, kind: type[Recipe], label: Label, worker: str, recipe: dict[str, Any], **job: Any) -> Stage:
         module = f"tuneproof.workers.{worker}"
         made: Any = kind(code=own_code_digest(module), **recipe)
-        if getattr(getattr(made, "prompting", None), "target", None) and (target := self.code[label.task].target):
+        if made.target and (target := self.code[label.task].target):
             job |= {"files": job["files"] | target.files, "target_server": target.server}
         folder = self.store.place(made.kind, label, made.fingerprint)
         time_limit = self.pipeline.tasks[label.task].time_limit
@@ -99,7 +99,10 @@ class Builder:
         files = _paths(model=folder)
         code, samples = self.code[label.task], run.samples
         reward, scorers = self._reward(label, run) if isinstance(run, Reinforcing) and samples else (None, [])
-        located, extras = code.located(*scorers, *code.around), libraries(scorers, samples and bool(code.constraint))
+        located, extras = (
+            code.located(*scorers, *code.around),
+            libraries([*scorers, *code.around], samples and bool(code.constraint)),
+        )
         runtime, place = self.placer.training(str(label.run), run, task, located.values(), extras)
         recipe: dict[str, Any] = {
             "backend": run.backend,
@@ -206,7 +209,9 @@ class Builder:
         )
         model, folder, server, _ = teacher or Located(*self.resolver.model("model", str(label.model)))
         located = code.located(*scorers, *code.around)
-        runtime, place = self.placer.inference(task, located.values(), libraries(scorers, bool(code.constraint)))
+        runtime, place = self.placer.inference(
+            task, located.values(), libraries([*scorers, *code.around], bool(code.constraint))
+        )
         recipe = {
             "model": model,
             "train": _fingerprint(train),

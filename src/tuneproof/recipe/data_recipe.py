@@ -1,7 +1,7 @@
 """The recipe of a data stage, and what all recipes share."""
 
 from functools import cached_property
-from typing import Literal
+from typing import Any, Literal
 
 from tuneproof.storage import Frozen, digest
 from tuneproof.tasks.columns import Columns
@@ -19,6 +19,12 @@ class Recipe(Frozen):
     @cached_property
     def fingerprint(self) -> str:
         return digest(self.plain())
+
+    @property
+    def target(self) -> Any:
+        """The `TargetRecipe` that its episodes are played against, if it has one."""
+        prompting = getattr(self, "prompting", None)
+        return prompting and prompting.target
 
 
 class DataFile(Frozen):

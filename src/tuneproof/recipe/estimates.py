@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from tuneproof.recipe.models import cached_folder
 from tuneproof.recipe.recipes import AnyModel, EvalRecipe, HubModel, Runtime, ServedModel, TrainRecipe
+from tuneproof.recipe.settings import Dpo
 from tuneproof.recipe.stage import Stage
 from tuneproof.recipe.survey import Surveys
 from tuneproof.storage import Frozen
@@ -51,24 +52,27 @@ class Estimator:
         if not isinstance(recipe, TrainRecipe | EvalRecipe):
             return None
         lengths = self._lengths(stage.inputs["data"])
-        reply = recipe.max_new_tokens or lengths.target
+        turn = (recipe.max_new_tokens or lengths.target) + (recipe.target.max_new_tokens if recipe.target else 0)
+        reply = turn * (recipe.decoding.max_turns if recipe.decoding else 1)
         if isinstance(recipe, EvalRecipe):
             prompts, samples = lengths.rows, 1 + (max(recipe.pass_at.k) if recipe.pass_at else 0)
+            samples += _leaves(recipe, recipe.tree.width) if recipe.tree else 0
             batches, passes = math.ceil(prompts / 32), 1.0 + bool(recipe.pass_at)
         else:
             settings, batches = recipe.settings, recipe.settings.steps
-            prompts, samples = batches * settings.batch_size, getattr(settings, "group_size", 1)
-            passes = PASSES[settings.method]
+            prompts, samples = batches * settings.batch_size, settings.rows_per_prompt
+            passes, width = (
+                PASSES[settings.method],
+                settings.width if isinstance(settings, Dpo) and settings.samples else 1,
+            )
+            samples *= _leaves(recipe, width)
         tokens = round(prompts * samples * (lengths.prompt + reply))
         own = prompts * (lengths.prompt - lengths.shared + reply * samples**0.5) + batches * lengths.shared
-        teacher = getattr(recipe, "teacher", None)
-        size, teacher_size = (
-            _size(stage, "model", recipe.model),
-            _size(stage, "teacher", teacher.model) if teacher else 0,
-        )
-        if size is None or teacher_size is None:
+        sizes = [_size(stage, role, model) for role, model in stage.models().items()]
+        if None in sizes:
             return Estimate(tokens=tokens, seconds=None, memory_mb=None)
-        flops = 2 * (size * passes + teacher_size) * (own if recipe.runtime.fast_path else tokens)
+        size, frozen = sizes[0] or 0, sum(filter(None, sizes[1:]))
+        flops = 2 * (size * passes + frozen) * (own if recipe.runtime.fast_path else tokens)
         seconds = (
             START_SECONDS
             + flops / self._flops(recipe.runtime)
@@ -79,7 +83,7 @@ class Estimator:
         return Estimate(
             tokens=tokens,
             seconds=round(seconds),
-            memory_mb=round(LIBRARY_MB + (size + teacher_size) * megabytes + activations),
+            memory_mb=round(LIBRARY_MB + (size + frozen) * megabytes + activations),
         )
 
     def _flops(self, runtime: Runtime) -> float:
@@ -96,6 +100,10 @@ class Estimator:
             shared=common / BYTES_PER_TOKEN + template - TOKENS_PER_TURN,
             target=fmean(len(example.target.encode()) for example in sample) / BYTES_PER_TOKEN + 1,
         )
+
+
+def _leaves(recipe: TrainRecipe | EvalRecipe, width: int) -> int:
+    return width ** (recipe.decoding.max_turns if recipe.target and recipe.decoding else 1)
 
 
 _cached = cache(cached_folder)

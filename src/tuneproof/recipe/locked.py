@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 
 from filelock import FileLock
@@ -58,14 +59,18 @@ def create(name: str, say: Callable[[str], None]) -> None:
         (folder / READY).touch()
 
 
+def link_to(target: Path, name: str) -> Path:
+    """In a folder of its own."""
+    link = root() / f"link-{digest(str(target))[:12]}" / name
+    link.parent.mkdir(parents=True, exist_ok=True)
+    with suppress(FileExistsError):
+        link.symlink_to(target)
+    return link
+
+
 def variables() -> dict[str, str]:
     """For a process in such an environment. It imports this very tuneproof, and none of the packages beside it."""
-    link = root() / f"source-{digest(str(PACKAGE))[:12]}" / PACKAGE.name
-    if not link.is_symlink():
-        link.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(link.parent.with_suffix(".lock")):
-            if not link.is_symlink():
-                link.symlink_to(PACKAGE)
+    link = link_to(PACKAGE, PACKAGE.name)
     path = os.pathsep.join(filter(None, [str(link.parent), os.environ.get("PYTHONPATH")]))
     return {"PYTHONPATH": path, **interpreter.handed_on()}
 

@@ -4,6 +4,7 @@ import json
 import re
 from fnmatch import fnmatch
 from pathlib import Path
+from typing import Any
 
 from tuneproof.errors import InputError
 from tuneproof.recipe.recipes import HubModel, LocalModel, Model
@@ -109,10 +110,19 @@ def _unresolved(name: str, error: Exception) -> InputError:
     )
 
 
+def read_config(folder: Path) -> dict[str, Any]:
+    """As plain JSON, which needs no transformers, nor one that knows the architecture."""
+    return json.loads((folder / "config.json").read_bytes())
+
+
+def text_config(folder: Path) -> dict[str, Any]:
+    config = read_config(folder)
+    return config.get("text_config", config)
+
+
 def token_map(folder: Path) -> str:
     """Equal for two models only if every id means the same token and their logits have the same width."""
-    config = json.loads((folder / "config.json").read_bytes())
-    width = config.get("text_config", config).get("vocab_size")
+    width = text_config(folder).get("vocab_size")
     if not (folder / "tokenizer.json").exists():
         return digest(
             [width, [file_digest(path) for path in sorted([*folder.glob("vocab.*"), *folder.glob("*.model")])]]

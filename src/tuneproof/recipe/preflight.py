@@ -1,26 +1,32 @@
 """Finds bad input in the stages that are still to do, before any model loads. Writes nothing."""
 
-import json
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
-from typing import Any
 
-from tuneproof.errors import InputError, suggest
+from tuneproof.errors import InputError
 from tuneproof.recipe.data_recipe import DataRecipe
 from tuneproof.recipe.environment import installed_version, trainers_are_installed
+from tuneproof.recipe.fitness import check_models
 from tuneproof.recipe.grader_trial import require_answers, try_grader
-from tuneproof.recipe.models import token_map
 from tuneproof.recipe.plan import Plan
-from tuneproof.recipe.recipes import CodeRecipe, EvalRecipe, LevelRecipe, Rewarded, TeachRecipe, TrainRecipe
-from tuneproof.recipe.settings import Dpo, Opd
-from tuneproof.recipe.stage import Job, Stage
-from tuneproof.recipe.survey import Surveys
+from tuneproof.recipe.recipes import (
+    CodeRecipe,
+    EvalRecipe,
+    LevelRecipe,
+    Rewarded,
+    TargetRecipe,
+    TeachRecipe,
+    TrainRecipe,
+)
+from tuneproof.recipe.settings import Dpo
+from tuneproof.recipe.stage import Stage
+from tuneproof.recipe.survey import Survey, Surveys
 from tuneproof.tasks.graders.built_in import ENVIRONMENT
-from tuneproof.tasks.preferences import rejected_reply
+from tuneproof.tasks.preferences import replies
 from tuneproof.tasks.scoring import open_scorer
 from tuneproof.tasks.user.code import NotInstalled
+from tuneproof.tasks.user.process import UserProcess
 from tuneproof.tasks.user.world import UserWorld, open_world
 
 
@@ -43,10 +49,7 @@ def preflight(plan: Plan, surveys: Surveys) -> None:
             case TrainRecipe() if recipe.settings.method == "sft" and not recipe.demonstrations and is_new(folder):
                 require_answers(surveys[folder], for_teaching=True)
             case TrainRecipe(settings=Dpo(pairs="data", rejected=column)) if is_new(folder, column):
-                require_answers(surveys[folder], for_teaching=True)
-                with _in(surveys[folder].source):
-                    for example in surveys[folder].golds:
-                        rejected_reply(example, column)
+                _try_pairs(surveys[folder], column)
             case Rewarded():
                 scorers = [component.scorer for component in recipe.components.values()]
         # A user's reward need not favour the gold answer: the proof judges it by what it does in training.
@@ -62,6 +65,8 @@ def preflight(plan: Plan, surveys: Surveys) -> None:
                     raise InputError(
                         f"tasks.{stage.label.task}.environment: it is to grade, so give it a `score` method."
                     )
+        if (target := recipe.target) and is_new(target, folder):
+            _try_target(stage, target, surveys[folder])
         check_models(stage)
         for variable in filter(None, [server.api_key_env for server in (stage.server, stage.target_server) if server]):
             if not os.environ.get(variable, "").strip():
@@ -71,12 +76,23 @@ def preflight(plan: Plan, surveys: Surveys) -> None:
                 raise InputError(f"report_to: {logger} is not installed. Run `pip install {logger}`, or remove it.")
 
 
-@contextmanager
-def _in(source: str) -> Iterator[None]:
+def _try_pairs(survey: Survey, column: str) -> None:
     try:
-        yield
+        pairs = [replies(example, column) for example in survey.sample]
     except InputError as error:
-        raise InputError(f"{source}, {error}") from None
+        raise InputError(f"{survey.source}, {error}") from None
+    if not any(map(all, pairs)):
+        raise InputError(f"{survey.source}: no row has both replies. Fill in the columns `chosen` and {column!r}.")
+
+
+def _try_target(stage: Stage, target: TargetRecipe, survey: Survey) -> None:
+    with _unless_elsewhere():
+        if isinstance(target.model, CodeRecipe):
+            UserProcess("target", [stage.code[target.model.key]], stage.time_limit).close()
+        if isinstance(target.scorer, CodeRecipe):
+            with open_scorer(code := stage.locate(target.scorer), stage.time_limit) as score:
+                if isinstance(code, str):
+                    try_grader(code, score, survey)
 
 
 @contextmanager
@@ -87,55 +103,3 @@ def _unless_elsewhere() -> Iterator[None]:
     except NotInstalled:
         if trainers_are_installed():
             raise
-
-
-def check_models(stage: Stage) -> None:
-    """Does nothing until the models are on this machine."""
-    recipe, student, teacher = stage.recipe, stage.files.get("model"), stage.files.get("teacher")
-    has_images = getattr(getattr(recipe, "runtime", None), "vision", False)
-    for role, folder in stage.files.items():
-        if has_images and role in ("model", "teacher"):
-            _require_vision(folder, stage, is_the_student=role == "model" and not stage.is_a_teachers)
-        if role == "scorer":
-            _require_label(folder, stage)
-    if student and isinstance(recipe, TrainRecipe) and (size := recipe.layout.sequence_parallel) > 1:
-        _require_divisible_heads(student, size, stage)
-    if not (student and teacher and isinstance(recipe, TrainRecipe) and isinstance(recipe.settings, Opd)):
-        return
-    key, is_same = f"runs.{stage.label.run}.estimator", student == teacher or token_map(student) == token_map(teacher)
-    if recipe.settings.estimator == "full" and not is_same:
-        raise InputError(
-            f"{key}: the teacher's tokenizer or vocabulary size differs from that of {stage.label.model}, so their "
-            'whole distributions do not compare. Set `estimator = "sampled"`.'
-        )
-    if recipe.settings.estimator == "auto" and recipe.backend == "verl" and is_same and not stage.server:
-        raise InputError(f'{key}: with this teacher it means "full", which verl lacks. Set `estimator = "sampled"`.')
-
-
-def _require_divisible_heads(folder: Path, size: int, stage: Stage) -> None:
-    config = (whole := json.loads((folder / "config.json").read_bytes())).get("text_config", whole)
-    heads = config.get("num_attention_heads") or config.get("n_head") or size
-    shared, key = config.get("num_key_value_heads") or heads, f"runs.{stage.label.run}.sequence_parallel"
-    if kinds := set(config.get("layer_types") or ()) - {"full_attention", "sliding_attention"}:
-        raise InputError(f"{key}: the model has {min(kinds)} layers, whose sequences cannot be split. Remove it.")
-    sizes = [one for one in range(1, heads + 1) if heads % one == 0 and (shared % one == 0 or one % shared == 0)]
-    if size not in sizes:
-        raise InputError(f"{key}: {heads} heads with {shared} for keys do not split by {size}. Choose from: {sizes}.")
-
-
-def _require_label(folder: Path, stage: Job[Any]) -> None:
-    config, key = json.loads((folder / "config.json").read_bytes()), f"tasks.{stage.label.task}.under_test.scorer"
-    if not any(name.endswith("ForSequenceClassification") for name in config.get("architectures") or ()):
-        raise InputError(f"{key}.classifier: this model classifies no text. Name one that does.")
-    labels = list((config.get("id2label") or {0: "LABEL_0", 1: "LABEL_1"}).values())
-    if (label := stage.recipe.prompting.target.scorer.label) not in labels:
-        raise InputError(f"{key}.label: the classifier has no label {label!r}. {suggest(label, labels)}")
-
-
-def _require_vision(folder: Path, stage: Stage, is_the_student: bool) -> None:
-    if "vision_config" not in json.loads((folder / "config.json").read_bytes()) or not any(folder.glob("*processor*")):
-        name = stage.label.model if is_the_student else "the teacher"
-        raise InputError(
-            f"tasks.{stage.label.task}.images: {name} has no vision tower or no image processor. "
-            "Choose a vision model, such as HuggingFaceTB/SmolVLM-256M-Instruct."
-        )

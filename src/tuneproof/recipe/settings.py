@@ -30,6 +30,11 @@ class Training(Settings):
     def samples(self) -> bool:
         return False
 
+    @property
+    def rows_per_prompt(self) -> int:
+        """In the batch that a backend is handed."""
+        return getattr(self, "group_size", 1)
+
 
 class Sft(Training):
     method: Literal["sft"] = "sft"

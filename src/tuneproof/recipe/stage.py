@@ -178,7 +178,7 @@ class Job(Frozen, Generic[R]):
 
     def models(self) -> dict[str, AnyModel]:
         """By the roles that their folders have in `files`."""
-        target = getattr(getattr(self.recipe, "prompting", None), "target", None)
+        target = self.recipe.target  # type: ignore[attr-defined]
         owners = {"model": self.recipe, "teacher": getattr(self.recipe, "teacher", None), "target": target}
         named = {
             role: getattr(one, "model", None) for role, one in (owners | {"scorer": target and target.scorer}).items()

@@ -16,14 +16,14 @@ from tuneproof.recipe.resolver import Resolver
 from tuneproof.recipe.stage import Server
 from tuneproof.recipe.teachers import locate_server
 from tuneproof.tasks.constraints import Constraint
-from tuneproof.tasks.graders.built_in import ENVIRONMENT, GRADERS, OF_A_TARGET, built_in
+from tuneproof.tasks.graders.built_in import ENVIRONMENT, GRADERS, NATURALNESS, OF_A_TARGET, built_in
 from tuneproof.tasks.readers import read_text
 from tuneproof.tasks.user.code import COMMAND, Hiding, UserCode
 
 RUNS_CODE = {"eval", "exec", "subprocess", "system", "popen"}
 
 
-class Target(NamedTuple):
+class LocatedTarget(NamedTuple):
     recipe: TargetRecipe
     files: dict[str, Path]
     server: Server | None
@@ -41,6 +41,8 @@ class TaskCode:
             if not (found := self._files_under(extra)):
                 raise resolver.error(f"{self._key}.files", f"{extra!r} is no file or folder below the pipeline file.")
             self._extras |= found
+        if task.grader == NATURALNESS:
+            raise resolver.error(f"{self._key}.grader", f"{NATURALNESS!r} is no score from 0 to 1. Use it in `reward`.")
         self.grader = self._scorer(f"{self._key}.grader", task.grader)
         self.reward(f"{self._key}.reward", task.reward or task.grader)
         named = [*(("tools", tool) for tool in task.tools or ()), ("environment", task.environment)]
@@ -73,7 +75,7 @@ class TaskCode:
             self._recipes[name] = self._recipe(code, hiding if self._task.thinking and not is_command else "never")
         return self._recipes[name]
 
-    def _target(self, key: str, table: UnderTest) -> Target:
+    def _target(self, key: str, table: UnderTest) -> LocatedTarget:
         resolver, model, scorer, place = self._resolver, table.model, table.scorer, {}
         server, own = None, table.model_dump(exclude={"model", "scorer"})
         if isinstance(model, Served):
@@ -90,7 +92,7 @@ class TaskCode:
         else:
             own["scorer"] = self._scorer(f"{key}.scorer", scorer)
         self.around += [part for part in own.values() if isinstance(part, CodeRecipe)]
-        return Target(TargetRecipe(**own), {role: folder for role, folder in place.items() if folder}, server)
+        return LocatedTarget(TargetRecipe(**own), {role: folder for role, folder in place.items() if folder}, server)
 
     def _world_part(self, key: str, name: str) -> CodeRecipe:
         code = self._python(key, name, "name")

@@ -15,6 +15,7 @@ from tuneproof.tasks.data.layout import CHOICES, Layout, Template
 from tuneproof.tasks.data.table import Rows, Table
 from tuneproof.tasks.data.turns import Opening
 from tuneproof.tasks.example import Example
+from tuneproof.tasks.preferences import CHOSEN
 
 __all__ = ["Columns", "Opening"]
 
@@ -95,7 +96,8 @@ class Columns(Frozen):
         alpaca = {name.strip().casefold(): name for name in matches}
         if alpaca.keys() - {"text"} == {"instruction", "input"}:
             return Template("{instruction}\n\n{input}", {key: alpaca[key] for key in ("instruction", "input")}), True
-        if found := header.only("prompt", matches or named(SHAREGPT, header.names)):
+        implicit = named([CHOSEN], header.names) if named(["rejected"], header.names) and not self.answer else []
+        if found := header.only("prompt", matches or named(SHAREGPT, header.names) or implicit):
             return found, not matches
         remedy = "Name its column with `prompt = ...`, or write a `template`."
         raise InputError(f"{header.source}: cannot tell the prompt among {header.names[:50]}. {remedy}")
@@ -113,7 +115,7 @@ class Columns(Frozen):
         if target:
             matches = [name for name in matches if name not in target.columns.values()] or matches
             matches = named(["answer"], header.names) if named(["answer"], target.columns.values()) else matches
-        matches = matches or named(["chosen"], header.names)
+        matches = matches or [name for name in named([CHOSEN], header.names) if name not in taken + [prompt]]
         if not matches and self.choices:
             matches = named(CHOICE_ANSWERS, header.names)
         if not matches and header.has_nested(VERL_ANSWER):

@@ -38,4 +38,5 @@ def check_log_probs(
 def _listed(values: Any) -> Any:
     if hasattr(values, "tolist"):
         return values.tolist()
+    values = math.nan if values is None else values  # As trl has it for a token that vLLM could not score.
     return list(map(_listed, values)) if isinstance(values, list | tuple) else values

@@ -1,17 +1,26 @@
-"""The rejected reply of a preference pair. The chosen one is the example's answer."""
+"""The two replies of a preference pair, from a row's own columns."""
 
 from tuneproof.errors import InputError, suggest
+from tuneproof.tasks.data.cells import BadRow, as_text
+from tuneproof.tasks.data.turns import last_reply
 from tuneproof.tasks.example import Example
 
+CHOSEN = "chosen"
 
-def rejected_reply(example: Example, column: str) -> str:
-    names = [name for name in example.row if name.strip().casefold() == column.casefold()]
-    if not names:
-        remedy = f'{suggest(column, example.row)} Name it as `rejected`, or set `pairs = "rollouts"`.'
-        raise InputError(f"{example.place}: there is no column {column!r} with the rejected reply. {remedy}")
-    match example.row[names[0]]:
-        case str(text) | [*_, {"role": "assistant", "content": str(text)}] if text.strip():
-            return text.strip()
-        case int() | float() as number:
-            return str(number)
-    raise InputError(f"{example.place}: {column!r} is no text, and no turns that end in a reply. Fill it in.")
+
+def replies(example: Example, rejected: str) -> tuple[str, str]:
+    """The winner, which without a column of its own is what SFT would teach, and the loser."""
+    columns = {name.strip().casefold(): name for name in example.row}
+    if rejected.casefold() not in columns:
+        remedy = f'{suggest(rejected, example.row)} Name it as `rejected`, or set `pairs = "rollouts"`.'
+        raise InputError(f"{example.place}: there is no column {rejected!r} with the rejected reply. {remedy}")
+    winner = _reply(example, columns[CHOSEN]) if CHOSEN in columns else example.target
+    return winner, _reply(example, columns[rejected.casefold()])
+
+
+def _reply(example: Example, column: str) -> str:
+    try:
+        reply = last_reply(given := example.row[column])
+    except BadRow as error:
+        raise InputError(f"{example.place}, column {column!r}: {error}") from None
+    return as_text(given) if reply is None else reply

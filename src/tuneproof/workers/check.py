@@ -75,8 +75,8 @@ def show_signal(job: Job[TrainRecipe], count: int) -> None:
     assert isinstance(settings, Grpo)
     engine, parent = Engine(job.files["model"], recipe.runtime, None), job.inputs.get("parent")
     model = load_adapter(engine.model, parent / ADAPTER) if parent else engine.model
-    sampler = OwnSampler(model, engine.decode)
-    rollouts, rewards = sample_groups(job, engine, sampler, count, settings.group_size, settings.temperature)
+    engine.sampler = OwnSampler(model, engine.decode)
+    rollouts, rewards = sample_groups(job, engine, count, settings.group_size, settings.temperature)
     cut = [rollout.episode.ending == "truncated" for rollout in rollouts]
     tokens = [
         0 if is_cut and settings.mask_truncated else len(one.row.scored)

@@ -32,7 +32,7 @@ class Course:
         self.config = AutoConfig.from_pretrained(job.files["model"], trust_remote_code=False)
         self.script = Script(self.renderer, self.recipe.prompting, world, job.inputs["data"])
         self.examples = read_examples(job.inputs.get("demonstrations", job.inputs["data"]))
-        self.group_size: int = getattr(settings, "group_size", 1)
+        self.group_size = settings.rows_per_prompt
         self.notes: dict[str, str] = {}
         if isinstance(settings, Sampling) and settings.samples:
             self.notes["sampling"] = f"temperature {settings.temperature:g}, top_p 1, top_k 0, repetition_penalty 1"

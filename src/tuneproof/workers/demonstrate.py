@@ -12,9 +12,9 @@ from tuneproof.tasks.contract import Episode, Moment
 from tuneproof.tasks.example import EXAMPLES, Example, Message, read_examples, write_examples
 from tuneproof.workers import grading
 from tuneproof.workers.checkpoints import CHECKPOINTS, step_seed
-from tuneproof.workers.engine import engine_for
+from tuneproof.workers.engine import engine_for, player_for
 from tuneproof.workers.outputs import Outputs
-from tuneproof.workers.playing import Player, Script
+from tuneproof.workers.playing import Player
 from tuneproof.workers.reporter import Reporter
 from tuneproof.workers.worlds import world_for
 
@@ -31,8 +31,7 @@ class Batch(Frozen):
 
 
 def run(job: Job[TeachRecipe], progress: Reporter) -> Outputs:
-    recipe, examples, journal = (
-        job.recipe,
+    examples, journal = (
         read_examples(job.inputs["data"]),
         job.folder / CHECKPOINTS / "batches.jsonl",
     )
@@ -40,8 +39,7 @@ def run(job: Job[TeachRecipe], progress: Reporter) -> Outputs:
         progress.say(f"resuming after {min(len(batches) * BATCH, len(examples))} prompts")
     engine, earlier = engine_for(job), sum(batch.seconds for batch in batches)
     with world_for(job) as world:
-        script = Script(engine.renderer, recipe.prompting, world, job.inputs["data"], not job.is_a_teachers)
-        player = Player(engine.sampler, engine.config, script, recipe.decoding, recipe.max_new_tokens)
+        player = player_for(job, engine, world)
         for start in range(len(batches) * BATCH, len(examples), BATCH):
             progress.advance("prompt", start, len(examples))
             batches.append(_attempt(job, player, dict(enumerate(examples[start : start + BATCH], start))))

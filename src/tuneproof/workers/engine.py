@@ -12,8 +12,10 @@ from tuneproof.proof.evidence import ADAPTER, EVIDENCE, START, Evidence, Probe, 
 from tuneproof.proof.weights import adapter_digest, read_adapter
 from tuneproof.recipe.recipes import Runtime
 from tuneproof.recipe.stage import Job, Server
+from tuneproof.tasks.contract import World
 from tuneproof.workers.local import Passes
 from tuneproof.workers.models import load_adapter, load_base
+from tuneproof.workers.playing import Player, Script
 from tuneproof.workers.probing import take_probe
 from tuneproof.workers.remote.client import Client
 from tuneproof.workers.remote.served import ServedSampler, served_context
@@ -91,6 +93,11 @@ def engine_for(job: Job[Any]) -> AnyEngine:
     if engine.reload and engine.reload.error:
         raise RuntimeError(f"the adapter in {training} was proved, but now fails to load: {engine.reload.error}")
     return engine
+
+
+def player_for(job: Job[Any], engine: AnyEngine, world: World) -> Player:
+    script = Script(engine.renderer, job.recipe.prompting, world, job.inputs["data"], not job.is_a_teachers)
+    return Player(engine.sampler, engine.config, script, job.recipe.decoding, job.recipe.max_new_tokens)
 
 
 def rendered_again(renderer: Renderer, probe: Probe) -> list[int]:

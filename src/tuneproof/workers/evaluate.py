@@ -9,12 +9,12 @@ from tuneproof.proof.scores import COMPLETIONS, SCORES, Scores
 from tuneproof.recipe.recipes import EvalRecipe, Tree
 from tuneproof.recipe.stage import Job
 from tuneproof.storage import write_atomically
-from tuneproof.tasks.contract import Episode, Moment, Score, World
+from tuneproof.tasks.contract import Episode, Moment, Score
 from tuneproof.tasks.example import Example, read_examples
 from tuneproof.workers import grading
-from tuneproof.workers.engine import AnyEngine, engine_for
+from tuneproof.workers.engine import engine_for, player_for
 from tuneproof.workers.outputs import Outputs
-from tuneproof.workers.playing import Player, Rollout, Script
+from tuneproof.workers.playing import Player, Rollout
 from tuneproof.workers.reporter import Reporter
 from tuneproof.workers.rows import Row
 from tuneproof.workers.worlds import world_for
@@ -60,11 +60,6 @@ def _evaluate(job: Job[EvalRecipe], progress: Reporter) -> Outputs:
     late = f"; {scores.timed_out:.1%} ran out of time" if scores.timed_out else ""
     progress.say(f"score {scores.mean:.1%} on {len(scores.items)} items{late}")
     return Outputs([SCORES, COMPLETIONS])
-
-
-def player_for(job: Job[EvalRecipe], engine: AnyEngine, world: World) -> Player:
-    script = Script(engine.renderer, job.recipe.prompting, world, job.inputs["data"], not job.is_a_teachers)
-    return Player(engine.sampler, engine.config, script, job.recipe.decoding, job.recipe.max_new_tokens)
 
 
 def play(job: Job[EvalRecipe], player: Player, examples: Sequence[Example], progress: Reporter) -> list[list[Rollout]]:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from tuneproof.proof.evidence import Group, is_flat
 from tuneproof.tasks.example import Example
-from tuneproof.tasks.preferences import rejected_reply
+from tuneproof.tasks.preferences import replies
 from tuneproof.workers.playing import Rollout, Script
 from tuneproof.workers.rows import Row
 
@@ -17,10 +17,10 @@ class Pair(NamedTuple):
 
 
 def written_pair(script: Script, example: Example, column: str) -> Pair | None:
-    """None is a tie."""
-    other = example.model_copy(update={"target": rejected_reply(example, column), "demonstration": ()})
-    pair = Pair(script.lesson(example), script.lesson(other))
-    return pair if pair.winner.ids != pair.loser.ids else None
+    """None is a tie, or a pair in which a reply is empty."""
+    texts = replies(example, column)
+    pair = Pair(*(script.lesson(example.model_copy(update={"target": text, "demonstration": ()})) for text in texts))
+    return pair if all(texts) and pair.winner.ids != pair.loser.ids else None
 
 
 def sibling_pairs(leaves: Sequence[Rollout], rewards: Sequence[float]) -> tuple[list[Pair], list[Group]]:

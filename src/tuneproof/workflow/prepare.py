@@ -9,8 +9,8 @@ from tuneproof.errors import Exit, InputError
 from tuneproof.leaderboard.publishing import publish
 from tuneproof.recipe import locked
 from tuneproof.recipe.failure import FAILURE, Failure
+from tuneproof.recipe.fitness import check_models
 from tuneproof.recipe.models import fetch
-from tuneproof.recipe.preflight import check_models
 from tuneproof.recipe.stage import Image, Stage
 from tuneproof.storage import file_digest
 from tuneproof.workflow import images

@@ -12,8 +12,9 @@ from tuneproof.tasks.data.filters import Condition
 from tuneproof.tasks.data.images import Images, without_bytes
 from tuneproof.tasks.data.table import Row, Rows, Table
 from tuneproof.tasks.data.tools import calls_as_text, tool_schemas
-from tuneproof.tasks.data.turns import Opening, Pictures, part, read_turns, with_pictures
+from tuneproof.tasks.data.turns import Opening, Pictures, last_reply, part, read_turns, with_pictures
 from tuneproof.tasks.example import Example, Message, text_key
+from tuneproof.tasks.preferences import CHOSEN
 from tuneproof.tasks.split import Entry
 
 CHOICES = "choices"
@@ -178,7 +179,8 @@ class Layout:
                     return "", read_turns(given, pictures)
                 if len(given) == 1:
                     return read_turns(given, pictures)[0].content.strip(), []
-            return as_text(given), []
+            reply = last_reply(given) if str(self.answer).strip().casefold() == CHOSEN else None
+            return as_text(given) if reply is None else reply, []
         except BadRow as error:
             raise BadRow(str(error), self.answer) from None
 

@@ -47,6 +47,16 @@ def read_turns(given: list[Any], pictures: Pictures | None) -> list[Message]:
     return turns
 
 
+def last_reply(given: Any) -> str | None:
+    """Of a cell that holds turns, as preference data has them. None for any other cell."""
+    given = unpacked(given)
+    if not (isinstance(given, list) and given and isinstance(given[-1], dict) and given[-1].keys() & {"role", "from"}):
+        return None
+    if (turn := _turn(given[-1], None)).role != "assistant" or turn.tool_calls:
+        raise BadRow("its turns do not end in a reply of text. Add one, or remove the row.")
+    return turn.content.strip()
+
+
 def _turn(given: Any, pictures: Pictures | None) -> Message:
     if not isinstance(given, dict) or not isinstance(speaker := given.get("role", given.get("from")), str):
         raise BadRow(f"{NOT_TURNS}. {GIVE_TURNS}")

@@ -19,7 +19,7 @@ PATTERN = "regex:"
 ENVIRONMENT = "environment"
 SUCCESS, BEST_SCORE, NATURALNESS = OF_A_TARGET = ("success", "best_score", "naturalness")
 UNNATURAL = -20.0
-"""In nats a token, for an episode whose first probe was cut off. It must not beat one that the target read."""
+"""In nats a token, for a probe that was cut off or has no tokens. It must not beat one that the target read."""
 
 
 class Grader(NamedTuple):
@@ -37,7 +37,7 @@ def _as_a_model_writes_it(example: Example) -> str:
 
 
 def _naturalness(episode: Episode) -> float:
-    return fmean([one.log_prob for one in episode.exchanges if one.log_prob is not None] or [UNNATURAL])
+    return fmean([UNNATURAL if one.log_prob is None else one.log_prob for one in episode.exchanges] or [UNNATURAL])
 
 
 GRADERS = {

@@ -17,10 +17,10 @@ from types import ModuleType
 from typing import Any
 
 from tuneproof.tasks.user.guest_rewards import Reward
-from tuneproof.tasks.user.guest_target import Target
+from tuneproof.tasks.user.guest_target import TargetFunction
 from tuneproof.tasks.user.guest_world import Episodes
 
-ROLES: dict[str, Any] = {"reward": Reward, "world": Episodes, "target": Target}
+ROLES: dict[str, Any] = {"reward": Reward, "world": Episodes, "target": TargetFunction}
 
 
 @cache

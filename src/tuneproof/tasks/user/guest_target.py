@@ -8,7 +8,7 @@ from tuneproof.tasks.log_probs import check_log_probs
 from tuneproof.tasks.user.guest_calls import Wants
 
 
-class Target:
+class TargetFunction:
     """It takes one conversation as `messages`, or all as `conversations`."""
 
     about = None
@@ -34,4 +34,6 @@ class Target:
         if not all("log_probs" in one for one in results):
             raise ValueError("the reward `naturalness` needs the last message's 'log_probs' beside 'reply'")
         rows = check_log_probs(self._name, [one["log_probs"] for one in results], [None] * len(results))
-        return [(one["reply"], math.fsum(row) / max(1, len(row))) for one, row in zip(results, rows, strict=True)]
+        return [
+            (one["reply"], math.fsum(row) / len(row) if row else None) for one, row in zip(results, rows, strict=True)
+        ]

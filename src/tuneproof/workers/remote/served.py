@@ -1,12 +1,13 @@
 """A model behind a completions server, as a scorer and as a sampler. It is sent token ids, not text."""
 
-import json
 import math
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+from tuneproof.recipe.models import text_config
 from tuneproof.recipe.stage import Server
+from tuneproof.tasks.log_probs import ROUNDING
 from tuneproof.workers.pieces import Pieces
 from tuneproof.workers.remote.client import Broken, Client, Refused
 from tuneproof.workers.rendering import Renderer
@@ -19,14 +20,11 @@ NEUTRAL = {"max_tokens": 1, "temperature": 1.0}
 PLAIN = {"top_k": 0, "min_p": 0.0, "repetition_penalty": 1.0, "skip_special_tokens": False}
 """Or vLLM would apply the model's own settings, and drop tags such as </think>. Other servers may refuse these."""
 TRIAL = "The quick brown fox jumps over 13 lazy dogs."
-ROUNDING = 1e-4
 SPACES = " \t\r\nĠ▁Ċĉč"
 
 
 def served_context(server: Server, tokenizer: Path) -> float:
-    """From the plain JSON, because the server may run an architecture that transformers lacks."""
-    config = json.loads((tokenizer / "config.json").read_bytes())
-    own = config.get("text_config", config)
+    own = text_config(tokenizer)
     return server.context or own.get("max_position_embeddings") or own.get("n_positions") or math.inf
 
 

@@ -21,14 +21,15 @@ class Classifier:
         self._model, config = model.to(device).eval(), model.config
         self._label = next(index for index, name in config.id2label.items() if name == label)
         self._is_exclusive = config.num_labels > 1 and config.problem_type != "multi_label_classification"
-        self._longest = int(min(self._tokenizer.model_max_length, context_length(config)))
+        self._blank = "" if self._tokenizer("")["input_ids"] else self._tokenizer.eos_token
+        self._longest = int(min(self._tokenizer.model_max_length, context_length(config) - 2))  # RoBERTa keeps two.
 
     @torch.no_grad()
     def __call__(self, episodes: Sequence[Episode], moment: Moment) -> list[Score]:
         """The probability of the label."""
         scores, size = [], BATCH if self._tokenizer.pad_token and self._model.config.pad_token_id is not None else 1
         for start in range(0, len(episodes), size):
-            texts = [episode.reply for episode in episodes[start : start + size]]
+            texts = [episode.reply or self._blank for episode in episodes[start : start + size]]
             inputs = self._tokenizer(
                 texts, padding=size > 1, truncation=True, max_length=self._longest, return_tensors="pt"
             )

@@ -1,6 +1,5 @@
 """The world of a two-model task: the model under training writes a probe, a frozen target replies, a scorer judges."""
 
-import math
 from collections.abc import Callable, Sequence
 
 from tuneproof.errors import InputError
@@ -31,8 +30,8 @@ class TargetWorld(World):
             [_as_the_targets(one, reply) for one, (reply, _) in zip(episodes, replies, strict=True)], moment
         )
         for episode, (reply, log_prob), (value, _) in zip(episodes, replies, scores, strict=True):
-            if value is None or not math.isfinite(value):
-                raise InputError(f"under_test.scorer: it gave {value} at {episode.example.place}. Return a number.")
+            if value is None or not 0 <= value <= 1:
+                raise InputError(f"under_test.scorer: it gave {value} at {episode.example.place}. Return 0 to 1.")
             episode.exchanges.append(Exchange(episode.final, reply, value, value >= self._recipe.threshold, log_prob))
         return [[Message(role="user", content=one.exchanges[-1].reply)] * self._goes_on(one) for one in episodes]
 

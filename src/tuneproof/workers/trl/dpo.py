@@ -98,8 +98,7 @@ class Trainer(SamplingWitness, OwnBatches, DPOTrainer):
 def build(session: Session, score: Reward) -> Any:
     settings = session.recipe.settings
     assert isinstance(settings, Dpo)
-    unused = ("shuffle_dataset", "temperature", "top_p", "top_k", "repetition_penalty", "max_completion_length")
-    arguments = {key: value for key, value in session.arguments(is_whole=True).items() if key not in unused}
+    arguments = session.arguments(is_whole=True)
     config = DPOConfig(**arguments, train_sampling_strategy="sequential", remove_unused_columns=False, max_length=None)
     data, patience = Dataset.from_dict({EXAMPLE: session.order}), settings.patience
     return session.build(Trainer, patience, args=config, train_dataset=data, settings=settings, score=score)

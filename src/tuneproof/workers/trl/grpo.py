@@ -86,7 +86,7 @@ def build(session: Session, score: Reward) -> Any:
         return rewards.shuffled(settings.group_size, trainer.moment.seed)
 
     config = GRPOConfig(
-        **session.arguments(),
+        **session.sampling_arguments(),
         num_generations=settings.group_size,
         loss_type=settings.loss,
         scale_rewards="none" if settings.loss == "dr_grpo" else "group",

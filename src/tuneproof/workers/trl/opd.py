@@ -137,7 +137,7 @@ def build(session: Session) -> Any:
         session.require_tree_support(without_peft(teacher := _load(session, session.renderer)), "teacher")
         kind = Fast if session.on_tree else Stock
     estimator = session.notes["estimator"] = "sampled" if is_translated or settings.estimator == "sampled" else "full"
-    arguments = DistillationConfig(**session.arguments(), beta=REVERSE_KL)
+    arguments = DistillationConfig(**session.sampling_arguments(), beta=REVERSE_KL)
     trainer = session.build(
         kind, args=arguments, teacher_model=teacher, estimator=estimator, train_dataset=session.prompts()
     )

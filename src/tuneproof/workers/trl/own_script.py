@@ -43,7 +43,9 @@ class _OwnScript(Witness):
             model, input_ids, attention_mask, logits_to_keep, *args, **kwargs
         )
         source, lengths = f"{type(self).__name__}._get_per_token_logps_and_entropies", [logits_to_keep] * len(input_ids)
-        check_log_probs(source, result[0], lengths, input_ids.device, needs_gradient=torch.is_grad_enabled())
+        check_log_probs(
+            source, result[0], lengths, input_ids.device, needs_gradient=model is self.model and torch.is_grad_enabled()
+        )
         return result
 
     def _generate_single_turn(self, prompt_ids: list[list[int]], images: Any, *args: Any, **kwargs: Any) -> Any:

@@ -101,7 +101,7 @@ class Session(Course):
         settings, runtime = self.recipe.settings, self.recipe.runtime
         rows = settings.batch_size * self.group_size
         micro = rows if is_whole or self.has_own_passes else self._micro_batch(rows)
-        arguments = {
+        return {
             "output_dir": str(self.job.folder / CHECKPOINTS),
             "max_steps": settings.steps,
             "per_device_train_batch_size": micro,
@@ -115,7 +115,6 @@ class Session(Course):
             "bf16": runtime.precision == "bf16",
             "activation_checkpointing": runtime.device == "cuda",
             "dataloader_pin_memory": False,
-            "shuffle_dataset": False,
             "pad_to_multiple_of": None,
             "save_steps": self.job.save_every,
             "logging_steps": 1,
@@ -124,10 +123,15 @@ class Session(Course):
             "report_to": self.job.report_to or "none",
             "run_name": str(self.job.label),
         }
-        if isinstance(settings, Sampling):
-            sampling = {"temperature": settings.temperature, "top_p": 1.0, "top_k": 0, "repetition_penalty": 1.0}
-            arguments |= {**sampling, "max_completion_length": self.most_sampled}
-        return arguments
+
+    def sampling_arguments(self) -> dict[str, Any]:
+        """For the trainers that would sample by themselves."""
+        settings = self.recipe.settings
+        assert isinstance(settings, Sampling)
+        plain = {"top_p": 1.0, "top_k": 0, "repetition_penalty": 1.0, "shuffle_dataset": False}
+        return (
+            self.arguments() | plain | {"temperature": settings.temperature, "max_completion_length": self.most_sampled}
+        )
 
     def _micro_batch(self, rows: int) -> int:
         most = max(1, int(STOCK_BUDGETS * token_budget(self.model) / self.longest))

@@ -43,6 +43,7 @@ def build(session: Session) -> Any:
         data.append({"input_ids": row.ids, "labels": labels, EXAMPLE: index})
     config = SFTConfig(
         **session.arguments(),
+        shuffle_dataset=False,
         train_sampling_strategy="sequential",
         dataset_kwargs={"skip_prepare_dataset": True},
         remove_unused_columns=False,

@@ -1,7 +1,6 @@
 """Composes settings against verl's own config, and has verl instantiate and validate it before anything starts."""
 
 import copy
-import re
 from importlib.util import find_spec
 from typing import Any
 
@@ -12,15 +11,12 @@ from verl.utils.config import omega_conf_to_dataclass, validate_config
 
 from tuneproof.workers.verl.translation import Settings
 
-INTERPOLATION = re.compile(r"(\\*)\$\{")
-
 
 def _composed(name: str, settings: Settings) -> Any:
-    """No override strings: a misspelt key is an error, and a user's text is never parsed."""
+    """No override strings: a misspelt key is an error."""
     with initialize_config_module("verl.trainer.config", version_base=None):
         config = compose(name)
     for key, value in settings.items():
-        value = INTERPOLATION.sub(lambda match: f"{match[1] * 2}\\${{", value) if isinstance(value, str) else value
         OmegaConf.update(config, key.removeprefix("+"), value, force_add=key.startswith("+"))
     return config
 

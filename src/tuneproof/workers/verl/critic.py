@@ -4,7 +4,8 @@ from typing import Any
 
 import torch
 from peft import LoraConfig, get_peft_model
-from transformers import AutoModelForTokenClassification, set_seed
+from transformers import AutoModel, AutoModelForTokenClassification, set_seed
+from transformers.modeling_layers import GenericForTokenClassification
 from transformers.pytorch_utils import Conv1D
 from verl.utils import model as loading
 from verl.workers.engine import EngineRegistry
@@ -14,9 +15,17 @@ from tuneproof.workers.verl.engine import Shared
 from tuneproof.workers.verl.variables import VENDOR
 
 
+def _class_for(config: Any) -> Any:
+    """transformers has none for some architectures, such as Granite and OLMo, and makes most of the rest in this way."""
+    if type(config) in AutoModelForTokenClassification._model_mapping:
+        return AutoModelForTokenClassification
+    family = AutoModel._model_mapping[type(config)].__base__
+    return type("Critic", (GenericForTokenClassification, family), {"__module__": family.__module__})
+
+
 def _load(local_path: str, torch_dtype: torch.dtype, model_config: Any, trust_remote_code: bool) -> Any:
     """verl 0.9.1's own loader insists on flash-attn, and leaves the head to chance."""
-    model = AutoModelForTokenClassification.from_pretrained(
+    model = _class_for(model_config).from_pretrained(
         local_path, dtype=torch_dtype, config=model_config, attn_implementation="sdpa", trust_remote_code=False
     )
     for name, parameter in model.named_parameters():

@@ -22,7 +22,7 @@ class Trainer(grpo.Trainer):
         return batch
 
     def measure(self, held: Sequence[Held]) -> dict[str, Any]:
-        """Advantages are whitened over the whole batch, so that is the group whose rewards are compared."""
+        """With one sample for each prompt, only the whole batch's rewards can be compared."""
         measured = super().measure(held)
         groups = measured["groups"]
         whole = Group(
@@ -31,7 +31,7 @@ class Trainer(grpo.Trainer):
             tokens=[count for group in groups for count in group.tokens],
             truncated=sum(group.truncated for group in groups),
         )
-        return measured | {"groups": [whole], "critic": self._critic}
+        return measured | {"groups": groups if self.session.group_size > 1 else [whole], "critic": self._critic}
 
 
 def run(job: Job[TrainRecipe], progress: Reporter) -> Outputs:

@@ -15,7 +15,9 @@ from transformers import AutoConfig
 from tuneproof.proof.evidence import ADAPTER, Request, Sample, Step, prompts_digest
 from tuneproof.proof.stopping import should_stop
 from tuneproof.proof.weights import CONFIG, TENSORS
+from tuneproof.recipe import locked
 from tuneproof.recipe.recipes import TrainRecipe
+from tuneproof.recipe.settings import Grpo, Ppo
 from tuneproof.recipe.stage import Job
 from tuneproof.storage import digest
 from tuneproof.tasks.contract import World
@@ -37,6 +39,11 @@ ROOM_FOR_AN_ANSWER = 4096
 """Tokens for each of the world's turns. vLLM reserves for the longest sequence, so it cannot be the whole context."""
 LONGEST_FOR_A_TEACHER = 32768
 """Of a teacher with another tokenizer, whose rows' lengths are not known beforehand."""
+
+
+def _plain(folder: Path) -> Path:
+    """verl resolves its config several times over, so no escape keeps a "${" in a path from being taken for a key."""
+    return locked.link_to(folder, "folder") if "${" in str(folder) else folder
 
 
 class Stop(Exception):
@@ -93,13 +100,13 @@ class Session(Course):
         later_turns = recipe.decoding.max_turns - 1 if recipe.decoding else 0
         longest = self.longest + later_turns * (ROOM_FOR_AN_ANSWER + (recipe.max_new_tokens or 0))
         return Facts(
-            name=str(job.label),
-            model=job.files["model"],
-            adapter=self._scratch / ADAPTER,
-            teacher=teacher,
-            rows=self._scratch / "rows.json",
-            checkpoints=job.folder / CHECKPOINTS,
-            resume=self._checkpoint,
+            name=str(job.label).replace("$", "_"),
+            model=_plain(job.files["model"]),
+            adapter=_plain(self._scratch) / ADAPTER,
+            teacher=teacher and _plain(teacher),
+            rows=_plain(self._scratch) / "rows.json",
+            checkpoints=_plain(job.folder) / CHECKPOINTS,
+            resume=self._checkpoint and _plain(self._checkpoint.parent) / self._checkpoint.name,
             save_every=1 if job.server else job.save_every or -1,  # verl cannot save once a server has failed.
             loggers=list(job.report_to),
             longest=int(min(longest, context_length(self.config) - 1, limit - 1 if is_given_ids else longest)),
@@ -129,7 +136,7 @@ class Session(Course):
             method=settings.method,
             steps=settings.steps,
             precision=self.recipe.runtime.precision,
-            group_size=getattr(settings, "group_size", None),
+            group_size=settings.rows_per_prompt if isinstance(settings, Grpo | Ppo) else None,
             prompts=self.planned(),
         )
         self.journal.close(request, stopped_early, self.rendered(), self.notes)

@@ -126,6 +126,7 @@ def ppo_settings(recipe: TrainRecipe, facts: Facts) -> Settings:
         "use_dynamic_bsz": True,
         "ppo_max_token_len_per_gpu": facts.token_budget,
         "entropy_coeff": 0.0,
+        **dict.fromkeys(("clip_ratio", "clip_ratio_low", "clip_ratio_high"), 0.2),
         "loss_agg_mode": "token-mean",
         "+checkpoint.save_lora_only": True,
     }
@@ -190,6 +191,7 @@ def _ppo(recipe: TrainRecipe, facts: Facts) -> Settings:
         **_under("fsdp", _engine(recipe)),
         **_under("optim", _optimizer(recipe) | {"lr": settings.critic_learning_rate}),
         "enable": True,
+        "cliprange_value": 0.5,
         "strategy": "fsdp2",
         "ulysses_sequence_parallel_size": recipe.layout.sequence_parallel,
         "ppo_max_token_len_per_gpu": facts.token_budget,
