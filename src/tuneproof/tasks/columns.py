@@ -115,7 +115,7 @@ class Columns(Frozen):
         if target:
             matches = [name for name in matches if name not in target.columns.values()] or matches
             matches = named(["answer"], header.names) if named(["answer"], target.columns.values()) else matches
-        matches = matches or [name for name in named([CHOSEN], header.names) if name not in taken + [prompt]]
+        matches = matches or [name for name in named([CHOSEN], header.names) if name not in (*taken, prompt)]
         if not matches and self.choices:
             matches = named(CHOICE_ANSWERS, header.names)
         if not matches and header.has_nested(VERL_ANSWER):

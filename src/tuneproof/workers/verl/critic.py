@@ -16,7 +16,7 @@ from tuneproof.workers.verl.variables import VENDOR
 
 
 def _class_for(config: Any) -> Any:
-    """transformers has none for some architectures, such as Granite and OLMo, and makes most of the rest in this way."""
+    """transformers has none for some architectures, such as Granite and OLMo. It makes most others in this way."""
     if type(config) in AutoModelForTokenClassification._model_mapping:
         return AutoModelForTokenClassification
     family = AutoModel._model_mapping[type(config)].__base__
