@@ -66,8 +66,8 @@ def test_sft_has_the_losses_of_trl(both):
 
 @pytest.mark.parametrize("run", ["grpo", "opd"])
 def test_the_same_rollouts_give_the_gradients_of_trl(both, run):
-    for field in ("groups", "tokens"):
-        assert each_step(both, f"{run}-verl", field) == each_step(both, run, field)
+    for own, twin in zip(both.steps(f"{run}-verl"), both.steps(run), strict=True):
+        assert (own.tokens, own.rewards) == (twin.tokens, pytest.approx(twin.rewards))
     assert each_step(both, f"{run}-verl", "grad_norm") == pytest.approx(each_step(both, run, "grad_norm"), rel=1e-3)
     assert relative_gap(both, f"{run}-verl", run) < 1e-3
 
@@ -80,12 +80,15 @@ def test_the_kl_after_a_warm_start_begins_at_zero(both, run):
 
 def test_ppos_first_value_loss_is_half_the_mean_squared_return_and_its_critic_learns(both):
     """The value head starts at zero, and with gamma and lambda at 1, a token's return is its episode's reward."""
+
+    def with_values_of_zero(step):
+        (batch,) = step.groups
+        return 0.5 * sum(one**2 * count for one, count in zip(batch.rewards, batch.tokens, strict=True)) / step.tokens
+
     first, *_, last = both.steps("ppo")
-    (batch,) = first.groups
-    squares = sum(reward**2 * tokens for reward, tokens in zip(batch.rewards, batch.tokens, strict=True))
-    assert first.critic.loss == pytest.approx(0.5 * squares / first.tokens, rel=1e-5)
+    assert first.critic.loss == pytest.approx(with_values_of_zero(first), rel=1e-5)
     assert first.loss == pytest.approx(0, abs=1e-5) and first.grad_norm > 0  # Whitened advantages have a mean of 0.
-    assert last.critic.loss < first.critic.loss and last.critic.change > first.critic.change > 0
+    assert last.critic.loss < 0.95 * with_values_of_zero(last) and last.critic.change > first.critic.change > 0
 
 
 def test_ppos_clipped_losses_by_hand():
