@@ -17,6 +17,7 @@ from harness import GRPO, OPD, SFT, Project
 from tuneproof.errors import InputError
 from tuneproof.proof.scores import Scores
 from tuneproof.workers import adapters, budget, engine, journal, plain
+from tuneproof.workers.fast import applicability
 from tuneproof.workers.fast.tree import TokenTree
 from tuneproof.workers.rendering import Renderer
 from tuneproof.workers.trl import grpo, session, sft
@@ -428,7 +429,7 @@ def test_the_score_does_not_depend_on_batching(trained, monkeypatch, batching):
     monkeypatch.setitem(budget.TOKEN_BUDGET, "cpu", 32 if batching == "generate" else 8)
     monkeypatch.setattr(plain, "MAX_ROWS", 1 if "one by one" in batching else 16)
     if "generate" in batching:
-        monkeypatch.setattr(engine, "tree_obstacle", lambda *_: "asked for")
+        monkeypatch.setattr(applicability, "tree_obstacle", lambda *_: "asked for")
     trained.run()
     assert outcome() == before
     assert 0 < sum(before[0].values()) < len(before[0])

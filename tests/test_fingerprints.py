@@ -101,7 +101,8 @@ def test_a_module_that_the_reward_imports_is_part_of_it(trained):
         ("leaderboard/tables.py", "x = 1\n", set()),
         ("workers/progress.py", "x = 1\n", set()),
         ("proof/claims.py", "x = 1\n", {"prove"}),
-        ("tasks/graders/numbers.py", "x = 1\n", {"trl.grpo", "evaluate"}),
+        # Every training opens its task's world, and a target's scorer may be a built-in grader.
+        ("tasks/graders/numbers.py", "x = 1\n", {"trl.sft", "trl.grpo", "trl.opd", "evaluate"}),
         ("workers/trl/opd.py", "x = 1\n", {"trl.opd"}),
         ("workers/fast/tree.py", "x = 1\n", {"trl.sft", "trl.grpo", "trl.opd", "prove", "evaluate"}),
     ],

@@ -46,7 +46,7 @@ def test_sft_and_grpo_are_proved_and_the_output_depends_on_the_image(_seeing):
 
 def test_a_teacher_reads_the_images(seeing):
     """Every prompt has the same text, so only the images can tell the teacher or the student the colour."""
-    seeing.runs["opd"] = OPD | {"steps": 30, "start_from": "warmup"}
+    seeing.runs["opd"] = OPD | {"steps": 30, "batch_size": 16, "learning_rate": 5e-3, "start_from": "warmup"}
     seeing.runs.update(warmup=SFT | {"steps": 4, "batch_size": 4}, itself=OPD | {"start_from": "sft"})
     assert seeing.codes("itself") >= {"no_teacher_gap"}
     scores = {row.run: row.score for row in seeing.run().rows}
