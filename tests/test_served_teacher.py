@@ -154,7 +154,7 @@ def test_a_key_in_the_pipeline_file_is_refused_and_not_repeated(project, served,
 def test_the_key_is_in_nothing_that_a_run_writes(project, served, tmp_path, monkeypatch):
     for name in ("HOME", "TMPDIR", "XDG_CACHE_HOME"):
         monkeypatch.setenv(name, str(project.folder))
-    project.task["grader"] = project.function("return len(completion) >= 0", "lenient")
+    project.task["grader"] = project.function("return len(completion) > 0", "lenient")
     project.task["max_new_tokens"] = 12
     project.config["report_to"] = "tensorboard"
     project.runs.update(opd=OPD | {"teacher": served.table()}, sft=SFT | {"teacher": served.table(), "attempts": 1})

@@ -41,7 +41,8 @@ def watch(event, arguments):
     global seen
     if event == "open" and arguments[2] & os.O_WRONLY and re.search(ORDER["on"], str(arguments[0])):
         seen += 1
-        if seen == ORDER.get("nth", 1):
+        nth = ORDER.get("nth", 1)
+        if seen == nth or (seen > nth and ORDER["do"] == "ask for too much memory"):  # Once would be survived.
             act(ORDER["do"])
 
 
