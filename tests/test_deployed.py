@@ -137,4 +137,4 @@ def test_an_installation_outside_the_checkout_runs_the_demo(tmp_path, source):
     result = subprocess.run(script, shell=True, cwd=folder, env=variables, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     rows = json.loads((folder / "results/demo/leaderboard.json").read_text())["rows"]
-    assert {row["run"] for row in rows} == {"base", "sft", "warmup", "grpo", "opd"}
+    assert {row["run"] for row in rows} == {"base", "majority", "sft", "warmup", "grpo", "opd"}
