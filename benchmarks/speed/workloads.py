@@ -30,36 +30,36 @@ WORKLOADS = {
         "GRPO step, Banking77, 4 x 8 samples of 8 tokens, every group informative",
         "banking77",
         INFORMATIVE | {"batch_size": 4},
-        batches(4, 8, 16),
+        batches(1, 2, 4, 8),
     ),
     "grpo-banking-real": Workload(
         "The same, warm-started, with the real reward",
         "banking77",
         {"method": "grpo", "batch_size": 4, "start_from": "warmup"},
-        batches(4, 8, 16),
+        batches(1, 2, 4, 8),
     ),
     "grpo-gsm8k": Workload(
         "GRPO step, GSM8K, 2 x 8 samples of up to 96 tokens, every group informative",
         "gsm8k",
         INFORMATIVE | {"batch_size": 2},
-        batches(4, 8),
+        batches(1, 2, 4),
     ),
     "grpo-gsm8k-real": Workload(
-        "The same with the real reward", "gsm8k", {"method": "grpo", "batch_size": 2}, batches(4, 8)
+        "The same with the real reward", "gsm8k", {"method": "grpo", "batch_size": 2}, batches(1, 2, 4)
     ),
     "sft": Workload(
         "SFT step, Banking77, 8 rows",
         "banking77",
         {"method": "sft", "batch_size": 8},
-        batches(4, 8) + batches(8, padding_free=True),
+        batches(1, 2, 4, 8) + batches(8, padding_free=True),
     ),
     "opd": Workload(
         "OPD step, Banking77, 8 samples of 8 tokens",
         "banking77",
         {"method": "opd", "batch_size": 8, "teacher": "warmup"},
-        batches(4, 8),
+        batches(1, 2, 4),
     ),
-    "evaluation": Workload("Evaluation of 240 items", "banking77", None, batches(24, 80)),
+    "evaluation": Workload("Evaluation of 240 items", "banking77", None, batches(12, 24, 80)),
 }
 
 

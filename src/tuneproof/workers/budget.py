@@ -17,6 +17,11 @@ def token_budget(model: Any) -> int:
     return TOKEN_BUDGET[model.device.type]
 
 
+def learning_budget(model: Any) -> int:
+    """For tokens whose activations are kept, which is where a training's memory goes."""
+    return token_budget(model) // 2
+
+
 def within_memory(device: str, work: Callable[[], T], undo: Callable[[], None] = lambda: None) -> T:
     """Does `work`, which reads the budget. Each time that memory runs out, it is undone and tried with half."""
     while True:

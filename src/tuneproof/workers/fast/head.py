@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tuneproof.workers.budget import token_budget
+from tuneproof.workers.budget import learning_budget
 from tuneproof.workers.fast.layers import lean_layers
 from tuneproof.workers.models import autocast
 
@@ -25,7 +25,7 @@ def from_distributions(
 
     Each number depends on its own state alone. So its gradient is as small as that state, and is taken at once.
     """
-    size, values = max(1, token_budget(model) // SLICES_PER_BUDGET), []
+    size, values = max(1, learning_budget(model) // SLICES_PER_BUDGET), []
     slopes: list[Tensor] = []
     with lean_layers(model):
         for rows in (slice(start, start + size) for start in range(0, len(hidden), size)):

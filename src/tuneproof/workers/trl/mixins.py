@@ -9,7 +9,7 @@ from torch import Tensor
 from transformers import Trainer
 
 from tuneproof.tasks.contract import Moment
-from tuneproof.workers.budget import token_budget, within_memory
+from tuneproof.workers.budget import learning_budget, within_memory
 from tuneproof.workers.fast.scoring import tree_log_probs
 from tuneproof.workers.fast.tree import split_by_budget
 from tuneproof.workers.plain import plain_log_probs
@@ -107,7 +107,7 @@ class OwnBatches(InSession):
     def _accumulate(self, rows: list[Row], model: Any, inputs: dict[str, Any]) -> Tensor | float:
         total: Tensor | float = 0.0
         max_rows = float("inf") if self.session.on_tree else 1
-        for part in split_by_budget([row.context for row in rows], token_budget(self.model), max_rows):
+        for part in split_by_budget([row.context for row in rows], learning_budget(self.model), max_rows):
             loss = self.loss_of([rows[index] for index in part], model, inputs)
             self.accelerator.backward(loss)
             total += loss.detach()

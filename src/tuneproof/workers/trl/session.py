@@ -14,7 +14,7 @@ from tuneproof.recipe.stage import Job
 from tuneproof.tasks.contract import World
 from tuneproof.workers import interruption
 from tuneproof.workers.adapters import with_starting_adapter
-from tuneproof.workers.budget import token_budget, within_memory
+from tuneproof.workers.budget import learning_budget, token_budget, within_memory
 from tuneproof.workers.checkpoints import CHECKPOINTS, last_good
 from tuneproof.workers.course import Course
 from tuneproof.workers.fast.applicability import tree_obstacle
@@ -85,7 +85,7 @@ class Session(Course):
         if isinstance(self.sampler, VllmSampler):
             save_adapter(self.model, folder := self.job.folder / CHECKPOINTS / "sampled")
             self.sampler.use(folder)
-        self.tape.clear(capacity=token_budget(self.model))
+        self.tape.clear(capacity=learning_budget(self.model))
         rollouts = self.play(self.player, indices, done, width)
         self.tape.stop_recording()
         return rollouts
