@@ -230,6 +230,7 @@ def test_tools_are_described_by_their_signature_and_answer_bad_calls_with_the_ca
         assert cause in error
 
 
+@pytest.mark.extended
 def test_a_tool_that_runs_output_does_so_in_the_container_and_within_the_time_limit(tmp_path):
     (file := tmp_path / "tools.py").write_text(TOOLS)
     (tmp_path / "private.txt").write_text("secret")

@@ -186,6 +186,7 @@ def test_code_that_could_execute_output_must_say_whether_it_does(project, key, v
         project.plan()
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize("kind", ["command", "function"])
 def test_output_is_executed_without_network_files_or_secrets(grade, tmp_path, monkeypatch, kind):
     monkeypatch.setenv("SOME_TOKEN", "secret")
@@ -223,6 +224,7 @@ def test_output_is_executed_without_network_files_or_secrets(grade, tmp_path, mo
         )
 
 
+@pytest.mark.extended
 def test_a_verifiers_files_are_fingerprinted_and_its_command_is_not_published(warm):
     (warm.folder / "verify.sh").write_text("grep -qxf lists/colours answer.txt\n")
     (warm.folder / "lists").mkdir()
