@@ -6,7 +6,7 @@ PYTEST := $(BIN)/pytest
 IN_PAIRS := $(PYTEST) -n 2 --dist worksteal
 COMPILE := uv pip compile --quiet --python-version 3.11 --python-platform x86_64-manylinux_2_34 --no-header --no-annotate
 
-.PHONY: setup run test test-extended test-verl test-deployed test-all test-slow test-gpu lint lock
+.PHONY: setup run test test-extended test-verl test-deployed test-all test-slow test-gpu lint lock code-lock
 
 setup: $(VENV)/installed
 
@@ -54,3 +54,7 @@ lock:
 	$(COMPILE) --extra trl --extra slurm --extra dev pyproject.toml envs/trl.in --output-file envs/trl.lock > /dev/null
 	for name in verl trl-cuda verl-cuda; do $(COMPILE) envs/$$name.in --output-file envs/$$name.lock > /dev/null || exit; done
 	sed -i -E '/^(nvidia-|cuda-|triton)/d' envs/trl.lock envs/verl.lock
+
+# After any edit of code that a worker runs. CHANGED names the modules that now compute something else.
+code-lock: setup
+	PYTHONPATH=tests $(BIN)/python -m golden.refresh $(CHANGED)

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from harness import ROOT, Heard, invoke
 from tuneproof.errors import InputError
 from tuneproof.recipe import environment
-from tuneproof.recipe.code import own_code_digest
+from tuneproof.recipe.code import code_identity
 from tuneproof.storage import digest
 from tuneproof.workers.runner import run_stage
 
@@ -114,7 +114,7 @@ def test_a_stage_depends_on_the_source_that_it_runs_and_no_other(tmp_path, file,
     workers = {
         name: f"tuneproof.workers.{name}" for name in ("data", "trl.sft", "trl.grpo", "trl.opd", "prove", "evaluate")
     }
-    assert {name for name, m in workers.items() if own_code_digest(m, tmp_path) != own_code_digest(m)} == changed
+    assert {name for name, m in workers.items() if code_identity(m, tmp_path) != code_identity(m)} == changed
 
 
 def test_other_software_is_another_recipe_and_the_worker_refuses_a_mismatch(trained, monkeypatch):

@@ -6,7 +6,7 @@ from typing import Any
 
 from tuneproof.recipe import environment
 from tuneproof.recipe.backends import layout_of
-from tuneproof.recipe.code import own_code_digest
+from tuneproof.recipe.code import code_identity
 from tuneproof.recipe.data_recipe import DataRecipe, Recipe, Split
 from tuneproof.recipe.models import PROCESSOR_FILES, folder_digest
 from tuneproof.recipe.pipeline import AnyRun, DpoRun, GrpoRun, OpdRun, Pipeline, PpoRun, Run, SftRun
@@ -57,7 +57,7 @@ class Builder:
 
     def _stage(self, kind: type[Recipe], label: Label, worker: str, recipe: dict[str, Any], **job: Any) -> Stage:
         module = f"tuneproof.workers.{worker}"
-        made: Any = kind(code=own_code_digest(module), **recipe)
+        made: Any = kind(code=code_identity(module), **recipe)
         if made.target and (target := self.code[label.task].target):
             job |= {"files": job["files"] | target.files, "target_server": target.server}
         folder = self.store.place(made.kind, label, made.fingerprint)
@@ -155,7 +155,7 @@ class Builder:
             "train": train.recipe.fingerprint,
             "thresholds": self.pipeline.proof,
             "runtime": runtime,
-            "engine": digest([own_code_digest("tuneproof.workers.engine"), runtime.plain()]),
+            "engine": digest([code_identity("tuneproof.workers.engine"), runtime.plain()]),
         }
         job = {"inputs": _paths(subject=train), "files": _paths(model=folder), "when": train.when}
         return self._stage(ProveRecipe, train.label, "prove", recipe, **job, **place)

@@ -1,6 +1,7 @@
 """Digests of code: a module together with everything nearby that it imports, found without running it."""
 
 import ast
+import json
 from collections.abc import Iterator
 from functools import cache
 from pathlib import Path
@@ -10,11 +11,38 @@ from tuneproof.shipped import PACKAGE
 from tuneproof.storage import digest
 
 
+CODE_LOCK = Path(__file__).with_name("code-lock.json")
+"""For each worker, the digest of its source and the identity that stands for it. `make code-lock` writes it."""
+
+
 @cache
-def own_code_digest(module: str, root: Path = PACKAGE.parent) -> str:
-    """Of a tuneproof module. Comments, docstrings and layout do not count."""
-    files = _with_imports(root.joinpath(*module.split(".")).with_suffix(".py"), root, within=root / "tuneproof")
-    return digest({file.relative_to(root).as_posix(): _meaning(file.read_bytes()) for file in files})
+def code_identity(worker: str, root: Path = PACKAGE.parent) -> str:
+    """Return what a recipe holds in place of a worker's source.
+
+    The identity outlives every edit that the golden runs show to compute the same, so such an upgrade retrains
+    nothing. Source that the lock does not know, such as a user's own edit, counts by its digest.
+    """
+    source, entry = source_digest(worker, root), read_code_lock().get(worker)
+    return entry["identity"] if entry and entry["source"] == source else source
+
+
+def read_code_lock() -> dict[str, dict[str, str]]:
+    return json.loads(CODE_LOCK.read_bytes())
+
+
+def source_digest(module: str, root: Path = PACKAGE.parent) -> str:
+    """Return the digest of a module and all of tuneproof that it imports. Comments and docstrings do not count."""
+    return digest(
+        {file.relative_to(root).as_posix(): _meaning(file.read_bytes()) for file in source_files(module, root)}
+    )
+
+
+def source_files(module: str, root: Path = PACKAGE.parent) -> set[Path]:
+    return _with_imports(module_file(module, root), root, within=root / "tuneproof")
+
+
+def module_file(module: str, root: Path = PACKAGE.parent) -> Path:
+    return root.joinpath(*module.split(".")).with_suffix(".py")
 
 
 def user_imports(file: Path, must_parse: bool = True) -> dict[str, Path]:

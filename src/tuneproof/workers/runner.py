@@ -12,7 +12,7 @@ from pathlib import Path
 from filelock import Timeout
 
 from tuneproof.errors import InputError
-from tuneproof.recipe.code import own_code_digest
+from tuneproof.recipe.code import code_identity
 from tuneproof.recipe.data_recipe import DataFile
 from tuneproof.recipe.environment import installed_version, public_version
 from tuneproof.recipe.integrity import altered, require_intact
@@ -105,7 +105,7 @@ def _checked_place(stage: Stage) -> str:
 def _checked_software(stage: Stage) -> dict[str, str]:
     """The full versions of what is installed, once they are known to be the recipe's."""
     recipe, found = stage.recipe, {}
-    if own_code_digest(stage.worker) != recipe.code:
+    if code_identity(stage.worker) != recipe.code:
         raise InputError("tuneproof's own code changed after this run was planned. Run the same command again.")
     for package, planned in getattr(getattr(recipe, "runtime", recipe), "software", {}).items():
         version = installed_version(package)

@@ -1,0 +1,134 @@
+"""The golden runs: every kind of stage and every method on a tiny model, and what each of them computed.
+
+`refresh.py` compares these results with the stored ones before it lets changed source keep its identity.
+"""
+
+import math
+from statistics import fmean
+from typing import NamedTuple
+
+import tiny
+from harness import LOOPBACK_ONLY, Project
+from tuneproof.proof.evidence import Evidence, Reload, read_steps
+from tuneproof.proof.scores import Scores
+from tuneproof.proof.verdict import Verdict
+from tuneproof.recipe import locked
+from tuneproof.storage import digest
+from tuneproof.tasks.contract import Episode
+from tuneproof.tasks.example import Example, Message, read_examples
+from tuneproof.tasks.graders import built_in
+
+ENGINE = "tuneproof.workers.engine"
+SFT = {"method": "sft", "steps": 6, "learning_rate": 1e-2, "weight_decay": 0.1}
+SHORT = {"steps": 3, "batch_size": 4, "learning_rate": 3e-3}
+GRPO = SHORT | {"method": "grpo", "group_size": 4, "mask_truncated": False}
+OPD = SHORT | {"method": "opd", "teacher": "teacher"}
+WITHOUT_THE_TREE = {"fast_path": False}
+ON_TRL = {
+    "sft": SFT,
+    "sft-plain": SFT | WITHOUT_THE_TREE,
+    "sft-swept": SFT | {"learning_rate": [1e-3, 2e-2]},
+    "sft-demonstrated": SFT | {"teacher": "sft"},
+    "grpo": GRPO | {"kl_coef": 0.5, "temperature": 1.2},
+    "grpo-plain": GRPO | WITHOUT_THE_TREE | {"loss": "grpo", "kl_coef": 0.5},
+    "grpo-warm": GRPO | {"start_from": "sft", "loss": "dapo", "mask_truncated": True, "gate": True},
+    "grpo-control": GRPO | {"shuffle_rewards": True},
+    "opd": OPD,
+    "opd-plain": OPD | WITHOUT_THE_TREE | {"estimator": "sampled"},
+    "opd-aligned": OPD | {"teacher": "renumbered-teacher"},
+    "dpo": SHORT | {"method": "dpo"},
+    "ipo": SHORT | {"method": "ipo", "pairs": "rollouts"},
+}
+ON_VERL = {
+    f"{run['method']}-verl": run | {"backend": "verl"}
+    for run in (SFT, ON_TRL["grpo"], OPD | {"estimator": "sampled"}, SHORT | {"method": "ppo"})
+}
+GUESSING_GAME = """
+class Game:
+    def __init__(self, answer):
+        self.answer = answer
+
+    def step(self, reply):
+        return None if reply.strip() == self.answer else "find a " + self.answer
+"""
+ANSWERS = {"exact": "42", "number": "42", "math": "42", "choice": "B", "regex": r"\d+", "json": '{"a": 42}'}
+REPLIES = [
+    *("42", " 42.\n", "42.0", "41", "42 or 43", "It is $42.", "#### 42", r"\boxed{\frac{84}{2}}", "4.2e1", ""),
+    *("B", "b", "(B) two", "The answer is B.", "A or B", "<think>41</think>42", '{"a":42}', '```json\n{"a": 4}\n```'),
+]
+
+
+class Result(NamedTuple):
+    module: str
+    """The module that computed the values. They speak for every worker that imports it."""
+    values: dict
+
+
+def golden_project(folder):
+    """A pipeline with every method on trl. Most runs start from the base model, so that a change in one stays there."""
+    project = Project(folder / "golden", tiny.make_model(folder / "model"))
+    tiny.make_model(project.folder / "teacher", seed=1)
+    tiny.renumbered(tiny.make_model(project.folder / "renumbered-teacher", seed=1))
+    header, *rows = (project.folder / "train.csv").read_text().splitlines()
+    (project.folder / "train.csv").write_text(f"{header},rejected\n" + "".join(f"{row},a hat\n" for row in rows))
+    (project.folder / "game.py").write_text(GUESSING_GAME)
+
+    project.task["reward"] = project.function("return (completion == answer) + 0.1 * len(completion)")
+    project.config["tasks"]["game"] = project.task | {"environment": "game.py:Game", "max_turns": 2}
+    project.task.update(validation_size=9, baseline="chance", pass_at=[2])
+    project.runs.update({name: run | {"tasks": ["colours"]} for name, run in ON_TRL.items()})
+    project.runs["grpo-turns"] = GRPO | {"start_from": "warm-up", "tasks": ["game"]}
+    project.runs["warm-up"] = SFT | {"tasks": ["game"]}
+    return project
+
+
+def repeat_golden_runs(folder, with_verl):
+    """Runs them in `folder`, and returns a result for each stage and one for the built-in graders."""
+    project = golden_project(folder)
+    project.run()
+    if with_verl:
+        locked.create("verl", print)
+        project.runs.update({name: run | {"tasks": ["colours"]} for name, run in ON_VERL.items()})
+        command = project.command(prefix=LOOPBACK_ONLY)
+        assert command.returncode == 0, command.stderr
+
+    results = {"graders": Result(built_in.__name__, _grades())}
+    for stage in project.plan().stages():
+        # Proofs and evaluations run on trl's side for every backend, so those of the runs on trl are enough.
+        if stage.receipt() and (stage.recipe.kind == "train" or stage.label.run not in ON_VERL):
+            results[f"{stage.recipe.kind} {stage.label}"] = Result(stage.worker, _computed_by(stage))
+            if stage.recipe.kind == "prove":
+                (reload,) = stage.inputs["subject"].glob("reload-*.json")
+                results[f"reload {stage.label}"] = Result(ENGINE, {"probe": sum(Reload.read(reload).trained)})
+    return results
+
+
+def _computed_by(stage):
+    match stage.recipe.kind:
+        case "data" | "teach":
+            return {"examples": digest([example.line().decode() for example in read_examples(stage.folder)])}
+        case "train":
+            steps, modules = read_steps(stage.folder), Evidence.read(stage.folder / "evidence.json").weights.modules
+            return {
+                **{field: [getattr(step, field) for step in steps] for field in ("loss", "grad_norm", "tokens")},
+                "reward": [fmean(step.rewards) for step in steps if step.rewards],
+                "weight_change": math.hypot(*(change.product for change in modules.values())),
+            }
+        case "prove":
+            return {"claims": [claim.status for claim in Verdict.read(stage.folder / "verdict.json").claims]}
+        case "eval":
+            scores, completions = Scores.read(stage.folder / "scores.json"), stage.folder / "completions.jsonl"
+            return {
+                "score": scores.mean,
+                "pass_at": list(scores.pass_at.values()),
+                "completions": digest(completions.read_text()) if completions.exists() else None,
+            }
+    return {"chosen": stage.receipt().chosen}
+
+
+def _grades():
+    grades = {}
+    for name, answer in ANSWERS.items():
+        example = Example(messages=(Message(role="user", content="?"),), answer=answer, target=answer, row={}, place="")
+        grades[name] = [built_in.built_in(name).score(Episode.replying(example, reply)) for reply in REPLIES]
+    return grades
