@@ -49,8 +49,8 @@ def step(name: str, path: Path) -> None:
             for _ in csv.DictReader(file) if path.suffix == ".csv" else map(json.loads, file):
                 pass
         return
-    from tuneproof.recipe.expansion import expand
-    from tuneproof.recipe.survey import Surveys
+    from tuneproof.planning.expansion import expand
+    from tuneproof.planning.survey import Surveys
     from tuneproof.workers.runner import run_stage
 
     plan = expand(path.with_name("pipeline.toml"), path.with_name("results"))

@@ -24,10 +24,17 @@ class Silent:
 
 def measure(task: str) -> Counter[str]:
     os.environ["OMP_NUM_THREADS"] = "1"
-    from tuneproof.recipe.expansion import expand
-    from tuneproof.workers import engine, journal, prove
+    from tuneproof.planning.expansion import expand
+    from tuneproof.workers.rollouts import engine
     from tuneproof.workers.runner import run_stage
-    from tuneproof.workers.trl import grpo, opd, sft, witness  # noqa: F401
+    from tuneproof.workers.stages import prove
+    from tuneproof.workers.training import event_log
+    from tuneproof.workers.trl import (
+        grpo,  # noqa: F401
+        opd,  # noqa: F401
+        sft,  # noqa: F401
+        witness,
+    )
     from tuneproof.workflow.prepare import with_models
 
     seconds: Counter[str] = Counter()
@@ -43,9 +50,9 @@ def measure(task: str) -> Counter[str]:
         return wrapper
 
     parts = [
-        ("recording: starting model", journal.Journal, ["begin", "open"]),
-        ("recording: trained model", journal.Journal, ["close"]),
-        ("recording: steps", journal.Journal, ["add"]),
+        ("recording: starting model", event_log.EventLog, ["begin", "open"]),
+        ("recording: trained model", event_log.EventLog, ["close"]),
+        ("recording: steps", event_log.EventLog, ["add"]),
         ("recording: steps", witness.Witness, ["finish_step"]),
         ("recording: steps", witness.SftWitness, ["observe"]),
         ("recording: steps", witness.SamplingWitness, ["observe"]),
@@ -57,8 +64,8 @@ def measure(task: str) -> Counter[str]:
     for part, owner, names in parts:
         for name in names:
             setattr(owner, name, timed(getattr(owner, name), part))
-    load, save = engine.load_adapter, journal.save_adapter
-    journal.save_adapter = lambda model, at: (timed(save, "saving") if at.name == "adapter" else save)(model, at)
+    load, save = engine.load_adapter, event_log.save_adapter
+    event_log.save_adapter = lambda model, at: (timed(save, "saving") if at.name == "adapter" else save)(model, at)
     engine.load_adapter = lambda base, at: (timed(load, "reload probe") if at.name == "start" else load)(base, at)
 
     with tempfile.TemporaryDirectory() as results:

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import numpy as np
 
-from tuneproof.leaderboard.records import MANIFEST, Entry, Manifest, Record, read_manifest, read_record
+from tuneproof.leaderboard.records import MANIFEST, Manifest, ManifestEntry, Record, read_manifest, read_record
 
 ROOT = Path(__file__).parents[1]
 ITEMS = 1000
@@ -36,7 +36,7 @@ def make_results(folder: Path, count: int) -> None:
         record = Record(**dict(template) | {"label": label, "recipes": recipes, "scores": scores})
         stages = {role: record.fingerprint(role) for role in ("train", "prove", "eval")}
         listed.append(
-            Entry(**dict(entry) | stages | {"label": label, "parent": None, "record": record.publish(folder)})
+            ManifestEntry(**dict(entry) | stages | {"label": label, "parent": None, "record": record.publish(folder)})
         )
     stages_used = [one for entry in listed for one in (entry.train, entry.prove, entry.eval) if one]
     Manifest(split="test", weights={"intents": 1}, entries=listed, stages=stages_used).write(folder / MANIFEST)

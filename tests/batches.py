@@ -5,18 +5,18 @@ import importlib
 import torch
 
 from harness import Heard
-from tuneproof.tasks.contract import World
-from tuneproof.workers.rewarding import Rewards
-from tuneproof.workers.trl.session import Session
+from tuneproof.tasks.contract import Environment
+from tuneproof.workers.rollouts.rewards import Rewards
+from tuneproof.workers.trl.session import TrlTraining
 
 
 def trainer_for(project, run, world=None):
     """With an adapter that is the same each time, and away from both zero and its reference."""
     project.runs["tested"] = run
     job = project.stage("train", "tested")
-    session, worker = Session(job, Heard(), world or World()), importlib.import_module(job.worker)
-    reward = [lambda episodes, moment: Rewards([float(len(one.reply) + len(one.ids)) for one in episodes], {}, 0)]
-    trainer = worker.build(session, *reward * (run["method"] in ("grpo", "dpo", "ipo")))
+    training, worker = TrlTraining(job, Heard(), world or Environment()), importlib.import_module(job.worker)
+    reward = [lambda episodes, step_info: Rewards([float(len(one.reply) + len(one.ids)) for one in episodes], {}, 0)]
+    trainer = worker.build(training, *reward * (run["method"] in ("grpo", "dpo", "ipo")))
     torch.manual_seed(0)
     for parameter in trainer.model.parameters():
         if parameter.requires_grad:

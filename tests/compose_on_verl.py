@@ -6,13 +6,13 @@ from pathlib import Path
 
 from omegaconf import OmegaConf
 
-from tuneproof.recipe.stage import Stage
-from tuneproof.tasks.contract import World
+from tuneproof.stages.job import Stage
+from tuneproof.tasks.contract import Environment
 from tuneproof.workers.verl import loop, sft
-from tuneproof.workers.verl.session import Session
+from tuneproof.workers.verl.session import VerlTraining
 
 for file in map(Path, sys.argv[1:]):
     job = Stage.read(file)
-    session = Session(job, None, World())
-    config = (sft if job.recipe.settings.method == "sft" else loop).configure(session)
+    training = VerlTraining(job, None, Environment())
+    config = (sft if job.recipe.settings.method == "sft" else loop).configure(training)
     file.write_text(json.dumps(OmegaConf.to_container(config, resolve=True), default=str))

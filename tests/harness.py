@@ -14,8 +14,8 @@ from typer.testing import CliRunner
 import tiny
 from tuneproof.cli.main import app
 from tuneproof.leaderboard.board import build_leaderboard
+from tuneproof.leaderboard.files import write_tables
 from tuneproof.leaderboard.publishing import publish
-from tuneproof.leaderboard.tables import write_tables
 from tuneproof.proof.evidence import Evidence, read_steps
 from tuneproof.proof.verdict import Verdict
 from tuneproof.workers.runner import run_stage

@@ -17,7 +17,7 @@ from typing import Any
 import torch
 from transformers import TrainerCallback
 
-from tuneproof.recipe.stage import Stage
+from tuneproof.stages.job import Stage
 from tuneproof.workers.trl.rows import labelled_rows, sampled_rows
 
 
@@ -95,8 +95,8 @@ def time_training(trainer: Any, method: str, answers: Any) -> None:
         ]
         # A model that sampled these tokens has made the forward pass already.
         meter.need(rows, 1 + len(teachers) + (method == "sft"))
-        if tape := getattr(getattr(trainer, "session", None), "tape", None):
-            meter.computed, tape.replayed = meter.computed - tape.replayed, 0
+        if activations := getattr(getattr(trainer, "session", None), "tape", None):
+            meter.computed, activations.replayed = meter.computed - activations.replayed, 0
         samples.clear()
         batches.clear()
 
@@ -139,28 +139,31 @@ class Silent:
 
 
 def own_trainer(job: Any, stack: ExitStack) -> Any:
-    from tuneproof.tasks.contract import World
-    from tuneproof.workers.rewarding import open_reward
-    from tuneproof.workers.trl.session import Session
+    from tuneproof.tasks.contract import Environment
+    from tuneproof.workers.rollouts.rewards import open_reward
+    from tuneproof.workers.trl.session import TrlTraining
 
     reward = [stack.enter_context(open_reward(job))] if job.recipe.reward else []
-    session = Session(job, Silent(), World())
-    assert session.on_tree, session.notes
-    return importlib.import_module(job.worker).build(session, *reward)
+    training = TrlTraining(job, Silent(), Environment())
+    assert training.on_tree, training.notes
+    return importlib.import_module(job.worker).build(training, *reward)
 
 
 def own_evaluator(job: Any) -> tuple[Any, Any]:
-    from tuneproof.tasks.contract import World
-    from tuneproof.tasks.example import read_examples
-    from tuneproof.workers.engine import Engine, player_for
-    from tuneproof.workers.evaluate import play
+    from tuneproof.data.example import read_examples
+    from tuneproof.tasks.contract import Environment
+    from tuneproof.workers.rollouts.engine import LocalEngine, collector_for
+    from tuneproof.workers.stages.evaluate import play
 
-    engine, examples = Engine(job.files["model"], job.recipe.runtime, None), list(read_examples(job.inputs["data"]))
+    engine, examples = (
+        LocalEngine(job.files["model"], job.recipe.runtime, None),
+        list(read_examples(job.inputs["data"])),
+    )
 
     def evaluate() -> list[tuple[list[int], list[int]]]:
         return [
             (own[0].row.prompt, own[0].episode.ids)
-            for own in play(job, player_for(job, engine, World()), examples, Silent())
+            for own in play(job, collector_for(job, engine, Environment()), examples, Silent())
         ]
 
     return engine.model, evaluate

@@ -10,10 +10,10 @@ from peft import LoraConfig, PeftModel, get_peft_model
 from transformers import AutoModelForCausalLM, AutoTokenizer
 from trl import DistillationConfig, DistillationTrainer, GRPOConfig, GRPOTrainer, SFTConfig, SFTTrainer
 
+from tuneproof.data.example import read_examples
 from tuneproof.tasks.contract import Episode
-from tuneproof.tasks.example import read_examples
 from tuneproof.tasks.graders.built_in import GRADERS
-from tuneproof.workers.schedule import schedule
+from tuneproof.workers.training.plan import schedule
 
 
 def load(job: Any) -> tuple[Any, Any]:

@@ -6,6 +6,7 @@ imports a module that is named as an argument, its identity becomes its new dige
 
 import json
 import os
+import pkgutil
 import sys
 import tempfile
 from pathlib import Path
@@ -14,8 +15,10 @@ os.environ.update(HF_HUB_OFFLINE="1", OMP_NUM_THREADS="1")  # torch and huggingf
 
 import pytest
 
-from golden.runs import repeat_golden_runs
-from tuneproof.recipe.code import CODE_LOCK, module_file, read_code_lock, source_digest, source_files
+from golden.runs import ENGINE, repeat_golden_runs
+from tuneproof.methods.registry import METHODS
+from tuneproof.stages.code_lock import CODE_LOCK, module_file, read_code_lock, source_digest, source_files
+from tuneproof.workers import stages as stage_workers
 
 STORED = Path(__file__).with_name("results.json")
 TOLERANCE = {"rel": 1e-3, "abs": 1e-5}
@@ -24,15 +27,9 @@ TOLERANCE = {"rel": 1e-3, "abs": 1e-5}
 
 def workers():
     """Every module whose identity goes into a recipe: those with a `run` for a stage, and the evaluation engine."""
-    import re
-
-    root = module_file("tuneproof.workers.engine").parents[2]
-    found = [
-        p
-        for p in root.glob("tuneproof/workers/**/*.py")
-        if re.search(r"^def run\(|import build, run", p.read_text(), re.M)
-    ]
-    return sorted([".".join(p.relative_to(root).with_suffix("").parts) for p in found] + ["tuneproof.workers.engine"])
+    stages = [f"stages.{module.name}" for module in pkgutil.iter_modules(stage_workers.__path__)]
+    trainers = [f"{backend}.{name}" for name, method in METHODS.items() for backend in method.backends]
+    return sorted([ENGINE, *(f"tuneproof.workers.{name}" for name in stages + trainers)])
 
 
 def differences(stored, values):

@@ -9,16 +9,16 @@ from typing import NamedTuple
 
 import tiny
 from harness import LOOPBACK_ONLY, Project
+from tuneproof.data.example import Example, Message, read_examples
 from tuneproof.proof.evidence import Evidence, Reload, read_steps
-from tuneproof.proof.scores import Scores
 from tuneproof.proof.verdict import Verdict
-from tuneproof.recipe import locked
+from tuneproof.runtime import locks
+from tuneproof.stages.scores import Scores
 from tuneproof.storage import digest
 from tuneproof.tasks.contract import Episode
-from tuneproof.tasks.example import Example, Message, read_examples
 from tuneproof.tasks.graders import built_in
 
-ENGINE = "tuneproof.workers.engine"
+ENGINE = "tuneproof.workers.rollouts.engine"
 SFT = {"method": "sft", "steps": 6, "learning_rate": 1e-2, "weight_decay": 0.1}
 SHORT = {"steps": 3, "batch_size": 4, "learning_rate": 3e-3}
 GRPO = SHORT | {"method": "grpo", "group_size": 4, "mask_truncated": False}
@@ -87,7 +87,7 @@ def repeat_golden_runs(folder, with_verl):
     project = golden_project(folder)
     project.run()
     if with_verl:
-        locked.create("verl", print)
+        locks.create("verl", print)
         project.runs.update({name: run | {"tasks": ["colours"]} for name, run in ON_VERL.items()})
         command = project.command(prefix=LOOPBACK_ONLY)
         assert command.returncode == 0, command.stderr

@@ -6,25 +6,27 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
+from tuneproof.config.loading import load_pipeline, pipeline_file
+from tuneproof.config.pipeline import Pipeline
+from tuneproof.data.example import read_examples
 from tuneproof.errors import Exit, InputError, suggest
-from tuneproof.recipe.environment import trainers_are_installed
-from tuneproof.recipe.expansion import expand_loaded
-from tuneproof.recipe.fitness import check_models
-from tuneproof.recipe.loading import load_pipeline, pipeline_file
-from tuneproof.recipe.locked import is_ready, run_worker
-from tuneproof.recipe.models import fetch
-from tuneproof.recipe.pipeline import GrpoRun, Pipeline
-from tuneproof.recipe.plan import Plan
-from tuneproof.recipe.preflight import preflight
-from tuneproof.recipe.recipes import EvalRecipe, TrainRecipe
-from tuneproof.recipe.rehearsal import Rehearsal, mean, rehearse
-from tuneproof.recipe.stage import Stage, read_receipt
-from tuneproof.recipe.store import Store
-from tuneproof.recipe.survey import Surveys
+from tuneproof.methods.grpo import GrpoRun
+from tuneproof.planning.expansion import expand_loaded
+from tuneproof.planning.grader_checks import Rehearsal, mean, rehearse
+from tuneproof.planning.model_checks import check_models
+from tuneproof.planning.plan import Plan
+from tuneproof.planning.preflight import preflight
+from tuneproof.planning.survey import Surveys
+from tuneproof.runtime.locks import is_ready, run_worker
+from tuneproof.runtime.models import fetch
+from tuneproof.runtime.software import trainers_are_installed
+from tuneproof.stages.job import Stage
+from tuneproof.stages.receipts import read_receipt
+from tuneproof.stages.recipes import EvalRecipe, TrainRecipe
+from tuneproof.stages.store import Store
 from tuneproof.streams import harmless
-from tuneproof.tasks.example import read_examples
 from tuneproof.tasks.scoring import open_scorer
-from tuneproof.tasks.user.world import open_world
+from tuneproof.tasks.user.environment import open_environment
 
 GRADER = "the grader"
 DEFAULT_RUN = "GRPO with its defaults"
@@ -75,7 +77,7 @@ def _with_grpo_everywhere(pipeline: Pipeline) -> Pipeline:
 def _trainings(plan: Plan, task: str, store: Store) -> list[Stage]:
     """One for each model and run. Its parent is the one in the real results, if that has been trained."""
     found: dict[tuple[Any, Any], Stage] = {}
-    for target in plan.targets:
+    for target in plan.runs:
         if target.train and isinstance(recipe := target.train.recipe, TrainRecipe) and target.label.task == task:
             parent = store.find(recipe.parent)
             inputs = {"data": target.train.inputs["data"]} | (
@@ -96,7 +98,7 @@ def _rehearse(evaluation: Any, trainings: list[Any], data: Stage, source: str, r
         named |= {name: code for name, code in parts.items() if code not in named.values()}
     examples = read_examples(data.folder)
     with ExitStack() as stack:
-        world = stack.enter_context(open_world(evaluation.world(), evaluation.time_limit))
+        world = stack.enter_context(open_environment(evaluation.environment_code(), evaluation.time_limit))
         scorers = {name: stack.enter_context(open_scorer(code, evaluation.time_limit)) for name, code in named.items()}
         found = list(rehearse(examples[:rows] if rows else examples, world, scorers))
     # Where the answer is a pattern, it is no reply.
@@ -140,7 +142,7 @@ def _show(evaluations: list[Stage], trainings: list[Any], data: Stage, sample: i
         check_models(stage := stage.model_copy(update={"files": files}))
         stages.append(stage)
     all_turns = any(getattr(stage.recipe.settings, "all_turns", False) for stage in trainings)
-    return _work("tuneproof.workers.check", stages, scratch, str(sample), "all" if all_turns else "last")
+    return _work("tuneproof.workers.commands.check", stages, scratch, str(sample), "all" if all_turns else "last")
 
 
 def _work(module: str, stages: list[Stage], scratch: Path, *arguments: str) -> int:
@@ -148,5 +150,6 @@ def _work(module: str, stages: list[Stage], scratch: Path, *arguments: str) -> i
     for stage, file in zip(stages, files, strict=True):
         stage.write(file)
     sys.stdout.flush()
-    code = run_worker(module, *arguments, *files)
+    # A data stage is planned for the packages beside tuneproof, and so must run there.
+    code = run_worker(module, *arguments, *files, needs_trainers=stages[0].recipe.kind != "data")
     return code if code in (Exit.FINE, Exit.BAD_INPUT) else Exit.CRASH

@@ -3,13 +3,13 @@
 from pathlib import Path
 from typing import Any
 
+from tuneproof.data.columns import Columns
+from tuneproof.data.example import Example
+from tuneproof.data.formats.files import open_table
+from tuneproof.data.rows.cells import template_fields
+from tuneproof.data.rows.images import Images
 from tuneproof.errors import InputError
 from tuneproof.streams import print_json_lines
-from tuneproof.tasks.columns import Columns
-from tuneproof.tasks.data.cells import template_fields
-from tuneproof.tasks.data.images import Images
-from tuneproof.tasks.example import Example
-from tuneproof.tasks.readers import open_table
 
 
 def show_examples(file: Path, prompt: str | None, answer: str | None, template: str | None) -> None:

@@ -15,10 +15,10 @@ from tuneproof.leaderboard.standing import Standing, standings
 from tuneproof.leaderboard.verification import verify_entry
 from tuneproof.proof.evidence import ADAPTER
 from tuneproof.proof.weights import CONFIG
-from tuneproof.recipe.locked import run_worker
-from tuneproof.recipe.models import fetch, folder_digest
-from tuneproof.recipe.recipes import HubModel
-from tuneproof.recipe.store import Store
+from tuneproof.runtime.locks import run_worker
+from tuneproof.runtime.models import fetch, folder_digest
+from tuneproof.stages.recipes import HubModel
+from tuneproof.stages.store import Store
 
 
 def export_run(run: str, target: Path, results: Path, merge: bool, base: Path | None, narrow: dict[str, Any]) -> int:
@@ -45,7 +45,7 @@ def export_run(run: str, target: Path, results: Path, merge: bool, base: Path | 
     with tempfile.TemporaryDirectory(prefix=".export-", dir=target.resolve().parent) as scratch:
         draft = Path(scratch, "model")
         arguments = [training, model, draft, record.recipes["eval"]["max_new_tokens"], "merged" if merge else "adapter"]
-        if code := run_worker("tuneproof.workers.export", *arguments):
+        if code := run_worker("tuneproof.workers.commands.export", *arguments):
             return code if code in (Exit.BAD_INPUT, Exit.REJECTED) else Exit.CRASH
         (draft / "README.md").write_text(model_card(record, row, board.split, merge), encoding="utf-8")
         shutil.copy(standing.path, draft / "tuneproof-record.json")

@@ -9,15 +9,15 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from tuneproof.config.pipeline import Task
+from tuneproof.data.example import Example, Message
+from tuneproof.data.formats.files import read_rows
 from tuneproof.errors import InputError
-from tuneproof.recipe.pipeline import Task
-from tuneproof.recipe.resolver import Resolver
-from tuneproof.recipe.user_code import TaskCode
+from tuneproof.planning.resolver import Resolver
+from tuneproof.planning.task_code import TaskCode
 from tuneproof.streams import print_json_lines
-from tuneproof.tasks.contract import Episode, Moment, Scorer
-from tuneproof.tasks.example import Example, Message
+from tuneproof.tasks.contract import Episode, Scorer, StepInfo
 from tuneproof.tasks.graders.built_in import built_in
-from tuneproof.tasks.readers import read_rows
 from tuneproof.tasks.scoring import open_scorer
 
 BATCH = 64
@@ -74,7 +74,7 @@ def _text(value: Any) -> str:
 
 def _scored(episodes: Iterator[Episode], score: Scorer, file: Path) -> Iterator[dict[str, Any]]:
     while batch := list(islice(episodes, BATCH)):
-        for episode, (value, timed_out) in zip(batch, score(batch, Moment()), strict=True):
+        for episode, (value, timed_out) in zip(batch, score(batch, StepInfo()), strict=True):
             if value is not None and not math.isfinite(value):
                 raise InputError(f"{file}, {episode.example.place}: the grader gave {value}. Make it return a number.")
             yield episode.example.row | {"score": value} | ({"timed_out": True} if timed_out else {})

@@ -9,15 +9,15 @@ import shlex
 from itertools import islice
 from pathlib import Path
 
+from tuneproof.data.columns import Columns
+from tuneproof.data.example import Example
+from tuneproof.data.formats.files import open_table
+from tuneproof.data.rows.images import Images
 from tuneproof.errors import InputError
 from tuneproof.storage import write_atomically
-from tuneproof.tasks.columns import Columns
-from tuneproof.tasks.data.images import Images
-from tuneproof.tasks.example import Example
 from tuneproof.tasks.graders.documents import documents
 from tuneproof.tasks.graders.formulas import DELIMITER
 from tuneproof.tasks.graders.numbers import NUMBER
-from tuneproof.tasks.readers import open_table
 
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct@12fd25f77366fa6b3b4b768ec3050bf629380bac"
 SMALL_VISION_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct@d039ab0d4b9311b617e8ffec1d06c8464364aeb3"

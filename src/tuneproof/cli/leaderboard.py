@@ -5,8 +5,8 @@ from pathlib import Path
 
 from tuneproof.errors import Exit, InputError
 from tuneproof.leaderboard.board import build_leaderboard
-from tuneproof.leaderboard.records import MANIFEST, Shelf, pipeline_folders, read_record
-from tuneproof.leaderboard.tables import render, write_tables
+from tuneproof.leaderboard.files import render, write_tables
+from tuneproof.leaderboard.records import MANIFEST, RecordStore, pipeline_folders, read_record
 from tuneproof.leaderboard.terminal import show
 
 
@@ -22,7 +22,9 @@ def rebuild(results: Path, check: bool) -> Exit:
             show(leaderboard, sys.stdout)
             continue
         faults += [
-            f"{path} does not match its digest. Restore it." for path in Shelf(folder).paths if not read_record(path)
+            f"{path} does not match its digest. Restore it."
+            for path in RecordStore(folder).paths
+            if not read_record(path)
         ]
         for file, text in render(leaderboard).items():
             if not (folder / file).exists() or (folder / file).read_bytes() != text.encode():

@@ -50,7 +50,7 @@ def init(
 ) -> None:
     """Write a pipeline that runs as it is."""
     from tuneproof.cli.init import write_pipeline
-    from tuneproof.tasks.columns import Columns
+    from tuneproof.data.columns import Columns
 
     write_pipeline(folder, data, test, model, Columns(prompt=prompt, answer=answer))
 

@@ -7,10 +7,10 @@ from collections import Counter
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from tuneproof.recipe.changes import Change, History
-from tuneproof.recipe.estimates import Estimate, Estimator
-from tuneproof.recipe.stage import Stage, State
-from tuneproof.recipe.store import Store
+from tuneproof.planning.changes import Change, History
+from tuneproof.planning.estimates import Estimate, Estimator
+from tuneproof.stages.job import Stage, State
+from tuneproof.stages.store import Store
 from tuneproof.storage import Frozen
 from tuneproof.workflow.launch import checked_plan, threads_per_stage
 

@@ -13,8 +13,8 @@ from types import FrameType
 import psutil
 
 from tuneproof.errors import Exit
-from tuneproof.recipe.failure import FAILURE
 from tuneproof.shipped import PACKAGE, shipped
+from tuneproof.stages.job import FAILURE
 from tuneproof.workflow.finish import finish
 from tuneproof.workflow.launch import AGAIN, REQUEST_VARIABLE, SCRATCH_VARIABLE, Launch, checked_plan, new_scratch
 

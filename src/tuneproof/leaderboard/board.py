@@ -3,12 +3,12 @@
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from tuneproof.leaderboard.records import Manifest, Record, Shelf, read_manifest, read_record
+from tuneproof.leaderboard.records import Manifest, Record, RecordStore, read_manifest, read_record
 from tuneproof.leaderboard.rows import Runs, averages, rounded, task_rows
 from tuneproof.leaderboard.schema import Absent, Board, Candidate, Rejected, Superseded
 from tuneproof.leaderboard.series import Series
 from tuneproof.leaderboard.standing import Standing, standings
-from tuneproof.recipe.stage import Label
+from tuneproof.stages.receipts import Label
 
 
 class Leaderboard(NamedTuple):
@@ -87,7 +87,7 @@ def _rejected(standing: Standing) -> Rejected:
 def _superseded(folder: Path, manifest: Manifest) -> list[Superseded]:
     listed = [
         Superseded(**record.label.model_dump(), score=record.scores and rounded(record.scores.mean), record=path.name)
-        for path in Shelf(folder).superseded(manifest)
+        for path in RecordStore(folder).superseded(manifest)
         if (record := read_record(path))
     ]
     return sorted(listed, key=lambda one: (one.task, str(one.model), str(one.run), one.seed or 0, one.record))

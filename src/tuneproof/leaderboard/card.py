@@ -2,15 +2,15 @@
 
 import json
 
+from tuneproof.leaderboard.files import escaped, markdown_table
 from tuneproof.leaderboard.records import Record
-from tuneproof.leaderboard.schema import Row
-from tuneproof.leaderboard.sheets import Cell, Sheet, lift_text
-from tuneproof.leaderboard.tables import escaped, markdown_table
+from tuneproof.leaderboard.schema import ScoreRow
+from tuneproof.leaderboard.tables import Cell, TextTable, lift_text
 
 LOAD = "from {0} import {1}\n\nmodel = {1}.from_pretrained(folder, dtype={2})"
 
 
-def model_card(record: Record, row: Row, split: str, is_merged: bool) -> str:
+def model_card(record: Record, row: ScoreRow, split: str, is_merged: bool) -> str:
     assert record.scores and record.verdict
     train, scoring, label = record.recipes["train"], record.recipes["eval"], record.label
     library, loader = ("transformers", "AutoModelForCausalLM") if is_merged else ("peft", "AutoPeftModelForCausalLM")
@@ -58,4 +58,4 @@ def model_card(record: Record, row: Row, split: str, is_merged: bool) -> str:
 
 
 def _table(headings: list[str], rows: list[list[str]]) -> str:
-    return markdown_table(Sheet("", headings, [list(map(Cell, row)) for row in rows]))[0]
+    return markdown_table(TextTable("", headings, [list(map(Cell, row)) for row in rows]))[0]

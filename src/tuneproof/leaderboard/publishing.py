@@ -6,15 +6,51 @@ from pathlib import Path
 from statistics import fmean
 
 from tuneproof.errors import InputError
-from tuneproof.leaderboard.outcomes import Outcomes
-from tuneproof.leaderboard.records import MANIFEST, Entry, Manifest, Record, Shelf, Training, read_manifest
+from tuneproof.leaderboard.records import (
+    MANIFEST,
+    Manifest,
+    ManifestEntry,
+    Record,
+    RecordStore,
+    TrainingSummary,
+    read_manifest,
+)
+from tuneproof.planning.plan import Plan, PlannedRun
 from tuneproof.proof.evidence import EVENTS, EVIDENCE, Evidence, Step, read_steps
-from tuneproof.proof.scores import OVERLAP, SCORES, Overlap, Scores
 from tuneproof.proof.verdict import VERDICT, Verdict
-from tuneproof.recipe.plan import Plan, Target
-from tuneproof.recipe.stage import Label, Stage, read_receipt
-from tuneproof.recipe.store import STAGES
+from tuneproof.stages.job import Conditions, Stage
+from tuneproof.stages.receipts import Label, read_receipt
+from tuneproof.stages.recipes import ChooseRecipe
+from tuneproof.stages.scores import OVERLAP, SCORES, Overlap, Scores, winner
+from tuneproof.stages.store import STAGES
 from tuneproof.storage import altered_files, write_atomically
+
+
+class Outcomes:
+    def __init__(self, plan: Plan, shelf: RecordStore) -> None:
+        self._winners: dict[Path, int | None] = {}
+        self._rejected: set[Path] = set()
+        for stage in plan.stages():
+            recipe, receipt = stage.recipe, stage.receipt()
+            if isinstance(recipe, ChooseRecipe) and receipt:
+                self._winners[stage.folder] = receipt.chosen
+            elif isinstance(recipe, ChooseRecipe):
+                found = [[shelf.find(*fingerprints) for fingerprints in seeds] for seeds in recipe.candidates]
+                records = [[one and one.record for one in seeds] for seeds in found]
+                if all(record for seeds in records for record in seeds):
+                    scores = [[record.scores.mean for record in seeds if record and record.scores] for seeds in records]
+                    self._winners[stage.folder] = winner(scores)
+            elif recipe.kind == "prove" and (receipt.rejected if receipt else shelf.find(recipe.fingerprint, None)):
+                self._rejected.add(stage.folder)
+
+    def is_expected(self, when: Conditions) -> bool:
+        """Of the alternatives that follow a sweep, this is the winner's, or while there is none, the first."""
+        return all((self._winners.get(choice) or 0) == index for choice, index in when.choices)
+
+    def is_blocked(self, when: Conditions) -> bool:
+        has_no_winner = any(self._winners.get(choice, 0) is None for choice, _ in when.choices)
+        return has_no_winner or any(proof in self._rejected for _, proof in when.proofs)
+
 
 CURVE_POINTS = 100
 
@@ -22,16 +58,16 @@ CURVE_POINTS = 100
 def publish(plan: Plan) -> Path:
     """Returns the pipeline's folder of results."""
     folder, data = plan.results / plan.name, plan.data
-    outcomes, entries = Outcomes(plan, Shelf(folder)), []
+    outcomes, entries = Outcomes(plan, RecordStore(folder)), []
     skipped = _skipped_before(folder)
-    for target in plan.targets:
+    for target in plan.runs:
         is_unscored = target.role == "reference" and (done := target.eval.receipt()) and SCORES not in done.files
         if is_unscored or not outcomes.is_expected(target.eval.when):
             continue
         label = target.label.model_copy(update={"model": plan.public_names.get(str(target.label.model))})
         record, is_unknown = _record(target, label, data), not all(map(read_receipt, target.eval.when.gates))
         entries.append(
-            Entry(
+            ManifestEntry(
                 label=label,
                 method=target.method,
                 role=target.role,
@@ -65,7 +101,7 @@ def _is_intact(folder: Path, *names: str) -> bool:
     return receipt is not None and not altered_files(folder, {name: receipt.files.get(name, "") for name in names})
 
 
-def _record(target: Target, label: Label, data: dict[Path, Stage]) -> Record | None:
+def _record(target: PlannedRun, label: Label, data: dict[Path, Stage]) -> Record | None:
     stages = [stage for stage in target.stages() if stage.state() in ("done", "rejected")]
     needed = [stage for stage in target.stages() if stage is not target.before]
     is_scored = all(stage in stages for stage in needed) and _is_intact(target.eval.folder, SCORES)
@@ -89,9 +125,9 @@ def _record(target: Target, label: Label, data: dict[Path, Stage]) -> Record | N
     )
 
 
-def _training(train: Stage) -> Training:
+def _training(train: Stage) -> TrainingSummary:
     steps, data = read_steps(train.folder), train.inputs["data"]
-    return Training(
+    return TrainingSummary(
         steps=len(steps),
         tokens=sum(step.all_tokens for step in steps),
         curves=_curves(steps),

@@ -5,17 +5,17 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from tuneproof.errors import InputError
-from tuneproof.proof.scores import Overlap, Scores
+from tuneproof.planning.plan import Role
 from tuneproof.proof.verdict import Verdict
-from tuneproof.recipe.data_recipe import Split
-from tuneproof.recipe.plan import Role
-from tuneproof.recipe.stage import PREFIX, Cost, Label
+from tuneproof.stages.receipts import PREFIX, Cost, Label
+from tuneproof.stages.recipes import Split
+from tuneproof.stages.scores import Overlap, Scores
 from tuneproof.storage import Frozen, digest, write_atomically
 
 MANIFEST, RECORDS = "manifest.json", "records"
 
 
-class Training(Frozen):
+class TrainingSummary(Frozen):
     steps: int
     tokens: int
     curves: dict[str, list[float | None]]
@@ -33,7 +33,7 @@ class Record(Frozen):
     recipes: dict[str, dict[str, Any]]
     """By role, exactly as stored: train, prove, eval, and the data of the first and the last."""
     verdict: Verdict | None = None
-    training: Training | None = None
+    training: TrainingSummary | None = None
     scores: Scores | None = None
     cost: dict[str, Cost]
 
@@ -74,7 +74,7 @@ def _require_known_format(body: Any, path: Path) -> None:
         raise InputError(f"{path}: format {version} is from a later version of tuneproof. Upgrade tuneproof.")
 
 
-class Entry(Frozen):
+class ManifestEntry(Frozen):
     label: Label
     method: str
     role: Role
@@ -95,7 +95,7 @@ class Manifest(Frozen):
     format: Literal[1] = 1
     split: Split
     weights: dict[str, float]
-    entries: list[Entry]
+    entries: list[ManifestEntry]
     stages: list[str]
     """Every stage of the plan, data included."""
 
@@ -120,7 +120,7 @@ class Found(NamedTuple):
     """None if the file was altered."""
 
 
-class Shelf:
+class RecordStore:
     """A pipeline's records, found by fingerprint."""
 
     def __init__(self, folder: Path) -> None:

@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
+from tuneproof.config.pipeline import BASE
 from tuneproof.leaderboard.records import Record
-from tuneproof.leaderboard.schema import Average, Row
+from tuneproof.leaderboard.schema import Average, ScoreRow
 from tuneproof.leaderboard.series import Series, shared_ranks
 from tuneproof.leaderboard.statistics import Lift, average_lift, paired_lift
-from tuneproof.proof.scores import Probing
-from tuneproof.recipe.pipeline import BASE
+from tuneproof.stages.scores import Probing
 
 DIGITS = 6
 Runs = dict[tuple[str | None, str | None], Series]
@@ -23,7 +23,7 @@ def rounded(value: float) -> float:
     return round(float(value), DIGITS) + 0.0
 
 
-def task_rows(runs: Runs, trainings: dict[str, Record]) -> Iterator[Row]:
+def task_rows(runs: Runs, trainings: dict[str, Record]) -> Iterator[ScoreRow]:
     """`trainings` holds the record of every training of the pipeline, by its fingerprint."""
     ordered = sorted(runs.values(), key=lambda series: (-rounded(series.score), str(series.entry.label.run)))
     ranks: dict[int, int] = {}
@@ -65,7 +65,7 @@ def _mean_probing(seeds: list[Probing]) -> Probing:
     )
 
 
-def _row(series: Series, runs: Runs, rank: int | None, trainings: dict[str, Record]) -> Row:
+def _row(series: Series, runs: Runs, rank: int | None, trainings: dict[str, Record]) -> ScoreRow:
     entry, label, records = series.entry, series.entry.label, list(series.records.values())
     scores = [record.scores for record in records if record.scores]
     costs = [record.cost["train"] for record in records if "train" in record.cost]
@@ -75,7 +75,7 @@ def _row(series: Series, runs: Runs, rank: int | None, trainings: dict[str, Reco
         compared = _lift_fields("lift", paired_lift(differences)) | {key: rounded(n) for key, n in counts.items()}
     if entry.parent:
         compared |= _lift_fields("parent_lift", _lift(series, runs.get((label.model, entry.parent))))
-    return Row(
+    return ScoreRow(
         task=label.task,
         model=label.model,
         run=str(label.run),

@@ -4,14 +4,14 @@ from typing import Literal
 
 from pydantic import Field
 
-from tuneproof.proof.scores import Overlap, Probing
-from tuneproof.recipe.plan import Role
+from tuneproof.planning.plan import Role
+from tuneproof.stages.scores import Overlap, Probing
 from tuneproof.storage import Frozen
 
 Interval = tuple[float, float]
 
 
-class Row(Frozen):
+class ScoreRow(Frozen):
     task: str
     model: str | None
     run: str
@@ -97,7 +97,7 @@ class Superseded(Absent):
 class Board(Frozen):
     format: Literal[1] = 1
     split: str
-    rows: list[Row]
+    rows: list[ScoreRow]
     weights: dict[str, float]
     averages: list[Average]
     sweeps: list[Candidate]

@@ -6,7 +6,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from tuneproof.leaderboard.records import Entry, Record
+from tuneproof.leaderboard.records import ManifestEntry, Record
 from tuneproof.leaderboard.statistics import Lift
 from tuneproof.storage import digest
 
@@ -15,7 +15,7 @@ T = TypeVar("T")
 
 @dataclass
 class Series:
-    entry: Entry
+    entry: ManifestEntry
     planned: int = 0
     rejected: int = 0
     setup: str = ""
@@ -25,7 +25,7 @@ class Series:
     records: dict[str, Record] = field(default_factory=dict)
     """By file name, without their items."""
 
-    def add(self, entry: Entry, name: str, record: Record) -> None:
+    def add(self, entry: ManifestEntry, name: str, record: Record) -> None:
         assert record.scores
         items, recipe = record.scores.items, record.recipes["eval"]
         self.setup = digest({key: value for key, value in recipe.items() if key not in ("model", "train")})

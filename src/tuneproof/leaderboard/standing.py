@@ -4,18 +4,18 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from tuneproof.leaderboard.records import Entry, Found, Manifest, Record, Shelf
+from tuneproof.leaderboard.records import Found, Manifest, ManifestEntry, Record, RecordStore
 from tuneproof.proof.evidence import ADAPTER
-from tuneproof.proof.reasons import Reason, reason
-from tuneproof.proof.scores import Scores
+from tuneproof.proof.verdict import Reason, reason
 from tuneproof.proof.weights import adapter_digest
-from tuneproof.recipe.stage import RECEIPT, read_receipt
-from tuneproof.recipe.store import Store
+from tuneproof.stages.receipts import RECEIPT, read_receipt
+from tuneproof.stages.scores import Scores
+from tuneproof.stages.store import Store
 from tuneproof.storage import altered_files
 
 
 class Standing(NamedTuple):
-    entry: Entry
+    entry: ManifestEntry
     path: Path | None
     record: Record | None
     faults: list[Reason]
@@ -33,7 +33,7 @@ class Standing(NamedTuple):
 
 
 def standings(folder: Path, manifest: Manifest) -> Iterator[Standing]:
-    shelf, store = Shelf(folder), Store(folder.resolve().parent)
+    shelf, store = RecordStore(folder), Store(folder.resolve().parent)
     for entry in manifest.entries:
         found = None if entry.blocked or entry.skipped else shelf.find(entry.prove, entry.eval, entry.record)
         record, faults, training = found and found.record, _record_faults(entry, found), store.find(entry.train)
@@ -57,7 +57,7 @@ def record_altered(path: Path) -> Reason:
     return reason("record_altered", f"the record {path.name} does not match its digest")
 
 
-def _record_faults(entry: Entry, found: Found | None) -> list[Reason]:
+def _record_faults(entry: ManifestEntry, found: Found | None) -> list[Reason]:
     if found is None:
         return [reason("record_altered", f"the record {entry.record} is gone")] if entry.record else []
     return [] if found.record else [record_altered(found.path)]

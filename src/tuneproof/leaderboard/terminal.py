@@ -8,7 +8,7 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from tuneproof.leaderboard.board import Leaderboard
-from tuneproof.leaderboard.sheets import Sheet, absences, caption, sections
+from tuneproof.leaderboard.tables import TextTable, absences, caption, sections
 
 UNWRAPPED = 10_000
 
@@ -28,7 +28,7 @@ def show(leaderboard: Leaderboard, stream: TextIO) -> None:
         _print(console, sheet)
 
 
-def _print(console: Console, sheet: Sheet) -> None:
+def _print(console: Console, sheet: TextTable) -> None:
     columns = [
         Column(Text(heading), justify="right" if is_numeric else "left", overflow="fold")
         for heading, is_numeric in zip(sheet.headings, sheet.numeric, strict=True)

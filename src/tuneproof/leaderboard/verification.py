@@ -6,18 +6,24 @@ from pathlib import Path
 from typing import NamedTuple
 
 from tuneproof.errors import InputError
-from tuneproof.leaderboard.records import MANIFEST, RECORDS, Record, Shelf, pipeline_folders, read_manifest, read_record
+from tuneproof.leaderboard.records import (
+    MANIFEST,
+    RECORDS,
+    Record,
+    RecordStore,
+    pipeline_folders,
+    read_manifest,
+    read_record,
+)
 from tuneproof.leaderboard.standing import Standing, record_altered, standings
 from tuneproof.proof.audit import audit, find_adapter
 from tuneproof.proof.evidence import ADAPTER, EVENTS, EVIDENCE
-from tuneproof.proof.reasons import Reason, reason
-from tuneproof.proof.scores import SCORES, Scores
-from tuneproof.proof.verdict import Claim, Verdict, cannot_tell, judged
-from tuneproof.proof.verification import files_claim, verify_by_proof, verify_training
-from tuneproof.recipe.integrity import altered
-from tuneproof.recipe.settings import Thresholds
-from tuneproof.recipe.stage import PREFIX, RECEIPT, RECIPE, Label, current_receipt, read_receipt
-from tuneproof.recipe.store import STAGES, Store
+from tuneproof.proof.thresholds import Thresholds
+from tuneproof.proof.verdict import Claim, Reason, Verdict, cannot_tell, judged, reason
+from tuneproof.stages.receipts import PREFIX, RECEIPT, RECIPE, Label, altered, current_receipt, read_receipt
+from tuneproof.stages.scores import SCORES, Scores
+from tuneproof.stages.store import STAGES, Store
+from tuneproof.stages.verification import files_claim, verify_by_proof, verify_training
 
 REMEDY = "Name a results folder, a stage or an adapter."
 
@@ -62,7 +68,9 @@ def _pipeline(folder: Path) -> Iterator[Finding]:
                 standing.training or standing.path or folder, standing.entry.label, verify_entry(standing, store)
             )
     # Records of superseded recipes rank nowhere, but they are published all the same.
-    yield from (_lone_record(path) for path in Shelf(folder).paths if path not in current and not read_record(path))
+    yield from (
+        _lone_record(path) for path in RecordStore(folder).paths if path not in current and not read_record(path)
+    )
 
 
 def verify_entry(standing: Standing, store: Store) -> Verdict:

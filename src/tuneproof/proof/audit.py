@@ -7,10 +7,9 @@ from typing import Any
 
 from tuneproof.errors import InputError
 from tuneproof.proof.claims import weights_moved
-from tuneproof.proof.reasons import reason
-from tuneproof.proof.verdict import CLAIMS, Claim, Verdict, cannot_tell, judged
+from tuneproof.proof.thresholds import REWARD_TOLERANCE, Thresholds
+from tuneproof.proof.verdict import CLAIMS, Claim, Verdict, cannot_tell, judged, reason
 from tuneproof.proof.weights import CONFIG, TENSORS, Unreadable, measure_change, read_adapter, same_layout
-from tuneproof.recipe.settings import REWARD_TOLERANCE, Thresholds
 from tuneproof.storage import newest_first
 
 STATE = "trainer_state.json"

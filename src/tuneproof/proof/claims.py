@@ -1,16 +1,14 @@
 """The five claims behind "it trained", each a pure function of the evidence. None of them looks at a score."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
-from tuneproof.proof.evidence import Evidence, Reload, Step, Weights
-from tuneproof.proof.reasons import Reason, reason
-from tuneproof.proof.signal import SIGNALS
+from tuneproof.proof.evidence import Evidence, Reload, Request, Step, Weights
 from tuneproof.proof.stopping import has_signal, is_finite
-from tuneproof.proof.verdict import Claim, Verdict, cannot_tell, judged
-from tuneproof.recipe.settings import Thresholds
+from tuneproof.proof.thresholds import Thresholds
+from tuneproof.proof.verdict import Claim, Reason, Verdict, cannot_tell, judged, reason
 
 MAX_SAMPLER_GAP = {"fp32": 1e-3, "bf16": 0.25}
 MAX_FIRST_KL = {"fp32": 1e-6, "bf16": 1e-2}
@@ -20,22 +18,32 @@ PROBE_SLACK = 0.1
 """The share of that difference which the evaluation engine may fail to reproduce."""
 
 
-def judge(evidence: Evidence, steps: Sequence[Step], reload: Reload | None, thresholds: Thresholds) -> Verdict:
+SignalCheck = Callable[[Request, Sequence[Step], Thresholds], Claim]
+"""The first claim, that there was something to learn and that it reached the loss. Each method declares its own."""
+
+
+def judge(
+    evidence: Evidence,
+    steps: Sequence[Step],
+    reload: Reload | None,
+    thresholds: Thresholds,
+    check_signal: SignalCheck,
+    can_sample: bool,
+) -> Verdict:
+    """Weigh all five claims. The last two arguments come from the `MethodSpec` of the run's method."""
+    if evidence.trainable_tensors:
+        signal = check_signal(evidence.request, steps, thresholds)
+    else:
+        signal = cannot_tell("signal", "nothing was trainable, so no step was taken")
     return Verdict(
         claims=[
-            signal_reached_the_loss(evidence, steps, thresholds),
+            signal,
             plan_was_carried_out(evidence, steps),
             weights_moved(evidence.weights, thresholds, evidence),
-            rollouts_came_from_the_policy(evidence, steps),
+            rollouts_came_from_the_policy(evidence, steps, can_sample),
             scored_model_is_the_trained_one(evidence, reload, thresholds),
         ]
     )
-
-
-def signal_reached_the_loss(evidence: Evidence, steps: Sequence[Step], thresholds: Thresholds) -> Claim:
-    if not evidence.trainable_tensors:
-        return cannot_tell("signal", "nothing was trainable, so no step was taken")
-    return SIGNALS[evidence.request.method](evidence.request, steps, thresholds)
 
 
 def plan_was_carried_out(evidence: Evidence, steps: Sequence[Step]) -> Claim:
@@ -93,9 +101,11 @@ def weights_moved(weights: Weights, thresholds: Thresholds, evidence: Evidence |
     return judged("weights", measured, failures(), modules=len(modules), moved=moved, b=b, product=product)
 
 
-def rollouts_came_from_the_policy(evidence: Evidence, steps: Sequence[Step]) -> Claim:
-    if (method := evidence.request.method) == "sft" or evidence.request.samples is False:
-        return Claim(name="rollouts", status="does not apply", measured=f"{method.upper()} samples nothing")
+def rollouts_came_from_the_policy(evidence: Evidence, steps: Sequence[Step], can_sample: bool) -> Claim:
+    if not can_sample or evidence.request.samples is False:
+        return Claim(
+            name="rollouts", status="does not apply", measured=f"{evidence.request.method.upper()} samples nothing"
+        )
     gaps = {step.step: step.sampler_gap for step in steps if step.sampler_gap is not None}
     # At the first step every sampler agrees, even one that is never updated.
     if not gaps or max(gaps) <= len(steps) / 2:

@@ -6,15 +6,14 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from tuneproof.recipe.recipes import Precision
-from tuneproof.recipe.settings import REWARD_TOLERANCE
+from tuneproof.data.example import Message
+from tuneproof.proof.thresholds import REWARD_TOLERANCE
+from tuneproof.settings import Precision
 from tuneproof.storage import Frozen, digest
-from tuneproof.tasks.example import Message
 
 ADAPTER, START, EVIDENCE, EVENTS, ROLLOUTS = "adapter", "start", "evidence.json", "events.jsonl", "rollouts.txt"
 
 Tally = Annotated[int, Field(ge=0, strict=True)]
-MethodName = Literal["sft", "grpo", "opd", "dpo", "ipo", "ppo"]
 
 
 def prompts_digest(prompts: Iterable[Sequence[int]]) -> str:
@@ -26,7 +25,7 @@ def is_flat(rewards: Sequence[float], tolerance: float = REWARD_TOLERANCE) -> bo
     return max(rewards) - min(rewards) <= tolerance
 
 
-class Group(Frozen):
+class RewardGroup(Frozen):
     """The samples whose rewards GRPO compared with each other."""
 
     prompts: Tally
@@ -102,7 +101,7 @@ class Step(Frozen):
     all_tokens: Tally
     """Of every prompt and completion, as if none shared a prefix."""
     stop_tokens: Tally = 0
-    groups: list[Group] = Field(default_factory=list)
+    groups: list[RewardGroup] = Field(default_factory=list)
     kl: float | None = None
     teacher_gap: float | None = None
     """Mean KL to the teacher, per token."""
@@ -159,7 +158,7 @@ class Probe(Frozen):
 class Request(Frozen):
     """What the trainer was asked to do."""
 
-    method: MethodName
+    method: str
     steps: Tally
     precision: Precision
     group_size: Tally | None = None

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 
 from tuneproof.proof.evidence import Step
-from tuneproof.recipe.settings import TEACHER_GAP_TOLERANCE
+from tuneproof.proof.thresholds import TEACHER_GAP_TOLERANCE
 
 
 def has_signal(step: Step) -> bool:

@@ -1,89 +1,9 @@
-"""The virtual environments that are made from the locks in envs/, for workers that cannot share tuneproof's own."""
+"""`python -m tuneproof.recipe.locked LOCK...` makes the virtual environments of these locks."""
 
-import os
-import shutil
-import subprocess
 import sys
-from collections.abc import Callable
-from contextlib import suppress
-from pathlib import Path
 
-from filelock import FileLock
-
-from tuneproof.errors import InputError
-from tuneproof.recipe.environment import trainers_are_installed
-from tuneproof.shipped import PACKAGE, shipped
-from tuneproof.storage import digest, file_digest
-from tuneproof.tasks.user import interpreter
-
-FOLDER_VARIABLE = "TUNEPROOF_ENVS"
-READY = "ready"
-
-
-def root() -> Path:
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    return Path(os.environ.get(FOLDER_VARIABLE) or cache / "tuneproof" / "envs").absolute()
-
-
-def python_of(name: str) -> Path:
-    """Each state of a lock has a folder of its own, so an upgrade never changes an environment that is in use."""
-    key = digest([file_digest(shipped(f"envs/{name}.lock")), sys.base_prefix, sys.version_info[:2]])
-    return root() / f"{name}-{key[:12]}" / "bin" / "python"
-
-
-def is_ready(name: str) -> bool:
-    return (python_of(name).parents[1] / READY).exists()
-
-
-def for_trainers() -> str | None:
-    """The environment that has trl and transformers. None is tuneproof's own."""
-    return None if trainers_are_installed() else "trl"
-
-
-def create(name: str, say: Callable[[str], None]) -> None:
-    """Does nothing if it is there. One that was cut short is made again."""
-    folder = (python := python_of(name)).parents[1]
-    if is_ready(name):
-        return
-    with FileLock(folder.with_suffix(".lock")):
-        if is_ready(name):
-            return
-        say(f"Creating the {name} environment in {folder}. This takes some minutes, once.")
-        shutil.rmtree(folder, ignore_errors=True)
-        # As constraints, because a lock for a CPU leaves it to pip whether torch needs CUDA's libraries.
-        wanted = ["-c", shipped(f"envs/{name}.lock"), "-r", shipped(f"envs/{name}.in")]
-        steps = [[sys.executable, "-m", "venv", folder], [python, "-m", "pip", "install", "--compile", *wanted]]
-        with (log := folder.with_suffix(".log")).open("w") as output:
-            if any(subprocess.run(list(map(str, step)), stdout=output, stderr=output).returncode for step in steps):
-                raise InputError(f"the {name} environment could not be installed. See {log}, mend that and run again.")
-        (folder / READY).touch()
-
-
-def link_to(target: Path, name: str) -> Path:
-    """In a folder of its own."""
-    link = root() / f"link-{digest(str(target))[:12]}" / name
-    link.parent.mkdir(parents=True, exist_ok=True)
-    with suppress(FileExistsError):
-        link.symlink_to(target)
-    return link
-
-
-def variables() -> dict[str, str]:
-    """For a process in such an environment. It imports this very tuneproof, and none of the packages beside it."""
-    link = link_to(PACKAGE, PACKAGE.name)
-    path = os.pathsep.join(filter(None, [str(link.parent), os.environ.get("PYTHONPATH")]))
-    return {"PYTHONPATH": path, **interpreter.handed_on()}
-
-
-def run_worker(module: str, *arguments: object) -> int:
-    """For the commands that need a model outside the workflow."""
-    python, environment = sys.executable, dict(os.environ)
-    if name := for_trainers():
-        create(name, lambda text: print(text, file=sys.stderr))
-        python, environment = str(python_of(name)), environment | variables()
-    return subprocess.run([python, "-P", "-m", module, *map(str, arguments)], env=environment).returncode
-
+from tuneproof.runtime.locks import create
 
 if __name__ == "__main__":
-    for argument in sys.argv[1:]:
-        create(argument, print)
+    for name in sys.argv[1:]:
+        create(name, print)

@@ -7,9 +7,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, Protocol
 
-from tuneproof.tasks.example import Example, Message
-from tuneproof.tasks.reasoning import split_reasoning
-from tuneproof.tasks.tool_calls import written
+from tuneproof.data.example import Example, Message
+from tuneproof.tasks.replies import split_reasoning, written
 
 Ending = Literal["finished", "truncated", "out of turns"]
 
@@ -48,7 +47,10 @@ class Episode:
     @classmethod
     def gold(cls, example: Example) -> "Episode":
         """What SFT teaches, with its last reply as text."""
-        return cls(example, [*example.lesson[:-1], Message(role="assistant", content=written(example.lesson[-1]))])
+        return cls(
+            example,
+            [*example.supervised_turns[:-1], Message(role="assistant", content=written(example.supervised_turns[-1]))],
+        )
 
     @property
     def reply(self) -> str:
@@ -70,7 +72,7 @@ class Score(NamedTuple):
     """The model's output was run, and did not come to an end. That is a wrong answer, and is counted."""
 
 
-class Moment(NamedTuple):
+class StepInfo(NamedTuple):
     """Where in a run a batch is played and scored."""
 
     seed: int = 0
@@ -79,10 +81,10 @@ class Moment(NamedTuple):
 
 
 class Scorer(Protocol):
-    def __call__(self, episodes: Sequence[Episode], moment: Moment) -> list[Score]: ...
+    def __call__(self, episodes: Sequence[Episode], step_info: StepInfo) -> list[Score]: ...
 
 
-class World:
+class Environment:
     """What answers the model's turns. This one never does."""
 
     tools: Sequence[dict[str, Any]] = ()
@@ -90,9 +92,9 @@ class World:
     can_branch = True
     """It can answer a copy of an episode that is under way."""
 
-    def advance(self, episodes: Sequence[Episode], moment: Moment) -> list[list[Message]]:
+    def advance(self, episodes: Sequence[Episode], step_info: StepInfo) -> list[list[Message]]:
         """For each episode, the turns that answer the model's latest. None at all end it."""
         return [[] for _ in episodes]
 
-    def finish(self, episodes: Sequence[Episode], moment: Moment) -> None:
+    def finish(self, episodes: Sequence[Episode], step_info: StepInfo) -> None:
         """Sets each episode's `outcome`, if there is one, and forgets its state."""

@@ -7,7 +7,7 @@ from contextlib import closing, contextmanager
 from functools import partial
 
 from tuneproof.errors import InputError
-from tuneproof.tasks.contract import Episode, Moment, Score, Scorer
+from tuneproof.tasks.contract import Episode, Score, Scorer, StepInfo
 from tuneproof.tasks.graders.built_in import built_in
 from tuneproof.tasks.time_limit import OutOfTime, time_limit
 from tuneproof.tasks.user.code import UserCode
@@ -27,7 +27,7 @@ def open_scorer(scorer: str | UserCode, seconds: float) -> Iterator[Scorer]:
             yield function
 
 
-def _grade(name: str, seconds: float, episodes: Sequence[Episode], moment: Moment) -> list[Score]:
+def _grade(name: str, seconds: float, episodes: Sequence[Episode], step_info: StepInfo) -> list[Score]:
     grader, scores = built_in(name), []
     assert grader
     for episode in episodes:

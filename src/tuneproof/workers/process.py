@@ -10,14 +10,14 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from tuneproof.errors import Exit, InputError, Interrupted, is_out_of_memory
-from tuneproof.recipe import locked
-from tuneproof.recipe.failure import Failure, failure_path
-from tuneproof.recipe.stage import Stage
+from tuneproof.runtime import locks
+from tuneproof.runtime.backends import BACKENDS
+from tuneproof.runtime.devices import lease_gpus
+from tuneproof.stages.job import Failure, Stage, failure_path
+from tuneproof.stages.recipes import TrainRecipe
 from tuneproof.workers import interruption
-from tuneproof.workers.devices import lease_gpus
 from tuneproof.workers.progress import Progress
 from tuneproof.workers.runner import run_stage
-from tuneproof.workers.verl.variables import verl_variables
 
 LOG = "log.txt"
 MOVED = "TUNEPROOF_ENVIRONMENT"
@@ -64,13 +64,13 @@ def main(job_files: list[Path]) -> int:
 
 def _move_to_its_environment(stage: Stage, device: str, job_files: list[Path], progress: Progress) -> None:
     """Starts this process again with the Python of a locked environment, if the stage needs one and this is not it."""
-    if getattr(stage.recipe, "backend", None) == "verl":
-        os.environ.update(verl_variables(device, is_local=not stage.ray_address))
+    if isinstance(stage.recipe, TrainRecipe):
+        os.environ.update(BACKENDS[stage.recipe.backend].variables(device, not stage.ray_address))
     if stage.image or not stage.environment or os.environ.get(MOVED) == stage.environment:
         return
-    locked.create(stage.environment, progress.say)
-    variables = {**os.environ, **locked.variables(), MOVED: stage.environment}
-    python = str(locked.python_of(stage.environment))
+    locks.create(stage.environment, progress.say)
+    variables = {**os.environ, **locks.variables(), MOVED: stage.environment}
+    python = str(locks.python_of(stage.environment))
     os.execve(python, [python, "-P", "-m", "tuneproof.workers", *map(str, job_files)], variables)
 
 

@@ -4,7 +4,7 @@ import time
 from contextlib import suppress
 from typing import TextIO
 
-from tuneproof.recipe.stage import Stage
+from tuneproof.stages.job import Stage
 
 SECONDS_BETWEEN_LINES = 10
 

@@ -12,16 +12,15 @@ from pathlib import Path
 from filelock import Timeout
 
 from tuneproof.errors import InputError
-from tuneproof.recipe.code import code_identity
-from tuneproof.recipe.data_recipe import DataFile
-from tuneproof.recipe.environment import installed_version, public_version
-from tuneproof.recipe.integrity import altered, require_intact
-from tuneproof.recipe.models import folder_digest, model_files
-from tuneproof.recipe.recipes import LocalModel, ServedModel
-from tuneproof.recipe.stage import RECEIPT, RECIPE, Cost, Receipt, Stage, receipt_digest
-from tuneproof.recipe.store import link_to_twin, stage_lock
+from tuneproof.runtime.models import folder_digest, model_files
+from tuneproof.runtime.software import installed_version, public_version
+from tuneproof.stages.code_lock import code_identity
+from tuneproof.stages.job import Stage
+from tuneproof.stages.receipts import RECEIPT, RECIPE, Cost, Receipt, altered, receipt_digest, require_intact
+from tuneproof.stages.recipes import DataFile, LocalModel, ServedModel
+from tuneproof.stages.store import link_to_twin, stage_lock
 from tuneproof.storage import file_digest, file_digests, flush_to_disk
-from tuneproof.workers.reporter import Reporter
+from tuneproof.workers.contract import Reporter
 
 UNFINISHED = ("checkpoints",)
 """What a stage needs only until it has its receipt."""

@@ -7,14 +7,14 @@ from pathlib import Path
 
 from tuneproof.errors import Exit, InputError
 from tuneproof.leaderboard.board import build_leaderboard
+from tuneproof.leaderboard.files import write_tables
 from tuneproof.leaderboard.publishing import publish
 from tuneproof.leaderboard.records import read_manifest
-from tuneproof.leaderboard.tables import write_tables
 from tuneproof.leaderboard.terminal import show
+from tuneproof.planning.plan import Plan
 from tuneproof.proof.evidence import ADAPTER
-from tuneproof.recipe.failure import FAILURE, Failure
-from tuneproof.recipe.integrity import require_intact
-from tuneproof.recipe.plan import Plan
+from tuneproof.stages.job import FAILURE, Failure
+from tuneproof.stages.receipts import require_intact
 from tuneproof.streams import tolerate_any_locale
 from tuneproof.workflow.launch import Launch
 
@@ -48,7 +48,7 @@ def _show_results(plan: Plan) -> bool:
     write_tables(folder, leaderboard := build_leaderboard(folder))
     show(leaderboard, sys.stdout)
     places = {folder / "leaderboard.html": "Leaderboard"}
-    for target in plan.targets:
+    for target in plan.runs:
         if target.train and target.prove and target.prove.state() == "rejected":
             places[target.train.folder] = "Evidence"
         elif target.train and target.role == "ranked" and target.eval.state() == "done":
@@ -63,7 +63,7 @@ def _show_results(plan: Plan) -> bool:
 def _unpublished(plan: Plan) -> list[tuple[str, Failure]]:
     """Runs that finished but got no record, which only damaged files can cause."""
     missing = {entry.eval for entry in read_manifest(plan.results / plan.name).entries if entry.record is None}
-    unrecorded = [target for target in plan.targets if target.eval.recipe.fingerprint in missing]
+    unrecorded = [target for target in plan.runs if target.eval.recipe.fingerprint in missing]
     finished = [target for target in unrecorded if all(stage.state() == "done" for stage in target.stages())]
     failures = []
     for target in finished:

@@ -16,9 +16,9 @@ from urllib.parse import unquote
 from filelock import FileLock
 
 from tuneproof.errors import InputError
-from tuneproof.recipe.containers import BASE_VARIABLE, containerfile, failure_mark, own_image
-from tuneproof.recipe.stage import Image, Stage
+from tuneproof.runtime.images import BASE_VARIABLE, containerfile, failure_mark, own_image
 from tuneproof.shipped import PACKAGE, shipped
+from tuneproof.stages.job import Image, Stage
 
 SOURCE = "/opt/tuneproof"
 PIP_PLACES = ("cert", "client-cert", "find-links", "index-url", "extra-index-url")

@@ -11,15 +11,17 @@ import uuid
 from pathlib import Path
 from typing import Any
 
+from tuneproof.config.pipeline import Site
 from tuneproof.errors import Exit, InputError
-from tuneproof.recipe.environment import gpu_ids
-from tuneproof.recipe.expansion import expand
-from tuneproof.recipe.pipeline import Site
-from tuneproof.recipe.plan import Plan
-from tuneproof.recipe.preflight import preflight
-from tuneproof.recipe.recipes import EvalRecipe, TrainRecipe
-from tuneproof.recipe.stage import RECIPE, Stage
-from tuneproof.recipe.survey import Surveys
+from tuneproof.planning.expansion import expand
+from tuneproof.planning.plan import Plan
+from tuneproof.planning.preflight import preflight
+from tuneproof.planning.survey import Surveys
+from tuneproof.runtime.backends import BACKENDS
+from tuneproof.runtime.devices import gpu_ids
+from tuneproof.stages.job import Stage
+from tuneproof.stages.receipts import RECIPE
+from tuneproof.stages.recipes import EvalRecipe, TrainRecipe
 from tuneproof.storage import Frozen
 
 DEFAULT_PIPELINE, DEFAULT_RESULTS = "pipelines/quickstart/pipeline.toml", "results"
@@ -58,7 +60,7 @@ class Launch:
         self.pending = {stage.folder.name: stage for stage in (plan.pending() if pending is None else pending)}
         # A proof and the evaluation after it are one job, so that the model is loaded once.
         self._together: dict[str, str] = {}
-        for target in plan.targets:
+        for target in plan.runs:
             proof, evaluation = (
                 self.pending.get(one.folder.name) if one else None for one in (target.prove, target.eval)
             )
@@ -125,7 +127,7 @@ class Launch:
         """A training has a share for each of its GPUs. On a CPU, verl's many processes take the machine."""
         recipe = self.pending[name].recipe
         assert isinstance(recipe, TrainRecipe)
-        return usual * recipe.runtime.gpus or (cores if recipe.backend == "verl" else usual)
+        return usual * recipe.runtime.gpus or (cores if BACKENDS[recipe.backend].runs_on_ray else usual)
 
 
 def threads_per_stage(plan: Plan, cores: int) -> int:
@@ -134,7 +136,7 @@ def threads_per_stage(plan: Plan, cores: int) -> int:
     It looks at the whole plan, not at what is left, so a resumed run gets the threads, and thus the rounding, that it
     had before.
     """
-    trainings = [target.train for target in plan.targets if target.train]
+    trainings = [target.train for target in plan.runs if target.train]
     if any(isinstance(one.recipe, EvalRecipe) and one.recipe.runtime.gpus for one in plan.stages()):
         return max(1, cores // max(1, len(gpu_ids())))
     if not trainings:

@@ -7,11 +7,10 @@ from pathlib import Path
 
 from tuneproof.errors import Exit, InputError
 from tuneproof.leaderboard.publishing import publish
-from tuneproof.recipe import locked
-from tuneproof.recipe.failure import FAILURE, Failure
-from tuneproof.recipe.fitness import check_models
-from tuneproof.recipe.models import fetch
-from tuneproof.recipe.stage import Image, Stage
+from tuneproof.planning.model_checks import check_models
+from tuneproof.runtime import locks
+from tuneproof.runtime.models import fetch
+from tuneproof.stages.job import FAILURE, Failure, Image, Stage
 from tuneproof.storage import file_digest
 from tuneproof.workflow import images
 from tuneproof.workflow.launch import AGAIN, Launch
@@ -34,7 +33,7 @@ def with_environment(stage: Stage, link: str | None) -> Stage:
     if stage.why_no_image:
         _say_once(f"Using a virtual environment, and no image: {stage.why_no_image}.")
     if stage.environment:
-        locked.create(stage.environment, _say_once)
+        locks.create(stage.environment, _say_once)
     return stage
 
 

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from itertools import product
 from typing import NamedTuple
 
-from tuneproof.leaderboard.schema import Average, Row
-from tuneproof.leaderboard.sheets import lift_text
-from tuneproof.recipe.pipeline import BASE
+from tuneproof.config.pipeline import BASE
+from tuneproof.leaderboard.schema import Average, ScoreRow
+from tuneproof.leaderboard.tables import lift_text
 
 TICKS = 5
 MAX_LABELS = 30
@@ -56,18 +56,18 @@ class Chart(NamedTuple):
     y: Axis | None = None
 
 
-def _name(row: Row | Average, with_model: bool) -> str:
+def _name(row: ScoreRow | Average, with_model: bool) -> str:
     return f"{row.run} · {row.model}" if with_model and row.model else row.run
 
 
-def lift_chart(rows: Sequence[Row | Average], with_model: bool) -> Chart | None:
+def lift_chart(rows: Sequence[ScoreRow | Average], with_model: bool) -> Chart | None:
     """Each lift with its interval. Against the parent too, where there is one: that is what the method added."""
     lifts = []
     for row in rows:
         if row.run != BASE and row.lift is not None and row.lift_interval:
             lifts.append((row, _name(row, with_model), row.lift, row.lift_interval, row.lift_significant))
     for row in rows:
-        if isinstance(row, Row) and row.parent_lift is not None and row.parent_lift_interval:
+        if isinstance(row, ScoreRow) and row.parent_lift is not None and row.parent_lift_interval:
             name = f"{_name(row, with_model)} over {row.parent}"
             lifts.append((row, name, row.parent_lift, row.parent_lift_interval, row.parent_lift_significant))
     if not lifts:
@@ -87,13 +87,15 @@ def lift_chart(rows: Sequence[Row | Average], with_model: bool) -> Chart | None:
     return Chart(axis, marks)
 
 
-def _style(row: Row | Average, is_sure: bool | None = True) -> str:
+def _style(row: ScoreRow | Average, is_sure: bool | None = True) -> str:
     return ("ranked" if row.rank else "unranked") + ("" if is_sure else " unsure")
 
 
-def cost_chart(rows: Sequence[Row | Average], with_model: bool) -> Chart | None:
+def cost_chart(rows: Sequence[ScoreRow | Average], with_model: bool) -> Chart | None:
     points = [
-        (row, row.total_seconds or 0) for row in rows if isinstance(row, Row) and (row.total_seconds or not row.seeds)
+        (row, row.total_seconds or 0)
+        for row in rows
+        if isinstance(row, ScoreRow) and (row.total_seconds or not row.seeds)
     ]
     if not any(seconds for _, seconds in points):
         return None

@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 from markupsafe import Markup
 
-from tuneproof.leaderboard import sheets
+from tuneproof.leaderboard import tables
 from tuneproof.leaderboard.board import Leaderboard
 from tuneproof.leaderboard.page import charts
 from tuneproof.leaderboard.records import Record
-from tuneproof.leaderboard.schema import Rejected, Row
+from tuneproof.leaderboard.schema import Rejected, ScoreRow
 
 FOLDER = Path(__file__).parent
 
@@ -39,18 +39,18 @@ def render_page(leaderboard: Leaderboard) -> str:
         lstrip_blocks=True,
     )
     board, script = leaderboard.board, (FOLDER / "page.js").read_text(encoding="utf-8")
-    with_model = sheets.has_several_models(board)
+    with_model = tables.has_several_models(board)
     panels = {panel.id: panel for panel in _panels(leaderboard, with_model)}
     return (
         templates.get_template("page.html").render(
             name=leaderboard.name,
-            caption=sheets.caption(board),
+            caption=tables.caption(board),
             sections=[
                 (section, charts.lift_chart(section.rows, with_model), charts.cost_chart(section.rows, with_model))
-                for section in sheets.sections(board)
+                for section in tables.sections(board)
             ],
-            absences=sheets.absences(board),
-            superseded=sheets.superseded(board),
+            absences=tables.absences(board),
+            superseded=tables.superseded(board),
             panels=panels,
             style=Markup((FOLDER / "page.css").read_text(encoding="utf-8")),
             script=Markup(script),
@@ -61,16 +61,20 @@ def render_page(leaderboard: Leaderboard) -> str:
 
 
 def _panels(leaderboard: Leaderboard, with_model: bool) -> Iterator[Panel]:
-    runs: list[Row | Rejected] = [*leaderboard.board.rows, *leaderboard.board.rejected]
+    runs: list[ScoreRow | Rejected] = [*leaderboard.board.rows, *leaderboard.board.rejected]
     for run in runs:
-        names = run.records if isinstance(run, Row) else [str(run.record)]
+        names = run.records if isinstance(run, ScoreRow) else [str(run.record)]
         if not (records := {name: leaderboard.records[name] for name in names if name in leaderboard.records}):
             continue
-        extras = [run.model if with_model else None, run.variant, None if isinstance(run, Row) else f"seed {run.seed}"]
+        extras = [
+            run.model if with_model else None,
+            run.variant,
+            None if isinstance(run, ScoreRow) else f"seed {run.seed}",
+        ]
         yield Panel(
             id=names[0],
             title=" · ".join([f"{run.task} / {run.run}", *filter(None, extras)]),
-            verdict=run.verdict if isinstance(run, Row) else "rejected",
+            verdict=run.verdict if isinstance(run, ScoreRow) else "rejected",
             records=records,
             curves=charts.curves([record.training.curves for record in records.values() if record.training]),
             recipe=dict(_fields(records[names[0]].recipes)),

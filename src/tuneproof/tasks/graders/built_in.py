@@ -5,15 +5,33 @@ from collections.abc import Callable
 from statistics import fmean
 from typing import NamedTuple
 
+from tuneproof.data.example import Example
 from tuneproof.errors import InputError
 from tuneproof.tasks.contract import Episode
-from tuneproof.tasks.example import Example
 from tuneproof.tasks.graders.choices import choice, final_letters
 from tuneproof.tasks.graders.documents import documents, same_json
 from tuneproof.tasks.graders.formulas import formulas, same_formula
 from tuneproof.tasks.graders.numbers import final_numbers, number
-from tuneproof.tasks.graders.texts import exact, extracts_answer, matches_answer
-from tuneproof.tasks.tool_calls import written
+from tuneproof.tasks.replies import written
+
+
+def exact(completion: str, answer: str) -> float:
+    """The same text, apart from whitespace at its ends."""
+    return float(completion.strip() == answer.strip() != "")
+
+
+def matches_answer(completion: str, answer: str) -> float:
+    """The answer is a pattern, which the whole completion matches."""
+    return float(bool(completion.strip() and re.fullmatch(answer, completion.strip())))
+
+
+def extracts_answer(pattern: re.Pattern[str], completion: str, answer: str) -> float:
+    """The pattern's first group is the answer, wherever it matches. Without a group, it only has to match."""
+    if not pattern.groups:
+        return float(bool(completion.strip() and pattern.search(completion)))
+    given = {(match[1] or "").strip() for match in pattern.finditer(completion)}
+    return float(len(given) == 1 and exact(given.pop(), answer))
+
 
 PATTERN = "regex:"
 ENVIRONMENT = "environment"
@@ -33,7 +51,7 @@ class Grader(NamedTuple):
 
 def _as_a_model_writes_it(example: Example) -> str:
     """A tool call's answer is bare JSON, but a model puts tags around it."""
-    return written(example.lesson[-1]) if example.lesson[-1].tool_calls else example.answer
+    return written(example.supervised_turns[-1]) if example.supervised_turns[-1].tool_calls else example.answer
 
 
 def _naturalness(episode: Episode) -> float:

@@ -1,10 +1,33 @@
 """Where a user's function, class or command is on this machine, and how it may be run."""
 
+import json
+import os
+import sys
 from pathlib import Path
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from tuneproof.errors import InputError
 from tuneproof.storage import Frozen, digest, file_digest
+
+VARIABLE = "TUNEPROOF_USER_PYTHON"
+
+
+class Interpreter(NamedTuple):
+    executable: str
+    prefix: str
+    base_prefix: str
+
+
+def own() -> Interpreter:
+    if VARIABLE in os.environ:
+        return Interpreter(*json.loads(os.environ[VARIABLE]))
+    return Interpreter(sys.executable, sys.prefix, sys.base_prefix)
+
+
+def handed_on() -> dict[str, str]:
+    """For a worker that runs in another environment."""
+    return {VARIABLE: json.dumps(own())}
+
 
 COMMAND = "command:"
 Hiding = Literal["never", "from plain functions", "always"]

@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import IO
 
 from tuneproof.errors import InputError
-from tuneproof.tasks.contract import Episode, Moment, Score
+from tuneproof.tasks.contract import Episode, Score, StepInfo
 from tuneproof.tasks.user.code import COMMAND, NotInstalled, UserCode
 from tuneproof.tasks.user.sandbox import sandboxed, search_path
 
@@ -26,7 +26,7 @@ PASSED, FAILED, NOT_FOUND = 0, 1, 127
 CODE_BLOCK = re.compile(r"^```[^\n]*\n(.*?)^```", re.DOTALL | re.MULTILINE)
 
 
-def run_verifier(code: UserCode, seconds: float, episodes: Sequence[Episode], moment: Moment) -> list[Score]:
+def run_verifier(code: UserCode, seconds: float, episodes: Sequence[Episode], step_info: StepInfo) -> list[Score]:
     # Snakemake sets this to the cores that the stage was given.
     pool = ThreadPoolExecutor(int(os.environ.get("OMP_NUM_THREADS", "").partition(",")[0] or 1))
     try:

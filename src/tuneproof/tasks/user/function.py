@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
-from tuneproof.tasks.contract import Episode, Moment, Score
-from tuneproof.tasks.reasoning import split_reasoning
+from tuneproof.tasks.contract import Episode, Score, StepInfo
+from tuneproof.tasks.replies import split_reasoning
 from tuneproof.tasks.user.code import UserCode
 from tuneproof.tasks.user.process import Stalled, UserProcess
 
@@ -14,20 +14,20 @@ class UserFunction:
         self._code, self._seconds = code, seconds
         self._process = UserProcess("reward", [code], seconds)
 
-    def __call__(self, episodes: Sequence[Episode], moment: Moment) -> list[Score]:
+    def __call__(self, episodes: Sequence[Episode], step_info: StepInfo) -> list[Score]:
         # Where the model's output is run, each episode answers for its own time.
         size = max(1, len(episodes)) if self._process.loaded["is_batched"] and not self._code.sandboxed else 1
         batches = {start: episodes[start : start + size] for start in range(0, len(episodes), size)}
-        return [score for start, batch in batches.items() for score in self._score(batch, start, moment)]
+        return [score for start, batch in batches.items() for score in self._score(batch, start, step_info)]
 
     def close(self) -> None:
         self._process.close()
 
-    def _score(self, batch: Sequence[Episode], start: int, moment: Moment) -> list[Score]:
+    def _score(self, batch: Sequence[Episode], start: int, step_info: StepInfo) -> list[Score]:
         request = {
-            "seed": f"{moment.seed}/{start}",
+            "seed": f"{step_info.seed}/{start}",
             "episodes": list(map(self._describe, batch)),
-            "state": {"global_step": moment.step, "max_steps": moment.steps},
+            "state": {"global_step": step_info.step, "max_steps": step_info.steps},
         }
         when = f"on the {'example at' if len(batch) == 1 else 'batch that starts with'} {batch[0].example.place}"
         try:

@@ -9,7 +9,8 @@ from typing import Any
 
 from tuneproof.errors import InputError
 from tuneproof.tasks.time_limit import LONGEST_SECONDS
-from tuneproof.tasks.user import guest, interpreter
+from tuneproof.tasks.user import code
+from tuneproof.tasks.user.child import server
 from tuneproof.tasks.user.code import NotInstalled, UserCode
 from tuneproof.tasks.user.sandbox import sandboxed
 
@@ -27,7 +28,7 @@ class UserProcess:
     def __init__(self, role: str, codes: Sequence[UserCode], seconds: float) -> None:
         self._name = ", ".join(map(str, codes))
         ours, theirs = socket.socketpair()
-        command = [interpreter.own().executable, "-B", "-P", "-m", guest.__name__, str(theirs.fileno())]
+        command = [code.own().executable, "-B", "-P", "-m", server.__name__, str(theirs.fileno())]
         with ours, theirs:
             if is_sandboxed := any(code.sandboxed for code in codes):
                 files = [path for code in codes for path in (code.main, *code.files.values()) if path]

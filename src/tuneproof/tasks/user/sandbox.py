@@ -8,7 +8,7 @@ from functools import cache
 from pathlib import Path
 
 from tuneproof.shipped import PACKAGE
-from tuneproof.tasks.user import interpreter
+from tuneproof.tasks.user import code
 from tuneproof.tasks.user.code import NotInstalled
 
 WORK = "/scratch"
@@ -18,7 +18,7 @@ SYSTEM = ("/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/nix/store", "/e
 
 def search_path() -> str:
     """So that `python` in a command is the one that has the project's packages."""
-    return os.pathsep.join([str(Path(interpreter.own().executable).parent), os.environ.get("PATH", os.defpath)])
+    return os.pathsep.join([str(Path(code.own().executable).parent), os.environ.get("PATH", os.defpath)])
 
 
 def sandboxed(command: list[str], readable: Iterable[Path] = (), scratch: Path | None = None) -> list[str]:
@@ -31,7 +31,7 @@ def _wrapped(command: list[str], readable: Iterable[Path], scratch: Path | None)
     words = ["bwrap", "--unshare-all", "--die-with-parent", "--new-session", "--cap-drop", "ALL", "--clearenv"]
     words += ["--proc", "/proc", "--dev", "/dev", "--tmpfs", "/tmp"]
     words += ["--remount-ro", "/proc"]  # Root may write to parts of it without any capability.
-    python = interpreter.own()
+    python = code.own()
     for path in map(str, [*SYSTEM, python.base_prefix, python.prefix, PACKAGE, *readable]):
         words += ["--ro-bind-try", path, path]
     words += ["--bind", str(scratch), WORK] if scratch else ["--tmpfs", WORK]
@@ -48,6 +48,6 @@ def require_sandbox() -> None:
     need = "`executes_output` runs the task's code in a bubblewrap container"
     if not shutil.which("bwrap"):
         raise NotInstalled(f"{need}, and `bwrap` is not installed. Install the package bubblewrap.")
-    trial = subprocess.run(_wrapped([interpreter.own().executable, "-c", ""], (), None), capture_output=True, text=True)
+    trial = subprocess.run(_wrapped([code.own().executable, "-c", ""], (), None), capture_output=True, text=True)
     if trial.returncode:
         raise NotInstalled(f"{need}, which does not start here ({trial.stderr.strip()}). Allow user namespaces.")

@@ -8,21 +8,19 @@ from torch import Tensor
 from trl import DPOConfig, DPOTrainer
 from trl.trainer.utils import use_adapter
 
-from tuneproof.proof.evidence import MethodName
-from tuneproof.recipe.recipes import TrainRecipe
-from tuneproof.recipe.settings import Dpo
-from tuneproof.recipe.stage import Job
-from tuneproof.workers.journal import SAMPLE_ROWS, sample_of
-from tuneproof.workers.local import Passes
-from tuneproof.workers.models import evaluating
-from tuneproof.workers.outputs import Outputs
-from tuneproof.workers.pairs import Pair, sibling_pairs, written_pair
-from tuneproof.workers.pictures import placeholder_ids
-from tuneproof.workers.reporter import Reporter
-from tuneproof.workers.rewarding import Reward, open_reward
-from tuneproof.workers.rows import Row
+from tuneproof.methods.dpo import Dpo
+from tuneproof.stages.job import Job
+from tuneproof.stages.recipes import TrainRecipe
+from tuneproof.workers.contract import Outputs, Reporter
+from tuneproof.workers.models.images import placeholder_ids
+from tuneproof.workers.models.loading import evaluating
+from tuneproof.workers.models.rows import TokenRow
+from tuneproof.workers.rollouts.rewards import WeightedReward, open_reward
+from tuneproof.workers.sampling.frozen_model import FrozenModel
+from tuneproof.workers.training.event_log import SAMPLE_ROWS, sample_of
+from tuneproof.workers.training.pairs import Pair, sibling_pairs, written_pair
 from tuneproof.workers.trl.mixins import OwnBatches
-from tuneproof.workers.trl.session import EXAMPLE, Session, train
+from tuneproof.workers.trl.session import EXAMPLE, TrlTraining, train
 from tuneproof.workers.trl.witness import SamplingWitness
 
 
@@ -35,11 +33,11 @@ def preference_loss(method: str, margins: Tensor, beta: float) -> Tensor:
 class Trainer(SamplingWitness, OwnBatches, DPOTrainer):
     """The loss is worked out without a gradient first. Its slope then weights each row, so rows can go in any parts."""
 
-    def __init__(self, *args: Any, settings: Dpo, score: Reward, **kwargs: Any) -> None:
+    def __init__(self, *args: Any, settings: Dpo, score: WeightedReward, **kwargs: Any) -> None:
         super().__init__(*args, data_collator=lambda rows: {EXAMPLE: [row[EXAMPLE] for row in rows]}, **kwargs)
         self.settings, self.score, self.temperature = settings, score, settings.temperature
-        self.method: MethodName = settings.method
-        self.is_sampling, self._passes = settings.samples, Passes(self.model, self.session.recipe.runtime)
+        self.method: str = settings.method
+        self.is_sampling, self._passes = settings.samples, FrozenModel(self.model, self.training.recipe.runtime)
 
     def _prepare_dataset(self, dataset: Any, *args: Any) -> Any:
         return dataset
@@ -48,20 +46,23 @@ class Trainer(SamplingWitness, OwnBatches, DPOTrainer):
         indices = inputs[EXAMPLE]
         pairs = self._sampled(indices) if self.settings.samples else self._written(indices)
         self.rows = [row._replace(place=place) for place, row in enumerate(row for pair in pairs for row in pair)]
-        self.draft.rows = [self.session.rows[index] for index in indices]
+        self.draft.rows = [self.training.rows[index] for index in indices]
         return {EXAMPLE: torch.tensor(indices)}
 
     def _written(self, indices: list[int]) -> list[Pair]:
-        found = [written_pair(self.session.script, self.session.examples[at], self.settings.rejected) for at in indices]
+        found = [
+            written_pair(self.training.prompt_builder, self.training.examples[at], self.settings.rejected)
+            for at in indices
+        ]
         self.draft.ties = found.count(None)
         return list(filter(None, found))
 
     def _sampled(self, indices: list[int]) -> list[Pair]:
-        leaves = self.session.sample(indices, step := self.state.global_step, self.settings.width)
-        self.session.tape.clear()
+        leaves = self.training.sample(indices, step := self.state.global_step, self.settings.width)
+        self.training.activations.clear()
         if self.is_sampler_check_due():
             self.check_sampler([(leaf.row, leaf.log_probs) for leaf in leaves])
-        rewards = self.score([leaf.episode for leaf in leaves], self.session.moment(step))
+        rewards = self.score([leaf.episode for leaf in leaves], self.training.step_info(step))
         pairs, self.draft.groups = sibling_pairs(leaves, rewards.values)
         self.draft.ties = len(self.draft.groups) - len(pairs)
         self.draft.components, self.draft.timeouts = rewards.components, rewards.timeouts
@@ -72,10 +73,10 @@ class Trainer(SamplingWitness, OwnBatches, DPOTrainer):
         draft.pairs, draft.tokens = len(rows) // 2, sum(len(row.scored) for row in rows)
         draft.masked_tokens = sum(len(row.ids) for row in rows) - sum(len(row.ids) for row in draft.rows) if rows else 0
         draft.samples = [sample_of(row, self.renderer, 1 - row.place % 2) for row in rows[:SAMPLE_ROWS]]
-        if self.journal.opening is None:
-            self.journal.open([row.ids for row in rows or draft.rows], placeholder_ids(self.model.config))
+        if self.event_log.opening is None:
+            self.event_log.open([row.ids for row in rows or draft.rows], placeholder_ids(self.model.config))
 
-    def learning_rows(self, inputs: dict[str, Any]) -> list[Row]:
+    def learning_rows(self, inputs: dict[str, Any]) -> list[TokenRow]:
         if not self.rows:
             return []
         with evaluating(self.model):
@@ -89,21 +90,21 @@ class Trainer(SamplingWitness, OwnBatches, DPOTrainer):
         self.draft.kl_sum = torch.cat(gaps).square().sum().item() / 2
         return self.rows
 
-    def loss_of(self, rows: list[Row], model: Any, inputs: dict[str, Any]) -> Tensor:
+    def loss_of(self, rows: list[TokenRow], model: Any, inputs: dict[str, Any]) -> Tensor:
         log_probs = self.log_probs(self.model, rows)
         slopes = log_probs.new_tensor([self._slopes[row.place] for row in rows for _ in row.scored])
         return (slopes * (log_probs - log_probs.detach())).sum() + self._loss.item() * len(rows) / len(self.rows)
 
 
-def build(session: Session, score: Reward) -> Any:
-    settings = session.recipe.settings
+def build(training: TrlTraining, score: WeightedReward) -> Any:
+    settings = training.recipe.settings
     assert isinstance(settings, Dpo)
-    arguments = session.arguments(is_whole=True)
+    arguments = training.arguments(is_whole=True)
     config = DPOConfig(**arguments, train_sampling_strategy="sequential", remove_unused_columns=False, max_length=None)
-    data, patience = Dataset.from_dict({EXAMPLE: session.order}), settings.patience
-    return session.build(Trainer, patience, args=config, train_dataset=data, settings=settings, score=score)
+    data, patience = Dataset.from_dict({EXAMPLE: training.order}), settings.patience
+    return training.build(Trainer, patience, args=config, train_dataset=data, settings=settings, score=score)
 
 
 def run(job: Job[TrainRecipe], progress: Reporter) -> Outputs:
     with open_reward(job) as score:
-        return train(job, progress, lambda session: build(session, score))
+        return train(job, progress, lambda training: build(training, score))

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tuneproof.workers.models import without_peft
+from tuneproof.workers.models.loading import without_peft
 
 
 class Overheard:

@@ -6,17 +6,17 @@ import torch
 from torch import Tensor
 from trl import GRPOConfig, GRPOTrainer
 
+from tuneproof.methods.grpo import Grpo
+from tuneproof.methods.spec import MAX_IMPORTANCE
 from tuneproof.proof.evidence import is_flat
-from tuneproof.recipe.recipes import TrainRecipe
-from tuneproof.recipe.settings import MAX_IMPORTANCE, Grpo
-from tuneproof.recipe.stage import Job
-from tuneproof.workers.outputs import Outputs
-from tuneproof.workers.reporter import Reporter
-from tuneproof.workers.rewarding import Reward, open_reward
-from tuneproof.workers.rows import Row
+from tuneproof.stages.job import Job
+from tuneproof.stages.recipes import TrainRecipe
+from tuneproof.workers.contract import Outputs, Reporter
+from tuneproof.workers.models.rows import TokenRow
+from tuneproof.workers.rollouts.rewards import WeightedReward, open_reward
 from tuneproof.workers.trl.mixins import OwnBatches, Playing
 from tuneproof.workers.trl.rows import sampled_rows
-from tuneproof.workers.trl.session import Session, train
+from tuneproof.workers.trl.session import TrlTraining, train
 from tuneproof.workers.trl.witness import GrpoWitness
 
 
@@ -24,7 +24,7 @@ class Exact(Playing, GRPOTrainer):
     """In trl 1.20, rounding gives a flat group advantages near 1e-5, which Adam scales up to a full step."""
 
     def _generate_single_turn(self, *args: Any, **kwargs: Any) -> Any:
-        ids, is_separate = self.play(), self.session.has_separate_sampler
+        ids, is_separate = self.play(), self.training.has_separate_sampler
         return ids, [rollout.aligned_log_probs() for rollout in self.rollouts] if is_separate else None, None
 
     def _compute_loss(self, model: Any, inputs: dict[str, Any]) -> Tensor:
@@ -47,7 +47,7 @@ class Exact(Playing, GRPOTrainer):
 
 
 class OwnPasses(OwnBatches, Exact):
-    def learning_rows(self, inputs: dict[str, Any]) -> list[Row]:
+    def learning_rows(self, inputs: dict[str, Any]) -> list[TokenRow]:
         advantages = inputs["advantages"].tolist()
         return self.with_pictures([row for row in sampled_rows(inputs) if self.beta or advantages[row.place]], inputs)
 
@@ -71,22 +71,22 @@ class Fast(GrpoWitness, OwnPasses):
     pass
 
 
-def build(session: Session, score: Reward) -> Any:
-    settings = session.recipe.settings
+def build(training: TrlTraining, score: WeightedReward) -> Any:
+    settings = training.recipe.settings
     assert isinstance(settings, Grpo)
 
     def reward(log_metric: Any, **_: Any) -> list[float]:
-        rewards = score([rollout.episode for rollout in trainer.rollouts], trainer.moment)
+        rewards = score([rollout.episode for rollout in trainer.rollouts], trainer.step_info)
         trainer.draft.components, trainer.draft.timeouts = rewards.components, rewards.timeouts
         for name, mean in rewards.components.items():
             log_metric(f"components/{name}", mean)
         if not settings.shuffle_rewards:
             return rewards.values
         trainer.true_rewards = rewards.values
-        return rewards.shuffled(settings.group_size, trainer.moment.seed)
+        return rewards.shuffled(settings.group_size, trainer.step_info.seed)
 
     config = GRPOConfig(
-        **session.sampling_arguments(),
+        **training.sampling_arguments(),
         num_generations=settings.group_size,
         loss_type=settings.loss,
         scale_rewards="none" if settings.loss == "dr_grpo" else "group",
@@ -96,12 +96,12 @@ def build(session: Session, score: Reward) -> Any:
         vllm_importance_sampling_mode="token_truncate",
         vllm_importance_sampling_clip_max=MAX_IMPORTANCE,
     )
-    trainer = session.build(
-        Fast if session.has_own_passes else Stock,
+    trainer = training.build(
+        Fast if training.has_own_passes else Stock,
         patience=settings.patience,
         args=config,
         reward_funcs=reward,
-        train_dataset=session.prompts(),
+        train_dataset=training.prompts(),
     )
     trainer.masks_truncated = settings.mask_truncated
     return trainer
@@ -109,4 +109,4 @@ def build(session: Session, score: Reward) -> Any:
 
 def run(job: Job[TrainRecipe], progress: Reporter) -> Outputs:
     with open_reward(job) as score:
-        return train(job, progress, lambda session: build(session, score))
+        return train(job, progress, lambda training: build(training, score))

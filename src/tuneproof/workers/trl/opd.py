@@ -7,23 +7,21 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from trl import DistillationConfig, DistillationTrainer
 
+from tuneproof.methods.opd import Opd
 from tuneproof.proof.evidence import ADAPTER
-from tuneproof.recipe.recipes import TrainRecipe
-from tuneproof.recipe.settings import Opd
-from tuneproof.recipe.stage import Job
-from tuneproof.workers.fast.scoring import tree_divergences
-from tuneproof.workers.local import Passes
-from tuneproof.workers.models import bare_twin, load_adapter, load_base, without_peft
-from tuneproof.workers.outputs import Outputs
-from tuneproof.workers.plain import plain_log_probs
-from tuneproof.workers.rendering import Renderer
-from tuneproof.workers.reporter import Reporter
-from tuneproof.workers.rows import Row
-from tuneproof.workers.teaching.opening import open_teacher, reads_for_itself
-from tuneproof.workers.teaching.teacher import Teacher
+from tuneproof.stages.job import Job
+from tuneproof.stages.recipes import TrainRecipe
+from tuneproof.workers.contract import Outputs, Reporter
+from tuneproof.workers.models.loading import bare_twin, load_adapter, load_base, without_peft
+from tuneproof.workers.models.log_probs import plain_log_probs
+from tuneproof.workers.models.rendering import Renderer
+from tuneproof.workers.models.rows import TokenRow
+from tuneproof.workers.sampling.frozen_model import FrozenModel
+from tuneproof.workers.token_tree.scoring import tree_divergences
+from tuneproof.workers.training.teacher import AlignedTeacher, open_teacher, reads_for_itself
 from tuneproof.workers.trl.mixins import OwnBatches, Playing
 from tuneproof.workers.trl.rows import loss_mask, sampled_rows
-from tuneproof.workers.trl.session import Session, train
+from tuneproof.workers.trl.session import TrlTraining, train
 from tuneproof.workers.trl.witness import OpdWitness
 
 TARGETS = "teacher_targets"
@@ -43,7 +41,7 @@ class Estimators(Playing, DistillationTrainer):
     def _generate_single_turn(self, *args: Any, **kwargs: Any) -> Any:
         return self.play()
 
-    def log_probs(self, model: Any, rows: list[Row], temperature: float = 1.0) -> Tensor:
+    def log_probs(self, model: Any, rows: list[TokenRow], temperature: float = 1.0) -> Tensor:
         return plain_log_probs(model, rows, temperature)
 
     def _compute_loss(self, student: Any, inputs: dict[str, Any], tokens: Tensor) -> Loss:
@@ -52,10 +50,10 @@ class Estimators(Playing, DistillationTrainer):
     def full_loss(self, student: Any, inputs: dict[str, Any], tokens: Tensor) -> Loss:
         return super()._compute_loss(student, inputs, tokens)
 
-    def rows_of(self, inputs: dict[str, Any]) -> list[Row]:
+    def rows_of(self, inputs: dict[str, Any]) -> list[TokenRow]:
         return [row for row in sampled_rows(inputs) if row.scored]
 
-    def taught(self, rows: list[Row], inputs: dict[str, Any]) -> Tensor:
+    def taught(self, rows: list[TokenRow], inputs: dict[str, Any]) -> Tensor:
         return self.log_probs(self.teacher, rows, self.temperature)
 
     def sampled_loss(self, student: Any, inputs: dict[str, Any], tokens: Tensor) -> Loss:
@@ -72,16 +70,16 @@ class Estimators(Playing, DistillationTrainer):
 
 
 class OnTree(OwnBatches, Estimators):
-    def learning_rows(self, inputs: dict[str, Any]) -> list[Row]:
+    def learning_rows(self, inputs: dict[str, Any]) -> list[TokenRow]:
         return self.with_pictures(sampled_rows(inputs), inputs)
 
-    def rows_of(self, inputs: dict[str, Any]) -> list[Row]:
+    def rows_of(self, inputs: dict[str, Any]) -> list[TokenRow]:
         """With their images."""
         return sorted(self.scoring, key=lambda row: row.place)
 
     def full_loss(self, student: Any, inputs: dict[str, Any], tokens: Tensor) -> Loss:
         divergences, entropies = tree_divergences(
-            student, self.teacher, self.scoring, self.temperature, self.session.tape
+            student, self.teacher, self.scoring, self.temperature, self.training.activations
         )
         return divergences.sum() / tokens, entropies.sum(), loss_mask(inputs).sum(), None
 
@@ -89,7 +87,7 @@ class OnTree(OwnBatches, Estimators):
 class Translated(Estimators):
     """With a teacher that reads for itself. Its log-probs come with the batch, as targets for the student's tokens."""
 
-    reader: Teacher
+    reader: AlignedTeacher
     draft: Any
 
     def play(self) -> list[list[int]]:
@@ -104,7 +102,7 @@ class Translated(Estimators):
         rows = [torch.tensor(one.laid_out(own)) for one, own in zip(self.rollouts, self._targets, strict=True)]
         return batch | {TARGETS: pad_sequence(rows, batch_first=True).to(batch["completion_ids"].device)}
 
-    def taught(self, rows: list[Row], inputs: dict[str, Any]) -> Tensor:
+    def taught(self, rows: list[TokenRow], inputs: dict[str, Any]) -> Tensor:
         return inputs[TARGETS][loss_mask(inputs).bool()]
 
 
@@ -124,32 +122,32 @@ class FastTranslated(OpdWitness, OnTree, Translated):
     pass
 
 
-def build(session: Session) -> Any:
-    job, settings = session.job, session.recipe.settings
+def build(training: TrlTraining) -> Any:
+    job, settings = training.job, training.recipe.settings
     assert isinstance(settings, Opd)
     if is_translated := reads_for_itself(job):
         reader = open_teacher(
-            session, lambda own: Passes(_load(session, own), job.recipe.runtime, settings.temperature).score
+            training, lambda own: FrozenModel(_load(training, own), job.recipe.runtime, settings.temperature).score
         )
         # trl wants a teacher of the student's vocabulary. This one takes no memory, and is never called.
-        teacher, kind = bare_twin(session.model), FastTranslated if session.has_own_passes else StockTranslated
+        teacher, kind = bare_twin(training.model), FastTranslated if training.has_own_passes else StockTranslated
     else:
-        session.require_tree_support(without_peft(teacher := _load(session, session.renderer)), "teacher")
-        kind = Fast if session.on_tree else Stock
-    estimator = session.notes["estimator"] = "sampled" if is_translated or settings.estimator == "sampled" else "full"
-    arguments = DistillationConfig(**session.sampling_arguments(), beta=REVERSE_KL)
-    trainer = session.build(
-        kind, args=arguments, teacher_model=teacher, estimator=estimator, train_dataset=session.prompts()
+        training.require_tree_support(without_peft(teacher := _load(training, training.renderer)), "teacher")
+        kind = Fast if training.on_tree else Stock
+    estimator = training.notes["estimator"] = "sampled" if is_translated or settings.estimator == "sampled" else "full"
+    arguments = DistillationConfig(**training.sampling_arguments(), beta=REVERSE_KL)
+    trainer = training.build(
+        kind, args=arguments, teacher_model=teacher, estimator=estimator, train_dataset=training.prompts()
     )
     if is_translated:
         trainer.reader = reader
     return trainer
 
 
-def _load(session: Session, renderer: Renderer) -> Any:
-    job = session.job
+def _load(training: TrlTraining, renderer: Renderer) -> Any:
+    job = training.job
     is_twin = job.files["teacher"] == job.files["model"]
-    teacher = bare_twin(session.model) if is_twin else load_base(job.files["teacher"], job.recipe.runtime, renderer)
+    teacher = bare_twin(training.model) if is_twin else load_base(job.files["teacher"], job.recipe.runtime, renderer)
     # Not merged: a student that equals its teacher must then show a gap of exactly nothing.
     return load_adapter(teacher, job.inputs["teacher"] / ADAPTER) if "teacher" in job.inputs else teacher
 

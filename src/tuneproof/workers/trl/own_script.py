@@ -11,7 +11,7 @@ from peft import LoraConfig, PeftModel
 from trl import DistillationTrainer, GRPOTrainer, SFTTrainer
 
 from tuneproof.tasks.log_probs import check_log_probs
-from tuneproof.workers.rows import Row
+from tuneproof.workers.models.rows import TokenRow
 from tuneproof.workers.trl.eavesdrop import eavesdrop
 from tuneproof.workers.trl.witness import GrpoWitness, OpdWitness, SftWitness, Witness
 
@@ -55,16 +55,18 @@ class _OwnScript(Witness):
             result = super()._generate_single_turn(prompt_ids, images, *args, **kwargs)
         completions = result[0] if isinstance(result, tuple) else result
         if sampled := overheard.log_probs(completions):
-            rows = [Row.ending(prompt + ids, len(ids)) for prompt, ids in zip(prompt_ids, completions, strict=True)]
+            rows = [
+                TokenRow.ending(prompt + ids, len(ids)) for prompt, ids in zip(prompt_ids, completions, strict=True)
+            ]
             self.check_sampler(list(zip(rows, sampled, strict=True)))
         return result
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
         result = super().train(*args, **kwargs)
         base, precision = self.model.get_base_model(), PRECISIONS.get(self.model.dtype)
-        if not self.journal.opening:
+        if not self.event_log.opening:
             return result
-        command = [sys.executable, "-m", "tuneproof.workers.reload", str(self.watch.folder), base.name_or_path]
+        command = [sys.executable, "-m", "tuneproof.workers.commands.reload", str(self.watch.folder), base.name_or_path]
         is_reloadable = precision and base.name_or_path and not getattr(base, "is_quantized", False)
         revision = getattr(base.config, "_commit_hash", None) or "main"
         if not is_reloadable or subprocess.run([*command, revision, base.device.type, str(precision)]).returncode:

@@ -7,7 +7,7 @@ from transformers import TrainerCallback, set_seed
 
 from tuneproof.errors import Interrupted
 from tuneproof.workers import interruption
-from tuneproof.workers.checkpoints import CHECKPOINTS, seal, step_seed
+from tuneproof.workers.training.checkpoints import CHECKPOINTS, seal, step_seed
 
 
 class Resumable(TrainerCallback):

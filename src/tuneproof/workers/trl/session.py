@@ -8,29 +8,27 @@ from typing import Any
 from datasets import Dataset
 from transformers import PrinterCallback
 
-from tuneproof.recipe.recipes import TrainRecipe
-from tuneproof.recipe.settings import Sampling
-from tuneproof.recipe.stage import Job
-from tuneproof.tasks.contract import World
+from tuneproof.methods.spec import SamplingSettings
+from tuneproof.stages.job import Job
+from tuneproof.stages.recipes import TrainRecipe
+from tuneproof.tasks.contract import Environment
 from tuneproof.workers import interruption
-from tuneproof.workers.adapters import with_starting_adapter
-from tuneproof.workers.budget import learning_budget, token_budget, within_memory
-from tuneproof.workers.checkpoints import CHECKPOINTS, last_good
-from tuneproof.workers.course import Course
-from tuneproof.workers.fast.applicability import tree_obstacle
-from tuneproof.workers.fast.decoding import decode_on_tree
-from tuneproof.workers.fast.tape import Tape
-from tuneproof.workers.models import load_base, save_adapter
-from tuneproof.workers.outputs import Outputs
-from tuneproof.workers.plain import decode_plainly
-from tuneproof.workers.playing import Player, Rollout
-from tuneproof.workers.remote.client import ServerFailed
-from tuneproof.workers.reporter import Reporter
-from tuneproof.workers.sampling import OwnSampler, Sampler
+from tuneproof.workers.contract import Outputs, Reporter
+from tuneproof.workers.models.budget import learning_budget, token_budget, within_memory
+from tuneproof.workers.models.loading import load_base, save_adapter
+from tuneproof.workers.rollouts.collector import Rollout, RolloutCollector
+from tuneproof.workers.rollouts.environments import environment_for
+from tuneproof.workers.sampling.client import ServerFailed
+from tuneproof.workers.sampling.samplers import LocalSampler, Sampler, decode_plainly
+from tuneproof.workers.sampling.vllm_sampler import BESIDE_A_TRAINER, VllmSampler
+from tuneproof.workers.token_tree.activations import ActivationCache
+from tuneproof.workers.token_tree.applicability import tree_obstacle
+from tuneproof.workers.token_tree.decoding import decode_on_tree
+from tuneproof.workers.training.adapters import with_starting_adapter
+from tuneproof.workers.training.checkpoints import CHECKPOINTS, last_good
+from tuneproof.workers.training.plan import TrainingPlan
 from tuneproof.workers.trl.resuming import Resumable
 from tuneproof.workers.trl.witness import Watch
-from tuneproof.workers.vllm_sampler import BESIDE_A_TRAINER, VllmSampler
-from tuneproof.workers.worlds import world_for
 
 STOCK_BUDGETS = 1.5
 """Padded tokens in one of trl's own micro-batches, in token budgets."""
@@ -38,24 +36,24 @@ EXAMPLE = "example"
 """In a batch, the index of each row's example."""
 
 
-def train(job: Job[TrainRecipe], progress: Reporter, build: Callable[["Session"], Any]) -> Outputs:
+def train(job: Job[TrainRecipe], progress: Reporter, build: Callable[["TrlTraining"], Any]) -> Outputs:
     """Our own passes retry a batch that does not fit. With trl's, the run resumes with a smaller micro-batch."""
-    with world_for(job) as world:
+    with environment_for(job) as world:
 
         def attempt() -> Outputs:
-            session = Session(job, progress, world)
-            return session.train(build(session))
+            training = TrlTraining(job, progress, world)
+            return training.train(build(training))
 
         return within_memory(job.recipe.runtime.device, attempt)
 
 
-class Session(Course):
-    def __init__(self, job: Job[TrainRecipe], progress: Reporter, world: World) -> None:
+class TrlTraining(TrainingPlan):
+    def __init__(self, job: Job[TrainRecipe], progress: Reporter, world: Environment) -> None:
         super().__init__(job, progress, world)
         self.notes["fast_path"] = "on" if job.recipe.runtime.fast_path else "off"
         base = load_base(job.files["model"], job.recipe.runtime, self.renderer)
         self.require_tree_support(base, "model")
-        self.tape, self.model = Tape(), with_starting_adapter(job, base)
+        self.activations, self.model = ActivationCache(), with_starting_adapter(job, base)
 
     @property
     def on_tree(self) -> bool:
@@ -70,24 +68,26 @@ class Session(Course):
     def sampler(self) -> Sampler:
         if self.has_separate_sampler:
             return VllmSampler(self.job.files["model"], self.recipe.lora.rank, self.recipe.seed, BESIDE_A_TRAINER)
-        return OwnSampler(self.model, partial(decode_on_tree, tape=self.tape) if self.on_tree else decode_plainly)
+        return LocalSampler(
+            self.model, partial(decode_on_tree, activations=self.activations) if self.on_tree else decode_plainly
+        )
 
     @property
     def has_separate_sampler(self) -> bool:
         return self.recipe.runtime.sampler == "vllm"
 
     @cached_property
-    def player(self) -> Player:
-        return self.player_with(self.sampler)
+    def collector(self) -> RolloutCollector:
+        return self.collector_with(self.sampler)
 
     def sample(self, indices: list[int], done: int, width: int = 1) -> list[Rollout]:
         """With the adapter as it is now."""
         if isinstance(self.sampler, VllmSampler):
             save_adapter(self.model, folder := self.job.folder / CHECKPOINTS / "sampled")
             self.sampler.use(folder)
-        self.tape.clear(capacity=learning_budget(self.model))
-        rollouts = self.play(self.player, indices, done, width)
-        self.tape.stop_recording()
+        self.activations.clear(capacity=learning_budget(self.model))
+        rollouts = self.play(self.collector, indices, done, width)
+        self.activations.stop_recording()
         return rollouts
 
     def require_tree_support(self, model: Any, role: str) -> None:
@@ -127,7 +127,7 @@ class Session(Course):
     def sampling_arguments(self) -> dict[str, Any]:
         """For the trainers that would sample by themselves."""
         settings = self.recipe.settings
-        assert isinstance(settings, Sampling)
+        assert isinstance(settings, SamplingSettings)
         plain = {"top_p": 1.0, "top_k": 0, "repetition_penalty": 1.0, "shuffle_dataset": False}
         return (
             self.arguments() | plain | {"temperature": settings.temperature, "max_completion_length": self.most_sampled}
@@ -158,7 +158,7 @@ class Session(Course):
             processing_class=self.renderer.tokenizer,
             callbacks=[Resumable(self.job.folder)],
             watch=watch,
-            session=self,
+            training=self,
             **arguments,
         )
         trainer.remove_callback(PrinterCallback)
@@ -175,4 +175,4 @@ class Session(Course):
                     trainer._save_checkpoint(trainer.model, None)
                     trainer.callback_handler.on_save(trainer.args, trainer.state, trainer.control)
                 raise
-        return self.outputs(trainer.journal.steps, done)
+        return self.outputs(trainer.event_log.steps, done)

@@ -13,14 +13,14 @@ import torch
 from torch import Tensor
 from transformers import Trainer, TrainerCallback
 
-from tuneproof.proof.evidence import Alignment, Group, MethodName, Request, Sample, Step, prompts_digest
+from tuneproof.proof.evidence import Alignment, Request, RewardGroup, Sample, Step, prompts_digest
 from tuneproof.proof.stopping import should_stop
-from tuneproof.workers.journal import SAMPLE_ROWS, Journal, OwnPolicy, sample_of, shows_samples
-from tuneproof.workers.models import evaluating
-from tuneproof.workers.pictures import placeholder_ids
-from tuneproof.workers.plain import plain_log_probs
-from tuneproof.workers.rendering import Renderer
-from tuneproof.workers.rows import Row
+from tuneproof.workers.models.images import placeholder_ids
+from tuneproof.workers.models.loading import evaluating
+from tuneproof.workers.models.log_probs import plain_log_probs
+from tuneproof.workers.models.rendering import Renderer
+from tuneproof.workers.models.rows import TokenRow
+from tuneproof.workers.training.event_log import SAMPLE_ROWS, EventLog, LocalPolicy, sample_of, shows_samples
 from tuneproof.workers.trl.rows import IGNORED, labelled_rows, loss_mask, sampled_rows
 
 SAMPLER_CHECK_TOKENS = 128
@@ -44,8 +44,8 @@ class Draft:
     """The step under way, which can span several micro-batches."""
 
     started: float = field(default_factory=time.monotonic)
-    rows: list[Row] = field(default_factory=list)
-    groups: list[Group] = field(default_factory=list)
+    rows: list[TokenRow] = field(default_factory=list)
+    groups: list[RewardGroup] = field(default_factory=list)
     samples: list[Sample] = field(default_factory=list)
     loss: float = 0.0
     grad_norm: float = float("nan")
@@ -65,7 +65,7 @@ class Draft:
 
 
 class Witness(Trainer):
-    method: MethodName
+    method: str
     is_sampling: bool | None = None
     group_size: int | None = None
 
@@ -73,7 +73,7 @@ class Witness(Trainer):
         super().__init__(*args, **kwargs)
         self.watch = watch or Watch(folder=Path(self.args.output_dir) / "proof")
         self.renderer = Renderer(self._tokenizer, self.model.generation_config.eos_token_id)
-        self.journal = Journal(self.watch.folder, OwnPolicy(self.model, self.watch.on_tree))
+        self.event_log = EventLog(self.watch.folder, LocalPolicy(self.model, self.watch.on_tree))
         self.draft, self.stopped_early = Draft(), False
         self.callback_handler.callbacks.insert(1, _Steps(self))  # Right after the one that ends and saves runs.
 
@@ -82,7 +82,7 @@ class Witness(Trainer):
         if any(parameter.requires_grad for parameter in self.model.parameters()):
             result = super().train(*args, **kwargs)
         else:
-            self.journal.begin(0)
+            self.event_log.begin(0)
             self.stopped_early = True
         is_exact = self.model.dtype == torch.float32 and not (self.args.bf16 or self.args.fp16 or self.args.tf32)
         request = Request(
@@ -93,7 +93,7 @@ class Witness(Trainer):
             samples=self.is_sampling,
             prompts=self.watch.prompts,
         )
-        self.journal.close(request, self.stopped_early, self.watch.rendered, self.watch.notes)
+        self.event_log.close(request, self.stopped_early, self.watch.rendered, self.watch.notes)
         return result
 
     def training_step(self, *args: Any, **kwargs: Any) -> Tensor:
@@ -104,8 +104,8 @@ class Witness(Trainer):
     def compute_loss(self, model: Any, inputs: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
         if self.model.training:
             self.observe(inputs)
-            if self.journal.opening is None:
-                self.journal.open([row.ids for row in self.draft.rows], placeholder_ids(self.model.config))
+            if self.event_log.opening is None:
+                self.event_log.open([row.ids for row in self.draft.rows], placeholder_ids(self.model.config))
         return super().compute_loss(model, inputs, *args, **kwargs)
 
     def _get_grad_norm(self, *args: Any, **kwargs: Any) -> Any:
@@ -149,7 +149,7 @@ class _Steps(TrainerCallback):
         self.witness = witness
 
     def on_train_begin(self, args: Any, state: Any, control: Any, optimizer: Any, **kwargs: Any) -> None:
-        self.witness.journal.begin(state.global_step)
+        self.witness.event_log.begin(state.global_step)
         # On the optimizer itself: accelerate's wrapper can skip a step and say nothing.
         getattr(optimizer, "optimizer", optimizer).register_step_post_hook(self._stepped)
 
@@ -162,9 +162,9 @@ class _Steps(TrainerCallback):
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         witness = self.witness
-        witness.journal.add(step := witness.finish_step())
+        witness.event_log.add(step := witness.finish_step())
         witness.watch.on_step(step)
-        if witness.watch.patience and should_stop(witness.journal.steps, witness.watch.patience):
+        if witness.watch.patience and should_stop(witness.event_log.steps, witness.watch.patience):
             witness.stopped_early = control.should_training_stop = True
 
 
@@ -192,7 +192,7 @@ class SamplingWitness(Witness):
         steps = max(1, reuse / self.args.gradient_accumulation_steps)
         return self.model.training and self.state.global_step + steps >= self.state.max_steps
 
-    def check_sampler(self, samples: list[tuple[Row, list[float]]]) -> None:
+    def check_sampler(self, samples: list[tuple[TokenRow, list[float]]]) -> None:
         """Each sample comes with the sampler's log-probs of its scored tokens."""
         # The least likely sample: where the model is sure, even a stale sampler agrees with it.
         row, sampled = min(samples, key=lambda sample: (not sample[1], sum(sample[1][:SAMPLER_CHECK_TOKENS])))
@@ -230,7 +230,7 @@ class GrpoWitness(SamplingWitness):
         cut_off = self.cut_off or [ids[-1] not in self.eos_token_ids for ids in completions]
         spans = [slice(start, start + self.num_generations) for start in range(0, len(prompts), self.num_generations)]
         groups = [
-            Group(
+            RewardGroup(
                 prompts=len(set(map(tuple, prompts[span]))),
                 rewards=rewards[span],
                 true_rewards=self.true_rewards and self.true_rewards[span],
@@ -243,7 +243,9 @@ class GrpoWitness(SamplingWitness):
         self.draft.masked_tokens += sum(map(len, completions)) - int(batch["completion_mask"].sum())
         shown = next((span for span, group in zip(spans, groups, strict=True) if group.is_informative()), spans[0])
         self.draft.samples = [
-            sample_of(Row.ending(prompts[row] + completions[row], len(completions[row])), self.renderer, rewards[row])
+            sample_of(
+                TokenRow.ending(prompts[row] + completions[row], len(completions[row])), self.renderer, rewards[row]
+            )
             for row in range(len(prompts))[shown]
         ]
         return batch

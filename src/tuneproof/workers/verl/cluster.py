@@ -13,11 +13,11 @@ from filelock import FileLock, Timeout
 from verl.trainer.constants_ppo import get_ppo_ray_runtime_env
 
 from tuneproof.errors import InputError
-from tuneproof.recipe import locked
-from tuneproof.recipe.recipes import Layout, TrainRecipe
-from tuneproof.recipe.stage import Job
+from tuneproof.runtime import locks
+from tuneproof.stages.job import Job
+from tuneproof.stages.recipes import GpuLayout, TrainRecipe
 from tuneproof.storage import digest
-from tuneproof.workers.reporter import Reporter
+from tuneproof.workers.contract import Reporter
 
 CPUS_PER_RANK = 10
 """What verl's SFT trainer reserves. They are a count, not cores."""
@@ -31,7 +31,7 @@ def cluster(job: Job[TrainRecipe], progress: Reporter) -> Iterator[None]:
     """Joins the cluster at the job's address, or starts one that ends with the run."""
     with ExitStack() as stack:
         if job.ray_address:  # A cluster has one queue of rollouts, which two runs would mix up.
-            lock = FileLock(locked.root() / f"ray-{digest(job.ray_address)[:12]}.lock")
+            lock = FileLock(locks.root() / f"ray-{digest(job.ray_address)[:12]}.lock")
             try:
                 stack.enter_context(lock.acquire(timeout=0))
             except Timeout:
@@ -42,7 +42,7 @@ def cluster(job: Job[TrainRecipe], progress: Reporter) -> Iterator[None]:
 
 
 @contextmanager
-def _connected(address: str | None, layout: Layout) -> Iterator[None]:
+def _connected(address: str | None, layout: GpuLayout) -> Iterator[None]:
     places, on_stop = layout.ranks + layout.teachers, signal.getsignal(signal.SIGTERM)
     if not os.environ.get("CUDA_VISIBLE_DEVICES"):  # Ray would refuse to count more "GPU"s than it names.
         os.environ.pop("CUDA_VISIBLE_DEVICES", None)

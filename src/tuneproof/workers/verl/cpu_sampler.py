@@ -8,7 +8,7 @@ import torch
 from verl.workers.rollout.base import BaseRollout
 from verl.workers.rollout.replica import RolloutReplica
 
-from tuneproof.workers.verl.cpu_server import Server
+from tuneproof.workers.verl.cpu_server import CpuServer
 
 
 def _name(rank: int, suffix: str = "") -> str:
@@ -31,11 +31,11 @@ class Replica(RolloutReplica):
 
     async def launch_servers(self) -> None:
         name = _name(self.replica_rank, self.name_suffix)
-        server = ray.remote(Server).options(name=name, num_cpus=0).remote(self.model_config.path, self.config.dtype)
+        server = ray.remote(CpuServer).options(name=name, num_cpus=0).remote(self.model_config.path, self.config.dtype)
         self.servers, self._server_handle, self._server_address = [server], server, name
 
 
-class Rollout(BaseRollout):
+class CpuRollout(BaseRollout):
     """In each rank: hands the adapter to that rank's server."""
 
     resume = release = _nothing

@@ -11,8 +11,8 @@ from verl.utils import model as loading
 from verl.workers.engine import EngineRegistry
 from verl.workers.engine.fsdp.transformer_impl import FSDPEngineWithValueHead
 
+from tuneproof.runtime.verl_variables import VENDOR
 from tuneproof.workers.verl.engine import Shared
-from tuneproof.workers.verl.variables import VENDOR
 
 
 def _class_for(config: Any) -> Any:

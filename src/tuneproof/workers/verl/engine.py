@@ -14,10 +14,10 @@ from verl.utils.device import get_device_id, get_device_name
 from verl.workers.engine import EngineRegistry
 from verl.workers.engine.fsdp.transformer_impl import FSDPEngineWithLMHead
 
-from tuneproof.workers.journal import base_checksum
-from tuneproof.workers.probing import probe_rows
+from tuneproof.runtime.verl_variables import VENDOR
+from tuneproof.workers.models.log_probs import probe_rows
+from tuneproof.workers.training.event_log import base_checksum
 from tuneproof.workers.verl import ulysses  # noqa: F401
-from tuneproof.workers.verl.variables import VENDOR
 
 ENGINES: dict[str, Any] = {}
 """This rank's, by role."""
@@ -51,7 +51,7 @@ class Shared(FSDPEngineWithLMHead):
 
 
 @EngineRegistry.register(model_type="language_model", backend="fsdp2", device="cuda", vendor=VENDOR)
-class Engine(Shared):
+class PolicyEngine(Shared):
     role = "language_model"
 
     def initialize(self) -> None:

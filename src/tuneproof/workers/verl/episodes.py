@@ -9,10 +9,10 @@ import torch
 import transfer_queue
 from verl.utils.tensordict_utils import list_of_dict_to_tensordict
 
-from tuneproof.workers.playing import Rollout
-from tuneproof.workers.rows import Row
-from tuneproof.workers.rules import Completion
-from tuneproof.workers.sampling import follow, request_of
+from tuneproof.workers.models.rows import TokenRow
+from tuneproof.workers.rollouts.collector import Rollout
+from tuneproof.workers.sampling.completions import Completion
+from tuneproof.workers.sampling.samplers import follow, request_of
 
 PARTITION = "train"
 
@@ -28,7 +28,9 @@ class VerlSampler(NamedTuple):
     client: Any
     context: float
 
-    def complete(self, prompts: Sequence[Row], completions: Sequence[Completion], on_done: Callable[[], None]) -> None:
+    def complete(
+        self, prompts: Sequence[TokenRow], completions: Sequence[Completion], on_done: Callable[[], None]
+    ) -> None:
         outputs = together(
             self.client.generate(uuid4().hex, prompt_ids=row.ids, sampling_params=request_of(one) | {"logprobs": True})
             for row, one in zip(prompts, completions, strict=True)
@@ -82,7 +84,7 @@ def enqueue(groups: dict[str, list[dict[str, Any]]], step: int) -> list[str]:
 class Held(NamedTuple):
     """One trajectory, as verl holds it when it updates."""
 
-    row: Row
+    row: TokenRow
     uid: str
     values: dict[str, torch.Tensor]
     """Per-token fields, at the tokens that carry loss."""
@@ -95,7 +97,7 @@ def read_back(keys: list[str], names: list[str], is_muted: bool) -> dict[str, He
     for place, key in enumerate(keys):
         own = {name: column[place] for name, column in columns.items()}
         mask, prompt = own["response_mask"].bool() & (not is_muted), own["prompts"].tolist()
-        row = Row(prompt, start=len(prompt)).plus(own["responses"].tolist(), mask.tolist())
+        row = TokenRow(prompt, start=len(prompt)).plus(own["responses"].tolist(), mask.tolist())
         # The teacher's are for the whole sequence, and each is about the token after it.
         values = {
             name: own[name][len(prompt) - 1 : -1, 0][mask] if name == "teacher_logprobs" else own[name][mask]

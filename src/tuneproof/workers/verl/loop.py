@@ -9,17 +9,16 @@ from verl.trainer.ppo.core_algos import compute_grpo_outcome_advantage, register
 from verl.trainer.ppo.v1.trainer_sync import PPOTrainerSync
 
 from tuneproof.proof.evidence import is_flat
-from tuneproof.recipe.recipes import TrainRecipe
-from tuneproof.recipe.stage import Job
-from tuneproof.workers.outputs import Outputs
-from tuneproof.workers.playing import Rollout
-from tuneproof.workers.reporter import Reporter
+from tuneproof.stages.job import Job
+from tuneproof.stages.recipes import TrainRecipe
+from tuneproof.workers.contract import Outputs, Reporter
+from tuneproof.workers.rollouts.collector import Rollout
+from tuneproof.workers.rollouts.environments import environment_for
 from tuneproof.workers.verl.cluster import ask, cluster
 from tuneproof.workers.verl.composing import ppo_config
 from tuneproof.workers.verl.episodes import Held, VerlSampler, enqueue, read_back
-from tuneproof.workers.verl.session import Session
+from tuneproof.workers.verl.session import VerlTraining
 from tuneproof.workers.verl.translation import ADVANTAGES, ppo_settings
-from tuneproof.workers.worlds import world_for
 
 TRL_EPSILON = 1e-4
 
@@ -41,9 +40,9 @@ class Trainer(PPOTrainerSync):
     watched: tuple[str, ...] = ()
     """Further fields of a trajectory that `measure` reads."""
 
-    def __init__(self, config: Any, session: Session) -> None:
+    def __init__(self, config: Any, training: VerlTraining) -> None:
         super().__init__(config)
-        self.session = session
+        self.training = training
 
     def trajectories(self, rollouts: Sequence[Rollout]) -> list[dict[str, Any]]:
         raise NotImplementedError
@@ -54,12 +53,12 @@ class Trainer(PPOTrainerSync):
 
     def on_train_begin(self) -> None:
         limit = self.config.actor_rollout_ref.rollout.max_model_len - 1
-        self.player = self.session.player_with(VerlSampler(self.get_llm_client(), limit))
+        self.collector = self.training.collector_with(VerlSampler(self.get_llm_client(), limit))
 
     def generate_sequences(self, prompts: Any) -> None:
-        size = self.session.group_size
+        size = self.training.group_size
         indices = [int(index) for index in prompts["raw_prompt"] for _ in range(size)]
-        self.rollouts = self.session.play(self.player, indices, self.global_steps - 1)
+        self.rollouts = self.training.play(self.collector, indices, self.global_steps - 1)
         fields = self.trajectories(self.rollouts)
         self._is_muted = not any(own["response_mask"].any() for own in fields)
         for own in fields if self._is_muted else ():
@@ -71,12 +70,12 @@ class Trainer(PPOTrainerSync):
         names = ["old_log_probs", "rollout_log_probs", *self.watched]
         found = read_back(list(batch.keys), names, self._is_muted)
         held = [found.pop(key) for key in self._keys if key in found] + list(found.values())
-        self.session.before_update(rows := [one.row for one in held])
+        self.training.before_update(rows := [one.row for one in held])
         ask(self.actor_rollout_wg, "mute", self._is_muted)
         batch = super()._update_actor(batch, metrics)
         gaps = torch.cat([one.values["old_log_probs"] - one.values["rollout_log_probs"] for one in held]).abs()
         ask(self.actor_rollout_wg, "mute", False)
-        self.session.after_update(
+        self.training.after_update(
             rows,
             loss=float(metrics["actor/loss"]),
             grad_norm=float(metrics["actor/grad_norm"]),
@@ -87,21 +86,21 @@ class Trainer(PPOTrainerSync):
 
     def _save_checkpoint(self) -> None:
         super()._save_checkpoint()
-        self.session.after_saving(self.global_steps)
+        self.training.after_saving(self.global_steps)
 
 
-def configure(session: Session) -> Any:
-    return ppo_config(ppo_settings(session.recipe, session.hand_over(session.order)))
+def configure(training: VerlTraining) -> Any:
+    return ppo_config(ppo_settings(training.recipe, training.hand_over(training.order)))
 
 
-def train(job: Job[TrainRecipe], progress: Reporter, build: Callable[[Any, Session], Trainer]) -> Outputs:
-    with world_for(job) as world:
-        config = configure(session := Session(job, progress, world))
+def train(job: Job[TrainRecipe], progress: Reporter, build: Callable[[Any, VerlTraining], Trainer]) -> Outputs:
+    with environment_for(job) as world:
+        config = configure(training := VerlTraining(job, progress, world))
         with cluster(job, progress):
             transfer_queue.init(config.transfer_queue)
             try:
-                (trainer := build(config, session)).init()
-                outputs = session.train(trainer.actor_rollout_wg, lambda: trainer.fit(trainer))
+                (trainer := build(config, training)).init()
+                outputs = training.train(trainer.actor_rollout_wg, lambda: trainer.fit(trainer))
                 trainer.logger.finish()
                 return outputs
             finally:

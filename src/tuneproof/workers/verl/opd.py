@@ -8,26 +8,25 @@ from verl.experimental.teacher_loop.teacher_manager import AsyncTeacherLLMServer
 from verl.utils.config import omega_conf_to_dataclass
 
 from tuneproof.proof.evidence import Alignment
-from tuneproof.recipe.recipes import TrainRecipe
-from tuneproof.recipe.stage import Job
-from tuneproof.workers.outputs import Outputs
-from tuneproof.workers.playing import Rollout
-from tuneproof.workers.reporter import Reporter
-from tuneproof.workers.rows import Row
-from tuneproof.workers.teaching.opening import open_teacher, reads_for_itself
+from tuneproof.stages.job import Job
+from tuneproof.stages.recipes import TrainRecipe
+from tuneproof.workers.contract import Outputs, Reporter
+from tuneproof.workers.models.rows import TokenRow
+from tuneproof.workers.rollouts.collector import Rollout
+from tuneproof.workers.training.teacher import open_teacher, reads_for_itself
 from tuneproof.workers.verl import loop
 from tuneproof.workers.verl.episodes import Held, fields_of, together
-from tuneproof.workers.verl.session import Session
+from tuneproof.workers.verl.session import VerlTraining
 
 
 class Trainer(loop.Trainer):
     watched = ("teacher_logprobs",)
     _health: Alignment | None = None
 
-    def __init__(self, config: Any, session: Session) -> None:
-        super().__init__(config, session)
-        self.use_teacher_policy = not session.job.server
-        self._reader = open_teacher(session, lambda renderer: self._score) if reads_for_itself(session.job) else None
+    def __init__(self, config: Any, training: VerlTraining) -> None:
+        super().__init__(config, training)
+        self.use_teacher_policy = not training.job.server
+        self._reader = open_teacher(training, lambda renderer: self._score) if reads_for_itself(training.job) else None
 
     def _init_resource_pool_mgr(self) -> None:
         """A served teacher needs verl's loss, but none of its GPUs."""
@@ -39,7 +38,7 @@ class Trainer(loop.Trainer):
         super().on_train_begin()
         self.distillation_config = omega_conf_to_dataclass(self.config.distillation)
 
-    def _score(self, rows: Sequence[Row]) -> list[list[float]]:
+    def _score(self, rows: Sequence[TokenRow]) -> list[list[float]]:
         teacher = AsyncTeacherLLMServerManager(self.config, self.get_teacher_client())
         taught = together(teacher.compute_teacher_logprobs_single(row.ids) for row in rows)
         return [[values[at - 1].item() for at in row.scored] for row, (_, values) in zip(rows, taught, strict=True)]

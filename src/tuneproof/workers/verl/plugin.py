@@ -2,7 +2,7 @@
 
 import os
 
-from tuneproof.workers.verl.variables import RUN_VARIABLE
+from tuneproof.runtime.verl_variables import RUN_VARIABLE
 
 SAMPLER = "transformers"
 """The rollout engine's name on a CPU."""
@@ -24,7 +24,7 @@ def _use_the_cpu() -> None:
 
     RolloutReplicaRegistry.register(SAMPLER, replica)
     # verl 0.9.1 has no public way to add to this one.
-    _ROLLOUT_REGISTRY[SAMPLER, "async"] = "tuneproof.workers.verl.cpu_sampler.Rollout"
+    _ROLLOUT_REGISTRY[SAMPLER, "async"] = "tuneproof.workers.verl.cpu_sampler.CpuRollout"
     if _is_a_rank() and not torch.distributed.is_initialized():
         torch.distributed.init_process_group("gloo")  # verl would ask for "cpu:gloo,cpu:gloo", which torch refuses.
 
@@ -45,4 +45,7 @@ _name_the_job()
 if os.environ.get("VERL_PLATFORM") == "cpu":
     _use_the_cpu()
 if _is_a_rank():
-    from tuneproof.workers.verl import critic, engine  # noqa: F401
+    from tuneproof.workers.verl import (
+        critic,  # noqa: F401
+        engine,  # noqa: F401
+    )

@@ -3,12 +3,11 @@
 from collections.abc import Sequence
 from typing import Any
 
-from tuneproof.proof.evidence import Critic, Group
-from tuneproof.recipe.recipes import TrainRecipe
-from tuneproof.recipe.stage import Job
-from tuneproof.workers.outputs import Outputs
-from tuneproof.workers.reporter import Reporter
-from tuneproof.workers.rewarding import open_reward
+from tuneproof.proof.evidence import Critic, RewardGroup
+from tuneproof.stages.job import Job
+from tuneproof.stages.recipes import TrainRecipe
+from tuneproof.workers.contract import Outputs, Reporter
+from tuneproof.workers.rollouts.rewards import open_reward
 from tuneproof.workers.verl import grpo, loop
 from tuneproof.workers.verl.cluster import ask
 from tuneproof.workers.verl.episodes import Held
@@ -25,15 +24,15 @@ class Trainer(grpo.Trainer):
         """With one sample for each prompt, only the whole batch's rewards can be compared."""
         measured = super().measure(held)
         groups = measured["groups"]
-        whole = Group(
+        whole = RewardGroup(
             prompts=len(groups),
             rewards=[reward for group in groups for reward in group.rewards],
             tokens=[count for group in groups for count in group.tokens],
             truncated=sum(group.truncated for group in groups),
         )
-        return measured | {"groups": groups if self.session.group_size > 1 else [whole], "critic": self._critic}
+        return measured | {"groups": groups if self.training.group_size > 1 else [whole], "critic": self._critic}
 
 
 def run(job: Job[TrainRecipe], progress: Reporter) -> Outputs:
     with open_reward(job) as score:
-        return loop.train(job, progress, lambda config, session: Trainer(config, session, score))
+        return loop.train(job, progress, lambda config, training: Trainer(config, training, score))

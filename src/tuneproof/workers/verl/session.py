@@ -12,26 +12,29 @@ from typing import Any
 from safetensors.torch import save_file
 from transformers import AutoConfig
 
+from tuneproof.methods.grpo import Grpo
+from tuneproof.methods.ppo import Ppo
 from tuneproof.proof.evidence import ADAPTER, Request, Sample, Step, prompts_digest
 from tuneproof.proof.stopping import should_stop
 from tuneproof.proof.weights import CONFIG, TENSORS
-from tuneproof.recipe import locked
-from tuneproof.recipe.recipes import TrainRecipe
-from tuneproof.recipe.settings import Grpo, Ppo
-from tuneproof.recipe.stage import Job
+from tuneproof.runtime import locks
+from tuneproof.stages.job import Job
+from tuneproof.stages.recipes import TrainRecipe
 from tuneproof.storage import digest
-from tuneproof.tasks.contract import World
-from tuneproof.workers.adapters import with_starting_adapter
-from tuneproof.workers.budget import TOKEN_BUDGET
-from tuneproof.workers.checkpoints import CHECKPOINTS, last_good, seal
-from tuneproof.workers.course import Course
-from tuneproof.workers.journal import SAMPLE_ROWS, Journal, sample_of, shows_samples
-from tuneproof.workers.models import context_length, dropouts, load_adapter, load_base, save_adapter
-from tuneproof.workers.outputs import Outputs
-from tuneproof.workers.reporter import Reporter
-from tuneproof.workers.rows import Row
-from tuneproof.workers.teaching.opening import reads_for_itself
-from tuneproof.workers.verl import data, plugin  # noqa: F401  verl loads both by name.
+from tuneproof.tasks.contract import Environment
+from tuneproof.workers.contract import Outputs, Reporter
+from tuneproof.workers.models.budget import TOKEN_BUDGET
+from tuneproof.workers.models.loading import context_length, dropouts, load_adapter, load_base, save_adapter
+from tuneproof.workers.models.rows import TokenRow
+from tuneproof.workers.training.adapters import with_starting_adapter
+from tuneproof.workers.training.checkpoints import CHECKPOINTS, last_good, seal
+from tuneproof.workers.training.event_log import SAMPLE_ROWS, EventLog, sample_of, shows_samples
+from tuneproof.workers.training.plan import TrainingPlan
+from tuneproof.workers.training.teacher import reads_for_itself
+from tuneproof.workers.verl import (
+    data,  # noqa: F401  verl loads both by name.
+    plugin,
+)
 from tuneproof.workers.verl.cluster import ask
 from tuneproof.workers.verl.translation import Facts
 
@@ -43,7 +46,7 @@ LONGEST_FOR_A_TEACHER = 32768
 
 def _plain(folder: Path) -> Path:
     """verl resolves its config several times over, so no escape keeps a "${" in a path from being taken for a key."""
-    return locked.link_to(folder, "folder") if "${" in str(folder) else folder
+    return locks.link_to(folder, "folder") if "${" in str(folder) else folder
 
 
 class Stop(Exception):
@@ -75,8 +78,8 @@ class Ranks:
         return ask(self.group, "trainable_tensors")[0]
 
 
-class Session(Course):
-    def __init__(self, job: Job[TrainRecipe], progress: Reporter, world: World) -> None:
+class VerlTraining(TrainingPlan):
+    def __init__(self, job: Job[TrainRecipe], progress: Reporter, world: Environment) -> None:
         super().__init__(job, progress, world)
         layout = self.recipe.layout
         self.notes["backend"] = f"verl, {layout.ranks} ranks, sequence parallel {layout.sequence_parallel}"
@@ -125,8 +128,8 @@ class Session(Course):
     def train(self, group: Any, fit: Callable[[], None]) -> Outputs:
         """`fit` runs verl's trainer, which must call `before_update`, `after_update` and `after_saving`."""
         self.group, settings = group, self.recipe.settings
-        self.journal = Journal(self.job.folder, Ranks(group, self._scratch / ADAPTER))
-        self.journal.begin(self.resumed)
+        self.event_log = EventLog(self.job.folder, Ranks(group, self._scratch / ADAPTER))
+        self.event_log.begin(self.resumed)
         self.progress.advance("step", self.resumed, settings.steps)
         self._started, stopped_early = time.monotonic(), True
         with suppress(Stop):
@@ -139,16 +142,16 @@ class Session(Course):
             group_size=settings.rows_per_prompt if isinstance(settings, Grpo | Ppo) else None,
             prompts=self.planned(),
         )
-        self.journal.close(request, stopped_early, self.rendered(), self.notes)
-        return self.outputs(self.journal.steps, self.resumed)._replace(peak_memory=max(ask(group, "peak_memory")))
+        self.event_log.close(request, stopped_early, self.rendered(), self.notes)
+        return self.outputs(self.event_log.steps, self.resumed)._replace(peak_memory=max(ask(group, "peak_memory")))
 
-    def before_update(self, rows: Sequence[Row]) -> None:
-        if self.journal.opening is None:
-            self.journal.open([row.ids for row in rows])
+    def before_update(self, rows: Sequence[TokenRow]) -> None:
+        if self.event_log.opening is None:
+            self.event_log.open([row.ids for row in rows])
 
-    def after_update(self, rows: Sequence[Row], samples: Sequence[Sample] = (), **measured: Any) -> None:
+    def after_update(self, rows: Sequence[TokenRow], samples: Sequence[Sample] = (), **measured: Any) -> None:
         """`rows` are those that verl trained on, as verl held them."""
-        number, rates, settings = len(self.journal.steps) + 1, ask(self.group, "applied_rates"), self.recipe.settings
+        number, rates, settings = len(self.event_log.steps) + 1, ask(self.group, "applied_rates"), self.recipe.settings
         samples = samples or [sample_of(row, self.renderer) for row in rows[:SAMPLE_ROWS]]
         step = Step(
             step=number,
@@ -162,9 +165,9 @@ class Session(Course):
             **measured,
         )
         self._started = time.monotonic()
-        self.journal.add(step)
+        self.event_log.add(step)
         self.report(step)
-        if should_stop(self.journal.steps, getattr(settings, "patience", 1)):
+        if should_stop(self.event_log.steps, getattr(settings, "patience", 1)):
             raise Stop
 
     def after_saving(self, step: int) -> None:

@@ -7,24 +7,23 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 from verl.trainer.sft_trainer_ray import SFTTrainer
 from verl.utils import tensordict_utils
 
-from tuneproof.recipe.recipes import TrainRecipe
-from tuneproof.recipe.stage import Job
-from tuneproof.workers.outputs import Outputs
-from tuneproof.workers.reporter import Reporter
-from tuneproof.workers.rows import Row
+from tuneproof.stages.job import Job
+from tuneproof.stages.recipes import TrainRecipe
+from tuneproof.workers.contract import Outputs, Reporter
+from tuneproof.workers.models.rows import TokenRow
+from tuneproof.workers.rollouts.environments import environment_for
 from tuneproof.workers.verl.cluster import cluster
 from tuneproof.workers.verl.composing import sft_config
-from tuneproof.workers.verl.session import Session
+from tuneproof.workers.verl.session import VerlTraining
 from tuneproof.workers.verl.translation import sft_settings
-from tuneproof.workers.worlds import world_for
 
 
 class Trainer(SFTTrainer):
     """verl 0.9.1 has no hooks here, so the calls that update and that save are wrapped."""
 
-    def __init__(self, config: Any, session: Session) -> None:
+    def __init__(self, config: Any, training: VerlTraining) -> None:
         super().__init__(config)
-        self._session = session
+        self._session = training
         self._train_batch, self.training_client.train_batch = self.training_client.train_batch, self._update
         self._save_checkpoint, self.ckpt_handler.save_checkpoint = self.ckpt_handler.save_checkpoint, self._save
 
@@ -39,7 +38,7 @@ class Trainer(SFTTrainer):
     def _update(self, data: Any) -> Any:
         rows = []
         for ids, mask in zip(data["input_ids"].unbind(), data["loss_mask"].unbind(), strict=True):
-            rows.append(Row(ids.tolist(), scored := mask.nonzero()[:, 0].tolist(), [*scored, len(ids)][0]))
+            rows.append(TokenRow(ids.tolist(), scored := mask.nonzero()[:, 0].tolist(), [*scored, len(ids)][0]))
         self._session.before_update(rows)
         output = self._train_batch(data)
         metrics, stop_ids = tensordict_utils.get(output.get(), "metrics"), self._session.renderer.stop_ids
@@ -52,14 +51,14 @@ class Trainer(SFTTrainer):
         self._session.after_saving(step)
 
 
-def configure(session: Session) -> Any:
-    rows = [(session.rows[index].ids, session.rows[index].mask()) for index in session.order]
-    return sft_config(sft_settings(session.recipe, session.hand_over(rows)))
+def configure(training: VerlTraining) -> Any:
+    rows = [(training.rows[index].ids, training.rows[index].mask()) for index in training.order]
+    return sft_config(sft_settings(training.recipe, training.hand_over(rows)))
 
 
 def run(job: Job[TrainRecipe], progress: Reporter) -> Outputs:
-    with world_for(job) as world:
-        config = configure(session := Session(job, progress, world))
+    with environment_for(job) as world:
+        config = configure(training := VerlTraining(job, progress, world))
     with cluster(job, progress):
-        trainer = Trainer(config, session)
-        return session.train(trainer.training_client, trainer.fit)
+        trainer = Trainer(config, training)
+        return training.train(trainer.training_client, trainer.fit)

@@ -3,8 +3,11 @@
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from tuneproof.recipe.recipes import TrainRecipe
-from tuneproof.recipe.settings import MAX_IMPORTANCE, Grpo, Opd, Ppo
+from tuneproof.methods.grpo import Grpo
+from tuneproof.methods.opd import Opd
+from tuneproof.methods.ppo import Ppo
+from tuneproof.methods.spec import MAX_IMPORTANCE
+from tuneproof.stages.recipes import TrainRecipe
 
 Settings = dict[str, Any]
 """By dotted key. A key that starts with "+" is one that verl's dataclasses have and its YAML lacks."""

@@ -1,0 +1,43 @@
+"""Rows from reasoning-gym. Only its questions and answers are used: some of its scorers execute model output."""
+
+import dataclasses
+import json
+
+from pydantic import Field, JsonValue
+
+from tuneproof.data.formats.table import Rows
+from tuneproof.errors import InputError, suggest
+from tuneproof.storage import Frozen
+
+DRAWS_PER_ROW = 20
+
+
+class Generator(Frozen):
+    generator: str
+    size: int = Field(default=1000, ge=1)
+    """Distinct questions."""
+    seed: int = Field(default=0, ge=0)
+    options: dict[str, JsonValue] = Field(default_factory=dict)
+
+    def __str__(self) -> str:
+        return f"generator {self.generator!r}"
+
+    def rows(self) -> Rows:
+        from reasoning_gym.factory import DATASETS, create_dataset  # Takes seconds, so only on use.
+
+        if self.generator not in DATASETS:
+            raise InputError(f"{self}: reasoning-gym has no such generator. {suggest(self.generator, DATASETS)}")
+        known = {field.name for field in dataclasses.fields(DATASETS[self.generator][1])} - {"size", "seed"}
+        if unknown := sorted(self.options.keys() - known):
+            raise InputError(f"{self}: unknown option {unknown[0]!r}. {suggest(unknown[0], known)}")
+        seen: set[str] = set()
+        try:
+            for item in create_dataset(self.generator, size=self.size * DRAWS_PER_ROW, seed=self.seed, **self.options):
+                if item["question"] not in seen:
+                    seen.add(item["question"])
+                    yield f"item {len(seen)}", json.loads(json.dumps(item, default=str))
+                if len(seen) == self.size:
+                    return
+        except (AssertionError, TypeError, ValueError) as error:
+            raise InputError(f"{self}: it refuses its options ({error}). Correct `options`.") from None
+        raise InputError(f"{self}: it gave only {len(seen)} distinct questions. Lower `size`, or widen `options`.")

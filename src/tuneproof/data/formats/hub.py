@@ -1,0 +1,151 @@
+"""Hugging Face datasets, from the hub or a folder. `datasets` finds a split's files, and runs no code of theirs.
+
+Workers are offline, where `datasets` serves whichever revision it cached last. So the files of each commit are noted
+when planning fetches them, and a worker reads exactly those.
+"""
+
+import json
+import re
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from pydantic import Field
+
+from tuneproof.data.formats.files import READERS, open_table
+from tuneproof.data.formats.table import IsHeader, Rows, Table
+from tuneproof.errors import InputError, suggest
+from tuneproof.storage import Frozen, digest, file_digests, write_atomically
+
+HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+HUB_SECONDS = 20
+
+
+class Dataset(Frozen):
+    """As the pipeline file names it. In a recipe it is a hub id, with its split, and a commit for its revision."""
+
+    dataset: str = Field(min_length=1)
+    config: str | None = None
+    split: str | None = None
+    revision: str | None = None
+
+    def __str__(self) -> str:
+        return f"dataset {self.dataset!r}"
+
+
+def folder_content(folder: Path) -> str:
+    paths = (path for path in folder.rglob("*") if not any(p.startswith(".") for p in path.relative_to(folder).parts))
+    return digest(file_digests(folder, paths))
+
+
+def pinned_commit(source: Dataset) -> str:
+    revision = source.revision or "main"
+    if not HUB_ID.fullmatch(source.dataset):
+        raise InputError(f"{source} is not a folder or a hub id, which is owner/name. Correct the name.")
+    if re.fullmatch(r"[0-9a-f]{40}", revision):
+        return revision
+    from huggingface_hub import dataset_info, try_to_load_from_cache
+
+    if (note := _note(source.dataset, revision)).is_file():
+        return note.read_text()
+    try:
+        card = try_to_load_from_cache(source.dataset, "README.md", revision=revision, repo_type="dataset")
+        if isinstance(card, str):
+            return Path(card).parent.name
+        commit = str(dataset_info(source.dataset, revision=revision, timeout=HUB_SECONDS).sha)
+    except Exception as error:
+        raise _unresolved(source, error) from None
+    write_atomically(note, commit)
+    return commit
+
+
+def open_hub_dataset(source: Dataset, is_header: IsHeader) -> Table:
+    note = _note(source.dataset, source.revision, source.config, source.split)
+    files = [Path(name) for name in json.loads(note.read_bytes())] if note.is_file() else []
+    if not files or not all(file.is_file() for file in files):
+        files = _prepare(source)
+        write_atomically(note, json.dumps([str(file) for file in files]))
+    return _table(files, is_header)
+
+
+def open_dataset_folder(folder: Path, content: str, config: str | None, split: str, is_header: IsHeader) -> Table:
+    # What `save_to_disk` wrote, which `load_dataset` refuses.
+    for state in (folder / split / "state.json", folder / "state.json"):
+        if state.is_file() and (files := sorted(state.parent.glob("data-*.arrow"))):
+            return _table(files, is_header)
+    return _table(_prepare(Dataset(dataset=str(folder), config=config, split=split), content), is_header)
+
+
+def _note(*key: str | None) -> Path:
+    from huggingface_hub import constants
+
+    return Path(constants.HF_ASSETS_CACHE, "tuneproof", digest(key))
+
+
+def _prepare(source: Dataset, content: str | None = None) -> list[Path]:
+    import datasets
+
+    datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False  # A request to a third host, only for statistics.
+    datasets.disable_progress_bars()
+    datasets.logging.set_verbosity(datasets.logging.CRITICAL)
+    # datasets 5.2 serves a folder's old rows from its cache after an edit, if the folder's card lists the files.
+    cache = content and str(Path(datasets.config.HF_DATASETS_CACHE, "tuneproof", digest([source.dataset, content])))
+    try:
+        builder = datasets.load_dataset_builder(
+            source.dataset, source.config, revision=source.revision, cache_dir=cache
+        )
+        if source.revision and not builder.config.data_files and Path(builder.cache_dir).name != source.revision:
+            raise ConnectionError("the cache holds another commit")
+        splits = {str(name): files for name, files in (builder.config.data_files or builder.info.splits).items()}
+        if source.split not in splits:
+            remedy = f"Set `split`. {suggest(str(source.split), splits)}"
+            raise InputError(f"{source}: it has no split {source.split!r}. {remedy}")
+        if _is_plain_text(builder, splits[source.split]):
+            return [Path(name) for name in datasets.DownloadManager().download(list(splits[source.split]))]
+        builder.download_and_prepare()
+        return [Path(file["filename"]) for file in builder.as_dataset(split=source.split).cache_files]
+    except InputError:
+        raise
+    except Exception as error:
+        raise _unresolved(source, error) from None
+
+
+def _is_plain_text(builder: Any, files: Any) -> bool:
+    """Such files are read as typed. `datasets` would guess types for them, and make 7 of 007 and nothing of NA."""
+    options = ("features", "names", "column_names", "skiprows", "field")
+    if builder.name not in ("csv", "json") or builder.info.features or not builder.config.data_files:
+        return False
+    return not any(getattr(builder.config, key, None) for key in options) and all(
+        Path(file).suffix in READERS for file in files
+    )
+
+
+def _unresolved(source: Dataset, error: Exception) -> InputError:
+    status = getattr(getattr(error, "response", None), "status_code", None)
+    cause = " ".join(str(error).split())[:300].rstrip(".")
+    if status in (401, 403, 404) or type(error).__name__ == "DatasetNotFoundError":
+        return InputError(
+            f"unknown {source}: it is no folder, and the hub has no such name and revision. "
+            "Correct them, or run `hf auth login` if the dataset is gated."
+        )
+    if "scripts are no longer supported" in cause:
+        return InputError(f"{source}: it is a Python script, and those are never run. Use a copy in Parquet.")
+    if isinstance(error, ValueError) and "onfig" in cause:
+        return InputError(f"{source}: {cause.partition(' Example of usage')[0]}. Set `config`.")
+    if Path(source.dataset).is_absolute():
+        return InputError(f"{source}: `datasets` cannot load it ({cause}). Name one of its files instead.")
+    return InputError(
+        f"{source} is unresolved: it is no folder, is not cached, and could not be had from the hub "
+        f"({type(error).__name__}: {cause}). Check the name, the network and the free disk space."
+    )
+
+
+def _table(files: list[Path], is_header: IsHeader) -> Table:
+    is_arrow = all(file.suffix == ".arrow" for file in files)
+    return Table(partial(_rows, files, is_header, is_arrow), is_ragged=not is_arrow, may_hold_bytes=is_arrow)
+
+
+def _rows(files: list[Path], is_header: IsHeader, is_arrow: bool) -> Rows:
+    rows = ((file, place, row) for file in files for place, row in open_table(file, is_header).rows())
+    for number, (file, place, row) in enumerate(rows, start=1):
+        yield f"row {number}" if is_arrow else f"{file.name}, {place}", row

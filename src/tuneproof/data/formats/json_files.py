@@ -1,0 +1,185 @@
+"""Reads JSON Lines, and JSON of any size one row at a time."""
+
+import json
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, TextIO
+
+from pydantic_core import from_json
+
+from tuneproof.data.formats import limits
+from tuneproof.data.formats.table import IsHeader, Row, Rows, TypedNumber
+from tuneproof.data.formats.text import CHUNK, FENCE, open_text, read_lines
+from tuneproof.errors import InputError
+
+DECODER = json.JSONDecoder(parse_float=TypedNumber)
+SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
+GAP = re.compile(r"(?:[\s\ufeff]+|`{3,}[\w-]*)*")
+FLAT = {str, int, bool, type(None)}
+LONGEST_TOKEN = 64
+AS_LINES, AS_ARRAY = "Write one object a line, or name the file .json if it is one array.", "Write an array of objects."
+
+
+def read_json_lines(path: Path, is_header: IsHeader) -> Rows:
+    for number, line in enumerate(read_lines(path), start=1):
+        if row := _flat_row(line):
+            yield f"line {number}", row
+            continue
+        try:
+            # Files that were joined keep their byte-order marks.
+            row = DECODER.decode(line.lstrip("\ufeff"))
+        except RecursionError:
+            raise limits.too_deep(f"{path}, line {number}") from None
+        except ValueError as error:
+            if not line.strip() or FENCE.fullmatch(line):
+                continue
+            raise _invalid(f"{path}, line {number}", getattr(error, "msg", error), AS_LINES) from None
+        yield f"line {number}", _checked(row, line, path, f"line {number}", AS_LINES)
+
+
+def _flat_row(line: str) -> Row | None:
+    """The usual row, by a parser that is several times faster but cannot keep a fraction as it was typed."""
+    try:
+        row = from_json(line, cache_strings="keys")
+    except ValueError:
+        return None
+    return row if type(row) is dict and FLAT.issuperset(map(type, row.values())) else None
+
+
+def read_json(path: Path, is_header: IsHeader) -> Rows:
+    """An array of objects, an object that holds one such array, or one object after another."""
+    with open_text(path) as file:
+        wrapped = _wrapped_list(_Cursor(file, path), is_header)
+        file.seek(0)
+        cursor = _Cursor(file, path)
+        if wrapped is not None:
+            for key in cursor.keys():  # noqa: SIM118
+                if key == wrapped:
+                    yield from cursor.rows()
+                else:
+                    cursor.value()
+        elif cursor.peek() == "[":
+            yield from cursor.rows()
+            if cursor.peek():
+                raise cursor.invalid("there is more after the array")
+        while cursor.peek():
+            yield cursor.row(f"line {cursor.line}")
+
+
+def _wrapped_list(cursor: "_Cursor", is_header: IsHeader) -> str | None:
+    """The key of the rows, if the file is one object that is not itself a row."""
+    if cursor.peek() != "{":
+        return None
+    holds_rows = {}
+    for key in cursor.keys():  # noqa: SIM118
+        if cursor.peek() == "[":
+            holds_rows[key] = True in {_may_be_row(cursor.value()[0]) for _ in cursor.items("[", "]")}
+        else:
+            holds_rows[key] = cursor.value()[0] == []
+    lists = [key for key, is_list in holds_rows.items() if is_list]
+    if cursor.peek() or not lists or (is_header(list(holds_rows)) and lists != ["data"]):
+        return None
+    if len(lists) > 1:
+        raise InputError(f"{cursor.path}: any of {lists} could hold the rows. Save each list as a file of its own.")
+    return lists[0]
+
+
+def _may_be_row(item: Any) -> bool:
+    is_turn = isinstance(item, dict) and (item.keys() >= {"role", "content"} or item.keys() >= {"from", "value"})
+    return isinstance(item, dict) and not is_turn
+
+
+def _invalid(where: str, cause: object, remedy: str) -> InputError:
+    return InputError(f"{where}: not valid JSON ({cause}). {remedy}")
+
+
+def _checked(row: Any, text: str, path: Path, place: str, remedy: str) -> Row:
+    if not isinstance(row, dict):
+        raise InputError(f"{path}, {place}: not a JSON object. {remedy}")
+    if text.count("{") + text.count("[") > limits.DEPTH and limits.is_too_deep(row):
+        raise limits.too_deep(f"{path}, {place}")
+    if "\\u" in text and SURROGATE.search(text):
+        try:
+            json.dumps(row, ensure_ascii=False).encode()  # Half of a surrogate pair parses, but cannot be stored.
+        except ValueError as error:
+            raise _invalid(f"{path}, {place}", error, remedy) from None
+    return row
+
+
+class _Cursor:
+    """Steps over the outer brackets of a file, and leaves each value within them to the json module."""
+
+    def __init__(self, file: TextIO, path: Path) -> None:
+        self._file, self._text, self._at = file, "", 0
+        self.path, self.line = path, 1
+
+    def invalid(self, cause: object) -> InputError:
+        return _invalid(f"{self.path}, line {self.line}", cause, AS_ARRAY)
+
+    def peek(self) -> str:
+        """The next character that counts; empty at the end."""
+        while True:
+            gap = GAP.match(self._text, self._at)
+            self._move(gap.end() if gap else self._at)
+            if len(self._text) - self._at > LONGEST_TOKEN or not self._read_more():
+                return self._text[self._at : self._at + 1]
+
+    def value(self) -> tuple[Any, str]:
+        """The next value and its text."""
+        self.peek()
+        while True:
+            try:
+                value, end = DECODER.raw_decode(self._text, self._at)
+            except json.JSONDecodeError as error:
+                is_cut = error.msg.startswith("Unterminated") or len(self._text) - error.pos < LONGEST_TOKEN
+                if len(self._text) - self._at > limits.ROW_SIZE and is_cut:
+                    raise limits.row_too_large(f"{self.path}, line {self.line}") from None
+                if is_cut and self._read_more():
+                    continue
+                self._move(error.pos)
+                raise self.invalid(error.msg) from None
+            except RecursionError:
+                raise limits.too_deep(f"{self.path}, line {self.line}") from None
+            except ValueError as error:
+                raise self.invalid(error) from None
+            if len(text := self._text[self._at : end]) > limits.ROW_SIZE:
+                raise limits.row_too_large(f"{self.path}, line {self.line}")
+            self._move(end)
+            return value, text
+
+    def row(self, place: str) -> tuple[str, Row]:
+        return place, _checked(*self.value(), self.path, place, AS_ARRAY)
+
+    def rows(self) -> Rows:
+        for number, _ in enumerate(self.items("[", "]"), start=1):
+            yield self.row(f"item {number} (line {self.line})")
+
+    def items(self, opening: str, closing: str) -> Iterator[None]:
+        """Stops before each item, which the caller must take."""
+        self._expect(opening)
+        while self.peek() != closing:
+            yield
+            if self.peek() != closing:
+                self._expect(",")
+        self._expect(closing)
+
+    def keys(self) -> Iterator[str]:
+        for _ in self.items("{", "}"):
+            key = str(self.value()[0])
+            self._expect(":")
+            yield key
+
+    def _expect(self, mark: str) -> None:
+        if self.peek() != mark:
+            raise self.invalid(f"Expecting {mark!r}")
+        self._at += 1
+
+    def _move(self, to: int) -> None:
+        self.line += self._text.count("\n", self._at, to)
+        self._at = to
+
+    def _read_more(self) -> bool:
+        if more := self._file.read(max(CHUNK, len(self._text) - self._at)):
+            self._text, self._at = self._text[self._at :] + more, 0
+        return bool(more)

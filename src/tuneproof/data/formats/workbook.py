@@ -1,0 +1,142 @@
+"""Reads a sheet of an Excel workbook, with each cell as the text that its author sees."""
+
+import datetime as dt
+import re
+import warnings
+import zipfile
+from collections.abc import Iterator
+from contextlib import closing
+from decimal import ROUND_HALF_UP, Context, Decimal
+from itertools import islice, repeat
+from pathlib import Path
+from typing import Any
+
+from tuneproof.data.formats import limits
+from tuneproof.data.formats.delimited import column_names
+from tuneproof.data.formats.table import IsHeader, Rows
+from tuneproof.errors import InputError, suggest
+
+TITLE_ROWS = 30
+LAST_ROW = 2**20
+FORMULA = re.compile(rb"[<:]f[ />]")
+FIXED = re.compile(r"(?P<grouped>#,##)?(?P<whole>0+)(?:\.(?P<places>0+))?(?P<percent>%)?")
+MASK = re.compile(r"0+(?:[- ]0+)+")
+
+
+def read_workbook(path: Path, is_header: IsHeader, sheet: str | None = None) -> Rows:
+    limits.check_file(path)
+    try:
+        has_formulas = _inspect(path)
+        with closing(_open(path, values=True)) as book:
+            page, start = _find_header(book, sheet, is_header, path)
+            if not has_formulas:
+                yield from _rows(page, start, repeat(()), path)
+                return
+            # openpyxl gives either a cell's formula or its saved result, so telling a blank from neither takes both.
+            with closing(_open(path, values=False)) as formulas:
+                yield from _rows(page, start, _cells(formulas[page.title]), path)
+    except InputError:
+        raise
+    except Exception as error:  # openpyxl lets through whatever zipfile, the XML parser or its own code raises.
+        raise InputError(
+            f"{path}: it cannot be read as a workbook ({str(error)[:200]}). Save it as .xlsx, without a password."
+        ) from None
+
+
+def _inspect(path: Path) -> bool:
+    """Whether any sheet holds a formula."""
+    with zipfile.ZipFile(path) as archive:
+        if sum(entry.file_size for entry in archive.infolist()) > limits.WORKBOOK_BYTES:
+            raise InputError(f"{path}: it unpacks to more than {limits.WORKBOOK_BYTES // 2**30} GiB. Save it as CSV.")
+        for name in (name for name in archive.namelist() if "sheet" in name):
+            with archive.open(name) as part:
+                chunk = b""
+                while more := part.read(2**20):
+                    if FORMULA.search(chunk := chunk[-2:] + more):
+                        return True
+    return False
+
+
+def _open(path: Path, values: bool) -> Any:
+    from openpyxl import load_workbook
+
+    warnings.filterwarnings("ignore", module="openpyxl")  # About styles and extensions, which are not read.
+    return load_workbook(path, read_only=True, data_only=values, keep_links=False)
+
+
+def _cells(page: Any) -> Iterator[tuple[Any, ...]]:
+    page.reset_dimensions()  # Some writers state a size that is too small, and the rest would be cut off.
+    return islice(page.iter_rows(), LAST_ROW)
+
+
+def _find_header(book: Any, sheet: str | None, is_header: IsHeader, path: Path) -> tuple[Any, int]:
+    """The sheet and its header's index: the first row that names the wanted columns, else the first with text."""
+    pages = [page for page in book.worksheets if (page.title == sheet if sheet else page.sheet_state == "visible")]
+    if not pages:
+        raise InputError(f"{path}: there is no sheet {sheet!r}. {suggest(sheet or '', book.sheetnames)}")
+    candidates = [
+        (page, index, names)
+        for page in pages
+        for index, cells in enumerate(islice(_cells(page), TITLE_ROWS))
+        if (names := [text for text in map(_shown, cells) if text.strip()])
+    ]
+    headers = [candidate for candidate in candidates if is_header(candidate[2])]
+    choices = headers or candidates
+    best = [candidate for candidate in choices if len(candidate[2]) > 1] or choices
+    if headers and len(titles := list(dict.fromkeys(page.title for page, _, _ in best))) > 1:
+        remedy = 'Name one with `sheet`, or one for each split: `sheet = { train = "...", test = "..." }`.'
+        raise InputError(f"{path}: any of the sheets {titles} could hold the examples. {remedy}")
+    return best[0][:2] if best else (pages[0], 0)
+
+
+def _rows(page: Any, start: int, formulas: Iterator[tuple[Any, ...]], path: Path) -> Rows:
+    header: list[str] | None = None
+    for number, (cells, typed) in islice(enumerate(zip(_cells(page), formulas, strict=False), start=1), start, None):
+        place, texts = f"sheet {page.title!r}, row {number}", [_shown(cell) for cell in cells]
+        if header is None:
+            header = column_names(texts, f"{path}, {place}")
+        for index, (name, cell) in enumerate(zip(header, cells, strict=False)):
+            if name and cell.data_type == "e":
+                where = f"{path}, {place}, column {name!r}"
+                raise InputError(f"{where}: the cell shows the error {cell.value}. Correct it.")
+            if name and typed and typed[index].data_type == "f" and cell.value is None and cell.data_type != "str":
+                raise InputError(
+                    f"{path}, {place}, column {name!r}: the formula has no saved result. "
+                    "Open the workbook in a spreadsheet program and save it, or paste the values."
+                )
+        if sum(map(len, texts)) > limits.ROW_SIZE:
+            raise limits.row_too_large(f"{path}, {place}")
+        row = {name: text for name, text in zip(header, texts + [""] * len(header), strict=False) if name}
+        if any(text.strip() for text in row.values()) and [text.strip() for text in row.values()] != list(row):
+            yield place, row
+
+
+def _shown(cell: Any) -> str:
+    match value := cell.value:
+        case None:
+            return ""
+        case bool():
+            return str(value).upper()
+        case int() | float():
+            return _number(value, cell.number_format)
+        case dt.datetime():
+            # Not as shown: the order of day and month there is the reader's, and is not in the file.
+            return value.isoformat(" ", "seconds").removesuffix(" 00:00:00")
+        case dt.time():
+            return value.isoformat("seconds" if value.second or "s" in cell.number_format else "minutes")
+    return str(value).replace("_x000D_", "\r").replace("\r\n", "\n").replace("\r", "\n")
+
+
+def _number(value: float, pattern: str) -> str:
+    """Formats beyond zeros, separators and per cent, such as currencies, give the bare number."""
+    number = Decimal(value if isinstance(value, int) else f"{value:.15g}")  # Excel shows 15 digits.
+    pattern = pattern.replace("\\", "")
+    if fixed := FIXED.fullmatch(pattern):
+        places, percent = len(fixed["places"] or ""), fixed["percent"] or ""
+        number = (number * 100 if percent else number).quantize(Decimal(10) ** -places, ROUND_HALF_UP, Context(400))
+        width = len(fixed["whole"]) + (places and places + 1) + (number < 0)
+        return f"{number:z0{width}{',' if fixed['grouped'] else ''}f}{percent}"
+    if MASK.fullmatch(pattern) and number == int(number) and 0 <= number < 10 ** pattern.count("0"):
+        digits = iter(f"{int(number):0{pattern.count('0')}}")
+        return "".join(next(digits) if mark == "0" else mark for mark in pattern)
+    return f"{number:f}"

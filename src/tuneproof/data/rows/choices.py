@@ -1,0 +1,79 @@
+"""Multiple choice: a row's options, and the letter that its gold stands for."""
+
+import re
+from collections.abc import Iterable
+from string import ascii_uppercase as LETTERS
+from typing import Literal, NamedTuple
+
+from tuneproof.data.formats.table import Row
+from tuneproof.data.rows.cells import BadRow, as_text, cell, unpacked
+
+GoldForm = Literal["letter", "text", "index0", "index1"]
+LETTER = re.compile(r"\(?([A-Za-z])[.):]?")
+INDEX = re.compile(r"([0-9]{1,2})(?:\.0+)?")
+SAY_WHICH = 'Say which with `answer_is`: "letter", "text", "index0" (the first option is 0) or "index1".'
+
+
+class Options(NamedTuple):
+    texts: tuple[str, ...]
+    labels: tuple[str, ...] = ()
+    """The source's own names for them, which stand in for letters."""
+
+    def listed(self) -> str:
+        return "\n".join(f"{letter}. {text}" for letter, text in zip(LETTERS, self.texts, strict=False))
+
+    def readings(self, gold: str) -> dict[GoldForm, str]:
+        """The letter that `gold` means in each form that it could be in."""
+        found: dict[GoldForm, int] = {}
+        if gold in self.labels:
+            found["letter"] = self.labels.index(gold)
+        elif letter := LETTER.fullmatch(gold):
+            name = letter[1].upper()
+            found["letter"] = self.labels.index(name) if name in self.labels else LETTERS.index(name)
+        elif index := INDEX.fullmatch(gold):
+            found |= {"index0": int(index[1]), "index1": int(index[1]) - 1}
+        alike = [place for place, text in enumerate(self.texts) if text.casefold() == gold.casefold()]
+        if gold in self.texts or len(alike) == 1:
+            found["text"] = self.texts.index(gold) if gold in self.texts else alike[0]
+        return {form: LETTERS[place] for form, place in found.items() if 0 <= place < len(self.texts)}
+
+    def letter(self, gold: str, forms: tuple[GoldForm, ...]) -> str:
+        readings = self.readings(gold)
+        letters = sorted({readings[form] for form in forms if form in readings})
+        if len(letters) == 1:
+            return letters[0]
+        if len(meant := sorted(set(readings.values()))) > 1 or (meant and len(forms) > 1):
+            raise BadRow(f"the answer {gold[:60]!r} could be {' or '.join(letters or meant)}. {SAY_WHICH}")
+        raise BadRow(f"the answer {gold[:60]!r} is none of the {len(self.texts)} options. Correct it, or `answer_is`.")
+
+
+def options_of(row: Row, columns: str | tuple[str, ...]) -> Options:
+    column = columns if isinstance(columns, str) else None
+    given = unpacked(cell(row, column)) if column else [cell(row, name) for name in columns]
+    labels = []
+    if isinstance(given, dict):
+        given, labels = (given["text"], given.get("label", [])) if "text" in given else ([*given.values()], [*given])
+    elif isinstance(given, list) and all(isinstance(one, dict) and "text" in one for one in given):
+        given, labels = [one["text"] for one in given], [one["label"] for one in given if "label" in one]
+    if not isinstance(given, list) or not isinstance(labels, list) or len(labels) not in (0, len(given)):
+        raise BadRow('not a list of options. Write them as ["one", "two"], or give `choices` several columns.', column)
+    texts = [as_text(one) for one in given]
+    while texts and not texts[-1]:
+        texts.pop()
+    if not 2 <= len(texts) <= len(LETTERS) or not all(texts):
+        raise BadRow(f"it needs 2 to {len(LETTERS)} options, with no empty one between them. Correct the row.", column)
+    return Options(tuple(texts), tuple(map(as_text, labels)))
+
+
+def gold_forms(items: Iterable[tuple[Options, str]]) -> tuple[GoldForm, ...]:
+    """The forms that fit every gold. A lone 1 could be A or B, but a 0 in another row settles it.
+
+    Where several fit and disagree, or none does, `Options.letter` refuses the first gold that is left in doubt.
+    """
+    forms: tuple[GoldForm, ...] = ("letter", "text", "index0", "index1")
+    is_labelled = True
+    for options, gold in items:
+        if readings := options.readings(gold):
+            forms = tuple(form for form in forms if form in readings)
+            is_labelled = is_labelled and gold in options.labels
+    return ("letter",) if is_labelled else forms or ("letter", "text")

@@ -1,0 +1,27 @@
+"""A few examples that stand for a whole split. Planning makes one for each split, and checks the input against it."""
+
+from typing import NamedTuple
+
+from tuneproof.data.example import Example
+from tuneproof.errors import InputError
+
+
+class Survey(NamedTuple):
+    source: str
+    """Errors call the split's source by this name."""
+    size: int
+    sample: list[Example]
+    """These are spread evenly over the split, and start with its first example."""
+    golds: list[Example]
+    """These are the first example of each distinct answer, the empty answer included."""
+
+    def require_answers(self, for_training: bool = False) -> None:
+        """Refuse a split in which an answer is empty. Training can also do with a target or a demonstration."""
+        blank = [example for example in self.golds if not example.answer]
+        if for_training:
+            blank = [example for example in blank if not (example.target or example.demonstration)]
+        if len(blank) == len(self.golds):
+            columns = list(self.golds[0].row)
+            raise InputError(f"{self.source}: no answers found among {columns}. Name their column with `answer`.")
+        if blank:
+            raise InputError(f"{self.source}, {blank[0].place}: the answer is empty. Fill it in or remove the row.")

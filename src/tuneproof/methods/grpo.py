@@ -1,0 +1,102 @@
+"""GRPO: it samples a group of completions for each prompt, and learns from how their rewards differ."""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any, Literal
+
+from pydantic import Field
+
+from tuneproof.methods.spec import MethodSpec, RewardSettings, Run
+from tuneproof.proof.evidence import Request, RewardGroup, Step, is_flat
+from tuneproof.proof.thresholds import Thresholds
+from tuneproof.proof.verdict import Claim, Reason, judged, reason
+from tuneproof.settings import Count, NonNegative, RewardNames
+
+ALL_WRONG = "Warm-start from SFT with `start_from`, raise `max_new_tokens`, or use easier prompts."
+ALL_RIGHT = "Use harder prompts or a stricter reward, or start from a run that has trained less."
+
+
+class Grpo(RewardSettings):
+    method: Literal["grpo"] = "grpo"
+    group_size: int = Field(default=8, ge=2)
+    loss: Literal["dr_grpo", "grpo", "dapo"] = "dr_grpo"
+    kl_coef: NonNegative = 0.0
+    """This weights the KL to the policy that the run started from."""
+    mask_truncated: bool = True
+    shuffle_rewards: bool = False
+    """This makes the run a control: it trains just as much, on rewards that say nothing about the completion."""
+
+
+class GrpoRun(Grpo, Run):
+    reward: RewardNames | None = None
+    shuffled_control: bool = False
+    """This adds the run NAME-shuffled, which is this one with `shuffle_rewards`."""
+    gate: bool = False
+    gate_prompts: Count = 32
+
+    @property
+    def is_control(self) -> bool:
+        return self.shuffle_rewards
+
+    def control(self) -> Run | None:
+        return self.model_copy(update={"shuffle_rewards": True}) if self.shuffled_control else None
+
+    def gate_settings(self) -> dict[str, Any] | None:
+        fields = {"prompts": self.gate_prompts, "group_size": self.group_size, "temperature": self.temperature}
+        return fields if self.gate else None
+
+    def problem(self, has_images: bool, has_constraint: bool) -> str | None:
+        return self.useless_key(["gate_prompts"], without="gate")
+
+
+def rewards_varied_within_groups(request: Request, steps: Sequence[Step], thresholds: Thresholds) -> Claim:
+    groups = [group for step in steps for group in step.groups]
+    finite = [group for group in groups if group.rewards and all(map(math.isfinite, group.rewards))]
+    flat = [group for group in finite if is_flat(group.rewards, thresholds.min_reward_spread)]
+    informative = sum(group.is_informative(thresholds.min_reward_spread) for group in finite)
+    wrong, right = sum(max(group.rewards) <= 0 for group in flat), sum(min(group.rewards) >= 1 for group in flat)
+    needed = thresholds.least_informative(len(groups))
+    measured = f"{informative} of {len(groups)} groups informative, {wrong} all-wrong, {right} all-right"
+
+    def failures() -> Iterator[Reason]:
+        if broken := sum(_is_incomplete(group, request) for group in groups):
+            yield reason("group_incomplete", f"{broken} groups were not {request.group_size} samples of one prompt")
+        if len(finite) < len(groups):
+            invalid = len(groups) - len(finite)
+            yield reason("reward_not_finite", f"in {invalid} groups a reward was None, NaN, infinite or no number")
+        elif len(flat) == len(groups):
+            yield _all_flat(flat, wrong, right)
+        elif not informative:
+            varied = len(groups) - len(flat)
+            yield reason(
+                "signal_masked", f"rewards varied in {varied} groups, but those samples were cut off and masked"
+            )
+        elif informative < needed:
+            yield reason("too_little_signal", f"{informative} of {len(groups)} groups were informative, under {needed}")
+
+    values = {"groups": len(groups), "informative": informative, "all_wrong": wrong, "all_right": right}
+    return judged("signal", measured, failures(), truncated=sum(group.truncated for group in groups), **values)
+
+
+def _is_incomplete(group: RewardGroup, request: Request) -> bool:
+    if request.group_size == 1:  # PPO's group is then the whole batch.
+        return len(group.rewards) != group.prompts
+    return group.prompts != 1 or len(group.rewards) != request.group_size
+
+
+def _all_flat(groups: list[RewardGroup], wrong: int, right: int) -> Reason:
+    rewards = [reward for group in groups for reward in group.rewards]
+    if not rewards:
+        return reason("no_reward_variance", "no group was sampled")
+    constant = f" (every reward was {rewards[0]:.6g})" if is_flat(rewards) else ""
+    for count, kind, remedy in ((wrong, "all-wrong", ALL_WRONG), (right, "all-right", ALL_RIGHT)):
+        if count == len(groups):
+            check = " Check too that the reward depends on the completion."
+            return reason("no_reward_variance", f"all {count} groups were {kind}{constant}", remedy + check)
+    return reason("no_reward_variance", f"rewards did not vary within any of {len(groups)} groups{constant}")
+
+
+# It costs less than sampling and training together, because flat groups are skipped.
+SPEC = MethodSpec(
+    Grpo, GrpoRun, backends=("trl", "verl"), check_signal=rewards_varied_within_groups, passes_per_token=2
+)

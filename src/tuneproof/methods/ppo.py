@@ -1,0 +1,51 @@
+"""PPO, with a critic that is a second adapter on the same frozen model."""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Literal
+
+from pydantic import Field
+
+from tuneproof.methods.grpo import rewards_varied_within_groups
+from tuneproof.methods.spec import MethodSpec, RewardSettings, Run
+from tuneproof.proof.evidence import Request, Step
+from tuneproof.proof.thresholds import Thresholds
+from tuneproof.proof.verdict import Claim, Reason, judged, reason
+from tuneproof.settings import Count, Name, NonNegative, Positive, RewardNames
+
+
+class Ppo(RewardSettings):
+    method: Literal["ppo"] = "ppo"
+    batch_size: int = Field(default=32, ge=2)
+    group_size: Count = 1
+    kl_coef: NonNegative = 0.0
+    critic_learning_rate: Positive = 1e-3
+    gamma: float = Field(default=1.0, gt=0, le=1)
+    gae_lambda: float = Field(default=0.95, ge=0, le=1)
+
+
+class PpoRun(Ppo, Run):
+    backend: Name = "verl"
+    reward: RewardNames | None = None
+
+
+def rewards_varied_and_the_critic_learnt(request: Request, steps: Sequence[Step], thresholds: Thresholds) -> Claim:
+    rewards, critics = rewards_varied_within_groups(request, steps, thresholds), [step.critic for step in steps]
+    if not critics or not (last := critics[-1]) or not all(critics):
+        return judged("signal", rewards.measured, [*rewards.reasons, reason("critic_unmoved", "no critic was updated")])
+
+    def failures() -> Iterator[Reason]:
+        yield from rewards.reasons
+        if broken := [step.step for step in steps if step.critic and not math.isfinite(step.critic.loss)]:
+            yield reason("value_loss_not_finite", f"the value loss was not finite at step {broken[0]}")
+        elif not last.change > 0:
+            yield reason("critic_unmoved", "the value head is what it was at the start")
+
+    batches = rewards.measured.replace("groups", "batches" if request.group_size == 1 else "groups")
+    measured = f"{batches}; value loss {last.loss:.3g}, and its head moved by {last.change:.3g}"
+    return judged("signal", measured, failures(), **rewards.values, value_loss=last.loss, critic_change=last.change)
+
+
+SPEC = MethodSpec(
+    Ppo, PpoRun, backends=("verl",), check_signal=rewards_varied_and_the_critic_learnt, passes_per_token=8
+)

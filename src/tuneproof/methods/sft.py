@@ -1,0 +1,56 @@
+"""Supervised fine-tuning, on the data's replies or on those that a teacher wrote and the grader accepted."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, Literal
+
+from tuneproof.data.survey import Survey
+from tuneproof.methods.spec import MethodSpec, Run, TrainingSettings
+from tuneproof.proof.evidence import Request, Step
+from tuneproof.proof.thresholds import Thresholds
+from tuneproof.proof.verdict import Claim, Reason, judged, reason
+from tuneproof.settings import Count, Positive
+from tuneproof.tasks.other_models import NameOrServer, Served
+
+
+class Sft(TrainingSettings):
+    method: Literal["sft"] = "sft"
+    all_turns: bool = False
+    """If set, the assistant turns within a prompt carry loss too."""
+
+    def check_data(self, survey: Survey) -> None:
+        survey.require_answers(for_training=True)
+
+
+class SftRun(Sft, Run):
+    teacher: NameOrServer | None = None
+    """A teacher writes the replies, in the place of the data's."""
+    attempts: Count = 4
+    teacher_temperature: Positive = 1.0
+    score_teacher: bool = True
+
+    def demonstration_settings(self) -> dict[str, Any] | None:
+        return {"attempts": self.attempts, "temperature": self.teacher_temperature} if self.teacher else None
+
+    def problem(self, has_images: bool, has_constraint: bool) -> str | None:
+        if isinstance(self.teacher, Served) and has_constraint:
+            return "teacher: a server's replies cannot be held to the task's `constraint`. Name a local teacher."
+        useless = self.useless_key(["attempts", "teacher_temperature", "score_teacher"], without="teacher")
+        return useless or super().problem(has_images, has_constraint)
+
+
+def targets_were_supervised(request: Request, steps: Sequence[Step], thresholds: Thresholds) -> Claim:
+    tokens, stops = sum(step.tokens for step in steps), sum(step.stop_tokens for step in steps)
+
+    def failures() -> Iterator[Reason]:
+        if not tokens:
+            yield reason("no_supervised_tokens", "no token carried loss")
+        elif not stops:
+            yield reason("stop_token_masked", f"none of {tokens} supervised tokens was a stop token")
+        elif tokens < thresholds.min_supervised_tokens:
+            yield reason("too_little_signal", f"{tokens} supervised tokens, under {thresholds.min_supervised_tokens}")
+
+    measured = f"{tokens} supervised tokens, {stops} of them stop tokens"
+    return judged("signal", measured, failures(), supervised_tokens=tokens, stop_tokens=stops)
+
+
+SPEC = MethodSpec(Sft, SftRun, backends=("trl", "verl"), check_signal=targets_were_supervised, passes_per_token=2.5)

@@ -1,0 +1,170 @@
+"""What a method's module declares, and the base classes that it declares it with. Nothing here imports torch."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, Literal, NamedTuple
+
+from tuneproof.data.survey import Survey
+from tuneproof.proof.claims import SignalCheck
+from tuneproof.settings import Count, Name, Names, NonNegative, Positive, RewardNames, Settings
+from tuneproof.tasks.other_models import Served
+
+MAX_IMPORTANCE = 2.0
+"""Where another engine samples, a token's loss is weighted by its importance ratio, which is clipped at this."""
+
+
+class TrainingSettings(Settings):
+    """The settings that every method has. Each field can change a result, so all of them are fingerprinted."""
+
+    method: str
+    steps: Count = 50
+    """This counts optimizer updates."""
+    batch_size: Count = 8
+    """This counts the prompts of one update."""
+    learning_rate: Positive = 3e-4
+    schedule: Literal["linear", "constant"] = "linear"
+    weight_decay: NonNegative = 0.0
+    max_grad_norm: Positive = 1.0
+
+    @property
+    def samples(self) -> bool:
+        """Whether a run with these settings trains on the model's own samples."""
+        return False
+
+    @property
+    def rows_per_prompt(self) -> int:
+        """How often each prompt stands in the batch that a backend is handed."""
+        return getattr(self, "group_size", 1)
+
+    @property
+    def siblings_per_turn(self) -> int:
+        """How many ways a rollout branches at each turn."""
+        return 1
+
+    def check_data(self, survey: Survey) -> None:
+        """Raise an InputError if the method cannot train on the split that `survey` describes."""
+
+    def teacher_problem(self, backend: str, has_same_tokens: bool, is_served: bool) -> str | None:
+        """Return "key: what is wrong. The remedy." if these settings do not suit the teacher's tokenizer."""
+        return None
+
+
+class SamplingSettings(TrainingSettings):
+    """The settings of a method that trains on the model's own samples."""
+
+    temperature: Positive = 1.0
+
+    @property
+    def samples(self) -> bool:
+        return True
+
+
+class RewardSettings(SamplingSettings):
+    """The settings of a method whose samples are given the task's reward."""
+
+    learning_rate: Positive = 5e-5
+    schedule: Literal["linear", "constant"] = "constant"
+    patience: Count = 20
+    """The run stops if none of its first `patience` steps has signal."""
+
+
+class Run(TrainingSettings):
+    """A run's table in the pipeline file: a method's settings, and keys that planning resolves before it hashes them.
+
+    A method's table lists its settings first, as in `class GrpoRun(Grpo, Run)`, so that their defaults win. The
+    methods below are planning's questions to a run, and each default answer is "nothing special".
+    """
+
+    tasks: Names | None = None
+    start_from: Name | None = None
+    backend: Name = "trl"
+    gpus: Count | None = None
+    """This counts the GPUs of all nodes, a teacher's included. None is as few as will do."""
+    nodes: Count = 1
+    sequence_parallel: Count = 1
+    fast_path: bool | None = None
+    save_every: Count = 20
+    lora_rank: Count | None = None
+    lora_alpha: Positive | None = None
+    lora_modules: Names | None = None
+
+    @property
+    def named_teacher(self) -> str | Served | None:
+        return getattr(self, "teacher", None)
+
+    @property
+    def named_reward(self) -> RewardNames | None:
+        return getattr(self, "reward", None)
+
+    @property
+    def learns_from_teacher_log_probs(self) -> bool:
+        """Whether the teacher takes part in the training itself, and does not just write its data."""
+        return bool(self.named_teacher and not self.demonstration_settings())
+
+    @property
+    def is_control(self) -> bool:
+        return False
+
+    def control(self) -> "Run | None":
+        """Return the control run to add beside this one, if it asks for one."""
+        return None
+
+    def gate_settings(self) -> dict[str, Any] | None:
+        """Return the recipe fields of the gate that must open before this run trains, if it has one."""
+        return None
+
+    def demonstration_settings(self) -> dict[str, Any] | None:
+        """Return the recipe fields of the stage in which a teacher writes this run's data, if it has one."""
+        return None
+
+    def problem(self, has_images: bool, has_constraint: bool) -> str | None:
+        """Return "key: what is wrong. The remedy." if keys contradict each other or the task."""
+        if isinstance(self.named_teacher, Served) and has_images:
+            return "teacher: a completions server takes no images. Name a local teacher."
+        return None
+
+    def useless_key(self, keys: Sequence[str], without: str) -> str | None:
+        """Return the problem with the first of `keys` that the user set although the key `without` is off."""
+        if not getattr(self, without) and (given := self.model_fields_set & set(keys)):
+            return f"{min(given)}: it does nothing without `{without}`. Set that, or remove this key."
+        return None
+
+
+class Option(NamedTuple):
+    """A use of a method that only some of its backends have. Planning refuses it on the others."""
+
+    title: str
+    key: str
+    is_used: Callable[[Any], bool]
+    backends: tuple[str, ...]
+    remedy: str
+
+
+class MethodSpec(NamedTuple):
+    """All that tuneproof knows of a method, apart from its trainers in `workers/BACKEND/NAME.py`.
+
+    A module in this folder becomes a method by defining one as `SPEC`. A variant of GRPO needs no more than:
+
+        class Rloo(Grpo):
+            method: Literal["rloo"] = "rloo"
+
+        class RlooRun(Rloo, GrpoRun): ...
+
+        SPEC = grpo.SPEC._replace(settings=Rloo, run_table=RlooRun, backends=("trl",))
+    """
+
+    settings: type[TrainingSettings]
+    run_table: type[Run]
+    backends: tuple[str, ...]
+    check_signal: SignalCheck
+    """This is the proof's first claim: there was something to learn, and it reached the loss."""
+    passes_per_token: float
+    """`plan` estimates time from this cost, in forward passes. Sampling a token is 1, and training on it 2.5."""
+    options: tuple[Option, ...] = ()
+
+    @property
+    def name(self) -> str:
+        return self.settings.model_fields["method"].default
+
+    @property
+    def can_sample(self) -> bool:
+        return issubclass(self.settings, SamplingSettings)

@@ -1,0 +1,95 @@
+"""Tries a grader on the golds and on an empty answer, before anything depends on it."""
+
+from collections.abc import Iterator, Sequence
+from statistics import fmean
+from typing import NamedTuple
+
+from tuneproof.data.example import Example, Message
+from tuneproof.data.survey import Survey
+from tuneproof.errors import InputError
+from tuneproof.tasks.contract import Environment, Episode, Scorer, StepInfo
+from tuneproof.tasks.graders.built_in import built_in
+from tuneproof.tasks.user.code import UserCode
+
+USER_TRIALS, COMMAND_TRIALS, FORMULA_TRIALS = 20, 3, 300
+
+
+def try_grader(grader: str | UserCode, score: Scorer, survey: Survey) -> None:
+    if isinstance(grader, UserCode):
+        _try_users(grader, score, survey)
+        return
+    known = built_in(grader)
+    assert known
+    if known.needs_answers:
+        survey.require_answers()
+    examples = survey.golds[: FORMULA_TRIALS if grader == "math" else None] if known.needs_answers else []
+    # Where the answer is no reply, as with a pattern, this still shows that the grader can use it.
+    episodes = [Episode.replying(example, known.gold(example) if known.gold else "?") for example in examples]
+    for example, (value, _) in zip(examples, score(episodes, StepInfo()), strict=True):
+        if known.gold and value != 1:
+            raise InputError(
+                f"{survey.source}, {example.place}: the {grader!r} grader cannot read the answer "
+                f"{example.answer[:60]!r}. Correct the answer, or choose another `grader`, "
+                "such as 'json' for tool calls."
+            )
+
+
+def _try_users(code: UserCode, score: Scorer, survey: Survey) -> None:
+    examples = survey.sample[: USER_TRIALS if code.main else COMMAND_TRIALS]
+    gold, empty = (
+        [float("nan") if value is None else value for value, _ in score(episodes, StepInfo())]
+        for episodes in (list(map(Episode.gold, examples)), [Episode.replying(example, "") for example in examples])
+    )
+    if invalid := [value for value in gold + empty if not 0 <= value <= 1]:
+        raise InputError(f"{code}: a grader must return a number from 0 to 1, but it gave {invalid[0]}. Mend it.")
+    if all(value == 1 for value in empty):
+        raise InputError(f"{code}: the grader gives an empty answer full marks. Make it reject one.")
+    if any(example.answer for example in examples) and not any(map(float.__gt__, gold, empty)):
+        raise InputError(
+            f"{code}: the grader scores no gold answer above an empty one. Make it accept the golds, or if it wants "
+            'them in a form of its own, give that form as `target`, such as `target = "#### {answer}"`.'
+        )
+
+
+BATCH = 64
+
+
+class Rehearsal(NamedTuple):
+    example: Example
+    gold: dict[str, float | None]
+    empty: dict[str, float | None]
+    """By scorer."""
+    surprise: str | None
+    """What a tool really said, where the demonstration has it say something else."""
+
+
+def rehearse(examples: Sequence[Example], world: Environment, scorers: dict[str, Scorer]) -> Iterator[Rehearsal]:
+    for start in range(0, len(examples), BATCH):
+        batch = [examples[index] for index in range(start, min(start + BATCH, len(examples)))]
+        golds, surprises = zip(
+            *(_replay(example, Episode.gold(example).turns, world) for example in batch), strict=True
+        )
+        empties = [_replay(example, [Message(role="assistant", content="")], world)[0] for example in batch]
+        gold, empty = ({name: score(own, StepInfo()) for name, score in scorers.items()} for own in (golds, empties))
+        for place, example in enumerate(batch):
+            values = ({name: scores[place].value for name, scores in own.items()} for own in (gold, empty))
+            yield Rehearsal(example, next(values), next(values), surprises[place])
+
+
+def _replay(example: Example, turns: Sequence[Message], world: Environment) -> tuple[Episode, str | None]:
+    episode = Episode(example)
+    for turn in turns:
+        if turn.role == "assistant":
+            episode.turns.append(turn)
+            if not (answers := world.advance([episode], StepInfo())[0]):
+                break
+            episode.turns += answers
+    world.finish([episode], StepInfo())
+    said, shown = ([turn.content for turn in own if turn.role == "tool"] for own in (episode.turns, turns))
+    return episode, next(
+        (real for real, given in zip(said, shown, strict=False) if real.strip() != given.strip()), None
+    )
+
+
+def mean(values: Sequence[float | None]) -> float:
+    return fmean([value for value in values if value is not None] or [float("nan")])

@@ -1,0 +1,101 @@
+"""Finds the settings of a run that its backend cannot honour, and prints the manual's table of what each supports."""
+
+from collections.abc import Iterator
+from itertools import count
+from math import ceil, lcm
+
+from tuneproof.config.pipeline import Pipeline, Task
+from tuneproof.methods.registry import METHODS
+from tuneproof.methods.spec import Run
+from tuneproof.runtime import backends
+from tuneproof.runtime.backends import BACKENDS, BackendSpec, Feature
+from tuneproof.runtime.devices import visible_cards
+from tuneproof.stages.recipes import GpuLayout, Runtime
+
+Refusal = tuple[str, str]
+"""A refusal is the key that cannot be honoured, and the reason with its remedy."""
+
+
+def refusals(pipeline: Pipeline, run: Run, task: Task, runtime: Runtime, layout: GpuLayout) -> Iterator[Refusal]:
+    """Yield what is wrong with training `run` on `task` in `runtime`."""
+    backend, method = BACKENDS[run.backend], METHODS[run.method]
+    unsupported = f"this is not supported on {_heading(backend, runtime.sampler)}"
+    if backend.name not in method.backends:
+        yield "backend", f'{unsupported}: {method.name.upper()}. Set `backend = "{method.backends[0]}"`.'
+    for option in method.options:
+        if option.is_used(run) and backend.name not in option.backends:
+            yield option.key, f"{unsupported}: {option.title}. {option.remedy}."
+    for feature in _features_used(run, task):
+        if not backend.supports(feature, runtime.sampler):
+            yield feature.key, f"{unsupported}: {feature.title}. {feature.remedy}."
+    if runtime.sampler == "vllm" and runtime.precision != "bf16":
+        yield "backend", 'on a GPU it samples with vLLM, whose LoRA needs half precision. Set `precision = "bf16"`.'
+    yield from _idle_cards(run, layout)
+    if layout.nodes > 1 and not pipeline.ray_address:
+        yield "nodes", "several nodes need a running Ray cluster. Set `ray_address` at the top of the file."
+    if pipeline.device != "auto":  # A device that the user named is taken on trust.
+        return
+    needed, is_remote = layout.ranks + layout.teachers, backend.runs_on_ray and pipeline.ray_address
+    if is_remote and not runtime.gpus:
+        remedy = 'Set `device = "cuda"` or "cpu".'
+        yield "backend", f"no GPU is here, so it would train on the CPUs of `ray_address`. {remedy}"
+    if not is_remote and needed > 1 and 0 < (cards := visible_cards()) < needed:
+        yield "gpus", f"it needs {needed} GPUs, and {cards} are visible here. Lower `gpus`, or set `ray_address`."
+
+
+def _features_used(run: Run, task: Task) -> list[Feature]:
+    is_used = {
+        backends.IMAGES: task.images,
+        backends.STRUCTURED_OUTPUT: task.constraint and run.samples,
+        backends.TOKEN_TREE: run.fast_path,
+        backends.SEVERAL_GPUS: (run.gpus or 1) > 1,
+        backends.SEQUENCE_PARALLELISM: run.sequence_parallel > 1,
+        backends.SEVERAL_NODES: run.nodes > 1,
+    }
+    return [feature for feature in is_used if is_used[feature]]
+
+
+def _idle_cards(run: Run, layout: GpuLayout) -> Iterator[Refusal]:
+    if layout.ranks < 1:
+        yield "gpus", f"on {run.backend} the teacher needs a GPU of its own. Set `gpus = 2` or more."
+        return
+    cards = f"{layout.ranks} GPUs, beside the teacher's," if layout.teachers else f"{layout.ranks} GPUs"
+    for key, parts in {"nodes": layout.nodes, "sequence_parallel": layout.sequence_parallel}.items():
+        if layout.ranks % parts:
+            multiple = lcm(layout.nodes, layout.sequence_parallel)
+            enough = ceil(layout.ranks / multiple) * multiple + layout.teachers
+            yield key, f"{cards} do not divide by {parts}. Set `gpus = {enough}`."
+            return
+    replicas, rows = layout.ranks // layout.sequence_parallel, run.batch_size * run.rows_per_prompt
+    if rows % replicas:
+        size = next(size for size in count(run.batch_size) if size * run.rows_per_prompt % replicas == 0)
+        why = f"{rows} rows do not divide among {replicas} ranks, so cards would idle"
+        yield "batch_size", f"{why}. Set `batch_size = {size}`."
+
+
+def sampler_refusal(pipeline: Pipeline, runtime: Runtime) -> str | None:
+    """Return why vLLM cannot evaluate this pipeline, if it is asked to."""
+    if runtime.sampler != "vllm":
+        return None
+    if (runtime.device, runtime.precision) != ("cuda", "bf16"):
+        return 'vLLM needs `device = "cuda"` and `precision = "bf16"`. Set both, or remove this key.'
+    for name, task in pipeline.tasks.items():
+        if task.images or task.constraint:
+            return f"tasks.{name} has images or a constraint, which are not passed to vLLM. Remove this key."
+    return None
+
+
+def _heading(backend: BackendSpec, sampler: str) -> str:
+    return f'{backend.name}, `sampler = "vllm"`' if sampler == "vllm" and not backend.runs_on_ray else backend.name
+
+
+def support_table() -> str:
+    """Return the Markdown table in docs/backends.md."""
+    columns = {_heading(b, sampler): (b, sampler) for b in BACKENDS.values() for sampler in ("transformers", "vllm")}
+    available_on = {name.upper(): method.backends for name, method in METHODS.items()}
+    available_on |= {option.title: option.backends for method in METHODS.values() for option in method.options}
+    rows = {title: [backend.name in names for backend, _ in columns.values()] for title, names in available_on.items()}
+    for feature in (feature for backend in BACKENDS.values() for feature in backend.features):
+        rows[feature.title] = [backend.supports(feature, sampler) for backend, sampler in columns.values()]
+    body = [[title, *("yes" if mark else "no" for mark in marks)] for title, marks in rows.items()]
+    return "".join(f"| {' | '.join(cells)} |\n" for cells in [["", *columns], ["---"] * (len(columns) + 1), *body])

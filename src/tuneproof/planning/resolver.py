@@ -1,0 +1,90 @@
+"""Resolves what a pipeline file names (files and models) to identities, each once."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import NamedTuple
+
+from tuneproof.config.pipeline import BASE, Pipeline
+from tuneproof.errors import InputError, suggest
+from tuneproof.runtime.models import resolve_model
+from tuneproof.stages.job import Server
+from tuneproof.stages.receipts import Label
+from tuneproof.stages.recipes import AnyModel, Model, ServedModel
+from tuneproof.storage import digest
+from tuneproof.tasks.other_models import Served
+
+
+class Resolver:
+    """Each method takes the key that named the thing, for errors, and returns an identity and a local path."""
+
+    def __init__(self, pipeline_file: Path) -> None:
+        self.file, self.folder = pipeline_file, pipeline_file.resolve().parent
+        self._models: dict[tuple[str, bool], tuple[Model, Path | None]] = {}
+
+    def error(self, key: str, message: str) -> InputError:
+        return InputError(f"{self.file}: {key}: {message}")
+
+    def model(self, key: str, name: str, hint: str = "", weights: bool = True) -> tuple[Model, Path | None]:
+        if (name, weights) not in self._models:
+            with self.at(key, hint):
+                self._models[name, weights] = resolve_model(name, self.folder, weights)
+        return self._models[name, weights]
+
+    def public_names(self, models: list[str]) -> dict[str, str]:
+        """What published files call each model: never a path."""
+        folders = {name: self.model("model", name)[1] for name in models}
+        short = [folder.name if folder else name.partition("@")[0] for name, folder in folders.items()]
+        numbered = [f"{one} ({place})" if short.count(one) > 1 else one for place, one in enumerate(short, start=1)]
+        return dict(zip(models, numbered, strict=True))
+
+    def user_file(self, key: str, name: str) -> Path:
+        path = self.folder / Path(name).expanduser()
+        if not path.is_file():
+            raise self.error(key, f"there is no file {path}. Paths are relative to the pipeline file.")
+        return path
+
+    @contextmanager
+    def at(self, key: str, hint: str = "") -> Iterator[None]:
+        try:
+            yield
+        except InputError as error:
+            raise self.error(key, f"{error} {hint}".strip()) from None
+
+
+class LocatedModel(NamedTuple):
+    model: AnyModel
+    folder: Path | None
+    """Of a served model, its tokenizer's."""
+    server: Server | None = None
+    name: str | None = None
+    """What published files call a teacher from outside the pipeline."""
+
+
+def locate_teacher(teacher: str | Served, label: Label, pipeline: Pipeline, resolver: Resolver) -> LocatedModel:
+    key = f"runs.{label.run}.teacher"
+    if isinstance(teacher, Served):
+        return locate_server(teacher, key, resolver)
+    if teacher == BASE or teacher in pipeline.runs:
+        return LocatedModel(*resolver.model("model", str(label.model)))
+    hint = "" if "/" in teacher else f"Nor is it a run. {suggest(teacher, pipeline.runs)}"
+    model, folder = resolver.model(key, teacher, hint)
+    is_the_student = model == resolver.model("model", str(label.model))[0]
+    return LocatedModel(
+        model, folder, name=None if is_the_student else folder.name if folder else teacher.partition("@")[0]
+    )
+
+
+def locate_server(served: Served, key: str, resolver: Resolver) -> LocatedModel:
+    hint = "Name the served model's hub id or folder as `tokenizer`."
+    tokenizer, folder = resolver.model(f"{key}.tokenizer", served.tokenizer or served.model, hint, weights=False)
+    # A server may know its model by a path.
+    name = os.path.basename(served.model.rstrip("/")) if served.model.startswith(("/", ".")) else served.model  # noqa: PTH119
+    server = Server(**served.model_dump(exclude={"tokenizer", "revision"}))
+    return LocatedModel(
+        ServedModel(served=digest(served.model), context=served.context, revision=served.revision, tokenizer=tokenizer),
+        folder,
+        server,
+        name,
+    )

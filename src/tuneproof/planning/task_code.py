@@ -1,0 +1,195 @@
+"""Resolves the graders, rewards, tools and environment that a task names, to a recipe and the files behind it."""
+
+import ast
+import json
+import os
+import shlex
+from pathlib import Path
+from typing import NamedTuple
+
+from tuneproof.config.pipeline import Task
+from tuneproof.data.formats.files import read_text
+from tuneproof.errors import InputError, suggest
+from tuneproof.planning.resolver import Resolver, locate_server
+from tuneproof.settings import RewardNames
+from tuneproof.stages.code_lock import user_imports
+from tuneproof.stages.job import Server
+from tuneproof.stages.recipes import ClassifierRecipe, CodeRecipe, Component, TargetRecipe
+from tuneproof.tasks.constraints import Constraint
+from tuneproof.tasks.graders.built_in import ENVIRONMENT, GRADERS, NATURALNESS, OF_A_TARGET, built_in
+from tuneproof.tasks.other_models import ClassifierTable, Served, UnderTest
+from tuneproof.tasks.user.code import COMMAND, Hiding, UserCode
+
+RUNS_CODE = {"eval", "exec", "subprocess", "system", "popen"}
+
+
+class LocatedTarget(NamedTuple):
+    recipe: TargetRecipe
+    files: dict[str, Path]
+    server: Server | None
+
+
+class TaskCode:
+    """Each method takes the key that named the thing, for errors."""
+
+    def __init__(self, name: str, task: Task, resolver: Resolver) -> None:
+        self._key, self._task, self._resolver = f"tasks.{name}", task, resolver
+        self._recipes: dict[str, CodeRecipe] = {}
+        self._located: dict[str, UserCode] = {}
+        self._extras: dict[str, Path] = {}
+        for extra in task.files or ():
+            if not (found := self._files_under(extra)):
+                raise resolver.error(f"{self._key}.files", f"{extra!r} is no file or folder below the pipeline file.")
+            self._extras |= found
+        if task.grader == NATURALNESS:
+            raise resolver.error(f"{self._key}.grader", f"{NATURALNESS!r} is no score from 0 to 1. Use it in `reward`.")
+        self.grader = self._scorer(f"{self._key}.grader", task.grader)
+        self.reward(f"{self._key}.reward", task.reward or task.grader)
+        named = [*(("tools", tool) for tool in task.tools or ()), ("environment", task.environment)]
+        self.world = tuple(self._world_part(f"{self._key}.{key}", part) for key, part in named if part)
+        self.around = list(self.world)
+        """All code that answers the model's turns."""
+        self.target = self._target(f"{self._key}.under_test", task.under_test) if task.under_test else None
+        self.constraint = task.constraint and self._constraint(f"{self._key}.constraint", task.constraint)
+
+    def located(self, *recipes: CodeRecipe) -> dict[str, UserCode]:
+        return {recipe.key: self._located[recipe.key] for recipe in recipes if recipe.content}
+
+    def reward(self, key: str, reward: RewardNames) -> CodeRecipe | tuple[Component, ...]:
+        if isinstance(reward, str):
+            return self._scorer(key, reward)
+        return tuple(Component(scorer=self._scorer(key, name), weight=reward[name]) for name in sorted(reward))
+
+    def _scorer(self, key: str, name: str) -> CodeRecipe:
+        if name == ENVIRONMENT and not self._task.environment:
+            raise self._resolver.error(key, "this is the score of the task's `environment`, which is not set. Set it.")
+        if name in OF_A_TARGET and not self._task.under_test:
+            raise self._resolver.error(key, f"{name!r} is about the task's `under_test`, which is not set. Set it.")
+        with self._resolver.at(key):
+            if built_in(name):
+                return CodeRecipe(name=name)
+        if name not in self._recipes:
+            is_command = name.startswith(COMMAND)
+            code = self._command(key, name) if is_command else self._python(key, name, "grader")
+            hiding: Hiding = "always" if name == self._task.grader else "from plain functions"
+            self._recipes[name] = self._recipe(code, hiding if self._task.thinking and not is_command else "never")
+        return self._recipes[name]
+
+    def _target(self, key: str, table: UnderTest) -> LocatedTarget:
+        resolver, model, scorer, place = self._resolver, table.model, table.scorer, {}
+        server, own = None, table.model_dump(exclude={"model", "scorer"})
+        if isinstance(model, Served):
+            own["model"], place["target"], server, _ = locate_server(model, f"{key}.model", resolver)
+        elif ".py:" in model:
+            own["model"] = self._world_part(f"{key}.model", model)
+        else:
+            own["model"], place["target"] = resolver.model(f"{key}.model", model)
+        if isinstance(scorer, ClassifierTable):
+            classifier, place["scorer"] = resolver.model(f"{key}.scorer.classifier", scorer.classifier)
+            own["scorer"] = ClassifierRecipe(model=classifier, label=scorer.label)
+        elif scorer in OF_A_TARGET:
+            raise resolver.error(f"{key}.scorer", f"{scorer!r} is made from this scorer's scores. Name another.")
+        else:
+            own["scorer"] = self._scorer(f"{key}.scorer", scorer)
+        self.around += [part for part in own.values() if isinstance(part, CodeRecipe)]
+        return LocatedTarget(TargetRecipe(**own), {role: folder for role, folder in place.items() if folder}, server)
+
+    def _world_part(self, key: str, name: str) -> CodeRecipe:
+        code = self._python(key, name, "name")
+        assert code.main
+        for path in (code.main, *(path for path in code.files.values() if path.suffix == ".py")):
+            if call := executing_call(path):
+                self._require_decision(key, f"{path} uses {call}")
+        return self._recipe(code, "never")
+
+    def _python(self, key: str, name: str, kind: str) -> UserCode:
+        file, _, function = name.rpartition(":")
+        if not file.endswith(".py") or not function.isidentifier():
+            others = f"{suggest(name, GRADERS)} " if kind == "grader" else ""
+            raise self._resolver.error(key, f'unknown {kind} {name!r}. {others}Your own is "file.py:function".')
+        path = self._resolver.user_file(key, file)
+        with self._resolver.at(key):
+            return UserCode(name=function, main=path, files=user_imports(path) | self._extras)
+
+    def _command(self, key: str, name: str) -> UserCode:
+        try:
+            words = shlex.split(name.removeprefix(COMMAND))
+        except ValueError as error:
+            raise self._resolver.error(key, f"the command cannot be split into words ({error}). Correct it.") from None
+        if not words:
+            raise self._resolver.error(key, f"the command is empty. Write it after {COMMAND!r}.")
+        self._require_decision(key, "a command could run the answer that it is given")
+        files = {name: path for word in words for name, path in self._files_under(word).items()}
+        with self._resolver.at(key):
+            for script in [path for path in files.values() if path.suffix == ".py"]:
+                imported = user_imports(script, must_parse=False).values()
+                files |= {path.relative_to(self._resolver.folder).as_posix(): path for path in imported}
+        outside = tuple(Path(word) for word in words if word.startswith("/") and os.path.isfile(word))  # noqa: PTH113
+        files |= self._extras
+        return UserCode(name=name, main=None, files=files, outside=outside, answer_file=self._task.answer_file)
+
+    def _require_decision(self, key: str, why: str) -> None:
+        if self._task.executes_output is None:
+            raise self._resolver.error(
+                key,
+                f"{why}. If it executes the model's output, set `executes_output = true`, which runs it in a "
+                "container. If it never does, set `executes_output = false`.",
+            )
+
+    def _recipe(self, code: UserCode, hiding: Hiding) -> CodeRecipe:
+        manner = {"sandboxed": bool(self._task.executes_output), "is_interactive": self._task.is_interactive}
+        code = code.model_copy(update={"hides_reasoning": hiding, **manner})
+        recipe = CodeRecipe(
+            # A command line can hold paths, and recipes are published.
+            name=code.name if code.main else "command",
+            content=code.content(),
+            sandbox_seconds=self._task.time_limit if code.sandboxed else None,
+            hides_reasoning=hiding,
+        )
+        self._located[recipe.key] = code
+        return recipe
+
+    def _files_under(self, name: str) -> dict[str, Path]:
+        """The pipeline's own folder does not count: it holds the results, too."""
+        folder, relative = self._resolver.folder, Path(name)
+        try:
+            if not relative.parts or relative.is_absolute() or ".." in relative.parts:
+                return {}
+            paths = [path for path in (folder / relative, *sorted((folder / relative).rglob("*"))) if path.is_file()]
+        except (OSError, ValueError):  # A word that is no possible name.
+            return {}
+        caches = {"__pycache__", ".pytest_cache"}
+        return {path.relative_to(folder).as_posix(): path for path in paths if not caches & set(path.parts)}
+
+    def _constraint(self, key: str, constraint: Constraint) -> Constraint:
+        schema = constraint.json_schema
+        path = self._resolver.user_file(key, schema) if isinstance(schema, str) else None
+        with self._resolver.at(key):
+            try:
+                schema = json.loads(read_text(path)) if path else schema
+            except ValueError as error:
+                raise InputError(f"{path} is not valid JSON ({error}). Correct it.") from None
+            if not isinstance(schema, dict) and (path or schema is not None):
+                raise InputError("a JSON schema must be a table, or the name of a file that holds an object.")
+            if schema is not None:
+                constraint = Constraint(json_schema=json.dumps(schema, default=str))
+            constraint.grammar()
+        return constraint
+
+
+def executing_call(file: Path) -> str | None:
+    """A sign that this Python file runs code that it is given. It finds mistakes, and is no defence."""
+    try:
+        nodes = list(ast.walk(ast.parse(file.read_bytes())))
+    except SyntaxError:
+        return None
+    for node in nodes:
+        match node:
+            case (
+                ast.Call(func=ast.Name(id=name))
+                | ast.alias(name=name)
+                | ast.ImportFrom(module=name)
+                | ast.Attribute(value=ast.Name(id="os"), attr=name)
+            ) if name in RUNS_CODE:
+                return f"`{name}` on line {node.lineno}"
+    return None

@@ -1,0 +1,84 @@
+"""Gives each worker a GPU of its own, among all of this user's tuneproof commands on the machine."""
+
+import os
+import subprocess
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Literal
+
+from filelock import BaseFileLock, FileLock, Timeout
+
+from tuneproof.errors import InputError
+from tuneproof.settings import Precision
+
+FIRST_BF16_CAPABILITY = 8.0
+
+
+def choose_device(device: str, precision: str) -> tuple[Literal["cpu", "cuda"], Precision]:
+    """Resolves "auto". A named "cuda" is taken on trust, because a login node has no GPU."""
+    capabilities = [] if device == "cpu" else _gpu_capabilities()
+    on_gpu = device == "cuda" or bool(capabilities)
+    has_bf16 = on_gpu and all(capability >= FIRST_BF16_CAPABILITY for capability in capabilities)
+    return "cuda" if on_gpu else "cpu", "bf16" if precision == "bf16" or (precision == "auto" and has_bf16) else "fp32"
+
+
+def gpu_ids() -> list[str]:
+    """The cards that this process may use, as CUDA_VISIBLE_DEVICES names them."""
+    if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
+        return [name for part in visible.split(",") if (name := part.strip()) not in ("", "-1")]
+    return [str(index) for index in range(max(1, len(_gpu_capabilities())))]
+
+
+def visible_cards() -> int:
+    """0 on a machine without any, such as a login node."""
+    return len(gpu_ids()) if _gpu_capabilities() else 0
+
+
+def _gpu_capabilities() -> list[float]:
+    if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
+        return []
+    query = ["nvidia-smi", "--query-gpu=compute_cap", "--format=csv,noheader"]
+    try:
+        listing = subprocess.run(query, capture_output=True, text=True, check=True, timeout=30).stdout
+        return [float(line) for line in listing.split()]
+    except (OSError, ValueError, subprocess.SubprocessError):
+        return []
+
+
+POLL_SECONDS = 0.5
+_held: list[BaseFileLock] = []
+"""Until the process ends, however it ends: CUDA cannot be given another card once it has started."""
+
+
+def lease_gpus(count: int, say: Callable[[str], None]) -> None:
+    """Shows torch exactly that many. With more, trl would refuse to start."""
+    if _held:
+        return
+    # Not in TMPDIR, which differs between shells and in images.
+    # Slurm numbers each job's own cards from 0, so its jobs must not share their locks.
+    folder = Path("/tmp", f"tuneproof-gpus-{os.getuid()}", os.environ.get("SLURM_JOB_ID", ""))
+    ids, has_waited = gpu_ids() if count else [], False
+    if len(ids) < count:
+        raise InputError(f"this stage needs {count} GPUs, and {len(ids)} are visible. Lower `gpus`, or set `device`.")
+    while len(free := _take(folder, ids, count)) < count:
+        while _held:  # All or none, or two workers could wait for each other's.
+            _held.pop().release()
+        if not has_waited:
+            say("waiting for a free GPU")
+        has_waited = True
+        time.sleep(POLL_SECONDS)
+    os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(free)
+
+
+def _take(folder: Path, ids: list[str], count: int) -> list[str]:
+    taken: list[str] = []
+    for name in ids:
+        if len(taken) < count:
+            try:
+                (lock := FileLock(folder / name.replace("/", "_"))).acquire(timeout=0)
+            except Timeout:
+                continue
+            _held.append(lock)
+            taken.append(name)
+    return taken

@@ -1,0 +1,134 @@
+"""Pins a model to a commit or to its content, and fetches it."""
+
+import json
+import re
+from fnmatch import fnmatch
+from pathlib import Path
+from typing import Any
+
+from tuneproof.errors import InputError
+from tuneproof.stages.recipes import HubModel, LocalModel, Model
+from tuneproof.storage import digest, file_digest, file_digests
+
+# Data only: pickled weights and a model's own Python code are neither fetched nor run.
+MODEL_FILES = [
+    "model*.safetensors*",
+    "config.json",
+    "generation_config.json",
+    "tokenizer*",
+    "*tokens*.json",
+    "vocab.*",
+    "merges.txt",
+    "spiece.model",
+    "chat_template.*",
+]
+PROCESSOR_FILES = ["preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json"]
+HUB_NAME = re.compile(r"(?P<id>\w[\w.-]*(?:/\w[\w.-]*)?)(?:@(?P<revision>\S+))?")
+HUB_SECONDS = 20
+
+
+def resolve_model(name: str, beside: Path, weights: bool = True) -> tuple[Model, Path | None]:
+    """The model's identity, and its folder if `name` is one."""
+    folder = (beside / Path(name).expanduser()).resolve()
+    if folder.is_dir():
+        check_model_folder(folder, name, weights)
+        return LocalModel(content=folder_digest(folder, model_files(weights))), folder
+    if not (parts := HUB_NAME.fullmatch(name)):
+        raise InputError(f"model {name!r} is not a folder ({folder}) or a hub id. Correct the name.")
+    return HubModel(id=parts["id"], commit=_commit(parts["id"], parts["revision"] or "main")), None
+
+
+def check_model_folder(folder: Path, name: str, weights: bool = True) -> None:
+    for pattern in ("config.json", *["model*.safetensors"] * weights, "tokenizer*"):
+        if not any(folder.glob(pattern)):
+            raise InputError(f"model {name!r} has no {pattern}. Name a full model, saved with its tokenizer.")
+
+
+def model_files(weights: bool) -> list[str]:
+    return [pattern for pattern in MODEL_FILES if weights or "safetensors" not in pattern]
+
+
+def folder_digest(folder: Path, patterns: list[str] = MODEL_FILES) -> str:
+    files = (path for path in folder.iterdir() if any(fnmatch(path.name, pattern) for pattern in patterns))
+    return digest(file_digests(folder, files))
+
+
+def _commit(repository: str, revision: str) -> str:
+    if re.fullmatch(r"[0-9a-f]{40}", revision):
+        return revision
+    from huggingface_hub import model_info, try_to_load_from_cache
+
+    try:
+        if isinstance(cached := try_to_load_from_cache(repository, "config.json", revision=revision), str):
+            return Path(cached).parent.name
+        return str(model_info(repository, revision=revision, timeout=HUB_SECONDS).sha)
+    except Exception as error:
+        raise _unresolved(f"{repository}@{revision}".removesuffix("@main"), error) from None
+
+
+def cached_folder(model: HubModel, weights: bool = True) -> Path | None:
+    """The model's folder in the Hugging Face cache, if all of it is there."""
+    from huggingface_hub import try_to_load_from_cache
+
+    config = try_to_load_from_cache(model.id, "config.json", revision=model.commit)
+    if not isinstance(config, str):
+        return None
+    folder = Path(config).parent
+    index = folder / "model.safetensors.index.json"
+    shards = json.loads(index.read_bytes())["weight_map"].values() if index.exists() else ["model.safetensors"]
+    return (
+        folder if all((folder / name).exists() for name in {*(shards if weights else ()), "tokenizer.json"}) else None
+    )
+
+
+def fetch(model: HubModel, weights: bool = True) -> Path:
+    """Downloads what the cache lacks. Offline, whatever is cached has to do."""
+    from huggingface_hub import snapshot_download
+
+    patterns = model_files(weights) + PROCESSOR_FILES
+    try:
+        folder = Path(snapshot_download(model.id, revision=model.commit, allow_patterns=patterns))
+    except Exception as error:
+        if cached := cached_folder(model, weights):
+            return cached
+        raise _unresolved(f"{model.id}@{model.commit}", error) from None
+    if weights:
+        check_model_folder(folder, model.id)
+    return folder
+
+
+def _unresolved(name: str, error: Exception) -> InputError:
+    status = getattr(getattr(error, "response", None), "status_code", None)
+    if status in (401, 403, 404):
+        return InputError(
+            f"unknown model {name!r}: it is no folder, and the hub answers {status}. "
+            "Correct the name, or run `hf auth login` if the model is gated."
+        )
+    return InputError(
+        f"model {name!r} is unresolved: it is no folder, is not cached, and could not be had from the hub "
+        f"({type(error).__name__}). Check the name, the network and the free disk space."
+    )
+
+
+def read_config(folder: Path) -> dict[str, Any]:
+    """As plain JSON, which needs no transformers, nor one that knows the architecture."""
+    return json.loads((folder / "config.json").read_bytes())
+
+
+def text_config(folder: Path) -> dict[str, Any]:
+    config = read_config(folder)
+    return config.get("text_config", config)
+
+
+def token_map(folder: Path) -> str:
+    """Equal for two models only if every id means the same token and their logits have the same width."""
+    width = text_config(folder).get("vocab_size")
+    if not (folder / "tokenizer.json").exists():
+        return digest(
+            [width, [file_digest(path) for path in sorted([*folder.glob("vocab.*"), *folder.glob("*.model")])]]
+        )
+    tokenizer = json.loads((folder / "tokenizer.json").read_bytes())
+    vocabulary = tokenizer["model"]["vocab"]
+    pairs = vocabulary.items() if isinstance(vocabulary, dict) else ((p[0], i) for i, p in enumerate(vocabulary))
+    added = {token["content"]: token["id"] for token in tokenizer.get("added_tokens", [])}
+    return digest([width, dict(pairs) | added])

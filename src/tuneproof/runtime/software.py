@@ -1,0 +1,54 @@
+"""The software and the device that will run a worker, found without importing torch."""
+
+import re
+from collections.abc import Iterable
+from functools import cache
+from importlib import metadata
+
+from tuneproof.shipped import shipped
+
+EVALUATION_PACKAGES = ("torch", "transformers", "tokenizers", "peft")
+TRAINING_PACKAGES = (*EVALUATION_PACKAGES, "trl", "accelerate", "datasets")
+
+
+@cache
+def installed_version(package: str) -> str | None:
+    try:
+        return metadata.version(package)
+    except metadata.PackageNotFoundError:
+        return None
+
+
+def trainers_are_installed() -> bool:
+    return all(map(installed_version, TRAINING_PACKAGES))
+
+
+def public_version(version: str) -> str:
+    """Without a local label such as torch's `+cpu`, which is recorded but not fingerprinted."""
+    return version.partition("+")[0]
+
+
+def versions(packages: Iterable[str], lock: str | None = None) -> dict[str, str]:
+    """Those of a locked environment, or else from this one if the workers can run in it, otherwise from its lock."""
+    installed = {name: installed_version(name) for name in packages} if not lock and trainers_are_installed() else {}
+    return {name: public_version(installed.get(name) or _locked_versions(lock or "trl")[name]) for name in packages}
+
+
+def own_versions(packages: Iterable[str]) -> dict[str, str]:
+    """Of packages that tuneproof itself depends on, for a stage that always runs beside it."""
+    return {name: public_version(metadata.version(name)) for name in packages}
+
+
+@cache
+def _locked_versions(lock: str) -> dict[str, str]:
+    return dict(re.findall(r"^([\w.-]+)==(\S+)", shipped(f"envs/{lock}.lock").read_text(), re.MULTILINE))
+
+
+def has(package: str, lock: str | None) -> bool:
+    return package in _locked_versions(lock) if lock else bool(installed_version(package))
+
+
+def is_for_workers(package: str, lock: str) -> bool:
+    """The lock of trl also pins tuneproof's own tools, which a worker's environment goes without."""
+    name = re.sub(r"[-_.]+", "-", package).lower()
+    return name in _locked_versions(lock) and name in _locked_versions("verl")

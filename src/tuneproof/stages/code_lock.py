@@ -1,0 +1,109 @@
+"""Digests of code: a module together with everything nearby that it imports, found without running it."""
+
+import ast
+import json
+from collections.abc import Iterator
+from functools import cache
+from pathlib import Path
+
+from tuneproof.errors import InputError
+from tuneproof.shipped import PACKAGE
+from tuneproof.storage import digest
+
+CODE_LOCK = Path(__file__).with_name("code-lock.json")
+"""For each worker, the digest of its source and the identity that stands for it. `make code-lock` writes it."""
+
+
+@cache
+def code_identity(worker: str, root: Path = PACKAGE.parent) -> str:
+    """Return what a recipe holds in place of a worker's source.
+
+    The identity outlives every edit that the golden runs show to compute the same, so such an upgrade retrains
+    nothing. Source that the lock does not know, such as a user's own edit, counts by its digest.
+    """
+    source, entry = source_digest(worker, root), read_code_lock().get(worker)
+    return entry["identity"] if entry and entry["source"] == source else source
+
+
+def read_code_lock() -> dict[str, dict[str, str]]:
+    return json.loads(CODE_LOCK.read_bytes())
+
+
+def source_digest(module: str, root: Path = PACKAGE.parent) -> str:
+    """Return the digest of a module and all of tuneproof that it imports. Comments and docstrings do not count."""
+    return digest(
+        {file.relative_to(root).as_posix(): _meaning(file.read_bytes()) for file in source_files(module, root)}
+    )
+
+
+def source_files(worker: str, root: Path = PACKAGE.parent) -> set[Path]:
+    """Return the files that a worker runs. Methods are loaded by name: all for the proof, and its own for a trainer."""
+    name, package = worker.rpartition(".")[2], root / "tuneproof"
+    methods = package.glob("methods/*.py" if name == "prove" else f"methods/{name}.py")
+    return {file for start in (module_file(worker, root), *methods) for file in _with_imports(start, root, package)}
+
+
+def module_file(module: str, root: Path = PACKAGE.parent) -> Path:
+    return root.joinpath(*module.split(".")).with_suffix(".py")
+
+
+def user_imports(file: Path, must_parse: bool = True) -> dict[str, Path]:
+    """The files beside a user's file that it imports, by their relative names."""
+    try:
+        imported = _with_imports(file, file.parent, within=file.parent) - {file}
+    except SyntaxError as error:
+        if not must_parse:
+            return {}
+        raise InputError(f"{error.filename}, line {error.lineno}: {error.msg}. Correct the Python there.") from None
+    return {path.relative_to(file.parent).as_posix(): path for path in sorted(imported)}
+
+
+def imported_packages(file: Path) -> set[str]:
+    return {parts[0] for level, parts in _imports(file.read_bytes(), str(file)) if not level}
+
+
+def _with_imports(start: Path, root: Path, within: Path) -> set[Path]:
+    found, waiting = set(), [start]
+    while waiting:
+        if (file := waiting.pop()) in found:
+            continue
+        found.add(file)
+        for level, parts in _imports(file.read_bytes(), str(file)):
+            origin = file.parents[level - 1] if 0 < level <= len(file.parents) else root
+            for depth in range(1, len(parts) + 1):
+                module = origin.joinpath(*parts[:depth])
+                options = (module.with_suffix(".py"), module / "__init__.py")
+                waiting += [path for path in options if path.is_relative_to(within) and path.is_file()]
+    return found
+
+
+@cache
+def _imports(source: bytes, filename: str) -> list[tuple[int, list[str]]]:
+    """Each import's number of leading dots, and its dotted name."""
+
+    def names(node: ast.AST) -> Iterator[tuple[int, list[str]]]:
+        if isinstance(node, ast.Import):
+            yield from ((0, alias.name.split(".")) for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            package = node.module.split(".") if node.module else []
+            yield from ((node.level, [*package, alias.name]) for alias in node.names)
+
+    return [name for node in ast.walk(ast.parse(source, filename)) for name in names(node)]
+
+
+class _WithoutDocstrings(ast.NodeTransformer):
+    def visit_Expr(self, node: ast.Expr) -> ast.Expr | None:
+        return None if isinstance(node.value, ast.Constant) else node
+
+
+@cache
+def _meaning(source: bytes) -> str:
+    """The syntax tree without empty fields, which is where Python versions differ."""
+
+    def plain(node: object) -> object:
+        if isinstance(node, ast.AST):
+            fields = {name: plain(value) for name, value in ast.iter_fields(node) if value is not None and value != []}
+            return [type(node).__name__, fields]
+        return [plain(item) for item in node] if isinstance(node, list) else repr(node)
+
+    return digest(plain(_WithoutDocstrings().visit(ast.parse(source))))

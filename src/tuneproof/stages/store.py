@@ -1,0 +1,52 @@
+"""Where stages live under a results folder."""
+
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from filelock import BaseFileLock, FileLock
+
+from tuneproof.stages.receipts import PREFIX, Label
+
+STAGES = "stages"
+
+
+def slug(text: str) -> str:
+    return re.sub(r"[^A-Za-z0-9_.]+", "_", text).strip("_.")[:40] or "_"
+
+
+def stage_lock(folder: Path) -> BaseFileLock:
+    """Beside the folder, not in it, so that it also guards the folder's removal."""
+    return FileLock(folder.parent / ".locks" / folder.name[-PREFIX:], fallback_to_soft=False)
+
+
+def link_to_twin(folder: Path) -> None:
+    """Two commands that were planned at once can have two names for one recipe. The later name becomes a link."""
+    if not folder.exists():
+        folder.unlink(missing_ok=True)
+        if twin := next(
+            (one for one in folder.parent.glob(f"*-{folder.name[-PREFIX:]}") if not one.is_symlink()), None
+        ):
+            folder.symlink_to(twin.name)
+
+
+class Store:
+    """Stages are found by fingerprint alone, so pipelines share them and renaming a run retrains nothing."""
+
+    def __init__(self, results: Path) -> None:
+        self.root = results / STAGES
+        self._folders = {folder.name[-PREFIX:]: folder for folder in self}
+
+    def __iter__(self) -> Iterator[Path]:
+        pattern = re.compile(rf"(data|train|prove|eval|choose|teach|gate)-.*-[0-9a-f]{{{PREFIX}}}")
+        named = (path for path in sorted(self.root.glob("*")) if pattern.fullmatch(path.name))
+        return (path for path in named if path.is_dir() and not path.is_symlink())
+
+    def find(self, fingerprint: str | None) -> Path | None:
+        return self._folders.get(fingerprint[:PREFIX]) if fingerprint else None
+
+    def place(self, kind: str, label: Label, fingerprint: str) -> Path:
+        """The stage's folder: the one that it has, or a new readable name."""
+        seed = [] if label.seed is None else [f"s{label.seed}"]
+        name = "-".join([kind, slug(label.task), slug(label.run or label.split or ""), *seed, fingerprint[:PREFIX]])
+        return self._folders.setdefault(fingerprint[:PREFIX], self.root / name)

@@ -1,0 +1,64 @@
+"""Tool calls as text: a JSON object between tags, which is how Qwen, Hermes and SmolLM3 write them."""
+
+import json
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from tuneproof.data.example import Message, ToolCall
+
+OPEN, CLOSE = "<think>", "</think>"
+
+
+def split_reasoning(text: str) -> tuple[str, str]:
+    """The reasoning and what follows it. A thought that is never closed leaves no answer."""
+    thought, closed, answer = text.rpartition(CLOSE)
+    answer, reopened, unfinished = answer.partition(OPEN)
+    reasoning = (thought + unfinished).replace(OPEN, "").replace(CLOSE, "").strip()
+    return reasoning, answer.strip() if closed or reopened else answer
+
+
+CALL = re.compile(r"<tool_call>(.*?)(?:</tool_call>|\Z)", re.DOTALL)
+BROKEN = ToolCall(name="", arguments={})
+"""Stands for a call that cannot be read, so that the model is told."""
+
+
+def read_turn(text: str) -> Message:
+    """The model's turn with its calls taken out. What it only thinks of calling is no call."""
+    thought, closed, _ = text.rpartition(CLOSE)
+    if not (found := CALL.findall(answer := split_reasoning(text)[1])):
+        return Message(role="assistant", content=text)
+    content = thought + closed + CALL.sub("", answer).strip()
+    return Message(role="assistant", content=content, tool_calls=tuple(map(_call, found)))
+
+
+def _call(text: str) -> ToolCall:
+    try:
+        body = json.loads(text)
+        json.dumps(body, ensure_ascii=False, allow_nan=False).encode()
+        arguments = body.get("arguments") or {}
+        return ToolCall(name=body["name"], arguments=json.loads(arguments) if isinstance(arguments, str) else arguments)
+    except (ValueError, KeyError, AttributeError, RecursionError):
+        return BROKEN
+
+
+def written(turn: Message) -> str:
+    calls = (f"<tool_call>{json.dumps(call.plain(), ensure_ascii=False)}</tool_call>" for call in turn.tool_calls)
+    return "\n".join(filter(None, [turn.content, *calls]))
+
+
+def spelt_out(messages: Sequence[Message], tools: Sequence[dict[str, Any]]) -> list[Message]:
+    """The same conversation for a chat template that knows no tools, or writes their calls in another way."""
+    turns: list[Message] = []
+    for before, turn in zip([None, *messages], messages, strict=False):
+        if turn.role != "tool":
+            turns.append(turn.model_copy(update={"content": written(turn), "tool_calls": ()}))
+            continue
+        earlier = f"{turns.pop().content}\n" if before and before.role == "tool" else ""
+        turns.append(Message(role="user", content=f"{earlier}<tool_response>{turn.content}</tool_response>"))
+    if tools:
+        listed = "\n".join(json.dumps(tool.get("function", tool), ensure_ascii=False) for tool in tools)
+        guide = f'Tools:\n{listed}\nTo call one, write <tool_call>{{"name": ..., "arguments": {{...}}}}</tool_call>'
+        parts = [turns[0].content, guide] if turns[0].role == "system" else [guide, turns[0].content]
+        turns[0] = turns[0].model_copy(update={"content": "\n\n".join(parts)})
+    return turns

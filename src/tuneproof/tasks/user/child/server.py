@@ -1,0 +1,81 @@
+"""The process in which users' Python runs. Its argument is the descriptor of a socket."""
+
+import importlib.util
+import json
+import os
+import random
+import signal
+import sys
+import threading
+import time
+import traceback
+from contextlib import suppress
+from functools import cache
+from multiprocessing.connection import Connection
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from tuneproof.tasks.user.child.environments import Episodes
+from tuneproof.tasks.user.child.rewards import RewardFunction
+from tuneproof.tasks.user.child.target import TargetFunction
+
+ROLES: dict[str, Any] = {"reward": RewardFunction, "world": Episodes, "target": TargetFunction}
+
+
+@cache
+def load(file: Path) -> ModuleType:
+    sys.path.insert(0, str(file.parent))
+    spec = importlib.util.spec_from_file_location(f"tuneproof_user_code_{load.cache_info().currsize}", file)
+    assert spec and spec.loader
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    # Not `exec_module`, which would trust stale bytecode after an edit of the same size within a second.
+    exec(compile(file.read_bytes(), str(file), "exec"), module.__dict__)
+    return module
+
+
+def find(file: str, name: str) -> Any:
+    if not callable(found := getattr(load(Path(file)), name, None)):
+        raise AttributeError(f"the file has no function {name!r}")
+    return found
+
+
+def describe(error: Exception, files: list[str]) -> str:
+    lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename in files]
+    return f"{type(error).__name__}: {error}" + (f" (line {lines[-1]})" if lines else "")
+
+
+def exit_with(parent: int) -> None:
+    while os.getppid() == parent:
+        time.sleep(1)
+    os._exit(1)
+
+
+def serve(connection: Connection) -> None:
+    def send(outcome: str, value: Any) -> None:
+        connection.send_bytes(json.dumps([outcome, value]).encode())
+
+    first = json.loads(connection.recv_bytes())
+    files = [file for file, _ in first["names"]]
+    try:
+        handler = ROLES[first["role"]](*(find(file, name) for file, name in first["names"]))
+    except Exception as error:
+        send("missing package" if isinstance(error, ImportError) else "error", describe(error, files))
+        return
+    send("result", handler.about)
+    while True:
+        request = json.loads(connection.recv_bytes())
+        random.seed(request["seed"])
+        try:
+            send("result", handler(request))
+        except Exception as error:
+            send("error", describe(error, files))
+
+
+if __name__ == "__main__":
+    # On a signal the worker finishes its step, and still needs the rewards for that.
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, lambda *_: None)
+    threading.Thread(target=exit_with, args=[os.getppid()], daemon=True).start()
+    with suppress(EOFError):
+        serve(Connection(int(sys.argv[1])))

@@ -1,0 +1,64 @@
+"""The world of a task with tools or an environment."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager
+from typing import Any
+
+from tuneproof.data.example import Message
+from tuneproof.tasks.contract import Environment, Episode, StepInfo
+from tuneproof.tasks.user.code import UserCode
+from tuneproof.tasks.user.process import UserProcess
+
+GRACE_SECONDS = 5
+
+
+class UserEnvironment(Environment):
+    can_branch = False
+
+    def __init__(self, codes: Sequence[UserCode], seconds: float) -> None:
+        self._process, self._seconds = UserProcess("world", codes, seconds), seconds
+        self._is_sandboxed = any(code.sandboxed for code in codes)
+        self.tools, self.has_score = self._process.loaded["tools"], self._process.loaded["has_score"]
+
+    def advance(self, episodes: Sequence[Episode], step_info: StepInfo) -> list[list[Message]]:
+        return [self._answer(episode, step_info) for episode in episodes]
+
+    def finish(self, episodes: Sequence[Episode], step_info: StepInfo) -> None:
+        for episode in episodes:
+            episode.outcome = self._ask(episode, step_info, "finish")
+
+    def close(self) -> None:
+        self._process.close()
+
+    def _answer(self, episode: Episode, step_info: StepInfo) -> list[Message]:
+        if calls := episode.turns[-1].tool_calls:
+            # A tool that runs the model's output is cut short inside the process, which holds other episodes too.
+            limit = self._seconds if self._is_sandboxed else None
+            results = [self._ask(episode, step_info, "call", **call.plain(), limit=limit) for call in calls]
+            return [Message(role="tool", content=result) for result in results]
+        observation = self._ask(episode, step_info, "step", reply=episode.final)
+        return [] if observation is None else [Message(role="user", content=observation)]
+
+    def _ask(self, episode: Episode, step_info: StepInfo, action: str, **details: Any) -> Any:
+        example = episode.example
+        request = {
+            # The samples of one prompt face the same luck, so that GRPO compares the model's turns alone.
+            "seed": f"{step_info.seed}/{example.id}",
+            "episode": id(episode),
+            "turn": len(episode.turns),
+            "facts": {"row": example.plain()["row"], "answer": example.answer, "prompt": example.prompt},
+            "action": action,
+            "details": details,
+        }
+        seconds = self._seconds + GRACE_SECONDS * self._is_sandboxed
+        return self._process.ask(request, f"on the example at {example.place}", seconds)
+
+
+@contextmanager
+def open_environment(codes: Sequence[UserCode], seconds: float) -> Iterator[Environment]:
+    """`codes` are the task's tool functions and its environment class."""
+    if not codes:
+        yield Environment()
+        return
+    with closing(UserEnvironment(codes, seconds)) as world:
+        yield world

@@ -1,0 +1,57 @@
+"""Decides whether the token tree is right for a model."""
+
+from typing import Any
+
+import torch
+
+from tuneproof.errors import is_out_of_memory
+from tuneproof.workers.models.log_probs import plain_log_probs
+from tuneproof.workers.models.rows import TokenRow
+from tuneproof.workers.sampling.completions import Completion, DecodingRules
+from tuneproof.workers.token_tree.activations import ActivationCache
+from tuneproof.workers.token_tree.decoding import decode_on_tree
+from tuneproof.workers.token_tree.scoring import tree_log_probs
+
+# Two branches, so that a layer which ignores the mask or the positions gives itself away.
+TRIAL = [[5, 6, 7, 8, 9], [5, 6, 10, 11, 12]]
+TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 0.5}
+
+
+def tree_obstacle(model: Any, vision: bool = False) -> str | None:
+    """Why the tree would be wrong for this model, or None if it is right."""
+    return "it reads images" if vision else _obstacle_in_config(model) or _obstacle_in_trial(model)
+
+
+def _obstacle_in_config(model: Any) -> str | None:
+    """What a short trial cannot show, because it sets in with length."""
+    config = model.config.get_text_config()
+    layers = set(getattr(config, "layer_types", None) or [])
+    if others := layers - {"full_attention"}:
+        return f"it has {', '.join(sorted(others))} layers"
+    if not layers and any(getattr(config, key, None) for key in ("sliding_window", "attention_chunk_size")):
+        return "its attention has a window"
+    if (getattr(config, "rope_parameters", None) or {}).get("rope_type") in ("dynamic", "longrope"):
+        return "its position encoding depends on the batch's length"
+    if config._attn_implementation != "sdpa":
+        return "it does not use scaled dot-product attention"
+    return None
+
+
+@torch.no_grad()
+def _obstacle_in_trial(model: Any) -> str | None:
+    try:
+        completions = [Completion(DecodingRules(max_new_tokens=2)) for _ in TRIAL]
+        (activations := ActivationCache()).clear(capacity=len(TRIAL[0]))
+        list(decode_on_tree(model, list(map(TokenRow, TRIAL)), completions, activations))
+        rows = [
+            TokenRow.ending(prompt + completion.ids, 2) for prompt, completion in zip(TRIAL, completions, strict=True)
+        ]
+        found = [tree_log_probs(model, rows, activations=activations).cpu()]
+    except (AttributeError, IndexError, KeyError, RuntimeError, TypeError, ValueError) as error:
+        if is_out_of_memory(error):
+            raise
+        return f"it cannot take a tree's mask ({type(error).__name__})"
+    found.append(torch.tensor([value for completion in completions for value in completion.log_probs]))
+    gap = (torch.stack(found) - plain_log_probs(model, rows).cpu()).abs().max().item()
+    is_close = gap <= TOLERANCE[model.get_input_embeddings().weight.dtype]
+    return None if is_close else "its log-probs on a tree differ from a plain pass"

@@ -1,0 +1,168 @@
+"""Writes a run's evidence as it trains, in a way that survives a resume."""
+
+import shutil
+from collections.abc import Collection, Sequence
+from pathlib import Path
+from typing import Any, Literal, NamedTuple, Protocol
+
+import torch
+import xxhash
+
+from tuneproof.proof.evidence import (
+    ADAPTER,
+    EVENTS,
+    EVIDENCE,
+    ROLLOUTS,
+    START,
+    Evidence,
+    Probe,
+    Request,
+    Sample,
+    Step,
+    read_steps,
+)
+from tuneproof.proof.weights import adapter_digest, measure_change
+from tuneproof.storage import Frozen, write_atomically
+from tuneproof.workers.models.loading import save_adapter
+from tuneproof.workers.models.log_probs import PROBE_CONTEXT, PROBE_SEQUENCES, take_probe
+from tuneproof.workers.models.rendering import Renderer
+from tuneproof.workers.models.rows import TokenRow
+
+OPENING = "opening.json"
+ADAPTER_PARAMETERS = ("lora_", "modules_to_save", "trainable_tokens")
+STEPS_BETWEEN_SAMPLES = 10
+SAMPLE_ROWS = 4
+
+
+class StartingState(Frozen):
+    """The model before its first update, which stays the reference however often the run resumes."""
+
+    format: Literal[1] = 1
+    base: str
+    sequences: list[list[int]]
+    log_probs: list[float]
+
+
+class Policy(Protocol):
+    """The model under training, wherever it lives."""
+
+    @property
+    def on_tree(self) -> bool: ...
+
+    def save(self, folder: Path) -> None: ...
+
+    def checksum(self) -> str:
+        """Of the base model's weights."""
+
+    def probe(self, sequences: Sequence[Sequence[int]]) -> list[float]: ...
+
+    def trainable_tensors(self) -> int: ...
+
+
+class LocalPolicy(NamedTuple):
+    """A PEFT model in this process."""
+
+    model: Any
+    on_tree: bool
+
+    def save(self, folder: Path) -> None:
+        save_adapter(self.model, folder)
+
+    def checksum(self) -> str:
+        return base_checksum(self.model)
+
+    def probe(self, sequences: Sequence[Sequence[int]]) -> list[float]:
+        return take_probe(self.model, sequences, self.on_tree)
+
+    def trainable_tensors(self) -> int:
+        return sum(parameter.requires_grad for parameter in self.model.parameters())
+
+
+class EventLog:
+    def __init__(self, folder: Path, policy: Policy) -> None:
+        self.folder, self.policy = folder, policy
+        self.steps: list[Step] = []
+        self.opening: StartingState | None = None
+
+    def begin(self, step: int) -> None:
+        """Cuts the log back to `step`, the last one that the model has taken."""
+        for stale in [self.folder / EVIDENCE, *self.folder.glob("reload-*.json")]:
+            stale.unlink(missing_ok=True)
+        shutil.rmtree(self.folder / ADAPTER, ignore_errors=True)
+        write_atomically(self.folder / EVENTS, first_events(self.folder, step).decode())
+        self.steps = read_steps(self.folder)
+        self.opening = StartingState.read(self.folder / OPENING) if step else None
+        if not step:
+            self.policy.save(self.folder / START)
+
+    def open(self, sequences: list[list[int]], images: Collection[int] = ()) -> None:
+        """Takes the starting probe on sequences from the first batch, without `images`, so that it needs no data."""
+        texts = ([token for token in sequence if token not in images] for sequence in sequences)
+        distinct = dict.fromkeys(tuple(text[-PROBE_CONTEXT:]) for text in texts if len(text) > 1)
+        chosen = [list(sequence) for sequence in distinct][:PROBE_SEQUENCES]
+        self.opening = StartingState(base=self.policy.checksum(), sequences=chosen, log_probs=self._probe(chosen))
+        self.opening.write(self.folder / OPENING)
+
+    def add(self, step: Step) -> None:
+        self.steps.append(step)
+        with (self.folder / EVENTS).open("ab") as log:
+            log.write(step.model_dump_json().encode() + b"\n")
+
+    def close(self, request: Request, stopped_early: bool, rendered: dict[str, Any], notes: dict[str, str]) -> None:
+        self.policy.save(self.folder / ADAPTER)
+        base = self.policy.checksum()
+        opening = self.opening or StartingState(base=base, sequences=[], log_probs=[])
+        write_atomically(self.folder / ROLLOUTS, "".join(map(_readable, self.steps)))
+        Evidence(
+            request=request,
+            trainable_tensors=self.policy.trainable_tensors(),
+            base_before=opening.base,
+            base_after=base,
+            adapter=adapter_digest(self.folder / ADAPTER),
+            weights=measure_change(self.folder / START, self.folder / ADAPTER),
+            probe=Probe(
+                sequences=opening.sequences,
+                on_tree=self.policy.on_tree,
+                start=opening.log_probs,
+                trained=self._probe(opening.sequences),
+                **rendered,
+            ),
+            stopped_early=stopped_early,
+            notes=notes,
+        ).write(self.folder / EVIDENCE)
+
+    def _probe(self, sequences: list[list[int]]) -> list[float]:
+        return self.policy.probe(sequences) if sequences else []
+
+
+def shows_samples(step: int, steps: int) -> bool:
+    return step in (1, steps) or step % STEPS_BETWEEN_SAMPLES == 0
+
+
+def sample_of(row: TokenRow, renderer: Renderer, reward: float | None = None) -> Sample:
+    decode = renderer.tokenizer.decode
+    return Sample(prompt=decode(row.prompt), completion=decode(row.ids[row.start :]), reward=reward)
+
+
+def first_events(folder: Path, steps: int) -> bytes:
+    return b"".join((folder / EVENTS).read_bytes().splitlines(keepends=True)[:steps]) if steps else b""
+
+
+def base_checksum(model: Any) -> str:
+    checksum = xxhash.xxh3_128()
+    trains_biases = model.active_peft_config.bias != "none"
+    for name, parameter in model.named_parameters():
+        if not any(part in name for part in ADAPTER_PARAMETERS) and not (trains_biases and name.endswith("bias")):
+            own = parameter.to_local() if hasattr(parameter, "to_local") else parameter  # This rank's shard.
+            checksum.update(own.detach().cpu().reshape(-1).view(torch.uint8).numpy().data)
+    return checksum.hexdigest()
+
+
+def _readable(step: Step) -> str:
+    text, last_prompt = "", None
+    for sample in step.samples:
+        if sample.prompt != last_prompt:
+            text, last_prompt = f"{text}\n=== step {step.step} ===\n{sample.prompt.strip()}\n", sample.prompt
+        reward = "" if sample.reward is None else f"reward {sample.reward:g}: "
+        text += f"  -> {reward}{sample.completion!r}\n"
+    return text

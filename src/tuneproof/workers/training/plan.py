@@ -1,0 +1,150 @@
+"""What a training is on any backend: its rows and their order, and how it reports."""
+
+import random
+from collections.abc import Callable
+from functools import cache
+from statistics import fmean
+from typing import Any
+
+from transformers import AutoConfig
+
+from tuneproof.data.example import read_examples
+from tuneproof.errors import InputError
+from tuneproof.methods.dpo import Dpo
+from tuneproof.methods.spec import SamplingSettings
+from tuneproof.proof.evidence import ADAPTER, EVENTS, EVIDENCE, ROLLOUTS, START, Step, prompts_digest
+from tuneproof.stages.job import Job
+from tuneproof.stages.recipes import TrainRecipe
+from tuneproof.stages.scores import COVERAGE, SCORES, Coverage, Scores
+from tuneproof.tasks.contract import Environment, StepInfo
+from tuneproof.workers.contract import Outputs, Reporter
+from tuneproof.workers.models.loading import context_length
+from tuneproof.workers.models.rendering import Renderer
+from tuneproof.workers.models.rows import TokenRow
+from tuneproof.workers.rollouts.collector import Rollout, RolloutCollector
+from tuneproof.workers.rollouts.prompts import PromptBuilder
+from tuneproof.workers.sampling.samplers import Sampler
+from tuneproof.workers.training.checkpoints import step_seed
+from tuneproof.workers.training.pairs import written_pair
+
+
+class TrainingPlan:
+    def __init__(self, job: Job[TrainRecipe], progress: Reporter, world: Environment) -> None:
+        self.job, self.recipe, self.progress, settings = job, job.recipe, progress, job.recipe.settings
+        self.renderer = Renderer.load(job.files["model"], self.recipe.runtime.vision)
+        self.config = AutoConfig.from_pretrained(job.files["model"], trust_remote_code=False)
+        self.prompt_builder = PromptBuilder(self.renderer, self.recipe.prompting, world, job.inputs["data"])
+        self.examples = read_examples(job.inputs.get("demonstrations", job.inputs["data"]))
+        self.group_size = settings.rows_per_prompt
+        self.notes: dict[str, str] = {}
+        if isinstance(settings, SamplingSettings) and settings.samples:
+            self.notes["sampling"] = f"temperature {settings.temperature:g}, top_p 1, top_k 0, repetition_penalty 1"
+        self._judge_the_teacher()
+        self.rows: dict[int, TokenRow] = {}
+        """By example, its prompt, or for SFT its whole lesson."""
+        self.order = self._schedule(context_length(self.config))
+
+    @property
+    def most_sampled(self) -> int:
+        """The most tokens that one episode can sample, which is the constant of Dr. GRPO."""
+        return (self.recipe.max_new_tokens or 0) * (self.recipe.decoding.max_turns if self.recipe.decoding else 1)
+
+    @property
+    def longest(self) -> int:
+        """Of the scheduled rows, with one reply."""
+        return max(len(self.rows[index].ids) for index in self.order) + (self.recipe.max_new_tokens or 0)
+
+    def step_info(self, done: int) -> StepInfo:
+        return StepInfo(step_seed(self.recipe.seed, done), done, self.recipe.settings.steps)
+
+    def play(self, collector: RolloutCollector, indices: list[int], done: int, width: int = 1) -> list[Rollout]:
+        settings = self.recipe.settings
+        assert isinstance(settings, SamplingSettings)
+        prompts = [(self.examples[index], self.rows[index]) for index in indices]
+        return collector.collect(prompts, [settings.temperature] * len(prompts), self.step_info(done), width=width)
+
+    def collector_with(self, sampler: Sampler) -> RolloutCollector:
+        assert self.recipe.decoding and self.recipe.max_new_tokens
+        return RolloutCollector(
+            sampler, self.config, self.prompt_builder, self.recipe.decoding, self.recipe.max_new_tokens
+        )
+
+    def planned(self) -> list[str]:
+        """The digest of each step's prompts."""
+        size = self.recipe.settings.batch_size
+        batches = [self.order[start : start + size] * self.group_size for start in range(0, len(self.order), size)]
+        return [prompts_digest(self.rows[index].prompt for index in batch) for batch in batches]
+
+    def rendered(self) -> dict[str, Any]:
+        """The probe's fields that let the evaluator show that it renders a prompt as the trainer does."""
+        example, renderer = self.examples[self.order[0]], self.prompt_builder.renderer
+        ids = renderer.prompt(example.messages, tools := list(self.prompt_builder.tools(example)))
+        return {"messages": list(example.messages), "tools": tools, "thinking": renderer.thinking, "prompt_ids": ids}
+
+    def report(self, step: Step) -> None:
+        parts = {f"({name})": mean for name, mean in step.components.items()}
+        values = {"reward": fmean(step.rewards), **parts} if step.rewards else {"loss": step.loss}
+        self.progress.advance("step", step.step, self.recipe.settings.steps, **values)
+
+    def outputs(self, steps: list[Step], resumed: int) -> Outputs:
+        if len(steps) < self.recipe.settings.steps:
+            self.progress.say(f"stopped after step {len(steps)} of {self.recipe.settings.steps}")
+        files = [ADAPTER, START, EVIDENCE, EVENTS, ROLLOUTS]
+        return Outputs(files, earlier_seconds=sum(step.seconds for step in steps[:resumed]))
+
+    def _judge_the_teacher(self) -> None:
+        if written := self.job.inputs.get("demonstrations"):
+            self.notes["demonstrations"] = str(coverage := Coverage.read(written / COVERAGE))
+            if not coverage.solved:
+                raise InputError(f"runs.{self.job.label.run}.teacher: {coverage}. Raise `attempts`, or choose another.")
+        if self.job.compared and all((folder / SCORES).exists() for folder in self.job.compared):
+            teacher, student = (Scores.read(folder / SCORES).mean for folder in self.job.compared)
+            if teacher <= student:
+                self.notes["warning"] = f"the teacher scores {teacher:.1%}, no better than the student's {student:.1%}"
+                self.progress.say(f"warning: {self.notes['warning']}")
+
+    def _schedule(self, context: float) -> list[int]:
+        def fits(index: int) -> bool:
+            example = self.examples[index]
+            all_turns = getattr(settings, "all_turns", False)
+            row = self.rows[index] = (
+                self.prompt_builder.prompt(example)
+                if settings.samples
+                else self.prompt_builder.supervised_row(example, all_turns)
+            )
+            if isinstance(settings, Dpo) and not settings.samples:
+                row = max(
+                    written_pair(self.prompt_builder, example, settings.rejected) or [row], key=lambda one: len(one.ids)
+                )
+            return len(row.ids) + (self.recipe.max_new_tokens or 0) <= context
+
+        settings = self.recipe.settings
+        order, too_long = schedule(len(self.examples), settings.steps * settings.batch_size, self.recipe.seed, fits)
+        if not order:
+            raise InputError(
+                f"tasks.{self.job.label.task}: no training example fits the model's {context} tokens with its reply. "
+                "Shorten the examples, or lower `max_new_tokens`."
+            )
+        if too_long:
+            self.notes["rows_too_long"] = str(too_long)
+            self.progress.say(f"left out {too_long} examples that do not fit the model's {context} tokens")
+        return order
+
+
+def schedule(examples: int, length: int, seed: int, fits: Callable[[int], bool]) -> tuple[list[int], int]:
+    """`length` indices, epoch after epoch, each epoch shuffled anew; and how many examples were passed over.
+
+    Empty if no example fits.
+    """
+    generator, fits = random.Random(seed), cache(fits)
+    order: list[int] = []
+    passed_over: set[int] = set()
+    while len(order) < length and len(passed_over) < examples:
+        for index in generator.sample(range(examples), examples):
+            if len(order) == length:
+                break
+            if fits(index):
+                order.append(index)
+            else:
+                passed_over.add(index)
+    return order, len(passed_over)

@@ -1,0 +1,140 @@
+"""Real Apptainer, podman, Slurm and Nix, as .ci/run sets them up."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+import time
+
+import numpy as np
+import pytest
+import yaml
+
+from harness import GRPO, LOOPBACK_ONLY, ROOT, RUNS, SFT, Project, finished, snakemake, verify
+from tuneproof.runtime.images import own_image
+from tuneproof.storage import file_digest
+from tuneproof.workflow import images
+
+pytestmark = pytest.mark.deployed
+
+
+def environments(project):
+    records = (json.loads(path.read_text()) for path in (project.published / "records").iterdir())
+    return {cost["environment"] for record in records for cost in record["cost"].values()}
+
+
+def test_plain_snakemake_builds_the_image_and_trains_in_it_as_outside(tmp_path, model):
+    (tmp_path / "elsewhere, too").mkdir()
+    (tmp_path / "elsewhere, too" / "reward.py").write_text("def score(completion, answer): return completion == answer")
+    outside, inside = (Project(tmp_path / name / "demo", model) for name in ("outside", "with spaces and é"))
+    for project in (outside, inside):
+        project.runs.update(RUNS, grpo=GRPO | {"reward": "../../elsewhere, too/reward.py:score"})
+    outside.run()
+    inside.config["container"] = "auto"
+    result = snakemake(inside)
+    assert result.returncode == 0, result.stderr
+    assert environments(inside) == {f"image sha256:{file_digest(own_image('trl').file)}"}
+    assert [run["verdict"] for run in verify(inside.results)[1]] == ["proved"] * 3
+    for run in RUNS:
+        np.testing.assert_equal(inside.adapter(run), outside.adapter(run))
+
+
+@pytest.mark.parametrize("start", [Project.command, snakemake])
+def test_an_image_that_cannot_be_built_gives_way_only_if_it_was_not_demanded(project, tmp_path, monkeypatch, start):
+    (tmp_path / "nothing.tar").touch()
+    monkeypatch.setenv("TUNEPROOF_BASE_IMAGE", f"docker-archive:{tmp_path}/nothing.tar")
+    monkeypatch.setenv("TUNEPROOF_ENVS", str(tmp_path / "envs"))
+    project.config["container"] = "auto"
+    demanded = start(project, "--profile", ROOT / "profiles" / "apptainer")
+    assert demanded.returncode and "error: the image for trl could not be made" in demanded.stderr
+    assert not list(project.results.glob("stages/eval-*"))
+    shutil.rmtree(tmp_path / "envs")
+    result = start(project)
+    assert result.returncode == 0 and "warning: the image for trl could not be made" in result.stderr, result.stderr
+    assert environments(project) == {"virtual environment"}
+
+
+def slurm_jobs(project, *flags):
+    listing = subprocess.check_output(["squeue", "--noheader", "--format=%i|%k|%T|%Z", *flags], text=True)
+    return [job[:3] for line in listing.splitlines() if (job := line.split("|"))[3] == str(project.folder)]
+
+
+def test_a_job_that_slurm_cancels_is_submitted_again_and_resumes(project, tmp_path):
+    profile = shutil.copytree(ROOT / "profiles" / "slurm", tmp_path / "slurm")
+    settings = yaml.safe_load((profile / "profile.yaml").read_text())
+    settings["default-resources"]["slurm_partition"] = "main"
+    settings |= {"set-threads": {"train": 1, "prove_and_evaluate": 1}, "slurm-init-seconds-before-status-checks": 5}
+    (profile / "profile.yaml").write_text(yaml.safe_dump(settings))
+    gate = project.folder / "cancelled"
+    waiting = f"time.sleep(0 if os.path.exists({str(gate)!r}) else 0.05)\nreturn random.random()"
+    run = {"steps": 30, "save_every": 2, "reward": project.function(waiting), "mask_truncated": False}
+    project.config.update(container="auto", runs={"grpo": GRPO | run | {"start_from": "base"}})
+    images.create(own_image("trl"), print)
+    events, process = project.stage("train", "grpo").folder / "events.jsonl", project.start("--profile", profile)
+    while process.poll() is None and not (events.exists() and len(events.read_bytes().splitlines()) >= 3):
+        time.sleep(0.2)
+    assert process.poll() is None, finished(process).stderr
+    subprocess.run(["scancel", *(job for job, rule, _ in slurm_jobs(project) if "train" in rule)], check=True)
+    gate.touch()
+    result = finished(process)
+    assert result.returncode == 0, result.stderr
+    states = [state for _, rule, state in sorted(slurm_jobs(project, "--states=all")) if "rule_train" in rule]
+    assert sorted(states) == ["CANCELLED", "COMPLETED"]
+    assert "resuming after step" in (events.parent / "log.txt").read_text()
+    assert [(step.step, step.applied) for step in project.steps("grpo")] == [(n, True) for n in range(1, 31)]
+    assert [run["verdict"] for run in verify(project.results)[1]] == ["proved"]
+    assert all(place.startswith("image sha256:") for place in environments(project))
+
+
+def test_the_flake_evaluates(tmp_path):
+    for name in ("flake.nix", "flake.lock"):
+        shutil.copy(ROOT / name, tmp_path)
+    offline = ["--offline", "--option", "substituters", "", "--option", "flake-registry", ""]
+    nix = [*LOOPBACK_ONLY, "nix", "--extra-experimental-features", "nix-command flakes", *offline]
+    nix += ["--store", tmp_path.with_name("nix-store"), "--option", "build-users-group", ""]
+    stub = ["--override-input", "nixpkgs", f"path:{shutil.copytree(ROOT / 'tests/nixpkgs-stub', tmp_path / 'stub')}"]
+
+    def run(*arguments):
+        result = subprocess.run([*nix, *arguments], cwd=tmp_path, capture_output=True, text=True)
+        assert result.returncode == 0, result.stderr
+        return result.stdout
+
+    run("flake", "check", "--no-build", *stub)
+    assert run("eval", "--raw", ".#apps.x86_64-linux.default.program", *stub).endswith("/bin/tuneproof-run")
+    # Without the stub: the lock must be current, or Nix would want to write it.
+    locks = json.loads(run("flake", "metadata", "--json", "--no-update-lock-file"))["locks"]
+    assert locks == json.loads((ROOT / "flake.lock").read_text())
+
+
+@pytest.mark.slow
+def test_the_verl_image(warm):
+    images.create(own_image("trl"), print)
+    images.create(image := own_image("verl"), print)
+    warm.config["container"] = "apptainer"
+    warm.runs.update(sft=SFT, grpo=GRPO | {"backend": "verl"})
+    # Without a user namespace, in which Apptainer would need more of the host.
+    result = warm.command(prefix=[word for word in LOOPBACK_ONLY if word != "--map-root-user"])
+    assert result.returncode == 0, result.stderr
+    assert warm.stage("train", "grpo").receipt().cost.environment == f"image sha256:{file_digest(image.file)}"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_an_installation_outside_the_checkout_runs_the_demo(tmp_path, source):
+    """With SmolLM2, and so with the network. The git URL gives the last commit."""
+    folder = tmp_path / "mes données à moi"
+    subprocess.run([sys.executable, "-m", "venv", folder / "env"], check=True)
+    pip, wanted = [folder / "env/bin/python", "-m", "pip", "--quiet"], f"git+file://{ROOT}"
+    if source == "wheel":
+        subprocess.run([*pip, "wheel", "--no-deps", "--wheel-dir", tmp_path, ROOT], check=True)
+        wanted = next(tmp_path.glob("*.whl"))
+    subprocess.run([*pip, "install", "--compile", wanted], check=True)
+    left_out = ("HF_HUB_OFFLINE", "OMP_NUM_THREADS", "PYTHONPATH")
+    variables = {key: value for key, value in os.environ.items() if key not in left_out}
+    variables["PATH"] = f"{folder}/env/bin:{os.defpath}"
+    script = "tuneproof init demo && tuneproof run demo/pipeline.toml"
+    result = subprocess.run(script, shell=True, cwd=folder, env=variables, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    rows = json.loads((folder / "results/demo/leaderboard.json").read_text())["rows"]
+    assert {row["run"] for row in rows} == {"base", "majority", "sft", "warmup", "grpo", "opd"}

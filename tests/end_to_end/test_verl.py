@@ -1,0 +1,124 @@
+"""Real verl on a CPU, from a pipeline file. Each run has a twin on trl, with the same seed."""
+
+import json
+import os
+import subprocess
+
+import pytest
+
+from harness import GRPO, LOOPBACK_ONLY, OPD, ROOT, SFT, Project, verify
+from parity import SHOWS_ITS_GRADIENT, each_step, relative_gap
+from tuneproof.runtime import locks
+from tuneproof.runtime.verl_variables import verl_variables
+
+pytestmark = pytest.mark.verl
+
+VERL = {"backend": "verl"}
+PPO = {"method": "ppo", "start_from": "sft", "steps": 6, "learning_rate": 3e-3, "gae_lambda": 1.0, "kl_coef": 0.01}
+UNEVEN = {"steps": 5, "batch_size": 16}
+"""Of the task's 33 prompts."""
+
+
+@pytest.fixture(scope="module", autouse=True)
+def environment():
+    locks.create("verl", print)
+
+
+@pytest.fixture(scope="module")
+def both(tmp_path_factory, model):
+    project = Project(tmp_path_factory.mktemp("verl") / "démo ${x}", model)
+    lines = (project.folder / "train.csv").read_text().splitlines(keepends=True)
+    (project.folder / "train.csv").write_text("".join(lines[:34]))
+    project.task["reward"] = project.function("return (completion == answer) + 0.1 * len(completion)")
+    twins = {
+        "sft": SFT | UNEVEN | {"weight_decay": 0.1},
+        "grpo": GRPO | UNEVEN | SHOWS_ITS_GRADIENT | {"kl_coef": 0.5, "group_size": 4, "temperature": 1.2},
+        "opd": OPD | SHOWS_ITS_GRADIENT | {"estimator": "sampled"},
+    }
+    project.runs.update(twins, **{f"{name}-verl": run | VERL for name, run in twins.items()})
+    project.runs["sft-verl"]["gpus"] = 2
+    project.runs["ppo"] = PPO
+    project.runs["back-on-trl"] = GRPO | {"start_from": "sft-verl", "kl_coef": 0.5}
+    result = project.command(prefix=LOOPBACK_ONLY)
+    assert result.returncode == 0, result.stderr
+    return project
+
+
+def test_all_methods_are_proved_and_ranked(both):
+    rows = json.loads((both.published / "leaderboard.json").read_text())["rows"]
+    assert {row["run"] for row in rows if row["verdict"] == "proved"} == set(both.runs)
+    assert verify(both.results)[0] == 0
+    assert "2 ranks" in both.evidence("sft-verl").notes["backend"]
+    assert both.stage("train", "opd-verl").receipt().cost.software["verl"] == "0.9.1"
+    assert {str(tensor.dtype) for tensor in both.adapter("grpo-verl").values()} == {"float32"}
+
+
+@pytest.mark.parametrize("run", ["sft-verl", "grpo-verl"])
+def test_33_prompts_at_16_a_step_make_the_5_updates_that_were_asked(both, run):
+    assert each_step(both, run, "applied") == [True] * 5
+    assert each_step(both, run, "prompts") == each_step(both, run.removesuffix("-verl"), "prompts")
+
+
+def test_sft_has_the_losses_of_trl(both):
+    assert each_step(both, "sft-verl", "loss") == pytest.approx(each_step(both, "sft", "loss"), abs=1e-4)
+    assert each_step(both, "sft-verl", "learning_rate") == pytest.approx(each_step(both, "sft", "learning_rate"))
+
+
+@pytest.mark.parametrize("run", ["grpo", "opd"])
+def test_the_same_rollouts_give_the_gradients_of_trl(both, run):
+    for own, twin in zip(both.steps(f"{run}-verl"), both.steps(run), strict=True):
+        assert (own.tokens, own.rewards) == (twin.tokens, pytest.approx(twin.rewards))
+    assert each_step(both, f"{run}-verl", "grad_norm") == pytest.approx(each_step(both, run, "grad_norm"), rel=1e-3)
+    assert relative_gap(both, f"{run}-verl", run) < 1e-3
+
+
+@pytest.mark.parametrize("run", ["grpo", "grpo-verl", "back-on-trl"])
+def test_the_kl_after_a_warm_start_begins_at_zero(both, run):
+    first, *_, last = each_step(both, run, "kl")
+    assert first < 1e-8 and last > 1e-5
+
+
+def test_ppos_first_value_loss_is_half_the_mean_squared_return_and_its_critic_learns(both):
+    """The value head starts at zero, and with gamma and lambda at 1, a token's return is its episode's reward."""
+
+    def with_values_of_zero(step):
+        (batch,) = step.groups
+        return 0.5 * sum(one**2 * count for one, count in zip(batch.rewards, batch.tokens, strict=True)) / step.tokens
+
+    first, *_, last = both.steps("ppo")
+    assert first.critic.loss == pytest.approx(with_values_of_zero(first), rel=1e-5)
+    assert first.loss == pytest.approx(0, abs=1e-5) and first.grad_norm > 0  # Whitened advantages have a mean of 0.
+    assert last.critic.loss < 0.95 * with_values_of_zero(last) and last.critic.change > first.critic.change > 0
+
+
+def test_ppos_clipped_losses_by_hand():
+    command = [*LOOPBACK_ONLY, locks.python_of("verl"), ROOT / "tests" / "ppo_by_hand.py"]
+    policy, value = json.loads(subprocess.check_output(command, text=True).splitlines()[-1])
+    # Ratios 1.5, 0.5 and 1.1 are clipped to 1.2, 0.8 and 1.1 where that is worse. The fourth token is padding.
+    assert policy == pytest.approx(-(1.2 * 1 + 0.8 * -2 + 1.1 * 3) / 3)
+    # Values 1, 0.2 and -1 for a return of 1. Clipped to within 0.5 of 0, the first misses by 0.5.
+    assert value == pytest.approx(0.5 * (0.5**2 + 0.8**2 + 2**2) / 3)
+
+
+def test_the_cuda_configs_compose_against_verl(both, tmp_path):
+    project = both.copy(tmp_path / "demo")
+    project.config["device"] = "cuda"
+    project.runs["sft-verl"] |= {"gpus": 4, "sequence_parallel": 2}
+    project.runs["grpo-verl"] |= {"gpus": 16, "nodes": 2}
+    project.config["ray_address"] = "127.0.0.1:6379"
+    files = []
+    for run in ("sft-verl", "grpo-verl", "opd-verl", "ppo"):
+        # With the adapters that the CPU made, because no card is here to make them.
+        stage = project.stage("train", run).model_copy(update={"inputs": both.stage("train", run).inputs})
+        stage.write(file := tmp_path / f"{run}.json")
+        files.append(file)
+    command = [*LOOPBACK_ONLY, locks.python_of("verl"), ROOT / "tests" / "compose_on_verl.py", *files]
+    variables = os.environ | locks.variables() | verl_variables("cuda", is_local=False)
+    result = subprocess.run(command, env=variables, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    sft, grpo, opd, ppo = (json.loads(file.read_text()) for file in files)
+    assert (sft["engine"]["ulysses_sequence_parallel_size"], sft["engine"]["dtype"]) == (2, "bfloat16")
+    assert (grpo["trainer"]["nnodes"], grpo["trainer"]["n_gpus_per_node"], grpo["trainer"]["device"]) == (2, 8, "cuda")
+    teacher = opd["distillation"]["teacher_models"]["teacher_model"]["inference"]
+    assert grpo["actor_rollout_ref"]["rollout"]["name"] == teacher["name"] == "vllm"
+    assert (ppo["critic"]["enable"], ppo["critic"]["fsdp"]["dtype"]) == (True, "bfloat16")

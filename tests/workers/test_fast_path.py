@@ -1,0 +1,264 @@
+"""The token tree must be the same mathematics as stock trl and a plain forward pass."""
+
+import itertools
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from peft import LoraConfig, get_peft_model
+from transformers.models.llama.modeling_llama import LlamaMLP
+
+import tiny
+from batches import loss_and_gradient, sampled_batch, trainer_for
+from harness import GRPO, OPD, RUNS, SFT, Project
+from tuneproof.stages.recipes import Runtime
+from tuneproof.workers.models.budget import TOKEN_BUDGET
+from tuneproof.workers.models.loading import load_base
+from tuneproof.workers.models.log_probs import plain_log_probs
+from tuneproof.workers.models.rendering import Renderer
+from tuneproof.workers.models.rows import TokenRow
+from tuneproof.workers.sampling.completions import Completion, DecodingRules
+from tuneproof.workers.sampling.samplers import decode_plainly
+from tuneproof.workers.token_tree import attention
+from tuneproof.workers.token_tree.applicability import tree_obstacle
+from tuneproof.workers.token_tree.decoding import decode_on_tree
+from tuneproof.workers.token_tree.scoring import tree_log_probs
+from tuneproof.workers.token_tree.tree import TokenTree, split_by_budget
+from tuneproof.workers.trl.rows import sampled_rows
+from tuneproof.workers.trl.session import TrlTraining
+
+RUNTIME = Runtime(device="cpu", precision="fp32", gpus=0, fast_path=True, software={})
+LINEAR_ATTENTION = {"layer_types": ["linear_attention", "full_attention"], "head_dim": 32} | {
+    f"linear_{name}": size
+    for name, size in [("key_head_dim", 8), ("value_head_dim", 8), ("num_key_heads", 2), ("num_value_heads", 2)]
+}
+SEQUENCES = st.lists(st.lists(st.integers(3, 5), min_size=2, max_size=7), min_size=1, max_size=6)
+
+
+def load(folder):
+    return load_base(folder, RUNTIME, Renderer.load(folder))
+
+
+def decoded(model, prompts, max_new_tokens, stop_ids=(), temperature=0, decode=decode_on_tree):
+    completions = [
+        Completion(DecodingRules(max_new_tokens, stop_ids), temperature, seed) for seed in range(len(prompts))
+    ]
+    assert sorted(decode(model, list(map(TokenRow, prompts)), completions)) == list(range(len(prompts)))
+    return [completion.ids for completion in completions]
+
+
+@pytest.fixture(scope="module")
+def base(model):
+    return load(model)
+
+
+@pytest.fixture(params=["one tree", "many trees", "blocks"])
+def layout(request, monkeypatch):
+    """Settings at which tiny batches take each of the ways that large ones do."""
+    if request.param == "many trees":
+        monkeypatch.setitem(TOKEN_BUDGET, "cpu", 12)
+    elif request.param != "one tree":
+        monkeypatch.setitem(attention.BLOCK, "cpu", 3)
+
+
+@pytest.mark.parametrize(
+    "run",
+    [
+        SFT,
+        GRPO,
+        GRPO | {"kl_coef": 0.1, "temperature": 1.3},
+        GRPO | {"loss": "dapo", "mask_truncated": False},
+        GRPO | {"loss": "grpo", "kl_coef": 0.1},
+        OPD,
+        OPD | {"estimator": "sampled", "temperature": 0.8},
+    ],
+    ids=["sft", "dr_grpo", "dr_grpo with kl", "dapo", "grpo with kl", "opd", "opd sampled"],
+)
+def test_same_loss_and_gradients_as_stock_trl(warm, layout, run):
+    stock, fast = (trainer_for(warm, run | {"fast_path": is_fast}) for is_fast in (False, True))
+    assert (stock.watch.on_tree, fast.watch.on_tree) == (False, True)
+    batch = sampled_batch(fast)
+    if "ref_per_token_logps" in batch:
+        assert batch["ref_per_token_logps"].abs().max() > 0.1
+
+    (stock_loss, stock_gradient), (loss, gradient) = (loss_and_gradient(one, batch) for one in (stock, fast))
+
+    assert stock_gradient.abs().max() > 1e-2
+    assert loss == pytest.approx(stock_loss, abs=1e-5)
+    assert (gradient - stock_gradient).abs().max() < 1e-4
+    assert (gradient - stock_gradient).norm() / stock_gradient.norm() < 1e-4
+
+
+def test_a_whole_sft_run_matches_stock_trl_with_its_gradient_accumulation(project):
+    project.runs.update(fast=SFT | {"batch_size": 12}, stock=SFT | {"batch_size": 12, "fast_path": False})
+    assert not project.run().rejected
+    losses = [[step.loss for step in project.steps(run)] for run in ("fast", "stock")]
+    assert losses[0] == pytest.approx(losses[1], abs=1e-4)
+
+
+@pytest.mark.parametrize("method", ["grpo", "opd"])
+def test_stock_trl_is_proved_too(warm, method):
+    warm.runs["stock"] = RUNS[method] | {"fast_path": False, "batch_size": 12}
+    assert warm.codes("stock") == set()
+    assert warm.evidence("stock").notes["fast_path"] == "off"
+    assert warm.steps("stock")[-1].sampler_gap < 1e-5
+
+
+@given(SEQUENCES)
+def test_log_probs_on_a_tree_equal_a_plain_pass(base, sequences):
+    rows = [TokenRow(sequence, range(1, len(sequence), 1 + sequence[0] % 2)) for sequence in sequences]
+    on_tree, plain = (f(base, rows, 0.7) for f in (tree_log_probs, plain_log_probs))
+    assert torch.allclose(on_tree, plain, atol=1e-5)
+
+
+@given(SEQUENCES, st.sampled_from([0, 1.3]))
+def test_decoding_on_a_tree_equals_generate(base, prompts, temperature):
+    on_tree, plain = (decoded(base, prompts, 4, [2, 7], temperature, way) for way in (decode_on_tree, decode_plainly))
+    assert on_tree == plain
+
+
+def test_a_prompt_may_be_the_start_of_another(base):
+    short = [1, 4, 8]
+    long = short + decoded(base, [short], 2)[0]
+    together = decoded(base, [short, long], 4)
+    assert together[0][2:] == together[1][:2]
+
+
+def test_each_distinct_prefix_is_computed_once():
+    shared = TokenTree([[5], [1, 2, 4], [1, 2, 3], [1, 2, 4]])
+    assert shared.paths == [[4], [0, 1, 3], [0, 1, 2], [0, 1, 3]]
+    assert (shared.depths, shared.ends().tolist()) == ([0, 1, 2, 2, 0], [4, 4, 3, 4, 5])
+
+
+@given(SEQUENCES, st.integers(1, 12))
+def test_batches_hold_each_sequence_once_and_fit_the_budget(sequences, budget):
+    batches = list(split_by_budget(sequences, budget))
+    assert sorted(index for batch in batches for index in batch) == list(range(len(sequences)))
+    for own in ([sequences[index] for index in batch] for batch in batches):
+        assert len(TokenTree(own)) <= budget + max(map(len, own))
+
+
+@pytest.mark.parametrize("architecture", ["llama", "qwen3", "gpt2"])
+def test_every_layout_gives_the_plain_passs_log_probs_gradient_and_samples(tmp_path, layout, architecture):
+    base, draw = load(tiny.make_model(tmp_path / "model", architecture)), np.random.default_rng(0)
+    model = get_peft_model(base, LoraConfig(r=4, lora_alpha=12, target_modules="all-linear", init_lora_weights=False))
+    sequences = [[1, 3, 6, 7, *draw.integers(7, 10, draw.integers(1, 9)).tolist()] for _ in range(24)]
+    rows, trainable = (
+        [TokenRow.ending(ids, 3) for ids in sequences],
+        [one for one in model.parameters() if one.requires_grad],
+    )
+    weights, found = torch.linspace(-1, 1, 72), []
+    for log_probs in (tree_log_probs(model, rows, 0.8), plain_log_probs(model, rows, 0.8)):
+        found.append(
+            (log_probs, torch.cat([one.flatten() for one in torch.autograd.grad(log_probs @ weights, trainable)]))
+        )
+    assert torch.allclose(found[0][0], found[1][0], atol=1e-4)
+    assert (found[0][1] - found[1][1]).norm() < 1e-4 * found[1][1].norm()
+    assert decoded(model, sequences, 5, [2], 1.0) == decoded(model, sequences, 5, [2], 1.0, decode_plainly)
+
+
+def test_only_what_is_needed_is_computed(warm):
+    """Flat groups are skipped, equal samples are merged, and a prompt is read once for sampling."""
+    trainer, seen = trainer_for(warm, GRPO | {"temperature": 0.4, "batch_size": 8}), []
+    trainer.state.max_steps = 4  # The last step would check the sampler too.
+    trainer.model.get_input_embeddings().register_forward_hook(lambda _, ids, __: seen.append(ids[0].numel()))
+    batch = sampled_batch(trainer)
+    rows = sampled_rows(batch)
+    assert sum(seen) == len(TokenTree([row.ids[:-1] for row in rows])) < sum(len(row.ids) for row in rows) / 5
+    trainer.event_log.opening, learning = (
+        "taken",
+        [row for row in rows if batch["advantages"][row.place] and row.scored],
+    )
+    seen.clear()
+    loss_and_gradient(trainer, batch)
+    assert trainer.training.activations.replayed == seen[0], "sampling made every product of the forward pass"
+    assert 0 < len(learning) < len(rows) and seen == [len(TokenTree([row.context for row in learning]))]
+
+
+@pytest.mark.parametrize("fast_path", [True, False])
+@pytest.mark.parametrize("run", [SFT, GRPO | {"kl_coef": 0.1}, OPD], ids=lambda run: run["method"])
+def test_running_out_of_memory_halves_the_batch_and_changes_nothing(warm, tmp_path, monkeypatch, run, fast_path):
+    warm.runs["run"] = run | {"fast_path": fast_path, "steps": 3, "save_every": 1, "learning_rate": 1e-3}
+    tight = warm.copy(tmp_path / "other" / "demo")
+    warm.run(kinds=["train"])
+    forward, calls = LlamaMLP.forward, itertools.count()
+    checkpoints = tight.stage("train", "run").folder / "checkpoints"
+
+    def too_large(self, hidden):
+        # In the second step, and not in its first pass, so that a gradient or a sample is half made.
+        is_due = (checkpoints / "checkpoint-1").exists() and next(calls) > 1
+        if is_due and hidden.numel() > 32 * 8 and TOKEN_BUDGET["cpu"] > 16:
+            torch.empty(2**58)
+        return forward(self, hidden)
+
+    monkeypatch.setitem(TOKEN_BUDGET, "cpu", 32 if fast_path else 64)
+    monkeypatch.setattr(LlamaMLP, "forward", too_large)
+    tight.run(kinds=["train"])
+    assert TOKEN_BUDGET["cpu"] < (32 if fast_path else 64)
+    for roomy, own in zip(warm.steps("run"), tight.steps("run"), strict=True):
+        assert own.rewards == roomy.rewards
+        values = [
+            [step.loss, step.grad_norm, step.kl or 0, step.teacher_gap or 0, step.tokens] for step in (own, roomy)
+        ]
+        assert values[0] == pytest.approx(values[1], rel=1e-2, abs=1e-5)
+    assert tight.codes("run") == set()
+
+
+def test_a_teacher_of_the_students_model_shares_its_weights_but_not_its_adapter(warm):
+    trainer = trainer_for(warm, OPD | {"teacher": "base", "start_from": "sft"})
+    assert trainer.teacher.lm_head.weight is trainer.model.get_output_embeddings().weight
+    assert not any("lora" in name for name, _ in trainer.teacher.named_parameters())
+    assert loss_and_gradient(trainer, sampled_batch(trainer))[0] > 0.1
+
+
+def test_samples_follow_the_models_distribution(base):
+    torch.manual_seed(0)
+    drawn = [ids[0] for ids in decoded(base, [[1, 4, 8]] * 20_000, 1, temperature=0.7)]
+    expected = (base(torch.tensor([[1, 4, 8]])).logits[0, -1] / 0.7).softmax(-1).numpy()
+    assert np.abs(np.bincount(drawn, minlength=len(expected)) / len(drawn) - expected).max() < 0.01
+
+
+def test_samples_do_not_depend_on_the_budget(base, monkeypatch):
+    samples = []
+    for budget in (768, 4):
+        monkeypatch.setitem(TOKEN_BUDGET, "cpu", budget)
+        samples.append(decoded(base, [[1, 4, token] for token in range(7, 15)] * 3, 5, [2], temperature=1.0))
+    assert samples[0] == samples[1]
+
+
+@pytest.mark.parametrize(
+    ("architecture", "settings", "obstacle"),
+    [
+        ("qwen3", {}, None),
+        ("gpt2", {}, None),
+        ("mistral", {"sliding_window": 4}, "window"),
+        ("granite", {"logits_scaling": 4.0}, "differ from a plain pass"),
+        ("qwen3_5_text", LINEAR_ATTENTION, "linear_attention layers"),
+        ("lfm2", {"layer_types": ["conv", "full_attention"]}, "conv layers"),
+    ],
+)
+def test_other_architectures_train_by_whichever_path_is_right(tmp_path, architecture, settings, obstacle):
+    folder = tiny.make_model(tmp_path / "model", architecture, **settings)
+    found = tree_obstacle(load(folder))
+    assert found is None if obstacle is None else obstacle in found
+    prompts = [[1, 4, 8], [1, 4, 9, 10, 11, 12, 13, 5], [1, 3, 4, 5, 6]]
+    alone = [decoded(load(folder), [prompt], 6, decode=decode_plainly)[0] for prompt in prompts]
+    assert decoded(load(folder), prompts, 6, decode=decode_plainly) == alone, "padding has no say"
+    project = Project(tmp_path / "demo", folder)
+    project.runs.update(
+        sft=SFT, opd=OPD, grpo=GRPO | {"mask_truncated": False, "reward": project.function("return len(completion)")}
+    )
+    assert project.run().rejected == []
+    assert project.evidence("grpo").notes["fast_path"].startswith("off, because" if obstacle else "on")
+
+
+def test_what_a_gpu_would_use_works_on_a_cpu(project, monkeypatch):
+    """bf16 weights under autocast, with activation checkpointing."""
+    arguments = TrlTraining.arguments
+    monkeypatch.setattr(TrlTraining, "arguments", lambda *args: arguments(*args) | {"activation_checkpointing": True})
+    project.config["precision"] = "bf16"
+    project.runs.update(RUNS)
+    assert project.run().rejected == []
+    assert {str(tensor.dtype) for tensor in project.adapter("grpo").values()} == {"float32"}
