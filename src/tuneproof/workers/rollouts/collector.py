@@ -46,12 +46,12 @@ class Rollout:
 
     def aligned_log_probs(self) -> list[float]:
         """For each token after the prompt, with 0 where the model did not choose."""
-        return self.laid_out(dict(zip(self.row.scored, self.log_probs, strict=True)))
+        return self.aligned(dict(zip(self.row.scored, self.log_probs, strict=True)))
 
-    def laid_out(self, values: dict[int, float]) -> list[float]:
+    def aligned(self, values: dict[int, float]) -> list[float]:
         return [values.get(position, 0.0) for position in range(self.row.start, len(self.row.ids))]
 
-    def keep(self, positions: Collection[int]) -> None:
+    def train_only_on(self, positions: Collection[int]) -> None:
         """Only these carry loss from now on."""
         own = dict(zip(self.row.scored, self.log_probs, strict=True))
         self.row, self.log_probs = self.row._replace(scored=sorted(positions)), [own[at] for at in sorted(positions)]

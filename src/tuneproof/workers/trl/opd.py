@@ -94,12 +94,12 @@ class Translated(Estimators):
         ids = super().play()
         self._targets, self.draft.alignment = self.reader.teach(self.rollouts)
         for rollout, targets in zip(self.rollouts, self._targets, strict=True):
-            rollout.keep(targets)
+            rollout.train_only_on(targets)
         return ids
 
     def _generate_and_score_completions(self, inputs: Any) -> dict[str, Any]:
         batch = super()._generate_and_score_completions(inputs)
-        rows = [torch.tensor(one.laid_out(own)) for one, own in zip(self.rollouts, self._targets, strict=True)]
+        rows = [torch.tensor(one.aligned(own)) for one, own in zip(self.rollouts, self._targets, strict=True)]
         return batch | {TARGETS: pad_sequence(rows, batch_first=True).to(batch["completion_ids"].device)}
 
     def taught(self, rows: list[TokenRow], inputs: dict[str, Any]) -> Tensor:

@@ -61,7 +61,7 @@ class Trainer(loop.Trainer):
 
 def _with_targets(rollout: Rollout, targets: dict[int, float]) -> dict[str, Any]:
     """As verl's teachers give them: for the whole sequence, and each about the token after it."""
-    rollout.keep(targets)
+    rollout.train_only_on(targets)
     ids = rollout.row.ids
     following = {"teacher_ids": [*ids[1:], 0], "teacher_logprobs": [targets.get(at + 1, 0.0) for at in range(len(ids))]}
     return fields_of(rollout, 0.0, is_masked=False) | {
