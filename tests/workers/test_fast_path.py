@@ -167,7 +167,7 @@ def test_only_what_is_needed_is_computed(warm):
     batch = sampled_batch(trainer)
     rows = sampled_rows(batch)
     assert sum(seen) == len(TokenTree([row.ids[:-1] for row in rows])) < sum(len(row.ids) for row in rows) / 5
-    trainer.event_log.opening, learning = (
+    trainer.event_log.starting_state, learning = (
         "taken",
         [row for row in rows if batch["advantages"][row.place] and row.scored],
     )

@@ -82,36 +82,40 @@ class EventLog:
     def __init__(self, folder: Path, policy: Policy) -> None:
         self.folder, self.policy = folder, policy
         self.steps: list[Step] = []
-        self.opening: StartingState | None = None
+        self.starting_state: StartingState | None = None
 
-    def begin(self, step: int) -> None:
+    def rewind_to(self, step: int) -> None:
         """Cuts the log back to `step`, the last one that the model has taken."""
         for stale in [self.folder / EVIDENCE, *self.folder.glob("reload-*.json")]:
             stale.unlink(missing_ok=True)
         shutil.rmtree(self.folder / ADAPTER, ignore_errors=True)
         write_atomically(self.folder / EVENTS, first_events(self.folder, step).decode())
         self.steps = read_steps(self.folder)
-        self.opening = StartingState.read(self.folder / OPENING) if step else None
+        self.starting_state = StartingState.read(self.folder / OPENING) if step else None
         if not step:
             self.policy.save(self.folder / START)
 
-    def open(self, sequences: list[list[int]], images: Collection[int] = ()) -> None:
+    def probe_start(self, sequences: list[list[int]], images: Collection[int] = ()) -> None:
         """Takes the starting probe on sequences from the first batch, without `images`, so that it needs no data."""
         texts = ([token for token in sequence if token not in images] for sequence in sequences)
         distinct = dict.fromkeys(tuple(text[-PROBE_CONTEXT:]) for text in texts if len(text) > 1)
         chosen = [list(sequence) for sequence in distinct][:PROBE_SEQUENCES]
-        self.opening = StartingState(base=self.policy.checksum(), sequences=chosen, log_probs=self._probe(chosen))
-        self.opening.write(self.folder / OPENING)
+        self.starting_state = StartingState(
+            base=self.policy.checksum(), sequences=chosen, log_probs=self._probe(chosen)
+        )
+        self.starting_state.write(self.folder / OPENING)
 
     def add(self, step: Step) -> None:
         self.steps.append(step)
         with (self.folder / EVENTS).open("ab") as log:
             log.write(step.model_dump_json().encode() + b"\n")
 
-    def close(self, request: Request, stopped_early: bool, rendered: dict[str, Any], notes: dict[str, str]) -> None:
+    def write_evidence(
+        self, request: Request, stopped_early: bool, rendered: dict[str, Any], notes: dict[str, str]
+    ) -> None:
         self.policy.save(self.folder / ADAPTER)
         base = self.policy.checksum()
-        opening = self.opening or StartingState(base=base, sequences=[], log_probs=[])
+        opening = self.starting_state or StartingState(base=base, sequences=[], log_probs=[])
         write_atomically(self.folder / ROLLOUTS, "".join(map(_readable, self.steps)))
         Evidence(
             request=request,

@@ -54,14 +54,18 @@ class TrainingPlan:
         """Of the scheduled rows, with one reply."""
         return max(len(self.rows[index].ids) for index in self.order) + (self.recipe.max_new_tokens or 0)
 
-    def step_info(self, done: int) -> StepInfo:
+    def step_info_after(self, done: int) -> StepInfo:
         return StepInfo(step_seed(self.recipe.seed, done), done, self.recipe.settings.steps)
 
-    def play(self, collector: RolloutCollector, indices: list[int], done: int, width: int = 1) -> list[Rollout]:
+    def collect_rollouts(
+        self, collector: RolloutCollector, indices: list[int], done: int, width: int = 1
+    ) -> list[Rollout]:
         settings = self.recipe.settings
         assert isinstance(settings, SamplingSettings)
         prompts = [(self.examples[index], self.rows[index]) for index in indices]
-        return collector.collect(prompts, [settings.temperature] * len(prompts), self.step_info(done), width=width)
+        return collector.collect(
+            prompts, [settings.temperature] * len(prompts), self.step_info_after(done), width=width
+        )
 
     def collector_with(self, sampler: Sampler) -> RolloutCollector:
         assert self.recipe.decoding and self.recipe.max_new_tokens

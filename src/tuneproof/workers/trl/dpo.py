@@ -62,7 +62,7 @@ class Trainer(SamplingWitness, OwnBatches, DPOTrainer):
         self.training.activations.clear()
         if self.is_sampler_check_due():
             self.check_sampler([(leaf.row, leaf.log_probs) for leaf in leaves])
-        rewards = self.score([leaf.episode for leaf in leaves], self.training.step_info(step))
+        rewards = self.score([leaf.episode for leaf in leaves], self.training.step_info_after(step))
         pairs, self.draft.groups = sibling_pairs(leaves, rewards.values)
         self.draft.ties = len(self.draft.groups) - len(pairs)
         self.draft.components, self.draft.timeouts = rewards.components, rewards.timeouts
@@ -73,8 +73,8 @@ class Trainer(SamplingWitness, OwnBatches, DPOTrainer):
         draft.pairs, draft.tokens = len(rows) // 2, sum(len(row.scored) for row in rows)
         draft.masked_tokens = sum(len(row.ids) for row in rows) - sum(len(row.ids) for row in draft.rows) if rows else 0
         draft.samples = [sample_of(row, self.renderer, 1 - row.place % 2) for row in rows[:SAMPLE_ROWS]]
-        if self.event_log.opening is None:
-            self.event_log.open([row.ids for row in rows or draft.rows], placeholder_ids(self.model.config))
+        if self.event_log.starting_state is None:
+            self.event_log.probe_start([row.ids for row in rows or draft.rows], placeholder_ids(self.model.config))
 
     def learning_rows(self, inputs: dict[str, Any]) -> list[TokenRow]:
         if not self.rows:

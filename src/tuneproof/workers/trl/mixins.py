@@ -33,7 +33,7 @@ class Playing(InSession):
 
     @property
     def step_info(self) -> StepInfo:
-        return self.training.step_info(self.state.global_step)
+        return self.training.step_info_after(self.state.global_step)
 
     def _tokenize_prompts(self, prompts: list[str]) -> tuple[list[list[int]], None, dict[str, Any]]:
         self._indices = list(map(int, prompts))

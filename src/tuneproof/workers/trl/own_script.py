@@ -64,7 +64,7 @@ class _OwnScript(Witness):
     def train(self, *args: Any, **kwargs: Any) -> Any:
         result = super().train(*args, **kwargs)
         base, precision = self.model.get_base_model(), PRECISIONS.get(self.model.dtype)
-        if not self.event_log.opening:
+        if not self.event_log.starting_state:
             return result
         command = [sys.executable, "-m", "tuneproof.workers.commands.reload", str(self.watch.folder), base.name_or_path]
         is_reloadable = precision and base.name_or_path and not getattr(base, "is_quantized", False)

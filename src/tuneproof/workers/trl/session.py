@@ -86,7 +86,7 @@ class TrlTraining(TrainingPlan):
             save_adapter(self.model, folder := self.job.folder / CHECKPOINTS / "sampled")
             self.sampler.use(folder)
         self.activations.clear(capacity=learning_budget(self.model))
-        rollouts = self.play(self.collector, indices, done, width)
+        rollouts = self.collect_rollouts(self.collector, indices, done, width)
         self.activations.stop_recording()
         return rollouts
 

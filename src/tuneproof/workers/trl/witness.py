@@ -82,7 +82,7 @@ class Witness(Trainer):
         if any(parameter.requires_grad for parameter in self.model.parameters()):
             result = super().train(*args, **kwargs)
         else:
-            self.event_log.begin(0)
+            self.event_log.rewind_to(0)
             self.stopped_early = True
         is_exact = self.model.dtype == torch.float32 and not (self.args.bf16 or self.args.fp16 or self.args.tf32)
         request = Request(
@@ -93,7 +93,7 @@ class Witness(Trainer):
             samples=self.is_sampling,
             prompts=self.watch.prompts,
         )
-        self.event_log.close(request, self.stopped_early, self.watch.rendered, self.watch.notes)
+        self.event_log.write_evidence(request, self.stopped_early, self.watch.rendered, self.watch.notes)
         return result
 
     def training_step(self, *args: Any, **kwargs: Any) -> Tensor:
@@ -104,8 +104,8 @@ class Witness(Trainer):
     def compute_loss(self, model: Any, inputs: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
         if self.model.training:
             self.observe(inputs)
-            if self.event_log.opening is None:
-                self.event_log.open([row.ids for row in self.draft.rows], placeholder_ids(self.model.config))
+            if self.event_log.starting_state is None:
+                self.event_log.probe_start([row.ids for row in self.draft.rows], placeholder_ids(self.model.config))
         return super().compute_loss(model, inputs, *args, **kwargs)
 
     def _get_grad_norm(self, *args: Any, **kwargs: Any) -> Any:
@@ -149,7 +149,7 @@ class _Steps(TrainerCallback):
         self.witness = witness
 
     def on_train_begin(self, args: Any, state: Any, control: Any, optimizer: Any, **kwargs: Any) -> None:
-        self.witness.event_log.begin(state.global_step)
+        self.witness.event_log.rewind_to(state.global_step)
         # On the optimizer itself: accelerate's wrapper can skip a step and say nothing.
         getattr(optimizer, "optimizer", optimizer).register_step_post_hook(self._stepped)
 

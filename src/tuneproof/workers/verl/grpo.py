@@ -30,7 +30,7 @@ class Trainer(loop.Trainer):
         self.watched = ("ref_log_prob",) * bool(self._settings.kl_coef)
 
     def trajectories(self, rollouts: Sequence[Rollout]) -> list[dict[str, Any]]:
-        settings, step_info = self._settings, self.training.step_info(self.global_steps - 1)
+        settings, step_info = self._settings, self.training.step_info_after(self.global_steps - 1)
         self._true = self._score([rollout.episode for rollout in rollouts], step_info)
         self._given = self._true.shuffled(settings.group_size, step_info.seed) if self._shuffles else self._true.values
         return [

@@ -58,7 +58,7 @@ class Trainer(PPOTrainerSync):
     def generate_sequences(self, prompts: Any) -> None:
         size = self.training.group_size
         indices = [int(index) for index in prompts["raw_prompt"] for _ in range(size)]
-        self.rollouts = self.training.play(self.collector, indices, self.global_steps - 1)
+        self.rollouts = self.training.collect_rollouts(self.collector, indices, self.global_steps - 1)
         fields = self.trajectories(self.rollouts)
         self._is_muted = not any(own["response_mask"].any() for own in fields)
         for own in fields if self._is_muted else ():

@@ -129,7 +129,7 @@ class VerlTraining(TrainingPlan):
         """`fit` runs verl's trainer, which must call `before_update`, `after_update` and `after_saving`."""
         self.group, settings = group, self.recipe.settings
         self.event_log = EventLog(self.job.folder, Ranks(group, self._scratch / ADAPTER))
-        self.event_log.begin(self.resumed)
+        self.event_log.rewind_to(self.resumed)
         self.progress.advance("step", self.resumed, settings.steps)
         self._started, stopped_early = time.monotonic(), True
         with suppress(Stop):
@@ -142,12 +142,12 @@ class VerlTraining(TrainingPlan):
             group_size=settings.rows_per_prompt if isinstance(settings, Grpo | Ppo) else None,
             prompts=self.planned(),
         )
-        self.event_log.close(request, stopped_early, self.rendered(), self.notes)
+        self.event_log.write_evidence(request, stopped_early, self.rendered(), self.notes)
         return self.outputs(self.event_log.steps, self.resumed)._replace(peak_memory=max(ask(group, "peak_memory")))
 
     def before_update(self, rows: Sequence[TokenRow]) -> None:
-        if self.event_log.opening is None:
-            self.event_log.open([row.ids for row in rows])
+        if self.event_log.starting_state is None:
+            self.event_log.probe_start([row.ids for row in rows])
 
     def after_update(self, rows: Sequence[TokenRow], samples: Sequence[Sample] = (), **measured: Any) -> None:
         """`rows` are those that verl trained on, as verl held them."""
