@@ -22,8 +22,8 @@ def test_snakemake_trains_proves_and_ranks_and_then_has_nothing_to_do(tmp_path, 
     project.runs.update(RUNS)
     first = snakemake(project)
     assert first.returncode == 0, first.stderr
-    assert re.search(r"colours/sft seed 0\] step 8/8  loss [\d.]+  0:00 left", first.stderr)
-    assert re.search(r"colours/grpo seed 0\] step 4/4  reward [\d.]+  0:00 left", first.stderr)
+    assert re.search(r"colours/sft seed 0\] step 8/8  loss [\d.]+\n", first.stderr)
+    assert re.search(r"colours/grpo seed 0\] step 4/4  reward [\d.]+\n", first.stderr)
     assert all(re.search(rf"\d +{run} +{run} +[\d.]+%", first.stdout) for run in ("base", *RUNS))
     places = [line.split(maxsplit=1)[1].split(" (")[0] for line in first.stdout.splitlines()[-4:]]
     assert all((project.folder / place).exists() for place in places)

@@ -110,6 +110,8 @@ class Job(Frozen, Generic[R]):
     compared: tuple[Path, ...] = ()
     """The evaluations of a run's teacher and of the policy that it starts from."""
     ray_address: str | None = None
+    shown_model: str | None = None
+    """Progress lines give this name for the model, in a pipeline that has several."""
 
     def locate(self, recipe: CodeRecipe) -> str | UserCode:
         return self.code[recipe.key] if recipe.content else recipe.name

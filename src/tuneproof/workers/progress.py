@@ -1,18 +1,27 @@
-"""Progress as plain lines, which stay readable when stages run side by side or write to a file."""
+"""Prints a worker's progress as plain lines, which stay readable when stages run side by side or write to a file."""
 
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from typing import TextIO
 
 from tuneproof.stages.job import Stage
 
 SECONDS_BETWEEN_LINES = 10
+ENOUGH_SECONDS, ENOUGH_SHARE, ENOUGH_UNITS = 30, 0.1, 50
+"""The time left is shown once the pace has been measured for this long, and over this share or this many units."""
 
 
 class Progress:
-    def __init__(self, stage: Stage, stream: TextIO) -> None:
-        self._prefix, self._stream = f"[{stage.recipe.kind} {stage.label}]", stream
-        self._first: tuple[float, int] | None = None
+    """This is the `Reporter` of a worker that runs as a process."""
+
+    def __init__(self, stage: Stage, stream: TextIO, clock: Callable[[], float] = time.monotonic) -> None:
+        model = f", {stage.shown_model}" if stage.shown_model else ""
+        self._prefix = f"[{stage.recipe.kind} {stage.label}{model}]"
+        self._stream = stream
+        self._clock = clock
+        self._done: int | None = None
+        self._first_result: tuple[float, int] | None = None
         self._last_line = -float("inf")
 
     def say(self, text: str) -> None:
@@ -21,16 +30,29 @@ class Progress:
             self._stream.flush()
 
     def advance(self, unit: str, done: int, total: int, **values: float) -> None:
-        now = time.monotonic()
-        if self._first is None:
-            self._first = now, done
-        elif done == total or now - self._last_line >= SECONDS_BETWEEN_LINES:
+        is_a_start = self._done is None or done <= self._done  # A retry starts from the same step or an earlier one.
+        self._done = done
+        if is_a_start:
+            self._first_result = None
+            return
+        now = self._clock()
+        # The pace is measured from the first result. That leaves out the warm-up, and when results come in batches,
+        # it spans whole batches.
+        since, done_then = self._first_result = self._first_result or (now, done)
+        if done == total or now - self._last_line >= SECONDS_BETWEEN_LINES:
             self._last_line = now
-            left = (now - self._first[0]) / (done - self._first[1]) * (total - done)
-            shown = [f"{name} {value:.3g}" for name, value in values.items()]
-            self.say("  ".join([f"{unit} {done}/{total}", *shown, f"{_clock(left)} left"]))
+            words = [f"{unit} {done}/{total}", *(f"{name} {value:.3g}" for name, value in values.items())]
+            if left := _seconds_left(now - since, done - done_then, total - done):
+                words.append(f"{_as_clock(left)} left")
+            self.say("  ".join(words))
 
 
-def _clock(seconds: float) -> str:
-    minutes, seconds = divmod(round(seconds), 60)
+def _seconds_left(seconds: float, measured: int, remaining: int) -> int | None:
+    if seconds < ENOUGH_SECONDS or measured < min(ENOUGH_SHARE * (measured + remaining), ENOUGH_UNITS):
+        return None
+    return round(seconds / measured * remaining)
+
+
+def _as_clock(seconds: int) -> str:
+    minutes, seconds = divmod(seconds, 60)
     return f"{minutes // 60}:{minutes % 60:02}:{seconds:02}" if minutes >= 60 else f"{minutes}:{seconds:02}"

@@ -43,6 +43,11 @@ def checked_plan(pipeline: Path, results: Path, site: Site | None = None) -> tup
     return plan, surveys
 
 
+def shown_model(plan: Plan, stage: Stage) -> str | None:
+    """Return the name of the stage's model, if the pipeline has several."""
+    return plan.public_names.get(str(stage.label.model)) if len(plan.public_names) > 1 else None
+
+
 def new_scratch() -> Path:
     return Path(".snakemake", "tuneproof", uuid.uuid4().hex[:12])
 

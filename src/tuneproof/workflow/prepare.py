@@ -13,7 +13,7 @@ from tuneproof.runtime.models import fetch
 from tuneproof.stages.job import FAILURE, Failure, Image, Stage
 from tuneproof.storage import file_digest
 from tuneproof.workflow import images
-from tuneproof.workflow.launch import AGAIN, Launch
+from tuneproof.workflow.launch import AGAIN, Launch, shown_model
 
 
 def with_models(stage: Stage) -> Stage:
@@ -56,6 +56,7 @@ def main(scratch: Path) -> Exit:
     (scratch / FAILURE).unlink(missing_ok=True)  # Of an earlier attempt.
     try:
         for name, stage in {name: with_models(stage) for name, stage in launch.pending.items()}.items():
+            stage = stage.model_copy(update={"shown_model": shown_model(launch.plan, stage)})
             try:
                 with_environment(stage, launch.image(name)).write(Path(launch.recipe_file(name)))
             except images.NotMade as error:
