@@ -34,7 +34,9 @@ def probe_rows(sequences: Sequence[Sequence[int]]) -> list[TokenRow]:
 
 
 def take_probe(model: Any, sequences: Sequence[Sequence[int]], on_tree: bool) -> list[float]:
-    from tuneproof.workers.token_tree.scoring import tree_log_probs  # It needs a newer transformers than verl allows.
-
     with evaluating(model):
-        return (tree_log_probs if on_tree else plain_log_probs)(model, probe_rows(sequences)).tolist()
+        if not on_tree:
+            return plain_log_probs(model, probe_rows(sequences)).tolist()
+        from tuneproof.workers.token_tree.scoring import tree_log_probs  # verl's transformers is too old for it.
+
+        return tree_log_probs(model, probe_rows(sequences)).tolist()

@@ -81,5 +81,10 @@ def _attention(
     return tree_mask.attend(query, key, value, kwargs.get("scaling")), None
 
 
-# Under its own name, so that nothing changes for a call without a `sight`.
-AttentionInterface.register("sdpa", _attention)
+def register_tree_attention() -> None:
+    """Make transformers' "sdpa" attention accept a `tree_mask`. A call without one computes what it did before.
+
+    This holds for the whole process, so only a pass over a tree calls it, and never an import. It is not undone after
+    the pass, because activation checkpointing runs the attention again during the backward pass.
+    """
+    AttentionInterface.register("sdpa", _attention)

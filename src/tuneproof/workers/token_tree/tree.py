@@ -13,7 +13,7 @@ from torch import Tensor
 from tuneproof.workers.models.loading import autocast, without_peft
 from tuneproof.workers.models.rows import common_length
 from tuneproof.workers.token_tree.activations import ROOT, ActivationCache
-from tuneproof.workers.token_tree.attention import TreeAttentionMask
+from tuneproof.workers.token_tree.attention import TreeAttentionMask, register_tree_attention
 from tuneproof.workers.token_tree.layers import lean_layers
 
 
@@ -63,6 +63,7 @@ class TokenTree:
         activations: ActivationCache | None = None,
     ) -> Tensor:
         """Hidden states of the nodes from `first` on. Those before it must be in `cache`."""
+        register_tree_attention()
         device, visit = (
             model.device,
             activations.visit(self.tokens, self.parents, first, self._slots) if activations else None,
