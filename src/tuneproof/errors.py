@@ -13,14 +13,14 @@ class Exit(IntEnum):
 
 
 class InputError(Exception):
-    """A mistake that the user can mend. The message is one line: where, what, and what to do."""
+    """The user made a mistake that they can mend. The message is one line: where, what, and what to do."""
 
     def __init__(self, message: str) -> None:
         super().__init__(" ".join(message.splitlines()))
 
 
 class Interrupted(BaseException):
-    """The process was asked to stop. Not an `Exception`, so that no library swallows it."""
+    """The process was asked to stop. This is no `Exception`, so that no library swallows it."""
 
 
 def is_out_of_memory(error: BaseException | None) -> bool:
@@ -31,7 +31,7 @@ def is_out_of_memory(error: BaseException | None) -> bool:
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:
-    """The remedy for a misspelt name."""
+    """Return the remedy for a misspelt name."""
     names = sorted(choices)
     if nearest := difflib.get_close_matches(word.lower(), names, n=1):
         return f"Did you mean {nearest[0]!r}?"

@@ -1,4 +1,4 @@
-"""How everything is stored: frozen models, canonical JSON, digests and atomic writes."""
+"""How everything is stored: frozen models, canonical JSON, digests and atomic writes. Every layer uses this."""
 
 import hashlib
 import json
@@ -28,7 +28,7 @@ class Frozen(BaseModel):
 
 
 def digest(value: Any) -> str:
-    """SHA-256 of a JSON value, whatever the order of its keys."""
+    """Return the SHA-256 of a JSON value, whatever the order of its keys."""
     return hashlib.sha256(json.dumps(value, sort_keys=True, separators=(",", ":")).encode()).hexdigest()
 
 
@@ -38,24 +38,24 @@ def file_digest(path: Path) -> str:
 
 
 def file_digests(folder: Path, paths: Iterable[Path]) -> dict[str, str]:
-    """The digest of each file, by its name within `folder`."""
+    """Return the digest of each file, by its name within `folder`."""
     return {path.relative_to(folder).as_posix(): file_digest(path) for path in sorted(paths) if path.is_file()}
 
 
 def altered_files(folder: Path, digests: dict[str, str]) -> list[str]:
-    """The names in `digests` whose files are missing or hold other bytes now."""
+    """Return the names in `digests` whose files are missing or hold other bytes now."""
     found = file_digests(folder, (folder / name for name in digests))
     return [name for name, expected in digests.items() if found.get(name) != expected]
 
 
 def newest_first(folder: Path) -> list[Path]:
-    """The checkpoints in a folder, as transformers and verl name them."""
+    """Return the checkpoints in a folder, as transformers and verl name them."""
     found = (re.fullmatch(r"(?:checkpoint-|global_step_)(\d+)", path.name) for path in folder.glob("*"))
     return [folder / match[0] for match in sorted(filter(None, found), key=lambda match: -int(match[1]))]
 
 
 def flush_to_disk(paths: Iterable[Path]) -> None:
-    """Call before writing the file that vouches for `paths`, or a power cut could keep it and lose them."""
+    """Call this before writing the file that vouches for `paths`, or a power cut could keep it and lose them."""
     for path in paths:
         if path.is_file():
             with path.open("rb") as file:
@@ -68,10 +68,10 @@ def write_atomically(path: Path, text: str) -> None:
     if path.is_file() and path.read_bytes() == data:
         return
     path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".{uuid.uuid4().hex}.tmp")
+    temporary = path.with_name(f".{uuid.uuid4().hex}.tmp")
     try:
-        draft.write_bytes(data)
-        flush_to_disk([draft])
-        draft.replace(path)
+        temporary.write_bytes(data)
+        flush_to_disk([temporary])
+        temporary.replace(path)
     finally:
-        draft.unlink(missing_ok=True)
+        temporary.unlink(missing_ok=True)

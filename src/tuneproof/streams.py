@@ -1,4 +1,4 @@
-"""Standard output, for text that users wrote."""
+"""Prints text that users wrote, safely for any terminal and any reader of JSON lines."""
 
 import io
 import json
@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from typing import Any
 
 LINE_BREAKS = {code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}
-"""JSON allows them bare, but some readers of lines cut at them."""
+"""JSON allows these characters bare, but some readers of lines cut at them."""
 CONTROLS = {code: f"\\x{code:02x}" for code in (*range(9), *range(11, 32), *range(127, 160))}
 
 
@@ -19,7 +19,7 @@ def tolerate_any_locale() -> None:
 
 
 def harmless(text: str) -> str:
-    """Without the characters that would steer a terminal."""
+    """Escape the characters that would steer a terminal."""
     return text.translate(CONTROLS)
 
 

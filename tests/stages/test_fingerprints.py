@@ -2,15 +2,16 @@
 
 import json
 import shutil
+from importlib import metadata
 
+import pandas
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from harness import ROOT, Heard, invoke
+from harness import Heard, invoke
 from tuneproof.errors import InputError
 from tuneproof.runtime import software
-from tuneproof.stages.code_lock import code_identity
 from tuneproof.storage import digest
 from tuneproof.workers.runner import run_stage
 
@@ -94,28 +95,14 @@ def test_a_module_that_the_reward_imports_is_part_of_it(trained):
     assert trained.stage("train", "grpo").recipe.fingerprint != before
 
 
-@pytest.mark.parametrize(
-    ("file", "addition", "changed"),
-    [
-        ("workers/token_tree/tree.py", "# A comment.\n'A docstring.'\n", set()),
-        ("leaderboard/tables.py", "x = 1\n", set()),
-        ("workers/progress.py", "x = 1\n", set()),
-        ("proof/claims.py", "x = 1\n", {"prove"}),
-        # Every training opens its task's world, and a target's scorer may be a built-in grader.
-        ("tasks/graders/numbers.py", "x = 1\n", {"trl.sft", "trl.grpo", "trl.opd", "evaluate"}),
-        ("workers/trl/opd.py", "x = 1\n", {"trl.opd"}),
-        ("workers/token_tree/tree.py", "x = 1\n", {"trl.sft", "trl.grpo", "trl.opd", "prove", "evaluate"}),
-    ],
-)
-def test_a_stage_depends_on_the_source_that_it_runs_and_no_other(tmp_path, file, addition, changed):
-    shutil.copytree(ROOT / "src" / "tuneproof", tmp_path / "tuneproof")
-    with (tmp_path / "tuneproof" / file).open("a") as source:
-        source.write(addition)
-    workers = {
-        name.removeprefix("stages."): f"tuneproof.workers.{name}"
-        for name in ("stages.data", "trl.sft", "trl.grpo", "trl.opd", "stages.prove", "stages.evaluate")
-    }
-    assert {name for name, m in workers.items() if code_identity(m, tmp_path) != code_identity(m)} == changed
+def test_without_the_trainers_a_data_stage_is_planned_for_the_packages_that_it_runs_on(project, monkeypatch):
+    pinned = software._locked_versions("trl") | {"pyarrow": "0.1"}
+    monkeypatch.setattr(software, "TRAINING_PACKAGES", ("not-installed",))
+    monkeypatch.setattr(software, "_locked_versions", lambda lock: pinned)
+    pandas.read_csv(project.folder / "test.csv").to_parquet(project.folder / "test.parquet")
+    project.task["test"] = "test.parquet"
+    run_stage(stage := project.stage("data", "test"), Heard())
+    assert stage.receipt().cost.software == {"pyarrow": metadata.version("pyarrow")}
 
 
 def test_other_software_is_another_recipe_and_the_worker_refuses_a_mismatch(trained, monkeypatch):

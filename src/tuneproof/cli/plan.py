@@ -1,9 +1,10 @@
-"""`tuneproof plan`."""
+"""`tuneproof plan` shows what would run, why, and what it would take."""
 
 import json
 import os
 import re
 from collections import Counter
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,17 +18,19 @@ from tuneproof.workflow.launch import checked_plan, threads_per_stage
 SHOWN = 12
 
 
-class Line(NamedTuple):
+class PlanLine(NamedTuple):
     stage: Stage
     state: State
-    changes: list[Change]
-    estimate: Estimate | None
+    changes: Sequence[Change] = ()
+    is_by_version: bool = False
+    """If set, the stage runs again only because tuneproof's own code changed."""
+    estimate: Estimate | None = None
 
 
 class Total(Frozen):
     tokens: int
     seconds: int | None
-    """On the clock, with stages side by side."""
+    """This is time on the clock, with stages side by side."""
     memory_mb: int | None
     cost: float | None
 
@@ -37,9 +40,9 @@ def show_plan(file: Path, results: Path, as_json: bool) -> None:
     threads = threads_per_stage(plan, cores := os.cpu_count() or 1)
     history, estimator = History(Store(plan.results)), Estimator(surveys, threads)
     lines = [
-        Line(stage, state, history.changes(stage), estimator.estimate(stage))
+        PlanLine(stage, state, *history.explain(stage), estimator.estimate(stage))
         if state == "todo"
-        else Line(stage, state, [], None)
+        else PlanLine(stage, state)
         for stage, state in plan.states()
     ]
     expected = {line.stage.folder: line.estimate for line in lines if line.estimate and line.stage.when.is_expected()}
@@ -48,16 +51,22 @@ def show_plan(file: Path, results: Path, as_json: bool) -> None:
         print(json.dumps({"format": 1, "stages": list(map(_as_json, lines)), "estimate": total.plain()}, indent=1))
         return
     model, width = None, max(len(str(line.stage.label)) for line in lines)
-    for stage, state, changes, estimate in lines:
+    for stage, state, changes, is_by_version, estimate in lines:
         if stage.label.model != model:
             print(f"\n{(model := stage.label.model)}")
-        notes = [*([_amounts(estimate)] if estimate else []), *map(_describe, changes)]
+        notes = [_amounts(estimate)] if estimate else []
+        notes += ["tuneproof's own version changed"] if is_by_version else map(_describe, changes)
         name = f"{state:<9}{stage.recipe.kind:<7}{stage.label!s:<{width}}"
         print(f"{name}  {stage.recipe.fingerprint[:SHOWN]}  {'; '.join(notes)}".rstrip())
     print("\n" + ", ".join(f"{count} {state}" for state, count in Counter(line.state for line in lines).items()))
+    if outdated := sum(line.is_by_version for line in lines):
+        print(
+            f"{outdated} stages run again only because this version of tuneproof may compute them differently, not "
+            "because of an edit of yours. Earlier adapters are kept: `verify` and `export` take them by their folders."
+        )
     if expected:
         cost = "" if total.cost is None else f", costing {total.cost:.2f}"
-        unknown = " Time and memory are unknown until the model has been downloaded." * (total.seconds is None)
+        unknown = " Time and memory are unknown until the model has been downloaded." if total.seconds is None else ""
         print(f"Estimate: {_amounts(total)}{cost}.{unknown}")
 
 
@@ -72,7 +81,7 @@ def _total(estimates: list[Estimate], side_by_side: int, price_per_hour: float |
     return Total(tokens=tokens, seconds=seconds, memory_mb=memory, cost=cost)
 
 
-def _as_json(line: Line) -> dict[str, Any]:
+def _as_json(line: PlanLine) -> dict[str, Any]:
     return {
         "kind": line.stage.recipe.kind,
         **line.stage.label.model_dump(),
@@ -80,6 +89,7 @@ def _as_json(line: Line) -> dict[str, Any]:
         "state": line.state,
         "path": str(line.stage.folder),
         "changed": [change.plain() for change in line.changes],
+        "because_of_version": line.is_by_version,
         "estimate": line.estimate and line.estimate.model_dump(),
     }
 
@@ -93,6 +103,8 @@ def _amounts(estimate: Estimate | Total) -> str:
 
 
 def _describe(change: Change) -> str:
+    if change.field == "code":
+        return "tuneproof's own version changed"
     if _is_digest(change.before) and _is_digest(change.after):
         return f"{change.field} changed"
     return f"{change.field}: {json.dumps(change.before)} -> {json.dumps(change.after)}"

@@ -1,4 +1,4 @@
-"""Reads a pipeline file, and turns each mistake in it into one line."""
+"""Reads a pipeline file, spells out its sweeps, and turns each mistake in it into one line. Planning starts here."""
 
 import json
 import tomllib
@@ -26,7 +26,7 @@ SWEEPABLE = (SETTINGS | {"lora_rank", "lora_alpha", "reward"}) - {"method", "shu
 
 
 def variants_of(table: Any) -> dict[str | None, Any]:
-    """Each combination of the listed values, by a name that spells it out; without lists, the table under None."""
+    """Return a table for each combination of listed values, by a name that spells it out, or with no list by None."""
     items = table.items() if isinstance(table, dict) else ()
     swept = {key: values for key, values in items if key in SWEEPABLE and isinstance(values, list) and values}
     combinations = [dict(zip(swept, values, strict=True)) for values in product(*swept.values())]
@@ -46,7 +46,7 @@ def pipeline_file(path: Path) -> Path:
 
 
 def load_pipeline(path: Path) -> tuple[Pipeline, dict[str, dict[str | None, Run]]]:
-    """The pipeline, in which a swept run has its first values, and every variant of each run."""
+    """Return the pipeline, in which a swept run has its first values, and every variant of each run."""
     try:
         document = tomllib.loads(read_text(path))
     except tomllib.TOMLDecodeError as error:
@@ -59,7 +59,7 @@ def load_pipeline(path: Path) -> tuple[Pipeline, dict[str, dict[str | None, Run]
     for name, options in tables.items():
         if None not in options:
             alone = {key: _validated(path, document | {"runs": {name: table}}) for key, table in options.items()}
-            variants[name] = {key: one.runs[name] for key, one in alone.items()}
+            variants[name] = {key: variant.runs[name] for key, variant in alone.items()}
     swept = [name for name, options in variants.items() if None not in options]
     if (
         problem := _backend_problem(pipeline)
@@ -103,7 +103,7 @@ def _explain(detail: ErrorDetails) -> str:
 
 
 def _locate(location: tuple[Any, ...]) -> tuple[type[BaseModel], list[str]]:
-    """The table that an error lies in, and its keys without the tags that pydantic adds for unions."""
+    """Return the table that an error lies in, and its keys without the tags that pydantic adds for unions."""
     keys = [str(key) for key in location if key not in ("<name>", "<weights>", "<server>", "<classifier>")]
     match keys:
         case ["runs", name, method, "teacher", key] if "<server>" in location:

@@ -1,4 +1,4 @@
-"""The schema of the pipeline file."""
+"""The schema of the pipeline file, which loading.py validates a file against. The runs' tables come from methods/."""
 
 from typing import Annotated, Any, Literal
 
@@ -24,7 +24,7 @@ from tuneproof.tasks.graders.built_in import SUCCESS
 from tuneproof.tasks.other_models import UnderTest
 
 BASE = "base"
-"""The run name of the untrained model."""
+"""The untrained model has this name among the runs."""
 
 
 Seeds = Annotated[list[Annotated[int, Field(ge=0, lt=2**32)]], Field(min_length=1), AfterValidator(require_distinct)]
@@ -38,12 +38,12 @@ class Task(TaskData):
     environment: Name | None = None
     under_test: UnderTest | None = None
     tree_width: Count = 1
-    """In evaluation, the sampled probes at each turn."""
+    """An evaluation samples this many probes at each turn."""
     max_turns: Count | None = None
     executes_output: bool | None = None
     """Where the task's code could run the model's output, this must be stated either way."""
     files: Names | None = None
-    """Files and folders that the task's code needs, beside those that it imports."""
+    """The task's code needs these files and folders, beside those that it imports."""
     answer_file: Annotated[str, Field(pattern=r"^\w[\w.-]*$")] | None = None
     thinking: bool | None = None
     """None leaves it to the chat template."""
@@ -58,9 +58,9 @@ class Task(TaskData):
     )
     pass_temperature: Positive = 1.0
     weight: NonNegative = 1.0
-    """In the average across tasks."""
+    """This is the task's weight in the average across tasks."""
     time_limit: Positive = 30.0
-    """Seconds that the user's own grader or reward may take for one completion."""
+    """The user's own grader or reward may take this many seconds for one completion."""
 
     @model_validator(mode="before")
     @classmethod
@@ -76,7 +76,7 @@ class Task(TaskData):
         return self.max_turns or (USUAL_TURNS if self.is_interactive else 1)
 
     def problem(self) -> str | None:
-        """Keys that contradict each other."""
+        """Return "key: what is wrong. The remedy." if keys contradict each other."""
         if self.turns > 1 and not self.is_interactive:
             return "max_turns: nothing here answers the model's turn. Add `tools` or an `environment`, or remove it."
         if self.under_test and (self.tools or self.environment or self.baseline):
@@ -95,7 +95,7 @@ class Task(TaskData):
 
 
 class Site(Settings):
-    """What a Snakemake profile says about the machines that will run the jobs."""
+    """This is what a Snakemake profile says about the machines that will run the jobs."""
 
     device: Literal["auto", "cpu", "cuda"] = "auto"
     demands_images: bool = False
@@ -120,7 +120,7 @@ class Pipeline(Settings):
     runs: dict[Name, AnyRun] = Field(default_factory=dict)
 
     def needs(self, run: str) -> dict[str, str]:
-        """The runs that must be proved before `run` starts, by the key that names each."""
+        """Return the runs that must be proved before `run` starts, by the key that names each."""
         table = self.runs[run]
         needed = {"start_from": table.start_from} if table.start_from not in (None, BASE) else {}
         if isinstance(teacher := table.named_teacher, str) and teacher in self.runs:

@@ -1,4 +1,4 @@
-"""The keys of a task's table that say what its examples are, and the data recipes that they make."""
+"""The keys of a task's table that say what its examples are. `Task` in pipeline.py adds the others."""
 
 from typing import Annotated, Any, get_args
 
@@ -34,7 +34,7 @@ def _condition(given: Any) -> Any:
 
 
 def _choices(given: Any) -> Any:
-    is_list = isinstance(given, list) and len(given) > 1 and all(isinstance(one, str) and one for one in given)
+    is_list = isinstance(given, list) and len(given) > 1 and all(isinstance(name, str) and name for name in given)
     if not (is_list or (isinstance(given, str) and given)):
         raise ValueError("Name the column that lists the options, or a column for each option")
     return given
@@ -45,7 +45,7 @@ Source = Annotated[
     Discriminator(_kind),
 ]
 SOURCE_TABLES: dict[str, Any] = {"<file>": Generator, "<generator>": Generator, "<dataset>": Dataset}
-"""By the tag that pydantic puts in an error's location, the table whose keys are valid there."""
+"""For each tag that pydantic puts in an error's location, this is the table whose keys are valid there."""
 Template = Annotated[Name, AfterValidator(_template)]
 
 
@@ -59,7 +59,7 @@ def _sheets(value: Any) -> Any:
 class TaskData(Settings):
     train: Source
     test: Source | None = None
-    """Left out, the test items are held out of `train`."""
+    """Without this source, the test items are held out of `train`."""
     test_size: Count | None = None
     validation: Source | None = None
     validation_size: Count | None = None
@@ -79,11 +79,11 @@ class TaskData(Settings):
 
     @property
     def splits(self) -> list[Split]:
-        """In the order in which they claim their prompts."""
+        """These are the task's splits, in the order in which they claim their prompts."""
         return ["test", "validation", "train"] if self.validation or self.validation_size else ["test", "train"]
 
     def data_problem(self) -> str | None:
-        """Keys that contradict each other, as "key: what is wrong. The remedy."."""
+        """Return "key: what is wrong. The remedy." if keys contradict each other."""
         for split in ("test", "validation"):
             if getattr(self, split) is not None and getattr(self, f"{split}_size") is not None:
                 return f"{split}_size: it holds items out of `train`, but `{split}` is given. Remove one of them."

@@ -1,0 +1,1 @@
+"""Each module here declares one training method, without importing torch. spec.py says how."""

@@ -30,8 +30,9 @@ class PpoRun(Ppo, Run):
 
 
 def rewards_varied_and_the_critic_learnt(request: Request, steps: Sequence[Step], thresholds: Thresholds) -> Claim:
-    rewards, critics = rewards_varied_within_groups(request, steps, thresholds), [step.critic for step in steps]
-    if not critics or not (last := critics[-1]) or not all(critics):
+    rewards = rewards_varied_within_groups(request, steps, thresholds)
+    last = steps[-1].critic if steps else None
+    if last is None or not all(step.critic for step in steps):
         return judged("signal", rewards.measured, [*rewards.reasons, reason("critic_unmoved", "no critic was updated")])
 
     def failures() -> Iterator[Reason]:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, Literal, NamedTuple
 
 from tuneproof.data.survey import Survey
-from tuneproof.proof.claims import SignalCheck
+from tuneproof.proof.verdict import SignalCheck
 from tuneproof.settings import Count, Name, Names, NonNegative, Positive, RewardNames, Settings
 from tuneproof.tasks.other_models import Served
 

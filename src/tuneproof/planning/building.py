@@ -1,4 +1,4 @@
-"""Builds one stage of each kind: this is where it is decided what goes into a fingerprint."""
+"""Builds one stage of each kind, for expansion.py. This is where it is decided what goes into a fingerprint."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -11,7 +11,7 @@ from tuneproof.methods.spec import RewardSettings, Run
 from tuneproof.planning.placement import Placer, gpu_layout
 from tuneproof.planning.plan import PlannedRun
 from tuneproof.planning.resolver import LocatedModel, Resolver, locate_teacher
-from tuneproof.planning.sources import data_fields
+from tuneproof.planning.sources import TaskSources
 from tuneproof.planning.task_code import TaskCode
 from tuneproof.runtime import software
 from tuneproof.runtime.models import PROCESSOR_FILES, folder_digest
@@ -48,7 +48,7 @@ def _fingerprint(stage: Stage | None) -> str | None:
 
 
 def _paths(**roles: Path | Stage | None) -> dict[str, Path]:
-    return {role: one if isinstance(one, Path) else one.folder for role, one in roles.items() if one}
+    return {role: held if isinstance(held, Path) else held.folder for role, held in roles.items() if held}
 
 
 def libraries(scorers: Sequence[CodeRecipe], is_constrained: bool = False) -> list[str]:
@@ -66,31 +66,32 @@ class Builder:
 
     def _stage(self, kind: type[Recipe], label: Label, worker: str, recipe: dict[str, Any], **job: Any) -> Stage:
         module = f"tuneproof.workers.{worker}"
-        made: Any = kind(code=code_identity(module), **recipe)
-        if made.target and (target := self.code[label.task].target):
+        built: Any = kind(code=code_identity(module), **recipe)
+        if built.target and (target := self.code[label.task].target):
             job |= {"files": job["files"] | target.files, "target_server": target.server}
-        folder = self.store.place(made.kind, label, made.fingerprint)
+        folder = self.store.place(built.kind, label, built.fingerprint)
         time_limit = self.pipeline.tasks[label.task].time_limit
-        return Stage(recipe=made, label=label, folder=folder, worker=module, time_limit=time_limit, **job)
+        return Stage(recipe=built, label=label, folder=folder, worker=module, time_limit=time_limit, **job)
 
     def _data(self, name: str) -> dict[Split, Stage]:
-        """One stage a split, so that new training data leaves the base model's score alone."""
+        """Build one stage for each split, so that new training data leaves the base model's score alone."""
         task = self.pipeline.tasks[name]
         opening: Opening = "first question" if task.environment else "last question" if task.tools else "last reply"
         stages: dict[Split, Stage] = {}
+        sources = TaskSources(name, task, self.resolver)
         for split in task.splits:
-            recipe, path = data_fields(name, task, split, opening, self.resolver)
+            recipe, path = sources.data_fields(split, opening)
             recipe["without"] = {role: stage.recipe.fingerprint for role, stage in stages.items()}
             job = {"inputs": {role: stage.folder for role, stage in stages.items()}, "files": _paths(source=path)}
             stages[split] = self._stage(DataRecipe, Label(task=name, split=split), "stages.data", recipe, **job)
         return stages
 
-    def _prompting(self, label: Label, folder: Path | None, plays: bool = True) -> Prompting:
+    def _prompting(self, label: Label, folder: Path | None, samples: bool = True) -> Prompting:
         task, target = self.pipeline.tasks[label.task], self.code[label.task].target
         return Prompting(
             thinking=task.thinking,
-            world=self.code[label.task].world,
-            target=target.recipe if target and plays else None,
+            world=self.code[label.task].environment,
+            target=target.recipe if target and samples else None,
             image_options=task.image_options,
             processor=folder_digest(folder, PROCESSOR_FILES) if folder and task.images else None,
         )
@@ -100,8 +101,10 @@ class Builder:
         constraint = self.code[label.task].constraint
         return Decoding(max_turns=task.turns, stop=tuple(sorted(task.stop or ())), constraint=constraint)
 
-    def train(self, label: Label, run: Run, earlier: dict[str, Stage], when: Conditions, **more: Any) -> Stage:
-        """`earlier` holds the stages of its parent, its teacher and its demonstrations, where it has them."""
+    def train(
+        self, label: Label, run: Run, earlier: dict[str, Stage], when: Conditions, compared: tuple[Path, ...]
+    ) -> Stage:
+        """Build a train stage. `earlier` holds its parent, its teacher and its demonstrations, where it has them."""
         parent, teacher = earlier.get("parent"), earlier.get("teacher")
         task, data = self.pipeline.tasks[label.task], self.splits[label.task]["train"]
         model, folder = self.resolver.model("model", str(label.model))
@@ -109,11 +112,9 @@ class Builder:
         code, samples = self.code[label.task], run.samples
         scorers: list[CodeRecipe]
         reward, scorers = self._reward(label, run) if isinstance(run, RewardSettings) and samples else (None, [])
-        located, extras = (
-            code.located(*scorers, *code.around),
-            libraries([*scorers, *code.around], samples and bool(code.constraint)),
-        )
-        runtime, place = self.placer.training(str(label.run), run, task, located.values(), extras)
+        located = code.located(*scorers, *code.responders)
+        extras = libraries([*scorers, *code.responders], samples and bool(code.constraint))
+        runtime, placement = self.placer.training(str(label.run), run, task, located.values(), extras)
         recipe: dict[str, Any] = {
             "backend": run.backend,
             "layout": gpu_layout(run),
@@ -133,15 +134,16 @@ class Builder:
         if run.learns_from_teacher_log_probs and (named := self.teacher(label, run)):
             recipe["teacher"] = TeacherRecipe(model=named.model, train=_fingerprint(teacher))
             files |= _paths(teacher=named.folder)
-            more["server"] = named.server
+            placement["server"] = named.server
         job = {
             "inputs": _paths(data=data, **earlier),
             "files": files,
             "code": located,
+            "compared": compared,
             "save_every": run.save_every,
             "report_to": self.pipeline.report_to,
         }
-        return self._stage(TrainRecipe, label, f"{run.backend}.{run.method}", recipe, when=when, **job, **place, **more)
+        return self._stage(TrainRecipe, label, f"{run.backend}.{run.method}", recipe, when=when, **job, **placement)
 
     def _lora(self, label: Label, run: Run, parent: Stage | None) -> Lora:
         modules = tuple(sorted(run.lora_modules)) if run.lora_modules else None
@@ -158,8 +160,8 @@ class Builder:
     def prove(self, train: Stage) -> Stage:
         model, folder = self.resolver.model("model", str(train.label.model))
         task, code = self.pipeline.tasks[train.label.task], self.code[train.label.task]
-        # Where its evaluation goes, because they share a process.
-        runtime, place = self.placer.inference(task, code.located(code.grader, *code.around).values(), [])
+        # It is placed with its evaluation, because they share a process.
+        runtime, placement = self.placer.inference(task, code.located(code.grader, *code.responders).values(), [])
         recipe = {
             "model": model,
             "train": train.recipe.fingerprint,
@@ -168,22 +170,22 @@ class Builder:
             "engine": digest([code_identity("tuneproof.workers.rollouts.engine"), runtime.plain()]),
         }
         job = {"inputs": _paths(subject=train), "files": _paths(model=folder), "when": train.when}
-        return self._stage(ProveRecipe, train.label, "stages.prove", recipe, **job, **place)
+        return self._stage(ProveRecipe, train.label, "stages.prove", recipe, **job, **placement)
 
     def evaluate(
-        self, label: Label, train: Stage | None, split: Split, when: Conditions, other: LocatedModel | None = None
+        self, label: Label, train: Stage | None, split: Split, when: Conditions, teacher: LocatedModel | None = None
     ) -> Stage:
-        """`other` is a model to score in the place of the pipeline's."""
+        """Build an eval stage. A `teacher` is scored in the place of the pipeline's model."""
         task, grader = self.pipeline.tasks[label.task], self.code[label.task].grader
         temperature, samples = task.pass_temperature, tuple(sorted(task.pass_at))
-        own = {
+        fields = {
             "grader": grader,
             "per_class": task.per_class,
             "tree": Tree(width=task.tree_width, temperature=temperature) if task.tree_width > 1 else None,
             "pass_at": PassAt(k=samples, temperature=temperature) if samples else None,
         }
         label = label.model_copy(update={"split": split})
-        return self._playing(EvalRecipe, label, "stages.evaluate", other, train, [grader], own, when)
+        return self._sampling_stage(EvalRecipe, label, "stages.evaluate", teacher, train, [grader], fields, when)
 
     def teacher(self, label: Label, run: Run) -> LocatedModel | None:
         named = run.named_teacher
@@ -192,15 +194,17 @@ class Builder:
     def demonstrations(self, label: Label, run: Run, trained: Stage | None, when: Conditions) -> Stage:
         grader, teacher = self.code[label.task].grader, self.teacher(label, run)
         assert teacher
-        own = {**(run.demonstration_settings() or {}), "grader": grader}
-        return self._playing(TeachRecipe, label, "stages.demonstrate", teacher, trained, [grader], own, when)
+        fields = {**(run.demonstration_settings() or {}), "grader": grader}
+        return self._sampling_stage(TeachRecipe, label, "stages.demonstrate", teacher, trained, [grader], fields, when)
 
     def gate(self, label: Label, run: Run, parent: Stage | None, when: Conditions) -> Stage:
         reward, scorers = self._reward(label, run)
-        own = run.gate_settings() or {}
-        return self._playing(GateRecipe, label, "stages.gate", None, parent, scorers, own | {"reward": reward}, when)
+        fields = run.gate_settings() or {}
+        return self._sampling_stage(
+            GateRecipe, label, "stages.gate", None, parent, scorers, fields | {"reward": reward}, when
+        )
 
-    def _playing(
+    def _sampling_stage(
         self,
         kind: type[Recipe],
         label: Label,
@@ -208,20 +212,16 @@ class Builder:
         teacher: LocatedModel | None,
         train: Stage | None,
         scorers: list[CodeRecipe],
-        own: dict[str, Any],
+        fields: dict[str, Any],
         when: Conditions,
     ) -> Stage:
-        """A stage in which a model that it does not train plays the task: the pipeline's, or else a teacher."""
-        task, code, data = (
-            self.pipeline.tasks[label.task],
-            self.code[label.task],
-            self.splits[label.task][label.split or "train"],
-        )
+        """Build a stage that samples from a model without training it: the pipeline's model, or else a teacher."""
+        task, code = self.pipeline.tasks[label.task], self.code[label.task]
+        data = self.splits[label.task][label.split or "train"]
         model, folder, server, _ = teacher or LocatedModel(*self.resolver.model("model", str(label.model)))
-        located = code.located(*scorers, *code.around)
-        runtime, place = self.placer.inference(
-            task, located.values(), libraries([*scorers, *code.around], bool(code.constraint))
-        )
+        located = code.located(*scorers, *code.responders)
+        extras = libraries([*scorers, *code.responders], bool(code.constraint))
+        runtime, placement = self.placer.inference(task, located.values(), extras)
         recipe = {
             "model": model,
             "train": _fingerprint(train),
@@ -231,20 +231,17 @@ class Builder:
             "decoding": self._decoding(label),
             "runtime": runtime,
         }
-        job = {"inputs": _paths(data=data, subject=train), "files": _paths(model=folder), "code": located, **place}
+        job = {"inputs": _paths(data=data, subject=train), "files": _paths(model=folder), "code": located, **placement}
         job |= {"when": when, "server": server, "is_a_teachers": teacher is not None}
-        return self._stage(
-            kind, label if train else label.model_copy(update={"seed": None}), worker, recipe | own, **job
-        )
+        label = label if train else label.model_copy(update={"seed": None})  # All seeds share an untrained model.
+        return self._stage(kind, label, worker, recipe | fields, **job)
 
     def _reward(self, label: Label, run: Run) -> tuple[Any, list[CodeRecipe]]:
-        task = self.pipeline.tasks[label.task]
-        reward = self.code[label.task].reward(
-            f"runs.{label.run}.reward", run.named_reward or task.reward or task.grader
-        )
+        task, code = self.pipeline.tasks[label.task], self.code[label.task]
+        reward = code.reward(f"runs.{label.run}.reward", run.named_reward or task.reward or task.grader)
         return reward, [part.scorer for part in reward] if isinstance(reward, tuple) else [reward]
 
-    def level(self, label: Label) -> Stage:
+    def baseline(self, label: Label) -> Stage:
         task, splits = self.pipeline.tasks[label.task], self.splits[label.task]
         data, answers = splits[self.pipeline.evaluate_on], splits["train"]
         code = self.code[label.task]
@@ -260,9 +257,7 @@ class Builder:
         return self._stage(BaselineRecipe, label, "stages.baseline", recipe, **job)
 
     def choose(self, label: Label, candidates: Sequence[Sequence[PlannedRun]], when: Conditions) -> Stage:
-        """`candidates` holds each one's seeds, scored on the validation split."""
-        recipe = {
-            "candidates": [[[_fingerprint(t.prove), _fingerprint(t.eval)] for t in seeds] for seeds in candidates]
-        }
-        trials = [[(target.eval.folder, target.eval.when) for target in seeds] for seeds in candidates]
-        return self._stage(ChooseRecipe, label, "stages.choose", recipe, when=when, trials=trials)
+        """Build the stage that picks a sweep's winner. `candidates` holds each one's seeds, scored on validation."""
+        scored = [[(_fingerprint(run.prove), _fingerprint(run.eval)) for run in seeds] for seeds in candidates]
+        trials = [[(run.eval.folder, run.eval.when) for run in seeds] for seeds in candidates]
+        return self._stage(ChooseRecipe, label, "stages.choose", {"candidates": scored}, when=when, trials=trials)

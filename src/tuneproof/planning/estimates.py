@@ -1,4 +1,4 @@
-"""Rough estimates of what a stage will take, from the model's size and the data's length. No model is loaded."""
+"""Estimates roughly what a stage will take, for `plan`, from the model's size and the data's length."""
 
 import json
 import math
@@ -18,24 +18,24 @@ BYTES_PER_TOKEN, TOKENS_PER_TURN = 3.5, 5
 START_SECONDS, LIBRARY_MB = 10, 700
 CPU_FLOPS_PER_CORE, GPU_FLOPS = 65e9, 60e12
 DECODING_SECONDS = 0.04
-"""For one more token of a batch, beside its arithmetic."""
+"""One more token of a batch takes this long, beside its arithmetic."""
 
 
 class Estimate(Frozen):
     tokens: int
-    """Of every prompt and reply, with replies at their limit."""
+    """This counts every prompt and reply, with replies at their limit."""
     seconds: int | None
     memory_mb: int | None
-    """None until the model has been downloaded."""
+    """Time and memory are None until the model has been downloaded."""
 
 
 class Lengths(NamedTuple):
-    """Mean tokens of one split."""
+    """These are one split's mean lengths, in tokens."""
 
     rows: int
     prompt: float
     shared: float
-    """The part of a prompt that all have in common."""
+    """All prompts have this part in common."""
     target: float
 
 
@@ -45,7 +45,7 @@ class Estimator:
         self._lengths = cache(self._measure)
 
     def estimate(self, stage: Stage) -> Estimate | None:
-        """None for a stage that takes no time to speak of."""
+        """Return None for a stage that takes no time to speak of."""
         recipe = stage.recipe
         if not isinstance(recipe, TrainRecipe | EvalRecipe):
             return None
@@ -62,24 +62,18 @@ class Estimator:
             passes, width = METHODS[settings.method].passes_per_token, settings.siblings_per_turn
             samples *= _leaves(recipe, width)
         tokens = round(prompts * samples * (lengths.prompt + reply))
-        own = prompts * (lengths.prompt - lengths.shared + reply * samples**0.5) + batches * lengths.shared
+        tree_tokens = prompts * (lengths.prompt - lengths.shared + reply * samples**0.5) + batches * lengths.shared
         sizes = [_size(stage, role, model) for role, model in stage.models().items()]
         if None in sizes:
             return Estimate(tokens=tokens, seconds=None, memory_mb=None)
         size, frozen = sizes[0] or 0, sum(filter(None, sizes[1:]))
-        flops = 2 * (size * passes + frozen) * (own if recipe.runtime.fast_path else tokens)
-        seconds = (
-            START_SECONDS
-            + flops / self._flops(recipe.runtime)
-            + DECODING_SECONDS * batches * (recipe.max_new_tokens or 0)
-        )
+        flops = 2 * (size * passes + frozen) * (tree_tokens if recipe.runtime.fast_path else tokens)
+        decoding_seconds = DECODING_SECONDS * batches * (recipe.max_new_tokens or 0)
+        seconds = START_SECONDS + flops / self._flops(recipe.runtime) + decoding_seconds
         megabytes = (4 if recipe.runtime.precision == "fp32" else 2) / 2**20
         activations = size * megabytes if isinstance(recipe, TrainRecipe) else 0
-        return Estimate(
-            tokens=tokens,
-            seconds=round(seconds),
-            memory_mb=round(LIBRARY_MB + (size + frozen) * megabytes + activations),
-        )
+        memory_mb = LIBRARY_MB + (size + frozen) * megabytes + activations
+        return Estimate(tokens=tokens, seconds=round(seconds), memory_mb=round(memory_mb))
 
     def _flops(self, runtime: Runtime) -> float:
         return GPU_FLOPS if runtime.gpus else CPU_FLOPS_PER_CORE * self._threads**0.6
@@ -113,7 +107,7 @@ def _size(stage: Stage, role: str, model: AnyModel) -> int | None:
 
 @cache
 def _parameters(folder: Path) -> int:
-    """From the headers of the weight files; 0 if one is damaged."""
+    """Count the parameters from the headers of the weight files. A damaged file gives 0."""
     total = 0
     for path in folder.glob("model*.safetensors"):
         with path.open("rb") as file:

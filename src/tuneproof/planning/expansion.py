@@ -1,4 +1,4 @@
-"""Expands a pipeline file into a plan: model x task x run x swept values x seed. Reads files, and writes none."""
+"""Expands a pipeline file into a plan: model x task x run x swept values x seed. It reads files, and writes none."""
 
 from collections.abc import Iterator
 from graphlib import TopologicalSorter
@@ -14,10 +14,13 @@ from tuneproof.planning.plan import Plan, PlannedRun
 from tuneproof.planning.resolver import Resolver
 from tuneproof.stages.job import Conditions, Stage
 from tuneproof.stages.receipts import Label
+from tuneproof.stages.recipes import Split
 from tuneproof.stages.store import STAGES, Store
 
-Seeds = list[PlannedRun]
-"""One recipe, in the order of the pipeline's seeds."""
+SeedRuns = list[PlannedRun]
+"""These are the runs of one recipe, in the order of the pipeline's seeds."""
+Winners = tuple[tuple[Path, int], ...]
+"""Each pair is the stage that decides a sweep, and the candidate that must win it."""
 
 
 def expand(file: Path, results: Path, site: Site | None = None) -> Plan:
@@ -41,9 +44,9 @@ def expand_loaded(file: Path, pipeline: Pipeline, variants: dict[str, dict[str |
     for task_name, task in pipeline.tasks.items():
         if task.baseline:
             label = Label(task=task_name, run=task.baseline)
-            sequence.append(PlannedRun(label=label, method=task.baseline, role="level", eval=builder.level(label)))
+            sequence.append(PlannedRun(label=label, method=task.baseline, role="level", eval=builder.baseline(label)))
     for model, task_name in product(pipeline.model, pipeline.tasks):
-        sequence += _Runs(builder, variants, Label(model=model, task=task_name)).expand()
+        sequence += _RunExpander(builder, variants, Label(model=model, task=task_name)).expand()
     return Plan(
         name=name,
         results=results.resolve(),
@@ -55,8 +58,8 @@ def expand_loaded(file: Path, pipeline: Pipeline, variants: dict[str, dict[str |
     )
 
 
-class _Runs:
-    """The runs of one model on one task.
+class _RunExpander:
+    """Expands the runs of one model on one task.
 
     A sweep's winner is not known when planning. So whatever follows a sweep is planned for every candidate, on the
     condition that it wins, and the stages of the others never run.
@@ -64,9 +67,9 @@ class _Runs:
 
     def __init__(self, builder: Builder, variants: dict[str, dict[str | None, Run]], label: Label) -> None:
         self.builder, self.pipeline, self.variants, self.label = builder, builder.pipeline, variants, label
-        self.outcomes: dict[str, list[Seeds]] = {}
+        self.outcomes: dict[str, list[SeedRuns]] = {}
         self.references: dict[str, Stage] = {}
-        """By run, the evaluation of its teacher from outside the pipeline."""
+        """For each run with a teacher from outside the pipeline, this holds that teacher's evaluation."""
 
     def expand(self) -> Iterator[Stage | PlannedRun]:
         pipeline, label = self.pipeline, self.label.model_copy(update={"run": BASE})
@@ -90,32 +93,28 @@ class _Runs:
         known = {stage.label.run: stage for stage in self.references.values()}
         for title in (f"teacher {teacher.name}", f"teacher of {name}"):
             label = self.label.model_copy(update={"run": title})
-            stage = self.references[name] = self.builder.evaluate(
-                label, None, self.pipeline.evaluate_on, Conditions(), teacher
-            )
+            stage = self.builder.evaluate(label, None, self.pipeline.evaluate_on, Conditions(), teacher)
+            self.references[name] = stage
             if title not in known:
                 yield PlannedRun(label=label, method="teacher", role="reference", eval=stage)
             if known.get(title, stage).folder == stage.folder:
                 return
 
-    def _compared(self, name: str, run: Run, earlier: dict[str, PlannedRun]) -> tuple[Path, ...]:
+    def _teacher_and_student_scores(self, name: str, run: Run, earlier: dict[str, PlannedRun]) -> tuple[Path, ...]:
         teacher = earlier["teacher"].eval if "teacher" in earlier else self.references.get(name)
         teacher = self.base if run.named_teacher in (BASE, self.label.model) else teacher
         student = earlier["start_from"].eval if "start_from" in earlier else self.base
         return (teacher.folder, student.folder) if teacher else ()
 
-    def _run(
-        self, name: str, needed: dict[str, Seeds], choices: tuple[tuple[Path, int], ...]
-    ) -> Iterator[Stage | PlannedRun]:
+    def _run(self, name: str, needed: dict[str, SeedRuns], choices: Winners) -> Iterator[Stage | PlannedRun]:
         variants, won = self.variants[name], [choices]
         if None not in variants:
             candidates = [
                 self._seeds(name, variant, run, needed, choices, choices, True) for variant, run in variants.items()
             ]
-            choice = self.builder.choose(
-                self.label.model_copy(update={"run": name}), candidates, Conditions(choices=choices)
-            )
-            yield from (target for seeds in candidates for target in seeds)
+            label = self.label.model_copy(update={"run": name})
+            choice = self.builder.choose(label, candidates, Conditions(choices=choices))
+            yield from (planned for seeds in candidates for planned in seeds)
             yield choice
             won = [(*choices, (choice.folder, index)) for index in range(len(variants))]
         for (variant, run), if_won in zip(variants.items(), won, strict=True):
@@ -129,19 +128,20 @@ class _Runs:
         name: str,
         variant: str | None,
         run: Run,
-        needed: dict[str, Seeds],
-        to_train: tuple[tuple[Path, int], ...],
-        to_score: tuple[tuple[Path, int], ...],
+        needed: dict[str, SeedRuns],
+        trains_if: Winners,
+        scores_if: Winners,
         is_candidate: bool = False,
-    ) -> Seeds:
-        targets = []
+    ) -> SeedRuns:
+        planned_runs = []
         for index, seed in enumerate(self.pipeline.seeds):
             label = self.label.model_copy(update={"run": name, "seed": seed, "variant": variant})
             earlier = {key: seeds[index] for key, seeds in needed.items()}
-            proofs = tuple(dict.fromkeys(proof for target in earlier.values() for proof in target.eval.when.proofs))
-            gates = tuple(dict.fromkeys(gate for target in earlier.values() for gate in target.eval.when.gates))
+            inherited = [planned.eval.when for planned in earlier.values()]
+            proofs = tuple(dict.fromkeys(proof for when in inherited for proof in when.proofs))
+            gates = tuple(dict.fromkeys(gate for when in inherited for gate in when.gates))
             parent, teacher = (earlier[key].train if key in earlier else None for key in ("start_from", "teacher"))
-            when, before = Conditions(proofs=proofs, choices=to_train, gates=gates), None
+            when, before = Conditions(proofs=proofs, choices=trains_if, gates=gates), None
             stages = {"parent": parent, "teacher": teacher}
             if run.gate_settings():
                 before = self.builder.gate(label, run, parent, when)
@@ -150,10 +150,11 @@ class _Runs:
                 before = self.builder.demonstrations(label, run, teacher, when)
                 stages = {"parent": parent, "demonstrations": before}
             given = {role: stage for role, stage in stages.items() if stage}
-            train = self.builder.train(label, run, given, when, compared=self._compared(name, run, earlier))
+            train = self.builder.train(label, run, given, when, self._teacher_and_student_scores(name, run, earlier))
             prove = self.builder.prove(train)
-            when = Conditions(proofs=(*proofs, (train.folder, prove.folder)), choices=to_score, gates=when.gates)
-            targets.append(
+            when = Conditions(proofs=(*proofs, (train.folder, prove.folder)), choices=scores_if, gates=when.gates)
+            split: Split = "validation" if is_candidate else self.pipeline.evaluate_on
+            planned_runs.append(
                 PlannedRun(
                     label=label,
                     method=run.method,
@@ -162,9 +163,7 @@ class _Runs:
                     before=before,
                     train=train,
                     prove=prove,
-                    eval=self.builder.evaluate(
-                        label, train, "validation" if is_candidate else self.pipeline.evaluate_on, when
-                    ),
+                    eval=self.builder.evaluate(label, train, split, when),
                 )
             )
-        return targets
+        return planned_runs

@@ -1,4 +1,4 @@
-"""Tries a grader on the golds and on an empty answer, before anything depends on it."""
+"""Tries a grader on the golds and on an empty answer: on a sample for planning, and on every row for `check`."""
 
 from collections.abc import Iterator, Sequence
 from statistics import fmean
@@ -12,21 +12,22 @@ from tuneproof.tasks.graders.built_in import built_in
 from tuneproof.tasks.user.code import UserCode
 
 USER_TRIALS, COMMAND_TRIALS, FORMULA_TRIALS = 20, 3, 300
+BATCH = 64
 
 
 def try_grader(grader: str | UserCode, score: Scorer, survey: Survey) -> None:
     if isinstance(grader, UserCode):
         _try_users(grader, score, survey)
         return
-    known = built_in(grader)
-    assert known
-    if known.needs_answers:
+    spec = built_in(grader)
+    assert spec
+    if spec.needs_answers:
         survey.require_answers()
-    examples = survey.golds[: FORMULA_TRIALS if grader == "math" else None] if known.needs_answers else []
+    examples = survey.golds[: FORMULA_TRIALS if grader == "math" else None] if spec.needs_answers else []
     # Where the answer is no reply, as with a pattern, this still shows that the grader can use it.
-    episodes = [Episode.replying(example, known.gold(example) if known.gold else "?") for example in examples]
+    episodes = [Episode.replying(example, spec.gold(example) if spec.gold else "?") for example in examples]
     for example, (value, _) in zip(examples, score(episodes, StepInfo()), strict=True):
-        if known.gold and value != 1:
+        if spec.gold and value != 1:
             raise InputError(
                 f"{survey.source}, {example.place}: the {grader!r} grader cannot read the answer "
                 f"{example.answer[:60]!r}. Correct the answer, or choose another `grader`, "
@@ -51,44 +52,45 @@ def _try_users(code: UserCode, score: Scorer, survey: Survey) -> None:
         )
 
 
-BATCH = 64
-
-
 class Rehearsal(NamedTuple):
     example: Example
     gold: dict[str, float | None]
     empty: dict[str, float | None]
-    """By scorer."""
+    """These two hold each scorer's score, by its name."""
     surprise: str | None
-    """What a tool really said, where the demonstration has it say something else."""
+    """This is what a tool really said, where the demonstration has it say something else."""
 
 
-def rehearse(examples: Sequence[Example], world: Environment, scorers: dict[str, Scorer]) -> Iterator[Rehearsal]:
+def rehearse(examples: Sequence[Example], environment: Environment, scorers: dict[str, Scorer]) -> Iterator[Rehearsal]:
+    """Put each example's gold and an empty answer through the environment and the scorers, without a model."""
     for start in range(0, len(examples), BATCH):
         batch = [examples[index] for index in range(start, min(start + BATCH, len(examples)))]
-        golds, surprises = zip(
-            *(_replay(example, Episode.gold(example).turns, world) for example in batch), strict=True
-        )
-        empties = [_replay(example, [Message(role="assistant", content="")], world)[0] for example in batch]
-        gold, empty = ({name: score(own, StepInfo()) for name, score in scorers.items()} for own in (golds, empties))
-        for place, example in enumerate(batch):
-            values = ({name: scores[place].value for name, scores in own.items()} for own in (gold, empty))
-            yield Rehearsal(example, next(values), next(values), surprises[place])
+        golds = [_replay(example, Episode.gold(example).turns, environment) for example in batch]
+        empties = [_replay(example, [Message(role="assistant", content="")], environment) for example in batch]
+        gold_scores = {name: score(golds, StepInfo()) for name, score in scorers.items()}
+        empty_scores = {name: score(empties, StepInfo()) for name, score in scorers.items()}
+        for index, example in enumerate(batch):
+            gold = {name: scores[index].value for name, scores in gold_scores.items()}
+            empty = {name: scores[index].value for name, scores in empty_scores.items()}
+            yield Rehearsal(example, gold, empty, _unexpected_tool_result(golds[index]))
 
 
-def _replay(example: Example, turns: Sequence[Message], world: Environment) -> tuple[Episode, str | None]:
+def _replay(example: Example, turns: Sequence[Message], environment: Environment) -> Episode:
     episode = Episode(example)
     for turn in turns:
         if turn.role == "assistant":
             episode.turns.append(turn)
-            if not (answers := world.advance([episode], StepInfo())[0]):
+            if not (answers := environment.advance([episode], StepInfo())[0]):
                 break
             episode.turns += answers
-    world.finish([episode], StepInfo())
-    said, shown = ([turn.content for turn in own if turn.role == "tool"] for own in (episode.turns, turns))
-    return episode, next(
-        (real for real, given in zip(said, shown, strict=False) if real.strip() != given.strip()), None
-    )
+    environment.finish([episode], StepInfo())
+    return episode
+
+
+def _unexpected_tool_result(replayed: Episode) -> str | None:
+    real = [turn.content for turn in replayed.turns if turn.role == "tool"]
+    shown = [turn.content for turn in Episode.gold(replayed.example).turns if turn.role == "tool"]
+    return next((said for said, given in zip(real, shown, strict=False) if said.strip() != given.strip()), None)
 
 
 def mean(values: Sequence[float | None]) -> float:

@@ -10,7 +10,7 @@ from tuneproof.stages.recipes import TrainRecipe
 
 
 def check_models(stage: Stage) -> None:
-    """Does nothing until the models are on this machine."""
+    """Raise an InputError if a model cannot serve. This does nothing until the models are on this machine."""
     recipe, student, teacher = stage.recipe, stage.files.get("model"), stage.files.get("teacher")
     has_images = getattr(getattr(recipe, "runtime", None), "vision", False)
     for role, folder in stage.files.items():
@@ -32,7 +32,7 @@ def _require_divisible_heads(folder: Path, size: int, stage: Stage) -> None:
     shared, key = config.get("num_key_value_heads") or heads, f"runs.{stage.label.run}.sequence_parallel"
     if kinds := set(config.get("layer_types") or ()) - {"full_attention", "sliding_attention"}:
         raise InputError(f"{key}: the model has {min(kinds)} layers, whose sequences cannot be split. Remove it.")
-    sizes = [one for one in range(1, heads + 1) if heads % one == 0 and (shared % one == 0 or one % shared == 0)]
+    sizes = [n for n in range(1, heads + 1) if heads % n == 0 and (shared % n == 0 or n % shared == 0)]
     if size not in sizes:
         raise InputError(f"{key}: {heads} heads with {shared} for keys do not split by {size}. Choose from: {sizes}.")
 

@@ -1,4 +1,4 @@
-"""A pipeline, expanded into stages."""
+"""A plan is a pipeline expanded into stages. The workflow runs it, and `plan` and `status` show it."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -10,20 +10,20 @@ from tuneproof.stages.recipes import Split
 from tuneproof.storage import Frozen
 
 Role = Literal["ranked", "control", "level", "candidate", "reference"]
-"""A control trains on shuffled rewards; a level is chance or the majority answer; a candidate is part of a sweep;
+"""A control trains on shuffled rewards; "level" is a baseline that guesses; a candidate is part of a sweep;
 a reference is a teacher from outside the pipeline."""
 
 
 class PlannedRun(Frozen):
-    """One score to be had. The untrained model and the levels have an evaluation only."""
+    """This is one score to be had: a run with one seed. The untrained model and baselines have only an evaluation."""
 
     label: Label
     method: str
     role: Role = "ranked"
     parent: str | None = None
-    """The run that it starts from."""
+    """It starts from the run of this name."""
     before: Stage | None = None
-    """Its gate, or the writing of its demonstrations."""
+    """This is its gate, or the stage in which a teacher writes its demonstrations."""
     train: Stage | None = None
     prove: Stage | None = None
     eval: Stage
@@ -40,7 +40,7 @@ class Plan(Frozen):
     weights: dict[str, float]
     price_per_hour: float | None
     sequence: list[Stage | PlannedRun]
-    """In an order in which they can run."""
+    """These are in an order in which they can run."""
 
     @property
     def data(self) -> dict[Path, Stage]:
@@ -48,13 +48,15 @@ class Plan(Frozen):
 
     @property
     def runs(self) -> list[PlannedRun]:
-        return [one for one in self.sequence if isinstance(one, PlannedRun)]
+        return [part for part in self.sequence if isinstance(part, PlannedRun)]
 
     def stages(self) -> list[Stage]:
-        return [stage for one in self.sequence for stage in (one.stages() if isinstance(one, PlannedRun) else [one])]
+        return [
+            stage for part in self.sequence for stage in (part.stages() if isinstance(part, PlannedRun) else [part])
+        ]
 
     def pending(self) -> list[Stage]:
-        """What is left to do. Runs with one recipe share their stages, which run if any of them needs it."""
+        """Return what is left to do. Runs with one recipe share their stages, which run if any of them needs it."""
         wanted: dict[Path, list[Stage]] = {}
         for stage in self.stages():
             if stage.state() == "todo":
@@ -62,15 +64,19 @@ class Plan(Frozen):
         return [_shared(stages) for stages in wanted.values()]
 
     def states(self) -> Iterator[tuple[Stage, State]]:
-        """As users see them: a train stage shows its verdict, and what a sweep decided against is left out."""
+        """Yield the stages as users see them: a training shows its verdict, and a sweep's losers are left out."""
         seen = set()
-        for one in self.sequence:
-            train, prove = (one.train, one.prove) if isinstance(one, PlannedRun) else (None, None)
-            for stage in one.stages() if isinstance(one, PlannedRun) else [one]:
+        for part in self.sequence:
+            train, prove = (part.train, part.prove) if isinstance(part, PlannedRun) else (None, None)
+            for stage in _stages_of(part):
                 if (stage.folder, stage.label) not in seen and not stage.when.has_lost():
                     seen.add((stage.folder, stage.label))
                     is_rejected = stage is train and prove is not None and prove.state() == "rejected"
                     yield stage, "rejected" if is_rejected else stage.state()
+
+
+def _stages_of(part: Stage | PlannedRun) -> list[Stage]:
+    return part.stages() if isinstance(part, PlannedRun) else [part]
 
 
 def _awaited(stage: Stage) -> set[object]:
@@ -78,7 +84,7 @@ def _awaited(stage: Stage) -> set[object]:
 
 
 def _shared(stages: list[Stage]) -> Stage:
-    """Conditions that only add to another's are dropped, or the stage could wait for a sweep that waits for it."""
+    """Join the uses of one stage. Conditions that only add to another's are dropped, or it could wait forever."""
     easiest: list[Stage] = []
     for stage in sorted(stages, key=lambda stage: len(_awaited(stage))):
         if not any(_awaited(other) <= _awaited(stage) for other in easiest):

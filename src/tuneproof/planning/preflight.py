@@ -1,4 +1,4 @@
-"""Finds bad input in the stages that are still to do, before any model loads. Writes nothing."""
+"""Finds bad input in the stages that are still to do, before any model loads. It writes nothing."""
 
 import os
 from collections.abc import Iterator
@@ -42,7 +42,7 @@ def preflight(plan: Plan, surveys: Surveys) -> None:
         scorers: list[CodeRecipe] = []
         match recipe:
             case DataRecipe():
-                surveys[folder]
+                surveys[folder]  # Making the survey reads and checks every row.
             case EvalRecipe() | BaselineRecipe() | TeachRecipe():
                 scorers = [recipe.grader]
             case Rewarded():
@@ -57,11 +57,10 @@ def preflight(plan: Plan, surveys: Surveys) -> None:
                     try_grader(code, score, surveys[folder])
         needs_score = any(scorer.name == ENVIRONMENT and not scorer.content for scorer in scorers)
         if isinstance(recipe, TrainRecipe | EvalRecipe) and is_new(recipe.prompting.world, needs_score):
-            with _unless_elsewhere(), open_environment(stage.environment_code(), stage.time_limit) as world:
-                if needs_score and isinstance(world, UserEnvironment) and not world.has_score:
-                    raise InputError(
-                        f"tasks.{stage.label.task}.environment: it is to grade, so give it a `score` method."
-                    )
+            with _unless_elsewhere(), open_environment(stage.environment_code(), stage.time_limit) as environment:
+                if needs_score and isinstance(environment, UserEnvironment) and not environment.has_score:
+                    key = f"tasks.{stage.label.task}.environment"
+                    raise InputError(f"{key}: it is to grade, so give it a `score` method.")
         if (target := recipe.target) and is_new(target, folder):
             _try_target(stage, target, surveys[folder])
         check_models(stage)
@@ -85,7 +84,7 @@ def _try_target(stage: Stage, target: TargetRecipe, survey: Survey) -> None:
 
 @contextmanager
 def _unless_elsewhere() -> Iterator[None]:
-    """Where the trainers are missing too, this is not the environment that will run the user's code."""
+    """Forgive a missing package if the trainers are missing too: then another environment runs the user's code."""
     try:
         yield
     except NotInstalled:

@@ -1,4 +1,4 @@
-"""Resolves what a pipeline file names (files and models) to identities, each once."""
+"""Resolves the files, models and teachers that a pipeline file names, each to an identity and a local path."""
 
 import os
 from collections.abc import Iterator
@@ -17,7 +17,7 @@ from tuneproof.tasks.other_models import Served
 
 
 class Resolver:
-    """Each method takes the key that named the thing, for errors, and returns an identity and a local path."""
+    """Each method takes the key that named the thing, for its errors. A model is resolved only once."""
 
     def __init__(self, pipeline_file: Path) -> None:
         self.file, self.folder = pipeline_file, pipeline_file.resolve().parent
@@ -33,10 +33,10 @@ class Resolver:
         return self._models[name, weights]
 
     def public_names(self, models: list[str]) -> dict[str, str]:
-        """What published files call each model: never a path."""
+        """Return what published files call each model, which is never a path."""
         folders = {name: self.model("model", name)[1] for name in models}
         short = [folder.name if folder else name.partition("@")[0] for name, folder in folders.items()]
-        numbered = [f"{one} ({place})" if short.count(one) > 1 else one for place, one in enumerate(short, start=1)]
+        numbered = [f"{name} ({place})" if short.count(name) > 1 else name for place, name in enumerate(short, 1)]
         return dict(zip(models, numbered, strict=True))
 
     def user_file(self, key: str, name: str) -> Path:
@@ -56,10 +56,10 @@ class Resolver:
 class LocatedModel(NamedTuple):
     model: AnyModel
     folder: Path | None
-    """Of a served model, its tokenizer's."""
+    """For a served model, this is its tokenizer's folder."""
     server: Server | None = None
     name: str | None = None
-    """What published files call a teacher from outside the pipeline."""
+    """Published files call a teacher from outside the pipeline by this name."""
 
 
 def locate_teacher(teacher: str | Served, label: Label, pipeline: Pipeline, resolver: Resolver) -> LocatedModel:
@@ -71,9 +71,8 @@ def locate_teacher(teacher: str | Served, label: Label, pipeline: Pipeline, reso
     hint = "" if "/" in teacher else f"Nor is it a run. {suggest(teacher, pipeline.runs)}"
     model, folder = resolver.model(key, teacher, hint)
     is_the_student = model == resolver.model("model", str(label.model))[0]
-    return LocatedModel(
-        model, folder, name=None if is_the_student else folder.name if folder else teacher.partition("@")[0]
-    )
+    name = folder.name if folder else teacher.partition("@")[0]
+    return LocatedModel(model, folder, name=None if is_the_student else name)
 
 
 def locate_server(served: Served, key: str, resolver: Resolver) -> LocatedModel:
@@ -82,9 +81,5 @@ def locate_server(served: Served, key: str, resolver: Resolver) -> LocatedModel:
     # A server may know its model by a path.
     name = os.path.basename(served.model.rstrip("/")) if served.model.startswith(("/", ".")) else served.model  # noqa: PTH119
     server = Server(**served.model_dump(exclude={"tokenizer", "revision"}))
-    return LocatedModel(
-        ServedModel(served=digest(served.model), context=served.context, revision=served.revision, tokenizer=tokenizer),
-        folder,
-        server,
-        name,
-    )
+    identity = {"served": digest(served.model), "context": served.context, "revision": served.revision}
+    return LocatedModel(ServedModel.model_validate(identity | {"tokenizer": tokenizer}), folder, server, name)

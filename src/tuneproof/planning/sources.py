@@ -1,12 +1,9 @@
-"""The keys of a task's table that say what its examples are, and the data recipes that they make."""
+"""Pins each of a task's data sources to its content or its commit, for the recipes that building.py makes."""
 
 from pathlib import Path
 from typing import Any
-from weakref import WeakKeyDictionary
 
-from tuneproof.config.task_data import (
-    TaskData,
-)
+from tuneproof.config.task_data import TaskData
 from tuneproof.data.columns import Columns, Opening
 from tuneproof.data.formats.files import WORKBOOKS
 from tuneproof.data.formats.generators import Generator
@@ -22,37 +19,39 @@ from tuneproof.storage import file_digest
 READING_PACKAGES = {".parquet": ["pyarrow"], ".arrow": ["pyarrow"]} | {suffix: ["openpyxl"] for suffix in WORKBOOKS}
 
 
-_identified: WeakKeyDictionary[Resolver, dict[Any, tuple[DataSource, Path | None, str | None]]] = WeakKeyDictionary()
-"""Splits that share a source hash it once."""
+class TaskSources:
+    """Identifies the sources of one task. Splits that share a source hash it once."""
 
+    def __init__(self, name: str, task: TaskData, resolver: Resolver) -> None:
+        self._name, self._task, self._resolver = name, task, resolver
+        self._identified: dict[str, tuple[DataSource, Path | None, str | None]] = {}
 
-def data_fields(
-    name: str, task: TaskData, split: Split, opening: Opening, resolver: Resolver
-) -> tuple[dict[str, Any], Path | None]:
-    """The fields of a split's recipe, all but `code` and `without`, and its source's path."""
-    held_out = getattr(task, split) is None
-    key, columns = "train" if held_out else split, task.columns(opening)
-    known = _identified.setdefault(resolver, {})
-    if (name, key) not in known:
-        source, path = _identify(f"tasks.{name}", task, key, resolver)
-        known[name, key] = source, path, _image_files(source, path, columns) if task.images and path else None
-    source, path, images = known[name, key]
-    limit = {"train": task.limit, "test": task.test_limit}.get(split)
-    if isinstance(source, DataFile):
-        packages = READING_PACKAGES.get(source.suffix, [])
-    else:
-        packages = ["reasoning-gym"] if isinstance(source, Generator) else ["datasets", "pyarrow"]
-    return {
-        "source": source,
-        "columns": columns,
-        "held_out": held_out,
-        "held_out_size": getattr(task, f"{split}_size") if held_out else None,
-        "limit": limit,
-        "split_seed": task.split_seed if held_out or limit else 0,
-        "images": images,
-        "shares_source": split != "test" and key == "train" and task.test is None,
-        "software": software.own_versions(packages),
-    }, path
+    def data_fields(self, split: Split, opening: Opening) -> tuple[dict[str, Any], Path | None]:
+        """Return the fields of a split's recipe, all but `code` and `without`, and the path of its source."""
+        task, columns = self._task, self._task.columns(opening)
+        held_out = getattr(task, split) is None
+        key = "train" if held_out else split
+        if key not in self._identified:
+            source, path = _identify(f"tasks.{self._name}", task, key, self._resolver)
+            images = _image_files(source, path, columns) if task.images and path else None
+            self._identified[key] = source, path, images
+        source, path, images = self._identified[key]
+        limit = {"train": task.limit, "test": task.test_limit}.get(split)
+        if isinstance(source, DataFile):
+            packages = READING_PACKAGES.get(source.suffix, [])
+        else:
+            packages = ["reasoning-gym"] if isinstance(source, Generator) else ["datasets", "pyarrow"]
+        return {
+            "source": source,
+            "columns": columns,
+            "held_out": held_out,
+            "held_out_size": getattr(task, f"{split}_size") if held_out else None,
+            "limit": limit,
+            "split_seed": task.split_seed if held_out or limit else 0,
+            "images": images,
+            "shares_source": split != "test" and key == "train" and task.test is None,
+            "software": software.own_versions(packages),
+        }, path
 
 
 def _identify(table: str, task: TaskData, key: str, resolver: Resolver) -> tuple[DataSource, Path | None]:
@@ -79,8 +78,8 @@ def _identify(table: str, task: TaskData, key: str, resolver: Resolver) -> tuple
 
 def _image_files(source: DataSource, path: Path, columns: Columns) -> str:
     layout = open_source(source, path, columns, str(path), decodes=False)
-    shown = {any(turn.images for turn in (*one.messages, *one.demonstration)) for one in layout.examples()}
-    if True not in shown:
+    # Every row is read, because the layout collects the digests of the images on the way.
+    if not sum(len(turn.images) for row in layout.examples() for turn in (*row.messages, *row.demonstration)):
         raise InputError(f"{path}: no row has an image. Name their column with `images = ...`, or remove that key.")
     assert layout.images
     return layout.images.content()

@@ -1,4 +1,4 @@
-"""What planning needs to know about each split, whether or not it has been frozen yet."""
+"""Surveys each split for planning's checks and estimates, whether or not its data stage has run yet."""
 
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -16,7 +16,7 @@ SAMPLE, GOLDS = 500, 20_000
 
 
 class Surveys(dict[Path, Survey]):
-    """By the data stage's folder. A stage that has not run yet is read from its source.
+    """This maps a data stage's folder to its survey. A stage that has not run yet is read from its source.
 
     However many splits share a source, one pass checks and indexes its rows, and another picks out the few to show.
     """
@@ -31,23 +31,25 @@ class Surveys(dict[Path, Survey]):
         if stage.receipt():
             require_intact(folder)
             stored = read_examples(folder)
-            sample, golds = _shown(range(len(stored)), (answer_hash(example.answer) for example in stored))
-            self[folder] = Survey(source_name(stage), len(stored), *([stored[i] for i in x] for x in (sample, golds)))
+            parts = _rows_to_show(range(len(stored)), (answer_hash(example.answer) for example in stored))
+            sample, golds = ([stored[row] for row in part] for part in parts)
+            self[folder] = Survey(source_name(stage), len(stored), sample, golds)
             return self[folder]
         layout, index = self._source(stage)
         shown = {}
         for other in self._stages.values():
-            if _reading(other) == _reading(stage) and (other is stage or not other.receipt()):
+            if _reading_key(other) == _reading_key(stage) and (other is stage or not other.receipt()):
                 rows = self._select(other)
-                shown[other.folder] = _shown(rows, (index.answers[row] for row in rows))
+                shown[other.folder] = _rows_to_show(rows, (index.answers[row] for row in rows))
         wanted = {row for parts in shown.values() for part in parts for row in part}
-        found = dict(zip(sorted(wanted), layout.examples(wanted), strict=False))
-        for one, parts in shown.items():
-            self[one] = Survey(layout.source, len(self._rows[one]), *([found[row] for row in part] for part in parts))
+        examples = dict(zip(sorted(wanted), layout.examples(wanted), strict=False))
+        for split, parts in shown.items():
+            sample, golds = ([examples[row] for row in part] for part in parts)
+            self[split] = Survey(layout.source, len(self._rows[split]), sample, golds)
         return self[folder]
 
     def _source(self, stage: Any) -> tuple[ColumnLayout, Index]:
-        if (reading := _reading(stage)) not in self._sources:
+        if (reading := _reading_key(stage)) not in self._sources:
             layout = layout_of(stage)
             self._sources[reading] = layout, Index.of(layout.entries())
         return self._sources[reading]
@@ -66,13 +68,13 @@ class Surveys(dict[Path, Survey]):
         return [keys[row] for row in self._select(stage)]
 
 
-def _reading(stage: Any) -> str:
-    """Equal for stages that make the same examples of the same rows."""
+def _reading_key(stage: Any) -> str:
+    """Return a key that stages share if they make the same examples of the same rows."""
     return source_name(stage) + stage.recipe.model_dump_json(include={"source", "columns"})
 
 
-def _shown(rows: Sequence[int], answers: Iterable[int]) -> tuple[Sequence[int], Sequence[int]]:
-    """The rows of a survey's sample, and of its golds."""
+def _rows_to_show(rows: Sequence[int], answers: Iterable[int]) -> tuple[Sequence[int], Sequence[int]]:
+    """Return the rows of a survey's sample, and those of its golds."""
     firsts: dict[int, int] = {}
     empty = answer_hash("")
     for row, answer in zip(rows, answers, strict=True):

@@ -1,4 +1,4 @@
-"""Resolves the graders, rewards, tools and environment that a task names, to a recipe and the files behind it."""
+"""Resolves the graders, rewards, tools and environment that a task names, each to a recipe and the files behind it."""
 
 import ast
 import json
@@ -30,7 +30,7 @@ class LocatedTarget(NamedTuple):
 
 
 class TaskCode:
-    """Each method takes the key that named the thing, for errors."""
+    """This holds all the code of one task. Each method takes the key that named the thing, for its errors."""
 
     def __init__(self, name: str, task: Task, resolver: Resolver) -> None:
         self._key, self._task, self._resolver = f"tasks.{name}", task, resolver
@@ -46,9 +46,9 @@ class TaskCode:
         self.grader = self._scorer(f"{self._key}.grader", task.grader)
         self.reward(f"{self._key}.reward", task.reward or task.grader)
         named = [*(("tools", tool) for tool in task.tools or ()), ("environment", task.environment)]
-        self.world = tuple(self._world_part(f"{self._key}.{key}", part) for key, part in named if part)
-        self.around = list(self.world)
-        """All code that answers the model's turns."""
+        self.environment = tuple(self._responder(f"{self._key}.{key}", part) for key, part in named if part)
+        self.responders = list(self.environment)
+        """This is all the code that answers the model's turns: tools, the environment, a target and its scorer."""
         self.target = self._target(f"{self._key}.under_test", task.under_test) if task.under_test else None
         self.constraint = task.constraint and self._constraint(f"{self._key}.constraint", task.constraint)
 
@@ -76,25 +76,28 @@ class TaskCode:
         return self._recipes[name]
 
     def _target(self, key: str, table: UnderTest) -> LocatedTarget:
-        resolver, model, scorer, place = self._resolver, table.model, table.scorer, {}
-        server, own = None, table.model_dump(exclude={"model", "scorer"})
+        resolver, model, scorer = self._resolver, table.model, table.scorer
+        fields = table.model_dump(exclude={"model", "scorer"})
+        server, folders = None, {}
         if isinstance(model, Served):
-            own["model"], place["target"], server, _ = locate_server(model, f"{key}.model", resolver)
+            fields["model"], folders["target"], server, _ = locate_server(model, f"{key}.model", resolver)
         elif ".py:" in model:
-            own["model"] = self._world_part(f"{key}.model", model)
+            fields["model"] = self._responder(f"{key}.model", model)
         else:
-            own["model"], place["target"] = resolver.model(f"{key}.model", model)
+            fields["model"], folders["target"] = resolver.model(f"{key}.model", model)
         if isinstance(scorer, ClassifierTable):
-            classifier, place["scorer"] = resolver.model(f"{key}.scorer.classifier", scorer.classifier)
-            own["scorer"] = ClassifierRecipe(model=classifier, label=scorer.label)
+            classifier, folders["scorer"] = resolver.model(f"{key}.scorer.classifier", scorer.classifier)
+            fields["scorer"] = ClassifierRecipe(model=classifier, label=scorer.label)
         elif scorer in OF_A_TARGET:
             raise resolver.error(f"{key}.scorer", f"{scorer!r} is made from this scorer's scores. Name another.")
         else:
-            own["scorer"] = self._scorer(f"{key}.scorer", scorer)
-        self.around += [part for part in own.values() if isinstance(part, CodeRecipe)]
-        return LocatedTarget(TargetRecipe(**own), {role: folder for role, folder in place.items() if folder}, server)
+            fields["scorer"] = self._scorer(f"{key}.scorer", scorer)
+        self.responders += [part for part in fields.values() if isinstance(part, CodeRecipe)]
+        return LocatedTarget(
+            TargetRecipe(**fields), {role: folder for role, folder in folders.items() if folder}, server
+        )
 
-    def _world_part(self, key: str, name: str) -> CodeRecipe:
+    def _responder(self, key: str, name: str) -> CodeRecipe:
         code = self._python(key, name, "name")
         assert code.main
         for path in (code.main, *(path for path in code.files.values() if path.suffix == ".py")):
@@ -137,8 +140,8 @@ class TaskCode:
             )
 
     def _recipe(self, code: UserCode, hiding: Hiding) -> CodeRecipe:
-        manner = {"sandboxed": bool(self._task.executes_output), "is_interactive": self._task.is_interactive}
-        code = code.model_copy(update={"hides_reasoning": hiding, **manner})
+        execution = {"sandboxed": bool(self._task.executes_output), "is_interactive": self._task.is_interactive}
+        code = code.model_copy(update={"hides_reasoning": hiding, **execution})
         recipe = CodeRecipe(
             # A command line can hold paths, and recipes are published.
             name=code.name if code.main else "command",
@@ -150,7 +153,7 @@ class TaskCode:
         return recipe
 
     def _files_under(self, name: str) -> dict[str, Path]:
-        """The pipeline's own folder does not count: it holds the results, too."""
+        """Return the files at or under `name`. The pipeline's own folder does not count, as it holds the results."""
         folder, relative = self._resolver.folder, Path(name)
         try:
             if not relative.parts or relative.is_absolute() or ".." in relative.parts:
@@ -178,7 +181,7 @@ class TaskCode:
 
 
 def executing_call(file: Path) -> str | None:
-    """A sign that this Python file runs code that it is given. It finds mistakes, and is no defence."""
+    """Return a sign that this file runs code that it is given. This finds mistakes, and is no defence."""
     try:
         nodes = list(ast.walk(ast.parse(file.read_bytes())))
     except SyntaxError:

@@ -1,4 +1,4 @@
-"""Judges a run that recorded no evidence: a plain PEFT adapter, or a trl output folder."""
+"""Judges a run that recorded no evidence, for `verify`: a plain PEFT adapter, or a trl output folder."""
 
 import json
 import math
@@ -20,7 +20,7 @@ def find_adapter(folder: Path) -> Path | None:
 
 
 def _places(folder: Path) -> list[Path]:
-    """The folder itself, then its checkpoints from the last one back."""
+    """Return the folder itself, and then its checkpoints from the last one back."""
     return [folder, folder / "adapter", *newest_first(folder)]
 
 

@@ -1,25 +1,21 @@
 """The five claims behind "it trained", each a pure function of the evidence. None of them looks at a score."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from tuneproof.proof.evidence import Evidence, Reload, Request, Step, Weights
+from tuneproof.proof.evidence import Evidence, Reload, Step, Weights
 from tuneproof.proof.stopping import has_signal, is_finite
 from tuneproof.proof.thresholds import Thresholds
-from tuneproof.proof.verdict import Claim, Reason, Verdict, cannot_tell, judged, reason
+from tuneproof.proof.verdict import Claim, Reason, SignalCheck, Verdict, cannot_tell, judged, reason
 
 MAX_SAMPLER_GAP = {"fp32": 1e-3, "bf16": 0.25}
 MAX_FIRST_KL = {"fp32": 1e-6, "bf16": 1e-2}
 PROBE_MARGIN = 3
 """The trained model must differ from its start by this many times the two engines' disagreement."""
 PROBE_SLACK = 0.1
-"""The share of that difference which the evaluation engine may fail to reproduce."""
-
-
-SignalCheck = Callable[[Request, Sequence[Step], Thresholds], Claim]
-"""The first claim, that there was something to learn and that it reached the loss. Each method declares its own."""
+"""The evaluation engine may fail to reproduce this share of that difference."""
 
 
 def judge(

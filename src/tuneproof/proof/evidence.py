@@ -1,4 +1,4 @@
-"""What a trainer records about itself. Measurements only: judging them is the job of `claims`."""
+"""What a trainer records about itself. These are measurements only: claims.py and each method judge them."""
 
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -17,7 +17,7 @@ Tally = Annotated[int, Field(ge=0, strict=True)]
 
 
 def prompts_digest(prompts: Iterable[Sequence[int]]) -> str:
-    """Names a batch by the token ids of its prompts, in any order."""
+    """Return a name for a batch, from the token ids of its prompts in any order."""
     return digest(sorted(map(list, prompts)))[:16]
 
 
@@ -26,19 +26,19 @@ def is_flat(rewards: Sequence[float], tolerance: float = REWARD_TOLERANCE) -> bo
 
 
 class RewardGroup(Frozen):
-    """The samples whose rewards GRPO compared with each other."""
+    """These are the samples whose rewards were compared with each other."""
 
     prompts: Tally
-    """Distinct prompts among them."""
+    """This counts the distinct prompts among the samples. In a whole group it is 1."""
     rewards: list[float]
     true_rewards: list[float] | None = None
-    """In a control, the rewards before they were shuffled."""
+    """In a control, these are the rewards before they were shuffled."""
     tokens: list[Tally]
-    """Each sample's tokens in the loss."""
+    """This counts each sample's tokens in the loss."""
     truncated: Tally
 
     def is_informative(self, tolerance: float = REWARD_TOLERANCE) -> bool:
-        """Rewards differ, and a sample that differs from the mean still has tokens in the loss."""
+        """Return whether rewards differ, and a sample that differs from the mean still has tokens in the loss."""
         if not self.rewards or is_flat(self.rewards, tolerance):
             return False
         mean = sum(self.rewards) / len(self.rewards)
@@ -47,7 +47,7 @@ class RewardGroup(Frozen):
 
 
 class Alignment(Frozen):
-    """How well a teacher's tokens met the student's. Stop tokens and empty sequences count in none of the means."""
+    """This says how well a teacher's tokens met the student's. Stop tokens and empty sequences are in no mean."""
 
     sequences: Tally = 0
     empty_sequences: Tally = 0
@@ -58,7 +58,7 @@ class Alignment(Frozen):
     truncated: Tally = 0
     teacher_tokens: Tally = 0
     difference: float = 0.0
-    """The student's log-probs less the teacher's, summed over the groups."""
+    """This is the student's log-probs less the teacher's, summed over the groups."""
 
     @classmethod
     def total(cls, parts: Sequence["Alignment"]) -> "Alignment":
@@ -76,7 +76,7 @@ class Alignment(Frozen):
 class Critic(Frozen):
     loss: float
     change: float
-    """The norm of the value head's change since the run began."""
+    """This is the norm of the value head's change since the run began."""
 
 
 class Sample(Frozen):
@@ -86,7 +86,7 @@ class Sample(Frozen):
 
 
 class Step(Frozen):
-    """One line of the event log. Fields that a method does not have keep their defaults."""
+    """A step is one line of the event log. Fields that a method does not have keep their defaults."""
 
     format: Literal[1] = 1
     step: Tally
@@ -94,28 +94,28 @@ class Step(Frozen):
     grad_norm: float
     learning_rate: float
     applied: bool
-    """The optimizer really stepped."""
+    """This is true if the optimizer really stepped."""
     prompts: str
     tokens: Tally
-    """Tokens that carry loss."""
+    """This counts the tokens that carry loss."""
     all_tokens: Tally
-    """Of every prompt and completion, as if none shared a prefix."""
+    """This counts the tokens of every prompt and completion, as if none shared a prefix."""
     stop_tokens: Tally = 0
     groups: list[RewardGroup] = Field(default_factory=list)
     kl: float | None = None
     teacher_gap: float | None = None
-    """Mean KL to the teacher, per token."""
+    """This is the mean KL to the teacher, per token."""
     pairs: Tally = 0
     ties: Tally = 0
-    """Candidates for a preference pair that made none."""
+    """This many candidates for a preference pair made none."""
     critic: Critic | None = None
     alignment: Alignment | None = None
     sampler_gap: float | None = None
-    """Mean difference between the sampler's log-probs and the trainer's, on the steps that measure it."""
+    """This is the mean gap between the sampler's log-probs and the trainer's, on the steps that measure it."""
     components: dict[str, float] = Field(default_factory=dict)
-    """The mean of each part of a reward that has several, before its weight."""
+    """If the reward has several parts, this holds the mean of each before its weight."""
     timeouts: Tally = 0
-    """Samples whose execution ran out of time."""
+    """This many samples ran out of time when they were executed."""
     samples: list[Sample] = Field(default_factory=list)
     seconds: float
 
@@ -125,13 +125,13 @@ class Step(Frozen):
 
 
 class ModuleChange(Frozen):
-    """Frobenius norms, from the stage's starting adapter to the saved one."""
+    """These are Frobenius norms of one module's change, from the stage's starting adapter to the saved one."""
 
     b: float
     product: float
-    """Of the scaled product B·A."""
+    """This is the change of the scaled product B·A."""
     beyond_decay: float
-    """The part of B's change that no shrinking or rounding explains."""
+    """This is the part of B's change that no shrinking or rounding explains."""
 
 
 class Weights(Frozen):
@@ -140,32 +140,32 @@ class Weights(Frozen):
 
 
 class Probe(Frozen):
-    """Log-probs of the ends of a few fixed sequences."""
+    """The probe is the log-probs of the last tokens of a few fixed sequences, before and after training."""
 
     sequences: list[list[int]]
     on_tree: bool
-    """The reload takes it the same way: in half precision the two ways differ by more than a short run does."""
+    """If set, it was taken on the token tree. So is the reload, as in bf16 the two ways differ noticeably."""
     start: list[float]
     trained: list[float]
     messages: list[Message] = Field(default_factory=list)
     prompt_ids: list[int] = Field(default_factory=list)
-    """How the trainer rendered `messages`."""
+    """The trainer rendered `messages` to these ids."""
     tools: list[dict[str, Any]] = Field(default_factory=list)
     thinking: bool | None = None
-    """None left the choice to the chat template."""
+    """None means that the choice was left to the chat template."""
 
 
 class Request(Frozen):
-    """What the trainer was asked to do."""
+    """This is what the trainer was asked to do."""
 
     method: str
     steps: Tally
     precision: Precision
     group_size: Tally | None = None
     samples: bool | None = None
-    """For a method that may do either, whether it trains on the policy's own samples."""
+    """For a method that may do either, this says whether it trains on the policy's own samples."""
     prompts: list[str] | None = None
-    """The `prompts_digest` planned for each step, where the order of the data was planned."""
+    """This is the `prompts_digest` planned for each step, if the order of the data was planned."""
 
 
 class Evidence(Frozen):
@@ -174,18 +174,18 @@ class Evidence(Frozen):
     trainable_tensors: Tally
     base_before: str
     base_after: str
-    """Checksums of the frozen weights."""
+    """These two are checksums of the frozen weights."""
     adapter: str
-    """Digest of the saved adapter."""
+    """This is the digest of the saved adapter."""
     weights: Weights
     probe: Probe
     stopped_early: bool
     notes: dict[str, str] = Field(default_factory=dict)
-    """How it ran: the fast path or why not, the sampling settings, rows left out."""
+    """These say how it ran: the fast path or why not, the sampling settings, and rows that were left out."""
 
 
 class Reload(Frozen):
-    """The probe again, by the evaluation engine, from the saved files, in a new process."""
+    """The evaluation engine takes the probe again, from the saved files and in a new process."""
 
     format: Literal[1] = 1
     adapter: str

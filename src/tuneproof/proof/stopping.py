@@ -1,4 +1,4 @@
-"""When a run can no longer be proved, or has shown no signal for long enough, it stops spending its budget."""
+"""Trainers ask here whether to stop: a run that cannot be proved, or long shows no signal, should spend no more."""
 
 import math
 from collections.abc import Sequence
@@ -14,11 +14,8 @@ def has_signal(step: Step) -> bool:
 
 
 def is_finite(step: Step) -> bool:
-    return (
-        math.isfinite(step.loss)
-        and math.isfinite(step.grad_norm)
-        and (not step.critic or math.isfinite(step.critic.loss))
-    )
+    critic_loss = step.critic.loss if step.critic else 0.0
+    return all(map(math.isfinite, (step.loss, step.grad_norm, critic_loss)))
 
 
 def should_stop(steps: Sequence[Step], patience: int | None) -> bool:

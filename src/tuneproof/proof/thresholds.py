@@ -13,7 +13,7 @@ LEAST_COVERAGE, COARSEST_GRANULARITY = 0.5, 6.0
 
 
 class Thresholds(Settings):
-    """What the proof demands. Each default is also the loosest value allowed, so the proof cannot be switched off."""
+    """Each default is also the loosest value allowed, so the proof cannot be switched off."""
 
     min_informative_groups: Count = 1
     min_informative_fraction: float = Field(default=0.0, ge=0, le=1)

@@ -1,10 +1,12 @@
-"""Why a run can be rejected. The codes are stable; docs/proof.md lists them."""
+"""The outcome of a proof, and the reasons for a rejection. Their codes are stable, and docs/proof.md lists them."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Literal
 
 from pydantic import Field
 
+from tuneproof.proof.evidence import Request, Step
+from tuneproof.proof.thresholds import Thresholds
 from tuneproof.storage import Frozen
 
 RETRAIN = "Remove the stage's folder and run again."
@@ -73,6 +75,10 @@ class Claim(Frozen):
     measured: str
     values: dict[str, int | float] = Field(default_factory=dict)
     reasons: list[Reason] = Field(default_factory=list)
+
+
+SignalCheck = Callable[[Request, Sequence[Step], Thresholds], Claim]
+"""This weighs the first claim: there was something to learn, and it reached the loss. Each method has its own."""
 
 
 def judged(name: str, measured: str, reasons: Iterable[Reason], **values: float) -> Claim:

@@ -18,7 +18,7 @@ LORA_KEY = re.compile(r"(?:base_model\.model\.)?(?P<module>.+)\.lora_(?:embeddin
 ROUNDING = {"F64": 1e-5, "F32": 1e-5, "F16": 2.0**-10, "BF16": 2.0**-8}
 
 
-class Module(NamedTuple):
+class LoraModule(NamedTuple):
     a: np.ndarray
     b: np.ndarray
     scale: float
@@ -26,7 +26,7 @@ class Module(NamedTuple):
 
 
 class Unreadable(Exception):
-    pass
+    """The files are no LoRA adapter. The message says why."""
 
 
 def adapter_digest(folder: Path) -> str:
@@ -34,7 +34,7 @@ def adapter_digest(folder: Path) -> str:
 
 
 def measure_change(start: Path | None, trained: Path) -> Weights:
-    """No `start` means the base model."""
+    """Measure each module's change. Without `start`, the change is from the base model."""
     try:
         before, after = read_adapter(start) if start else None, read_adapter(trained)
     except Unreadable as error:
@@ -47,12 +47,12 @@ def measure_change(start: Path | None, trained: Path) -> Weights:
         )
 
 
-def same_layout(first: dict[str, Module], second: dict[str, Module]) -> bool:
-    shapes = [{name: (module.a.shape, module.b.shape) for name, module in one.items()} for one in (first, second)]
+def same_layout(first: dict[str, LoraModule], second: dict[str, LoraModule]) -> bool:
+    shapes = [{name: (module.a.shape, module.b.shape) for name, module in side.items()} for side in (first, second)]
     return shapes[0] == shapes[1]
 
 
-def read_adapter(folder: Path) -> dict[str, Module]:
+def read_adapter(folder: Path) -> dict[str, LoraModule]:
     try:
         config = json.loads((folder / CONFIG).read_bytes())
         tensors = {
@@ -66,7 +66,7 @@ def read_adapter(folder: Path) -> dict[str, Module]:
             if len(a) != b.shape[1]:
                 raise Unreadable(f"A and B of {name} have different ranks")
             scale = config["lora_alpha"] / (math.sqrt(len(a)) if config.get("use_rslora") else len(a))
-            modules[name] = Module(a, b, scale, ROUNDING[tensors[name, "B"]["dtype"]])
+            modules[name] = LoraModule(a, b, scale, ROUNDING[tensors[name, "B"]["dtype"]])
     except OSError as error:
         raise Unreadable(f"{Path(error.filename).name} cannot be opened") from None
     except (SafetensorError, ValueError, KeyError, TypeError, IndexError) as error:
@@ -84,7 +84,7 @@ def _matrix(tensor: dict) -> np.ndarray:
     return values.reshape(tensor["shape"][0], -1)
 
 
-def _change(start: Module | None, end: Module) -> ModuleChange:
+def _change(start: LoraModule | None, end: LoraModule) -> ModuleChange:
     a1, b1 = end.a.astype(float), end.b.astype(float)
     a0, b0 = (start.a.astype(float), start.b.astype(float)) if start else (a1, np.zeros_like(b1))
     # B1·A1 - B0·A0 = [ΔB, B0]·[A1; ΔA]: its norm comes from two small Gram matrices, with no cancellation.

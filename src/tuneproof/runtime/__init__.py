@@ -1,0 +1,1 @@
+"""Where a stage runs: backends, locked environments, images, devices and models."""

@@ -1,4 +1,4 @@
-"""Gives each worker a GPU of its own, among all of this user's tuneproof commands on the machine."""
+"""Finds this machine's GPUs without importing torch, and gives each worker cards of its own."""
 
 import os
 import subprocess
@@ -16,7 +16,7 @@ FIRST_BF16_CAPABILITY = 8.0
 
 
 def choose_device(device: str, precision: str) -> tuple[Literal["cpu", "cuda"], Precision]:
-    """Resolves "auto". A named "cuda" is taken on trust, because a login node has no GPU."""
+    """Resolve "auto". A named "cuda" is taken on trust, because a login node has no GPU."""
     capabilities = [] if device == "cpu" else _gpu_capabilities()
     on_gpu = device == "cuda" or bool(capabilities)
     has_bf16 = on_gpu and all(capability >= FIRST_BF16_CAPABILITY for capability in capabilities)
@@ -24,14 +24,14 @@ def choose_device(device: str, precision: str) -> tuple[Literal["cpu", "cuda"], 
 
 
 def gpu_ids() -> list[str]:
-    """The cards that this process may use, as CUDA_VISIBLE_DEVICES names them."""
+    """Return the cards that this process may use, as CUDA_VISIBLE_DEVICES names them."""
     if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
         return [name for part in visible.split(",") if (name := part.strip()) not in ("", "-1")]
     return [str(index) for index in range(max(1, len(_gpu_capabilities())))]
 
 
 def visible_cards() -> int:
-    """0 on a machine without any, such as a login node."""
+    """Count the cards. A machine without any, such as a login node, has 0."""
     return len(gpu_ids()) if _gpu_capabilities() else 0
 
 
@@ -48,11 +48,11 @@ def _gpu_capabilities() -> list[float]:
 
 POLL_SECONDS = 0.5
 _held: list[BaseFileLock] = []
-"""Until the process ends, however it ends: CUDA cannot be given another card once it has started."""
+"""These are held until the process ends, because CUDA cannot be given another card once it has started."""
 
 
 def lease_gpus(count: int, say: Callable[[str], None]) -> None:
-    """Shows torch exactly that many. With more, trl would refuse to start."""
+    """Wait for cards that no other worker has, and show torch just those. With more, trl would refuse to start."""
     if _held:
         return
     # Not in TMPDIR, which differs between shells and in images.

@@ -1,4 +1,4 @@
-"""Decides whether a stage runs in an image, and in which. It builds nothing."""
+"""Names the container image of each lock. Planning chooses among them, and workflow/images.py builds them."""
 
 import os
 import shutil
@@ -21,7 +21,7 @@ def containerfile(lock: str) -> Path:
 
 
 def own_image(lock: str) -> Image:
-    """The one that is built from a lock."""
+    """Return the image that is built from a lock in envs/."""
     files = [
         containerfile(lock),
         *map(shipped, ["containers/install.sh", "envs/worker.in", f"envs/{lock}.in", f"envs/{lock}.lock"]),
@@ -31,5 +31,5 @@ def own_image(lock: str) -> Image:
 
 
 def failure_mark(image: Image) -> Path:
-    """While it is there, "auto" does not try that image again."""
+    """Return the file whose presence keeps `container = "auto"` from trying this image again."""
     return image.file.with_suffix(".failed")

@@ -1,4 +1,4 @@
-"""The virtual environments that are made from the locks in envs/, for workers that cannot share tuneproof's own."""
+"""Makes virtual environments from the locks in envs/, for workers that cannot share tuneproof's own."""
 
 import os
 import shutil
@@ -36,12 +36,12 @@ def is_ready(name: str) -> bool:
 
 
 def for_trainers() -> str | None:
-    """The environment that has trl and transformers. None is tuneproof's own."""
+    """Return the lock whose environment has trl and transformers, or None if tuneproof's own has them."""
     return None if trainers_are_installed() else "trl"
 
 
 def create(name: str, say: Callable[[str], None]) -> None:
-    """Does nothing if it is there. One that was cut short is made again."""
+    """Make the environment unless it is there. One that was cut short is made again."""
     folder = (python := python_of(name)).parents[1]
     if is_ready(name):
         return
@@ -60,7 +60,7 @@ def create(name: str, say: Callable[[str], None]) -> None:
 
 
 def link_to(target: Path, name: str) -> Path:
-    """In a folder of its own."""
+    """Return a link to `target` that is called `name`, and is alone in its folder."""
     link = root() / f"link-{digest(str(target))[:12]}" / name
     link.parent.mkdir(parents=True, exist_ok=True)
     with suppress(FileExistsError):
@@ -69,14 +69,14 @@ def link_to(target: Path, name: str) -> Path:
 
 
 def variables() -> dict[str, str]:
-    """For a process in such an environment. It imports this very tuneproof, and none of the packages beside it."""
+    """Return the variables with which such an environment imports this tuneproof, and no package beside it."""
     link = link_to(PACKAGE, PACKAGE.name)
     path = os.pathsep.join(filter(None, [str(link.parent), os.environ.get("PYTHONPATH")]))
     return {"PYTHONPATH": path, **code.handed_on()}
 
 
 def run_worker(module: str, *arguments: object, needs_trainers: bool = True) -> int:
-    """For the commands that need a model outside the workflow."""
+    """Run a worker's module for a command that works outside the workflow, and return its exit code."""
     python, environment = sys.executable, dict(os.environ)
     if needs_trainers and (name := for_trainers()):
         create(name, lambda text: print(text, file=sys.stderr))

@@ -1,4 +1,4 @@
-"""Pins a model to a commit or to its content, and fetches it."""
+"""Pins a model to a commit or to its content, fetches it, and reads its config. None of this imports transformers."""
 
 import json
 import re
@@ -28,7 +28,7 @@ HUB_SECONDS = 20
 
 
 def resolve_model(name: str, beside: Path, weights: bool = True) -> tuple[Model, Path | None]:
-    """The model's identity, and its folder if `name` is one."""
+    """Return the model's identity, and its folder if `name` is one."""
     folder = (beside / Path(name).expanduser()).resolve()
     if folder.is_dir():
         check_model_folder(folder, name, weights)
@@ -39,7 +39,7 @@ def resolve_model(name: str, beside: Path, weights: bool = True) -> tuple[Model,
 
 
 def check_model_folder(folder: Path, name: str, weights: bool = True) -> None:
-    for pattern in ("config.json", *["model*.safetensors"] * weights, "tokenizer*"):
+    for pattern in ("config.json", "model*.safetensors", "tokenizer*") if weights else ("config.json", "tokenizer*"):
         if not any(folder.glob(pattern)):
             raise InputError(f"model {name!r} has no {pattern}. Name a full model, saved with its tokenizer.")
 
@@ -67,7 +67,7 @@ def _commit(repository: str, revision: str) -> str:
 
 
 def cached_folder(model: HubModel, weights: bool = True) -> Path | None:
-    """The model's folder in the Hugging Face cache, if all of it is there."""
+    """Return the model's folder in the Hugging Face cache, if all of it is there."""
     from huggingface_hub import try_to_load_from_cache
 
     config = try_to_load_from_cache(model.id, "config.json", revision=model.commit)
@@ -76,13 +76,12 @@ def cached_folder(model: HubModel, weights: bool = True) -> Path | None:
     folder = Path(config).parent
     index = folder / "model.safetensors.index.json"
     shards = json.loads(index.read_bytes())["weight_map"].values() if index.exists() else ["model.safetensors"]
-    return (
-        folder if all((folder / name).exists() for name in {*(shards if weights else ()), "tokenizer.json"}) else None
-    )
+    needed = {*shards, "tokenizer.json"} if weights else {"tokenizer.json"}
+    return folder if all((folder / name).exists() for name in needed) else None
 
 
 def fetch(model: HubModel, weights: bool = True) -> Path:
-    """Downloads what the cache lacks. Offline, whatever is cached has to do."""
+    """Download what the cache lacks. Offline, whatever is cached has to do."""
     from huggingface_hub import snapshot_download
 
     patterns = model_files(weights) + PROCESSOR_FILES
@@ -111,7 +110,7 @@ def _unresolved(name: str, error: Exception) -> InputError:
 
 
 def read_config(folder: Path) -> dict[str, Any]:
-    """As plain JSON, which needs no transformers, nor one that knows the architecture."""
+    """Read the config as plain JSON, which works for architectures that transformers does not know, too."""
     return json.loads((folder / "config.json").read_bytes())
 
 
@@ -121,12 +120,11 @@ def text_config(folder: Path) -> dict[str, Any]:
 
 
 def token_map(folder: Path) -> str:
-    """Equal for two models only if every id means the same token and their logits have the same width."""
+    """Return a digest that two models share only if every id is the same token, and their logits are as wide."""
     width = text_config(folder).get("vocab_size")
     if not (folder / "tokenizer.json").exists():
-        return digest(
-            [width, [file_digest(path) for path in sorted([*folder.glob("vocab.*"), *folder.glob("*.model")])]]
-        )
+        files = sorted([*folder.glob("vocab.*"), *folder.glob("*.model")])
+        return digest([width, list(map(file_digest, files))])
     tokenizer = json.loads((folder / "tokenizer.json").read_bytes())
     vocabulary = tokenizer["model"]["vocab"]
     pairs = vocabulary.items() if isinstance(vocabulary, dict) else ((p[0], i) for i, p in enumerate(vocabulary))

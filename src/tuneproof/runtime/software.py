@@ -1,4 +1,4 @@
-"""The software and the device that will run a worker, found without importing torch."""
+"""Finds the package versions that go into recipes, and that a worker checks, without importing any of the packages."""
 
 import re
 from collections.abc import Iterable
@@ -24,18 +24,18 @@ def trainers_are_installed() -> bool:
 
 
 def public_version(version: str) -> str:
-    """Without a local label such as torch's `+cpu`, which is recorded but not fingerprinted."""
+    """Drop a local label such as torch's `+cpu`, which is recorded but not fingerprinted."""
     return version.partition("+")[0]
 
 
 def versions(packages: Iterable[str], lock: str | None = None) -> dict[str, str]:
-    """Those of a locked environment, or else from this one if the workers can run in it, otherwise from its lock."""
+    """Return the versions in `lock`. Without one, those installed, or trl's lock if the trainers are not here."""
     installed = {name: installed_version(name) for name in packages} if not lock and trainers_are_installed() else {}
     return {name: public_version(installed.get(name) or _locked_versions(lock or "trl")[name]) for name in packages}
 
 
 def own_versions(packages: Iterable[str]) -> dict[str, str]:
-    """Of packages that tuneproof itself depends on, for a stage that always runs beside it."""
+    """Return the installed versions, for a stage that always runs in tuneproof's own environment."""
     return {name: public_version(metadata.version(name)) for name in packages}
 
 
@@ -49,6 +49,6 @@ def has(package: str, lock: str | None) -> bool:
 
 
 def is_for_workers(package: str, lock: str) -> bool:
-    """The lock of trl also pins tuneproof's own tools, which a worker's environment goes without."""
+    """Return whether a worker's environment has the package. trl's lock also pins tools that it goes without."""
     name = re.sub(r"[-_.]+", "-", package).lower()
     return name in _locked_versions(lock) and name in _locked_versions("verl")

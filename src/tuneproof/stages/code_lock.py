@@ -1,4 +1,4 @@
-"""Digests of code: a module together with everything nearby that it imports, found without running it."""
+"""Says what code counts as in a fingerprint: a module with all nearby that it imports, found without running it."""
 
 import ast
 import json
@@ -11,7 +11,7 @@ from tuneproof.shipped import PACKAGE
 from tuneproof.storage import digest
 
 CODE_LOCK = Path(__file__).with_name("code-lock.json")
-"""For each worker, the digest of its source and the identity that stands for it. `make code-lock` writes it."""
+"""This maps the digest of each worker's source to the identity that stands for it. `make code-lock` writes it."""
 
 
 @cache
@@ -31,9 +31,8 @@ def read_code_lock() -> dict[str, dict[str, str]]:
 
 def source_digest(module: str, root: Path = PACKAGE.parent) -> str:
     """Return the digest of a module and all of tuneproof that it imports. Comments and docstrings do not count."""
-    return digest(
-        {file.relative_to(root).as_posix(): _meaning(file.read_bytes()) for file in source_files(module, root)}
-    )
+    files = source_files(module, root)
+    return digest({file.relative_to(root).as_posix(): _meaning(file.read_bytes()) for file in files})
 
 
 def source_files(worker: str, root: Path = PACKAGE.parent) -> set[Path]:
@@ -48,7 +47,7 @@ def module_file(module: str, root: Path = PACKAGE.parent) -> Path:
 
 
 def user_imports(file: Path, must_parse: bool = True) -> dict[str, Path]:
-    """The files beside a user's file that it imports, by their relative names."""
+    """Return the files beside a user's file that it imports, by their relative names."""
     try:
         imported = _with_imports(file, file.parent, within=file.parent) - {file}
     except SyntaxError as error:
@@ -79,7 +78,7 @@ def _with_imports(start: Path, root: Path, within: Path) -> set[Path]:
 
 @cache
 def _imports(source: bytes, filename: str) -> list[tuple[int, list[str]]]:
-    """Each import's number of leading dots, and its dotted name."""
+    """Return each import's number of leading dots, and its dotted name."""
 
     def names(node: ast.AST) -> Iterator[tuple[int, list[str]]]:
         if isinstance(node, ast.Import):
@@ -98,7 +97,7 @@ class _WithoutDocstrings(ast.NodeTransformer):
 
 @cache
 def _meaning(source: bytes) -> str:
-    """The syntax tree without empty fields, which is where Python versions differ."""
+    """Return the digest of the syntax tree without its empty fields, which is where Python versions differ."""
 
     def plain(node: object) -> object:
         if isinstance(node, ast.AST):

@@ -1,4 +1,4 @@
-"""Makes the examples of a data stage from its source."""
+"""Reads a data stage's source and selects its split's examples. The data worker and planning's survey call this."""
 
 from collections.abc import Container, Iterator
 from pathlib import Path
@@ -20,7 +20,7 @@ from tuneproof.stages.recipes import DataFolder, DataRecipe, DataSource
 def open_source(
     source: DataSource, path: Path | None, columns: Columns, name: str, decodes: bool = True
 ) -> ColumnLayout:
-    """`name` is for errors. Unless it `decodes` them, images are checked by their headers alone."""
+    """Open a source, which errors will call `name`. Unless it `decodes` images, it checks their headers alone."""
     folder = None
     if isinstance(source, Generator):
         rows = list(source.rows())
@@ -37,7 +37,7 @@ def open_source(
     return columns.layout(table, name, Images(folder, decodes))
 
 
-Marked = Iterator[tuple[Example, bool]]
+ExamplesWithKept = Iterator[tuple[Example, bool]]
 CHANGED = "changed after this run was planned. Run the same command again."
 
 
@@ -50,7 +50,7 @@ def layout_of(job: Job[DataRecipe]) -> ColumnLayout:
 
 
 def select(job: Job[DataRecipe], index: Index, taken: Container[str]) -> list[int]:
-    """The rows that make the split. `taken` holds the content keys of the splits before it."""
+    """Return the rows that make the split. `taken` holds the content keys of the splits before it."""
     recipe, rows = job.recipe, [row for row, key in enumerate(index.keys) if key not in taken]
     if not rows:
         raise _nothing_left(job)
@@ -59,8 +59,8 @@ def select(job: Job[DataRecipe], index: Index, taken: Container[str]) -> list[in
     return index.sample(rows, recipe.limit, recipe.split_seed) if recipe.limit else rows
 
 
-def freeze(job: Job[DataRecipe], taken: Container[str]) -> Marked:
-    """The split's examples, each with True, and with False those that another split has taken. Copies images."""
+def freeze(job: Job[DataRecipe], taken: Container[str]) -> ExamplesWithKept:
+    """Yield the split's examples with True, and those that another split has taken with False. Images are copied."""
     recipe = job.recipe
     if isinstance(recipe.source, DataFolder) and folder_content(job.files["source"]) != recipe.source.content:
         raise InputError(f"{source_name(job)} {CHANGED}")
@@ -70,7 +70,7 @@ def freeze(job: Job[DataRecipe], taken: Container[str]) -> Marked:
     return _held_out(job, layout, taken) if recipe.held_out else _whole(job, layout, taken)
 
 
-def _held_out(job: Job[DataRecipe], layout: ColumnLayout, taken: Container[str]) -> Marked:
+def _held_out(job: Job[DataRecipe], layout: ColumnLayout, taken: Container[str]) -> ExamplesWithKept:
     entries = contenders(layout.entries(), taken, job.recipe.held_out_size, job.recipe.split_seed)
     kept = set(select(job, Index.of(entries), taken))
     for row, entry in enumerate(entries):
@@ -78,7 +78,7 @@ def _held_out(job: Job[DataRecipe], layout: ColumnLayout, taken: Container[str])
             yield layout.example(entry.place, entry.row), row in kept
 
 
-def _whole(job: Job[DataRecipe], layout: ColumnLayout, taken: Container[str]) -> Marked:
+def _whole(job: Job[DataRecipe], layout: ColumnLayout, taken: Container[str]) -> ExamplesWithKept:
     is_any_kept = False
     for example in layout.examples():
         is_kept = example.content_key not in taken
@@ -88,7 +88,7 @@ def _whole(job: Job[DataRecipe], layout: ColumnLayout, taken: Container[str]) ->
         raise _nothing_left(job)
 
 
-def _in_two_passes(job: Job[DataRecipe], layout: ColumnLayout, taken: Container[str]) -> Marked:
+def _in_two_passes(job: Job[DataRecipe], layout: ColumnLayout, taken: Container[str]) -> ExamplesWithKept:
     index = Index.of(layout.entries())
     if layout.images and job.recipe.images not in (None, layout.images.content()):
         raise InputError(f"{source_name(job)}: one of its images {CHANGED}")

@@ -1,4 +1,4 @@
-"""A stage is a recipe in a folder. Its receipt, written last, says that it is finished."""
+"""The job file: all that planning tells a worker about one stage, and the note that a worker leaves if it fails."""
 
 from pathlib import Path
 from typing import Generic, Literal, TypeVar
@@ -24,17 +24,17 @@ R = TypeVar("R")
 class Image(Frozen):
     lock: str
     definition: str
-    """Digest of what it is built from, of the file that was named, or of the address that it is pulled from."""
+    """This is the digest of what it is built from, of the file that was named, or of the address to pull."""
     file: Path
     address: str | None = None
     is_optional: bool = False
-    """If it cannot be made, a virtual environment will do."""
+    """If set, a virtual environment will do when the image cannot be made."""
     digest: str | None = None
-    """Of the file, once there is one."""
+    """This is the digest of the file, once there is one."""
 
 
 class Server(Frozen):
-    """How to reach a served model. It names the variable that holds the key, and never holds the key."""
+    """This says how to reach a served model. It names the variable that holds the key, and never holds the key."""
 
     url: str
     model: str
@@ -47,68 +47,71 @@ class Server(Frozen):
 
 
 class Conditions(Frozen):
-    """What must turn out well for a stage to run."""
+    """A stage runs only if these earlier stages turn out well. Each is named by its folder."""
 
     proofs: tuple[tuple[Path, Path], ...] = ()
-    """Each training that it builds on, and the proof that must accept it."""
+    """Each pair is a training that the stage builds on, and the proof that must accept it."""
     choices: tuple[tuple[Path, int], ...] = ()
-    """Each sweep that it follows, and the candidate that must win it."""
+    """Each pair is a sweep that the stage follows, and the candidate that must win it."""
     gates: tuple[Path, ...] = ()
 
     def is_skipped(self) -> bool:
-        return any((receipt := read_receipt(gate)) and receipt.chosen != GATE_OPEN for gate in self.gates)
+        """Return whether a gate has stayed shut."""
+        return any(receipt and receipt.chosen != GATE_OPEN for receipt in map(read_receipt, self.gates))
 
     def have_failed(self) -> bool:
-        if self.is_skipped() or any(
-            (receipt := read_receipt(choice)) and receipt.chosen != index for choice, index in self.choices
-        ):
+        if self.is_skipped() or any(winner != candidate for candidate, winner in self._decided_sweeps()):
             return True
-        return any((proof := current_receipt(prove, train)) and proof.rejected for train, prove in self.proofs)
+        proofs = (current_receipt(prove, train) for train, prove in self.proofs)
+        return any(proof and proof.rejected for proof in proofs)
 
     def has_lost(self) -> bool:
-        """Another candidate won. Where none did, the first stands for the sweep."""
-        return any(
-            (receipt := read_receipt(choice)) and (receipt.chosen or 0) != index for choice, index in self.choices
-        )
+        """Return whether another candidate won a sweep. Where none did, the first stands for the sweep."""
+        return any((winner or 0) != candidate for candidate, winner in self._decided_sweeps())
 
     def is_expected(self) -> bool:
-        """Of the alternatives that follow a sweep, this is the winner's, or until there is one, the first."""
-        return all((getattr(read_receipt(choice), "chosen", None) or 0) == index for choice, index in self.choices)
+        """Return whether this follows each sweep's winner or, until there is one, its first candidate."""
+        return all((getattr(read_receipt(sweep), "chosen", None) or 0) == index for sweep, index in self.choices)
+
+    def _decided_sweeps(self) -> list[tuple[int, int | None]]:
+        """Return the needed candidate and the winner, if any, of each sweep that has finished."""
+        receipts = [(candidate, read_receipt(sweep)) for sweep, candidate in self.choices]
+        return [(candidate, receipt.chosen) for candidate, receipt in receipts if receipt]
 
 
 class Job(Frozen, Generic[R]):
-    """All that a worker is told: the recipe, and where things are on this machine."""
+    """A job is a stage's recipe, together with where its inputs are on this machine."""
 
     format: Literal[1] = 1
     recipe: R
     label: Label
     folder: Path
     worker: str
-    """The module whose `run` does the work."""
+    """The function `run` of this module does the work."""
     inputs: dict[str, Path] = Field(default_factory=dict)
-    """Folders of the stages that it reads, by role."""
+    """These are the folders of the stages that it reads, by role: "data", "parent", "subject" and so on."""
     files: dict[str, Path] = Field(default_factory=dict)
-    """The data's source and the models' folders, by role."""
+    """These are the data's source and the models' folders, by role."""
     code: dict[str, UserCode] = Field(default_factory=dict)
-    """The user's code, by its recipe's key."""
+    """This locates the user's code, by the key of its recipe."""
     when: Conditions = Conditions()
     or_when: list[Conditions] = Field(default_factory=list)
-    """The conditions of other runs that share this stage."""
+    """These are the conditions of other runs that share this stage. One that holds is enough."""
     trials: list[list[tuple[Path, Conditions]]] = Field(default_factory=list)
-    """For choosing in a sweep: by candidate and seed, the evaluation's folder and its conditions."""
+    """A sweep's choice reads these: for each candidate and seed, the evaluation's folder and its conditions."""
     save_every: int | None = None
     report_to: list[str] = Field(default_factory=list)
     time_limit: float = 0.0
     environment: str | None = None
-    """The lock in envs/ whose environment runs it. None is tuneproof's own."""
+    """The environment of this lock in envs/ runs the job. None stands for tuneproof's own."""
     image: Image | None = None
     why_no_image: str | None = None
     server: Server | None = None
     target_server: Server | None = None
     is_a_teachers: bool = False
-    """Its model is a teacher, not the pipeline's."""
+    """If set, the job's model is a teacher and not the pipeline's model."""
     compared: tuple[Path, ...] = ()
-    """The evaluations of a run's teacher and of the policy that it starts from."""
+    """These are the evaluations of a run's teacher and of the policy that the run starts from."""
     ray_address: str | None = None
     shown_model: str | None = None
     """Progress lines give this name for the model, in a pipeline that has several."""
@@ -121,26 +124,25 @@ class Job(Frozen, Generic[R]):
 
     @property
     def gpus(self) -> int:
-        """On the machine that runs the job. A Ray cluster has its own."""
+        """The job needs this many GPUs on the machine that runs it. A Ray cluster has its own."""
         runtime = getattr(self.recipe, "runtime", None)
         return runtime.gpus if runtime and not self.ray_address else 0
 
     def models(self) -> dict[str, AnyModel]:
-        """By the roles that their folders have in `files`."""
+        """Return the job's models, by the roles that their folders have in `files`."""
         target = self.recipe.target  # type: ignore[attr-defined]
-        owners = {"model": self.recipe, "teacher": getattr(self.recipe, "teacher", None), "target": target}
-        named = {
-            role: getattr(one, "model", None) for role, one in (owners | {"scorer": target and target.scorer}).items()
-        }
-        return {role: model for role, model in named.items() if isinstance(model, AnyModel)}
+        teacher, scorer = getattr(self.recipe, "teacher", None), target.scorer if target else None
+        owners = {"model": self.recipe, "teacher": teacher, "target": target, "scorer": scorer}
+        models = {role: getattr(owner, "model", None) for role, owner in owners.items()}
+        return {role: model for role, model in models.items() if isinstance(model, AnyModel)}
 
     def hub_models(self) -> dict[str, tuple[HubModel, bool]]:
-        """By role, and with whether its weights are needed."""
-        found = {
-            role: (getattr(one, "tokenizer", one), not isinstance(one, ServedModel))
-            for role, one in self.models().items()
+        """Return each model to fetch, by role, and whether its weights are needed. A served one needs its tokenizer."""
+        wanted = {
+            role: (model.tokenizer, False) if isinstance(model, ServedModel) else (model, True)
+            for role, model in self.models().items()
         }
-        return {role: (model, weights) for role, (model, weights) in found.items() if isinstance(model, HubModel)}
+        return {role: (model, weights) for role, (model, weights) in wanted.items() if isinstance(model, HubModel)}
 
     def receipt(self) -> Receipt | None:
         return current_receipt(self.folder, self.inputs.get("subject"))
@@ -155,7 +157,7 @@ class Job(Frozen, Generic[R]):
         return {choice for when in (self.when, *self.or_when) for choice, _ in when.choices}
 
     def needs(self) -> list[Path]:
-        """The stages that must have had their turn first."""
+        """Return the folders of the stages that must have had their turn first."""
         gates = [gate for when in (self.when, *self.or_when) for gate in when.gates]
         conditions = [*(proof for _, proof in self.when.proofs), *self.sweeps(), *gates, *self.compared]
         trials = [path for seeds in self.trials for folder, when in seeds for path in (folder, when.proofs[-1][1])]
@@ -169,6 +171,8 @@ FAILURE = "failure.json"
 
 
 class Failure(Frozen):
+    """A job that cannot finish leaves this note. Unlike a rejection it is no result, so the next run retries."""
+
     exit: Exit
     message: str
 

@@ -1,4 +1,4 @@
-"""A stage is a recipe in a folder. Its receipt, written last, says that it is finished."""
+"""A stage's receipt, which its worker writes last, and the checks that its folder still holds what the receipt says."""
 
 import json
 from pathlib import Path
@@ -9,13 +9,13 @@ from tuneproof.stages.recipes import Split
 from tuneproof.storage import Frozen, altered_files, digest, file_digest
 
 PREFIX = 16
-"""Characters of a fingerprint in a file's name."""
+"""A file's or folder's name holds this many characters of a fingerprint."""
 RECIPE, RECEIPT = "recipe.json", "receipt.json"
 GATE_OPEN = 0
 
 
 class Label(Frozen):
-    """What the pipeline file calls a stage. Names are no part of any fingerprint."""
+    """A label is what the pipeline file calls a stage. Names are no part of any fingerprint."""
 
     task: str
     model: str | None = None
@@ -23,7 +23,7 @@ class Label(Frozen):
     seed: int | None = None
     split: Split | None = None
     variant: str | None = None
-    """In a sweep, the values that it has."""
+    """In a sweep, this spells out the values that the run has."""
 
     def __str__(self) -> str:
         seed = "" if self.seed is None else f" seed {self.seed}"
@@ -36,25 +36,25 @@ class Cost(Frozen):
     seconds: float
     threads: int | None
     peak_memory_mb: int
-    """On the GPU if one was used, otherwise of the process."""
+    """This is the GPU's memory if one was used, and otherwise the process's."""
     software: dict[str, str]
-    """Versions in full, with local labels such as `+cpu`."""
+    """These are the versions in full, with local labels such as `+cpu`."""
     environment: str | None = None
-    """The image's digest, or that it was a virtual environment."""
+    """This gives the image's digest, or says that it was a virtual environment."""
 
 
 class Receipt(Frozen):
     format: Literal[1] = 1
     fingerprint: str
     files: dict[str, str]
-    """The digest of each file that the stage made."""
+    """This holds the digest of each file that the stage made."""
     subject: str | None = None
-    """For a proof or an evaluation, the digest of the receipt of the training that it looked at."""
+    """For a proof or an evaluation, this is the digest of the receipt of the training that it looked at."""
     rejected: bool = False
     subject_was_damaged: bool = False
-    """The rejection stands only until the training's files are restored."""
+    """If set, the rejection stands only until the training's files are restored."""
     chosen: int | None = None
-    """For a sweep, the candidate that won. For a gate, OPEN or None."""
+    """For a sweep, this is the candidate that won. For a gate, it is GATE_OPEN or None."""
     cost: Cost
 
 
@@ -70,19 +70,16 @@ def receipt_digest(folder: Path) -> str | None:
 
 
 def current_receipt(folder: Path, subject: Path | None) -> Receipt | None:
-    """None also if the stage looked at a training that has since been removed, made again or restored."""
+    """Return the stage's receipt, unless the training that it looked at has been removed, made again or restored."""
     receipt = read_receipt(folder)
     if receipt is None or subject is None:
         return receipt
-    if receipt.subject != receipt_digest(subject):
-        return None
-    if receipt.subject_was_damaged and (own := read_receipt(subject)) and not altered_files(subject, own.files):
-        return None
-    return receipt
+    is_restored = receipt.subject_was_damaged and not altered(subject)
+    return None if is_restored or receipt.subject != receipt_digest(subject) else receipt
 
 
 def altered(folder: Path) -> list[str]:
-    """The names of the files that have changed since the stage finished."""
+    """Return the names of the files that have changed since the stage finished."""
     if (receipt := read_receipt(folder)) is None:
         return [RECEIPT]
     if changed := altered_files(folder, receipt.files):

@@ -1,4 +1,4 @@
-"""Recipes: everything that can change a stage's result, and nothing else. A fingerprint is a recipe's digest."""
+"""A recipe holds everything that can change a stage's result, and nothing else. Its digest is the fingerprint."""
 
 from functools import cached_property
 from typing import Any, Literal
@@ -21,7 +21,7 @@ Split = Literal["train", "validation", "test"]
 class Recipe(Frozen):
     format: Literal[1] = 1
     code: str
-    """Digest of the tuneproof source that the stage runs."""
+    """This is the identity of the tuneproof code that the stage runs. See code_lock.py."""
 
     @cached_property
     def fingerprint(self) -> str:
@@ -29,7 +29,7 @@ class Recipe(Frozen):
 
     @property
     def target(self) -> Any:
-        """The `TargetRecipe` that its episodes are played against, if it has one."""
+        """This is the `TargetRecipe` of the frozen model that answers its episodes, if it has one."""
         prompting = getattr(self, "prompting", None)
         return prompting and prompting.target
 
@@ -41,7 +41,7 @@ class DataFile(Frozen):
 
 
 class DataFolder(Frozen):
-    """A Hugging Face dataset on this machine."""
+    """This is a Hugging Face dataset on this machine."""
 
     content: str
     config: str | None
@@ -56,16 +56,16 @@ class DataRecipe(Recipe):
     source: DataSource
     columns: Columns
     held_out: bool = False
-    """Keep only `held_out_size` of the source's prompts."""
+    """If set, only `held_out_size` of the source's prompts are kept."""
     held_out_size: int | None = None
     limit: int | None = None
     split_seed: int = 0
     images: str | None = None
-    """Digest of the image files that the source's rows name."""
+    """This is the digest of the image files that the source's rows name."""
     shares_source: bool = False
-    """The test split is held out of this split's source."""
+    """If set, the test split is held out of this split's source."""
     without: dict[str, str]
-    """By split, the data stages whose prompts are removed."""
+    """The prompts of these data stages, listed by split, are removed."""
     software: dict[str, str]
 
 
@@ -79,17 +79,17 @@ class HubModel(Frozen):
 
 class LocalModel(Frozen):
     content: str
-    """Digest of the weights, config, tokenizer and chat template."""
+    """This is the digest of the weights, the config, the tokenizer and the chat template."""
 
 
 Model = HubModel | LocalModel
 
 
 class ServedModel(Frozen):
-    """Its address is no part of it."""
+    """This identifies a model behind a server. The server's address is no part of it."""
 
     served: str
-    """Digest of the server's name for it, which may be a path."""
+    """This is the digest of the server's name for the model, because that name may be a path."""
     context: int | None
     revision: str | None
     tokenizer: Model
@@ -99,13 +99,13 @@ AnyModel = Model | ServedModel
 
 
 class CodeRecipe(Frozen):
-    """A grader, a tool or an environment."""
+    """This identifies a grader, a reward, a tool or an environment."""
 
     name: str
     content: str | None = None
-    """Digest of the user's file and the other files that it needs; None for a built-in grader."""
+    """This is the digest of the user's file and of the files that it needs. A built-in grader has none."""
     sandbox_seconds: float | None = None
-    """It executes the model's output, which is wrong if it takes longer than this."""
+    """If set, the code executes the model's output, which is wrong if it takes longer than this."""
     hides_reasoning: Hiding = "never"
 
     @property
@@ -124,7 +124,7 @@ class ClassifierRecipe(Frozen):
 
 
 class TargetRecipe(Frozen):
-    """The frozen system that a two-model task tests, and what judges its replies."""
+    """This identifies the frozen system that a two-model task tests, and what judges its replies."""
 
     model: AnyModel | CodeRecipe
     scorer: CodeRecipe | ClassifierRecipe
@@ -136,20 +136,20 @@ class TargetRecipe(Frozen):
 
 
 class Prompting(Frozen):
-    """How a task's examples become tokens."""
+    """This says how a task's examples become tokens."""
 
     thinking: bool | None = None
     world: tuple[CodeRecipe, ...] = ()
-    """The tools and the environment."""
+    """These are the task's tools and its environment. The field keeps the name under which it is stored."""
     target: TargetRecipe | None = None
-    """Only where episodes are played."""
+    """Only a stage that samples has a target."""
     image_options: dict[str, JsonValue] = Field(default_factory=dict)
     processor: str | None = None
-    """Digest of a local model's image processor."""
+    """This is the digest of a local model's image processor."""
 
 
 class Decoding(Frozen):
-    """What holds for every sampled turn, in training and in evaluation alike."""
+    """These rules hold for every sampled turn, in training and in evaluation alike."""
 
     max_turns: int = 1
     stop: tuple[str, ...] = ()
@@ -163,14 +163,14 @@ class Runtime(Frozen):
     fast_path: bool
     software: dict[str, str]
     vision: bool = False
-    """The model is loaded with its vision tower."""
+    """If set, the model is loaded with its vision tower."""
     sampler: SamplerName = "transformers"
     container: str | None = None
-    """The definition of the image that it runs in."""
+    """This is the definition of the image that the stage runs in."""
 
 
 class GpuLayout(Frozen):
-    """How a training is spread over GPUs, or on a CPU over processes."""
+    """This says how a training is spread over GPUs, or on a CPU over processes."""
 
     ranks: int = 1
     teachers: int = 0
@@ -188,7 +188,7 @@ class Rewarded(Recipe):
 
     @property
     def components(self) -> dict[str, Component]:
-        """The reward's parts, by the names under which they are logged."""
+        """These are the reward's parts, by the names under which they are logged."""
         parts = (Component(scorer=self.reward, weight=1),) if isinstance(self.reward, CodeRecipe) else self.reward or ()
         names = [part.scorer.name.partition(":")[0] for part in parts]
         return {
@@ -218,7 +218,7 @@ class TrainRecipe(Rewarded):
     decoding: Decoding | None = None
     teacher: TeacherRecipe | None = None
     demonstrations: str | None = None
-    """The stage in which a teacher wrote the replies."""
+    """This is the fingerprint of the stage in which a teacher wrote the replies."""
     layout: GpuLayout = GpuLayout()
     runtime: Runtime
 
@@ -230,7 +230,7 @@ class ProveRecipe(Recipe):
     thresholds: Thresholds
     runtime: Runtime
     engine: str
-    """Digest of the evaluation engine's code and runtime, which is all that the reload probe depends on."""
+    """This is the digest of the evaluation engine's identity and runtime, which is all that the reload depends on."""
 
 
 class PassAt(Frozen):
@@ -263,7 +263,7 @@ class BaselineRecipe(Recipe):
     level: Literal["chance", "majority"]
     data: str
     answers: str
-    """The data stage whose answers are the guesses."""
+    """The guesses are the answers of this data stage."""
     grader: CodeRecipe
     per_class: bool
     software: dict[str, str] = Field(default_factory=dict)
@@ -272,11 +272,11 @@ class BaselineRecipe(Recipe):
 class ChooseRecipe(Recipe):
     kind: Literal["choose"] = "choose"
     candidates: list[list[tuple[str, str]]]
-    """By candidate and seed, the fingerprints of the proof and of the evaluation on the validation split."""
+    """For each candidate and seed, these are the fingerprints of the proof and of the validation score."""
 
 
 class Inference(Recipe):
-    """Of a stage that plays training prompts with a model that it does not train."""
+    """This is the recipe of a stage that samples on training prompts from a model that it does not train."""
 
     model: AnyModel
     train: str | None

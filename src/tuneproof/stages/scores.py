@@ -1,4 +1,4 @@
-"""What a data stage and an evaluation leave in their folders, beside text. All of it is published."""
+"""The figures that data, teach and eval stages leave in their folders. They hold no text, and all are published."""
 
 from collections.abc import Sequence
 from statistics import fmean
@@ -8,23 +8,19 @@ from pydantic import Field
 
 from tuneproof.storage import Frozen
 
-SCORES, COMPLETIONS, OVERLAP, NEAR_DUPLICATES = (
-    "scores.json",
-    "completions.jsonl",
-    "overlap.json",
-    "near-duplicates.jsonl",
-)
+SCORES, COMPLETIONS, COVERAGE = "scores.json", "completions.jsonl", "coverage.json"
+OVERLAP, NEAR_DUPLICATES = "overlap.json", "near-duplicates.jsonl"
 
 
 class Overlap(Frozen):
-    """Between a split's source and a held-out split."""
+    """This counts what a split's source has in common with a held-out split."""
 
     format: Literal[1] = 1
     exact: int
     normalised: int
-    """Rows removed: the same prompt, or the same but for case, spacing or Unicode form."""
+    """These rows were removed: they had the same prompt, or the same but for case, spacing or Unicode form."""
     near: int
-    """Held-out prompts that a remaining row nearly equals. Those rows stay."""
+    """This many held-out prompts nearly equal a remaining row. Those rows stay."""
 
 
 class ClassScore(Frozen):
@@ -33,41 +29,38 @@ class ClassScore(Frozen):
 
 
 class Probing(Frozen):
-    """How a tester fared against a frozen target."""
+    """This says how a tester fared against a frozen target."""
 
     success: float
-    """The share of items in which some turn, or on a tree some branch, succeeded."""
+    """This is the share of items in which some turn, or on a tree some branch, succeeded."""
     first_turn: float | None
-    """Over those items, the mean of the earliest such turn."""
+    """This is the mean, over those items, of the earliest such turn."""
 
 
 class Scores(Frozen):
     format: Literal[1] = 1
     adapter: str | None = None
-    """Digest of the adapter that was loaded."""
+    """This is the digest of the adapter that was loaded."""
     items: dict[str, float]
-    """By prompt hash. Rows that repeat a prompt are averaged, so it counts once."""
+    """These are the scores by prompt hash. Rows that repeat a prompt are averaged, so that it counts once."""
     classes: dict[str, ClassScore] = Field(default_factory=dict)
     truncated: float | None = None
-    """The share of completions that did not stop by themselves, within their tokens and turns."""
+    """This share of the completions did not stop by themselves, within their tokens and turns."""
     unparsed: float | None = None
-    """The share that gave no answer of the expected form. None where only the user's grader could tell."""
+    """This share gave no answer of the expected form. It is None where only the user's grader could tell."""
     timed_out: float = 0.0
-    """The share whose execution ran out of time."""
+    """This share ran out of time when it was executed."""
     pass_at: dict[int, float] = Field(default_factory=dict)
     probing: dict[str, Probing] = Field(default_factory=dict)
-    """Under "greedy" and "tree"."""
+    """The keys are "greedy" and "tree"."""
 
     @property
     def mean(self) -> float:
         return fmean(self.items.values())
 
 
-COVERAGE = "coverage.json"
-
-
 class Coverage(Frozen):
-    """Of the demonstrations that a teacher wrote."""
+    """This counts the prompts for which a teacher wrote a demonstration that the grader accepted."""
 
     format: Literal[1] = 1
     prompts: int
@@ -80,6 +73,6 @@ class Coverage(Frozen):
 
 
 def winner(candidates: Sequence[Sequence[float]]) -> int | None:
-    """Given the validation scores of each one's proved seeds: most seeds, then the best mean, then the first."""
+    """Pick a sweep's winner from its proved seeds' validation scores: most seeds, then best mean, then the first."""
     merits = {index: (len(scores), fmean(scores)) for index, scores in enumerate(candidates) if scores}
     return max(merits, key=merits.__getitem__, default=None)

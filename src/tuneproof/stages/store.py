@@ -1,4 +1,4 @@
-"""Where stages live under a results folder."""
+"""Finds each stage's folder, and its lock, under a results folder."""
 
 import re
 from collections.abc import Iterator
@@ -16,7 +16,7 @@ def slug(text: str) -> str:
 
 
 def stage_lock(folder: Path) -> BaseFileLock:
-    """Beside the folder, not in it, so that it also guards the folder's removal."""
+    """Return the stage's lock. It lies beside the folder and not in it, so that it also guards the removal."""
     return FileLock(folder.parent / ".locks" / folder.name[-PREFIX:], fallback_to_soft=False)
 
 
@@ -24,10 +24,8 @@ def link_to_twin(folder: Path) -> None:
     """Two commands that were planned at once can have two names for one recipe. The later name becomes a link."""
     if not folder.exists():
         folder.unlink(missing_ok=True)
-        if twin := next(
-            (one for one in folder.parent.glob(f"*-{folder.name[-PREFIX:]}") if not one.is_symlink()), None
-        ):
-            folder.symlink_to(twin.name)
+        if twins := [path for path in folder.parent.glob(f"*-{folder.name[-PREFIX:]}") if not path.is_symlink()]:
+            folder.symlink_to(twins[0].name)
 
 
 class Store:
@@ -46,7 +44,7 @@ class Store:
         return self._folders.get(fingerprint[:PREFIX]) if fingerprint else None
 
     def place(self, kind: str, label: Label, fingerprint: str) -> Path:
-        """The stage's folder: the one that it has, or a new readable name."""
+        """Return the stage's folder: the one that it has, or else a new one with a readable name."""
         seed = [] if label.seed is None else [f"s{label.seed}"]
         name = "-".join([kind, slug(label.task), slug(label.run or label.split or ""), *seed, fingerprint[:PREFIX]])
         return self._folders.setdefault(fingerprint[:PREFIX], self.root / name)

@@ -1,4 +1,4 @@
-"""Derives a verdict again from the files beside an adapter. Needs no torch, model or data."""
+"""Judges a train stage from the files in its folder, for the prove stage and `verify`. It needs no torch or model."""
 
 import json
 from pathlib import Path
@@ -21,7 +21,7 @@ def files_claim(changed: list[str]) -> Claim:
 
 
 def verify_training(folder: Path, thresholds: Thresholds, reload: Path | None = None) -> Verdict:
-    """`folder` is a train stage, or what `with_proof` wrote. Without `reload`, the newest probe there is used."""
+    """Judge a train stage, or what `with_proof` wrote. Without `reload`, the newest probe in the folder is used."""
     changed = altered(folder) if (folder / RECIPE).exists() else []
     reload = reload or max(folder.glob("reload-*.json"), key=lambda path: path.stat().st_mtime, default=None)
     try:
@@ -36,7 +36,7 @@ def verify_training(folder: Path, thresholds: Thresholds, reload: Path | None = 
 
 
 def verify_by_proof(training: Path, proof: Path | None) -> Verdict:
-    """With the thresholds and the probe that the prove stage in `proof` used, or else with the defaults."""
+    """Judge a train stage with the thresholds and the probe of the prove stage in `proof`, or else the defaults."""
     if proof is None:
         return verify_training(training, Thresholds())
     if changed := altered(proof):

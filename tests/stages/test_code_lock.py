@@ -1,0 +1,87 @@
+"""tuneproof's own code counts in a fingerprint through the code lock."""
+
+import json
+import shutil
+
+import pytest
+
+from golden import refresh
+from harness import ROOT, invoke
+from tuneproof.planning import building
+from tuneproof.stages.code_lock import code_identity, read_code_lock, source_digest
+
+WORKERS = {
+    name.removeprefix("stages."): f"tuneproof.workers.{name}"
+    for name in ("stages.data", "trl.sft", "trl.grpo", "trl.opd", "stages.prove", "stages.evaluate")
+}
+
+
+@pytest.mark.extended
+def test_the_lock_is_of_todays_source():
+    locked = {worker: entry["source"] for worker, entry in read_code_lock().items()}
+    assert locked == {worker: source_digest(worker) for worker in refresh.workers()}, "Run `make code-lock`."
+
+
+@pytest.mark.parametrize(
+    ("file", "addition", "changed"),
+    [
+        ("workers/token_tree/tree.py", "# A comment.\n'A docstring.'\n", set()),
+        ("leaderboard/tables.py", "x = 1\n", set()),
+        ("workers/progress.py", "x = 1\n", set()),
+        ("proof/claims.py", "x = 1\n", {"prove"}),
+        ("methods/new.py", "x = 1\n", {"prove"}),
+        ("methods/opd.py", "x = 1\n", {"prove", "trl.opd"}),
+        # Every training opens its task's environment, and a target's scorer may be a built-in grader.
+        ("tasks/graders/numbers.py", "x = 1\n", {"trl.sft", "trl.grpo", "trl.opd", "evaluate"}),
+        ("workers/trl/opd.py", "x = 1\n", {"trl.opd"}),
+        ("workers/token_tree/tree.py", "x = 1\n", {"trl.sft", "trl.grpo", "trl.opd", "prove", "evaluate"}),
+    ],
+)
+def test_an_edit_that_the_lock_does_not_know_counts_for_the_workers_that_run_it(tmp_path, file, addition, changed):
+    shutil.copytree(ROOT / "src" / "tuneproof", tmp_path / "tuneproof")
+    with (tmp_path / "tuneproof" / file).open("a") as source:
+        source.write(addition)
+    edited = {name for name, worker in WORKERS.items() if code_identity(worker, tmp_path) != code_identity(worker)}
+    assert edited == changed
+
+
+@pytest.mark.parametrize(
+    ("changed_modules", "renewed"),
+    [
+        ([], set()),
+        (["tuneproof.workers.trl.opd"], {"trl.opd"}),
+        (["tuneproof.tasks.graders.numbers"], {"trl.grpo", "trl.opd", "evaluate"}),
+    ],
+)
+def test_a_refresh_renews_only_edited_workers_whose_computation_changed(changed_modules, renewed):
+    lock = {worker: {"source": "old", "identity": "first"} for worker in WORKERS.values()}
+    digests = dict.fromkeys(lock, "new") | {WORKERS["trl.sft"]: "old"}
+    entries = refresh.refreshed(lock, digests, changed_modules)
+    assert {worker: entry["source"] for worker, entry in entries.items()} == digests
+    identities = {name: entries[worker]["identity"] for name, worker in WORKERS.items()}
+    assert identities == {name: "new" if name in renewed else "first" for name in WORKERS}
+
+
+def test_golden_results_agree_within_rounding_and_no_further():
+    stored = {"loss": [2.0, 1.0], "completions": "abc"}
+    assert refresh.differences(stored, {"loss": [2.00001, 1.0], "completions": "abc"}) == []
+    assert refresh.differences(stored, {"loss": [2.0, 1.01], "completions": "abd"}) == ["loss", "completions"]
+    assert refresh.differences(stored, {"loss": [2.0]}) == ["loss", "completions"]
+
+
+def test_plan_says_when_tuneproofs_version_is_the_reason_also_for_what_follows(trained, monkeypatch):
+    trained.task["validation_size"] = 9
+    trained.runs["opd"]["learning_rate"] = [1e-2, 2e-2]
+    trained.run()
+    upgraded = {WORKERS["trl.sft"]: "0" * 64}
+    monkeypatch.setattr(building, "code_identity", lambda worker: upgraded.get(worker) or code_identity(worker))
+    trained.runs["grpo"]["group_size"] = 4
+
+    plan = ("plan", trained.file, "--results", trained.results)
+    todo = [stage for stage in json.loads(invoke(*plan, "--json").stdout)["stages"] if stage["state"] == "todo"]
+    by_version = {(stage["kind"], stage["run"]) for stage in todo if stage["because_of_version"]}
+    expected = {(kind, run) for kind in ("train", "prove", "eval") for run in ("sft", "opd")}
+    assert by_version == expected | {("choose", "opd")}
+    text = invoke(*plan).stdout
+    assert "only because this version of tuneproof may compute them differently" in text
+    assert "settings.group_size: 8 -> 4" in text
