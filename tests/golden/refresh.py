@@ -5,6 +5,7 @@ imports a module that is named as an argument, its identity becomes its new dige
 """
 
 import json
+import math
 import os
 import pkgutil
 import sys
@@ -13,7 +14,6 @@ from pathlib import Path
 
 os.environ.update(HF_HUB_OFFLINE="1", OMP_NUM_THREADS="1")  # torch and huggingface_hub read these when imported.
 
-import pytest
 
 from golden.runs import ENGINE, repeat_golden_runs
 from tuneproof.methods.registry import METHODS
@@ -21,24 +21,32 @@ from tuneproof.stages.code_lock import CODE_LOCK, module_file, read_code_lock, s
 from tuneproof.workers import stages as stage_workers
 
 STORED = Path(__file__).with_name("results.json")
-TOLERANCE = {"rel": 1e-3, "abs": 1e-5}
-"""Enough for another processor's rounding."""
+TOLERANCE = {"rel_tol": 1e-3, "abs_tol": 1e-5}
+"""This leaves room for another processor's rounding."""
 
 
 def workers():
-    """Every module whose identity goes into a recipe: those with a `run` for a stage, and the evaluation engine."""
+    """Return every module whose identity goes into a recipe: the stages', the trainers and the evaluation engine."""
     stages = [f"stages.{module.name}" for module in pkgutil.iter_modules(stage_workers.__path__)]
     trainers = [f"{backend}.{name}" for name, method in METHODS.items() for backend in method.backends]
     return sorted([ENGINE, *(f"tuneproof.workers.{name}" for name in stages + trainers)])
 
 
 def differences(stored, values):
-    """The names of the values that are not the stored ones."""
-    return [name for name in stored if values.get(name) != pytest.approx(stored[name], **TOLERANCE)]
+    """Return the names of the values that are not the stored ones."""
+    return [name for name in stored if not agree(stored[name], values.get(name))]
+
+
+def agree(stored, value):
+    if isinstance(stored, list) and isinstance(value, list):
+        return len(stored) == len(value) and all(map(agree, stored, value))
+    if isinstance(stored, float) and isinstance(value, float):
+        return math.isclose(stored, value, **TOLERANCE)
+    return stored == value
 
 
 def refreshed(lock, digests, changed_modules):
-    """The new lock, given each worker's digest today and the modules whose computation changed."""
+    """Return the new lock, given each worker's digest today and the modules whose computation changed."""
     changed_files = {module_file(module) for module in changed_modules}
     entries = {}
     for worker, source in digests.items():
