@@ -1,15 +1,17 @@
 """Records and manifests: the small files that are committed, and all that a leaderboard is built from."""
 
 import json
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from tuneproof.errors import InputError
 from tuneproof.planning.plan import Role
 from tuneproof.proof.verdict import Verdict
-from tuneproof.stages.receipts import PREFIX, Cost, Label
+from tuneproof.stages.receipts import PREFIX, RECIPE, Cost, Label
 from tuneproof.stages.recipes import Split
 from tuneproof.stages.scores import Overlap, Scores
+from tuneproof.stages.store import Store
 from tuneproof.storage import Frozen, digest, write_atomically
 
 MANIFEST, RECORDS = "manifest.json", "records"
@@ -144,3 +146,21 @@ class RecordStore:
     def superseded(self, manifest: Manifest) -> list[Path]:
         current = {fingerprint[:PREFIX] for fingerprint in manifest.stages}
         return [path for path in self.paths if path.name[:PREFIX] not in current]
+
+
+def stored_recipe(stage: Path | None) -> dict[str, Any]:
+    """Return a stage's recipe as whichever version stored it, or nothing if the file is missing or damaged."""
+    try:
+        return dict(json.loads((stage / RECIPE).read_bytes())) if stage else {}
+    except (OSError, ValueError, TypeError):
+        return {}
+
+
+def records_with_trainings(results: Path) -> Iterator[tuple[Found, Path | None]]:
+    """Yield every record of every pipeline, with the train stage that it describes if that is on this machine."""
+    store = Store(results)
+    for path in sorted(results.glob(f"*/{RECORDS}/[!.]*.json")):
+        record = read_record(path)
+        # A damaged record is still named after its evaluation or proof, whose recipe names the training.
+        train = record.fingerprint("train") if record else stored_recipe(store.find(path.name)).get("train")
+        yield Found(path, record), store.find(train)
