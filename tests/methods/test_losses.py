@@ -28,7 +28,7 @@ def test_sft_is_the_mean_loss_of_the_answer_and_its_stop_token(warm):
     batch = sampled_batch(trainer)
     rows = labelled_rows(batch)
     for row in rows:
-        words = trainer.renderer.tokenizer.convert_ids_to_tokens(row.ids)
+        words = trainer.recorder.renderer.tokenizer.convert_ids_to_tokens(row.ids)
         assert (len(row.scored), words[-3], words[-1], words.count("<s>")) == (2, "assistant", "<end>", 1)
     assert_is(trainer, batch, -torch.cat([distributions(trainer.model, row)[1] for row in rows]).mean())
 
@@ -36,7 +36,7 @@ def test_sft_is_the_mean_loss_of_the_answer_and_its_stop_token(warm):
 def test_dr_grpo_divides_by_sequences_times_maximum_length(warm):
     trainer = trainer_for(warm, GRPO)
     batch = sampled_batch(trainer)
-    advantages = [r - sum(group.rewards) / 8 for group in trainer.draft.groups for r in group.rewards]
+    advantages = [r - sum(group.rewards) / 8 for group in trainer.recorder.step.groups for r in group.rewards]
     assert batch["advantages"].tolist() == pytest.approx(advantages)
     rows = [row for row in sampled_rows(batch) if row.scored]
     assert 0 < len(rows) < 32, "some samples should be truncated and masked"

@@ -26,7 +26,8 @@ from tuneproof.workers.rollouts.collector import Rollout, Turn
 from tuneproof.workers.sampling.completions import Completion, DecodingRules
 from tuneproof.workers.training.event_log import EventLog
 from tuneproof.workers.training.pairs import sibling_pairs
-from tuneproof.workers.trl.dpo import preference_loss
+from tuneproof.workers.trl.dpo import TreeDPOTrainer
+from tuneproof.workers.trl.ipo import TreeIPOTrainer
 
 DPO = {"method": "dpo", "start_from": "sft", "steps": 6, "learning_rate": 3e-3, "beta": 0.5}
 SAMPLED = {"pairs": "rollouts", "batch_size": 4}
@@ -48,9 +49,9 @@ def paired(warm):
 def test_the_losses_by_hand():
     margins = torch.tensor([2 * math.log(3), 0.0])
     # With beta 1/2, the sigmoids are 3/4 and 1/2.
-    assert preference_loss("dpo", margins, 0.5).item() == pytest.approx((math.log(4 / 3) + math.log(2)) / 2)
+    assert TreeDPOTrainer.preference_loss(margins, 0.5).item() == pytest.approx((math.log(4 / 3) + math.log(2)) / 2)
     # With beta 1/4, the margin should be 2: (3 - 2)^2 and (-1 - 2)^2.
-    assert preference_loss("ipo", torch.tensor([3.0, -1.0]), 0.25).item() == pytest.approx(5)
+    assert TreeIPOTrainer.preference_loss(torch.tensor([3.0, -1.0]), 0.25).item() == pytest.approx(5)
 
 
 @pytest.mark.parametrize("fast_path", [True, False])
@@ -59,7 +60,7 @@ def test_the_trainers_loss_and_gradient_are_the_formulas(paired, monkeypatch, me
     paired.run()
     monkeypatch.setitem(budget.TOKEN_BUDGET, "cpu", 16)  # So that a pair's rows go in different parts.
     trainer = trainer_for(paired, DPO | {"method": method, "fast_path": fast_path})
-    loss, gradient = loss_and_gradient(trainer, trainer._prepare_inputs(next(iter(trainer.get_train_dataloader()))))
+    loss, gradient = loss_and_gradient(trainer, next(iter(trainer.get_train_dataloader())))
     start = tiny.load(
         tiny.merged(paired.config["model"], paired.stage("train", "sft").folder / "adapter", paired.folder / "m")
     )
@@ -68,8 +69,8 @@ def test_the_trainers_loss_and_gradient_are_the_formulas(paired, monkeypatch, me
     )
     margins = ratios[0::2] - ratios[1::2]
     wanted = (margins - 1).square().mean() if method == "ipo" else (1 + (-margins / 2).exp()).log().mean()
-    trainable = [one for one in trainer.model.parameters() if one.requires_grad]
-    by_hand = torch.cat([one.flatten() for one in torch.autograd.grad(wanted, trainable)])
+    trainable = [parameter for parameter in trainer.model.parameters() if parameter.requires_grad]
+    by_hand = torch.cat([part.flatten() for part in torch.autograd.grad(wanted, trainable)])
     assert loss == pytest.approx(wanted.item(), abs=1e-5) and (gradient - by_hand).norm() < 1e-4 * by_hand.norm()
     if method == "dpo":
         rows = zip(trainer.rows[0::2], trainer.rows[1::2], strict=True)
@@ -112,13 +113,13 @@ def test_a_resumed_run_keeps_its_reference(paired, tmp_path, monkeypatch):
 
 def leaf(*turns):
     """Each turn is one token, which is also its place among its siblings. A 9 stands between turns."""
-    ids, own = [8], []
+    ids, taken = [8], []
     for token in turns:
         (completion := Completion(DecodingRules(1))).take(token, 0, True)
-        own.append(Turn(len(ids), completion))
+        taken.append(Turn(len(ids), completion))
         ids += [token, 9]
     return Rollout(
-        Episode(None), TokenRow(ids[:-1], [turn.start for turn in own], 1), 1, turns=own, lineage=(0, *turns)
+        Episode(None), TokenRow(ids[:-1], [turn.start for turn in taken], 1), 1, turns=taken, lineage=(0, *turns)
     )
 
 
@@ -188,5 +189,7 @@ def test_plan_counts_the_leaves_of_a_tree(warm, model):
     warm.task.update(max_turns=3, under_test={"model": str(model), "scorer": "exact"})
     warm.runs.update(narrow=DPO | SAMPLED | {"width": 2}, wide=DPO | SAMPLED | {"width": 4})
     stages = json.loads(invoke("plan", warm.file, "--results", warm.results, "--json").stdout)["stages"]
-    tokens = {one["run"]: one["estimate"]["tokens"] for one in stages if one["kind"] == "train" and one["estimate"]}
+    tokens = {
+        stage["run"]: stage["estimate"]["tokens"] for stage in stages if stage["kind"] == "train" and stage["estimate"]
+    }
     assert tokens["wide"] == pytest.approx(8 * tokens["narrow"], rel=1e-3)

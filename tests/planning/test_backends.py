@@ -17,7 +17,7 @@ from tuneproof.stages.recipes import LocalModel, Lora, Runtime, TrainRecipe
 from tuneproof.workers.sampling.completions import Completion, DecodingRules
 from tuneproof.workers.sampling.samplers import follow
 from tuneproof.workers.training.plan import schedule
-from tuneproof.workers.trl.session import TrlTraining
+from tuneproof.workers.trl.training import TrlTraining
 from tuneproof.workers.verl.translation import Facts, ppo_settings, sft_settings
 from tuneproof.workflow.launch import Launch
 

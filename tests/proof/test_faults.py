@@ -23,7 +23,7 @@ from tuneproof.workers.sampling import samplers
 from tuneproof.workers.token_tree import applicability
 from tuneproof.workers.token_tree.tree import TokenTree
 from tuneproof.workers.training import adapters, event_log
-from tuneproof.workers.trl import grpo, session, sft
+from tuneproof.workers.trl import grpo, sft, training
 from tuneproof.workers.trl.rows import IGNORED
 
 COLD = {key: value for key, value in GRPO.items() if key != "start_from"}
@@ -31,7 +31,7 @@ WEIGHTS = "adapter_model.safetensors"
 
 
 def after(monkeypatch, owner, name, change):
-    """Makes `owner.name` return `change(result, *args)`, or its own result if that gives None."""
+    """Make `owner.name` return `change(result, *args)`, or its own result if that gives None."""
     original = getattr(owner, name)
 
     def patched(*args, **kwargs):
@@ -96,7 +96,7 @@ def test_groups_that_mix_prompts(warm, monkeypatch):
 
 
 def test_a_short_group(warm, monkeypatch):
-    after(monkeypatch, grpo, "build", lambda trainer, *_: setattr(trainer, "num_generations", 4))
+    after(monkeypatch, grpo.TreeGRPOTrainer, "__init__", lambda _, trainer, __: setattr(trainer, "num_generations", 4))
     warm.runs["bad"] = GRPO | {"steps": 3}
     assert "group_incomplete" in warm.codes("bad")
 
@@ -168,10 +168,10 @@ def test_a_warm_start_loaded_frozen(warm, monkeypatch):
 
 
 def test_only_some_modules_get_gradients(project, monkeypatch):
-    def freeze_first_layer(trainer, _):
+    def freeze_first_layer(_, trainer, __):
         trainer.model.get_base_model().model.layers[0].requires_grad_(False)
 
-    after(monkeypatch, sft, "build", freeze_first_layer)
+    after(monkeypatch, sft.TreeSFTTrainer, "__init__", freeze_first_layer)
     project.runs["bad"] = SFT
     assert project.codes("bad") == {"modules_unmoved"}
     assert "7 of 14 modules never moved: model.layers.0.mlp.down_proj" in project.verdict("bad").reasons[0].message
@@ -180,7 +180,7 @@ def test_only_some_modules_get_gradients(project, monkeypatch):
 def test_a_nan_loss_with_its_update_skipped(project, monkeypatch):
     after(
         monkeypatch,
-        sft.Fast,
+        sft.TreeSFTTrainer,
         "loss_of",
         lambda loss, self, *_: loss * torch.nan if self.state.global_step == 2 else None,
     )
@@ -211,7 +211,7 @@ def test_a_run_that_diverges(project):
 
 
 def test_a_loss_that_does_not_reach_the_adapter(project, monkeypatch):
-    after(monkeypatch, sft.Fast, "loss_of", lambda loss, *_: loss.detach() + 0 * loss)
+    after(monkeypatch, sft.TreeSFTTrainer, "loss_of", lambda loss, *_: loss.detach() + 0 * loss)
     project.runs["bad"] = SFT
     assert project.codes("bad") == {"no_gradient", "weights_unchanged"}
 
@@ -234,10 +234,10 @@ def test_half_precision_rounds_the_update_away(warm, monkeypatch):
 
 
 def test_the_base_weights_change(project, monkeypatch):
-    def unfreeze_norm(trainer, _):
+    def unfreeze_norm(_, trainer, __):
         trainer.model.get_base_model().model.norm.requires_grad_()
 
-    after(monkeypatch, sft, "build", unfreeze_norm)
+    after(monkeypatch, sft.TreeSFTTrainer, "__init__", unfreeze_norm)
     project.runs["bad"] = SFT
     assert project.codes("bad") == {"base_changed"}
 
@@ -253,7 +253,7 @@ def test_a_sampler_that_keeps_serving_the_base_weights(warm, monkeypatch, method
         return without_adapter
 
     for name in ("decode_on_tree", "decode_plainly"):
-        monkeypatch.setattr(session, name, stale(getattr(session, name)))
+        monkeypatch.setattr(training, name, stale(getattr(training, name)))
     noisy = COLD | {"reward": warm.function("return random.random()"), "mask_truncated": False}
     warm.runs["bad"] = (noisy if method == "grpo" else OPD) | {"fast_path": fast_path, "steps": 5}
     assert warm.codes("bad") == {"stale_sampler"}
@@ -403,7 +403,7 @@ def test_a_model_that_teaches_itself_shows_no_gap(warm, estimator, fast_path):
 
 def test_a_shifted_teacher_would_show_a_gap(warm, monkeypatch):
     def shift(hidden, tree, model, *_):
-        is_teacher = isinstance(model, PeftModel) and not any(one.requires_grad for one in model.parameters())
+        is_teacher = isinstance(model, PeftModel) and not any(weight.requires_grad for weight in model.parameters())
         return hidden.roll(1, 0) if is_teacher else None
 
     after(monkeypatch, TokenTree, "forward", shift)

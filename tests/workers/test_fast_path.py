@@ -27,7 +27,7 @@ from tuneproof.workers.token_tree.decoding import decode_on_tree
 from tuneproof.workers.token_tree.scoring import tree_log_probs
 from tuneproof.workers.token_tree.tree import TokenTree, split_by_budget
 from tuneproof.workers.trl.rows import sampled_rows
-from tuneproof.workers.trl.session import TrlTraining
+from tuneproof.workers.trl.training import TrlTraining
 
 RUNTIME = Runtime(device="cpu", precision="fp32", gpus=0, fast_path=True, software={})
 LINEAR_ATTENTION = {"layer_types": ["linear_attention", "full_attention"], "head_dim": 32} | {
@@ -78,7 +78,7 @@ def layout(request, monkeypatch):
 )
 def test_same_loss_and_gradients_as_stock_trl(warm, layout, run):
     stock, fast = (trainer_for(warm, run | {"fast_path": is_fast}) for is_fast in (False, True))
-    assert (stock.watch.on_tree, fast.watch.on_tree) == (False, True)
+    assert (stock.recorder.on_tree, fast.recorder.on_tree) == (False, True)
     batch = sampled_batch(fast)
     if "ref_per_token_logps" in batch:
         assert batch["ref_per_token_logps"].abs().max() > 0.1
@@ -167,7 +167,7 @@ def test_only_what_is_needed_is_computed(warm):
     batch = sampled_batch(trainer)
     rows = sampled_rows(batch)
     assert sum(seen) == len(TokenTree([row.ids[:-1] for row in rows])) < sum(len(row.ids) for row in rows) / 5
-    trainer.event_log.starting_state, learning = (
+    trainer.recorder.event_log.starting_state, learning = (
         "taken",
         [row for row in rows if batch["advantages"][row.place] and row.scored],
     )

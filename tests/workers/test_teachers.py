@@ -92,7 +92,7 @@ def test_the_gradient_is_that_of_the_groups_written_out(project, tmp_path, fast_
     loss = sum((s.sum() - t.sum()).detach() / len(s) * s.sum() for s, t in groups) / sum(len(s) for s, _ in groups)
     wanted = torch.autograd.grad(loss, [one for one in trainer.model.parameters() if one.requires_grad])
     assert (gradient - torch.cat([one.flatten() for one in wanted])).norm() < 1e-4 * gradient.norm()
-    assert (trainer.draft.alignment.granularity > 3) == (finer == "student")
+    assert (trainer.recorder.step.alignment.granularity > 3) == (finer == "student")
 
 
 def test_a_model_teaching_itself_through_aligned_groups_shows_no_gap(warm, tmp_path, model):

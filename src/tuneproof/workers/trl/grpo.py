@@ -1,112 +1,134 @@
-"""GRPO, on trl's GRPOTrainer. The loss is trl's own on both paths; the fast one only supplies its log-probs."""
+"""GRPO, on trl's GRPOTrainer. The loss is trl's own on both paths; the fast path only supplies its log-probs.
 
+A variant's file in this folder needs no more than the following, and then runs on both paths:
+
+    class TreeRLOOTrainer(TreeGRPOTrainer):
+        def advantages(self, rewards, by_trl):
+            size = rewards.shape[1]
+            return super().advantages(rewards, by_trl * size / (size - 1))
+
+    def run(job, progress):
+        return train(job, progress, TreeRLOOTrainer)
+"""
+
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
-from trl import GRPOConfig, GRPOTrainer
+from trl import GRPOConfig
 
-from tuneproof.methods.grpo import Grpo
 from tuneproof.methods.spec import MAX_IMPORTANCE
 from tuneproof.proof.evidence import is_flat
 from tuneproof.stages.job import Job
 from tuneproof.stages.recipes import TrainRecipe
 from tuneproof.workers.contract import Outputs, Reporter
 from tuneproof.workers.models.rows import TokenRow
-from tuneproof.workers.rollouts.rewards import WeightedReward, open_reward
-from tuneproof.workers.trl.mixins import OwnBatches, Playing
-from tuneproof.workers.trl.rows import sampled_rows
-from tuneproof.workers.trl.session import TrlTraining, train
-from tuneproof.workers.trl.witness import GrpoWitness
+from tuneproof.workers.trl.overrides import GRPOOverrides
+from tuneproof.workers.trl.rows import EXAMPLE, sampled_rows
+from tuneproof.workers.trl.training import TrlTraining, train
+from tuneproof.workers.trl.tree_trainer import TreeTrainer
 
 
-class Exact(Playing, GRPOTrainer):
-    """In trl 1.20, rounding gives a flat group advantages near 1e-5, which Adam scales up to a full step."""
+class TreeGRPOTrainer(TreeTrainer, GRPOOverrides):
+    """The methods stand in the order in which a step calls them. Each tells `recorder` what it saw."""
 
-    def _generate_single_turn(self, *args: Any, **kwargs: Any) -> Any:
-        ids, is_separate = self.play(), self.training.has_separate_sampler
-        return ids, [rollout.aligned_log_probs() for rollout in self.rollouts] if is_separate else None, None
+    def __init__(self, training: TrlTraining) -> None:
+        config = self.trl_config(training, training.recipe.settings)
+        super().__init__(training, args=config, reward_funcs=self.reward, train_dataset=training.prompts())
+        self.rollout_func = self.sample  # Given to the constructor, it would draw a warning in trl 1.20.
+        self.recorder.group_size = self.num_generations
 
-    def _compute_loss(self, model: Any, inputs: dict[str, Any]) -> Tensor:
-        """trl corrects for another engine's log-probs only while it takes that engine for a vLLM of its own."""
+    def trl_config(self, training: TrlTraining, settings: Any) -> GRPOConfig:
+        return GRPOConfig(
+            **training.sampling_arguments(),
+            num_generations=settings.group_size,
+            loss_type=settings.loss,
+            scale_rewards="none" if settings.loss == "dr_grpo" else "group",
+            beta=settings.kl_coef,
+            # trl would tell a truncated sample by its last token, and so mask one that ended on a stop string.
+            mask_truncated_completions=False,
+            router_aux_loss_coef=0.0,
+            vllm_importance_sampling_mode="token_truncate",
+            vllm_importance_sampling_clip_max=MAX_IMPORTANCE,
+        )
+
+    # 1. Sample rollouts.
+
+    def sample(self, prompts: list[str], trainer: Any) -> dict[str, Any]:
+        """Return an episode for each prompt, which is the index of an example, once for each member of its group."""
+        self.sample_rollouts(list(map(int, prompts)))
+        self.truncated = [rollout.episode.ending == "truncated" for rollout in self.rollouts]
+        self.current_rows = [rollout.row._replace(place=place) for place, rollout in enumerate(self.rollouts)]
+        if self.settings.mask_truncated:
+            self.current_rows = [
+                row._replace(scored=()) if self.truncated[row.place] else row for row in self.current_rows
+            ]
+        log_probs = None
+        if self.training.has_separate_sampler:
+            log_probs = [rollout.aligned_log_probs() for rollout in self.rollouts]
+        return {
+            "prompt_ids": [row.prompt for row in self.current_rows],
+            "completion_ids": [rollout.episode.ids for rollout in self.rollouts],
+            "env_mask": [row.mask()[row.start :] for row in self.current_rows],
+            "logprobs": log_probs,
+        }
+
+    # 2. Reward them.
+
+    def reward(self, log_metric: Callable[[str, float], None], **_: Any) -> list[float]:
+        """Return each rollout's reward, or for a control, the rewards shuffled within each group."""
+        step_info = self.training.step_info_after(self.state.global_step)
+        rewards = self.training.reward([rollout.episode for rollout in self.rollouts], step_info)
+        self.recorder.step.components, self.recorder.step.timeouts = rewards.components, rewards.timeouts
+        for name, mean in rewards.components.items():
+            log_metric(f"components/{name}", mean)
+        self.true_rewards = rewards.values if self.settings.shuffle_rewards else None
+        return rewards.shuffled(self.settings.group_size, step_info.seed) if self.true_rewards else rewards.values
+
+    # 3. Settle the advantages, and record the groups.
+
+    def finish_batch(self, batch: dict[str, Any], rewards: Tensor, completions: list[list[int]]) -> dict[str, Any]:
+        by_group = (-1, self.num_generations)
+        advantages = self.advantages(rewards.view(by_group), batch["advantages"].view(by_group))
+        self.recorder.record_groups(batch, rewards.tolist(), completions, self.truncated, self.true_rewards)
+        return batch | {"advantages": advantages.flatten(), EXAMPLE: torch.tensor(self.examples)}
+
+    def advantages(self, rewards: Tensor, by_trl: Tensor) -> Tensor:
+        """Return the advantages to train on, given the rewards and trl's advantages. Each has a row for each group."""
+        # In trl 1.20, rounding gives a flat group advantages near 1e-5, which Adam scales up to a full step.
+        flat_groups = torch.tensor([is_flat(group) for group in rewards.tolist()], device=by_trl.device)
+        return by_trl.masked_fill(flat_groups[:, None], 0)
+
+    # 4. Take the loss. TreeTrainer cuts the learning rows into token trees, and runs trl's loss on each in turn.
+
+    def compute_loss(self, model: Any, inputs: dict[str, Any], *args: Any, **kwargs: Any) -> Tensor:
+        # trl 1.20 corrects for another engine's log-probs only while it takes that engine for a vLLM of its own.
         self.use_vllm = "sampling_per_token_logps" in inputs
         try:
-            return super()._compute_loss(model, inputs)
+            return super().compute_loss(model, inputs, *args, **kwargs)
         finally:
             self.use_vllm = False
 
-    def _calculate_rewards(self, *args: Any) -> Tensor:
-        rewards = super()._calculate_rewards(*args)
-        self._flat = [is_flat(group) for group in rewards.view(-1, self.num_generations).tolist()]
-        return rewards
-
-    def _generate_and_score_completions(self, inputs: Any) -> dict[str, Any]:
-        batch = super()._generate_and_score_completions(inputs)
-        batch["advantages"].view(-1, self.num_generations)[torch.tensor(self._flat)] = 0
-        return batch
-
-
-class OwnPasses(OwnBatches, Exact):
     def learning_rows(self, inputs: dict[str, Any]) -> list[TokenRow]:
+        """Leave out the rows without an advantage, unless a KL term gives them a gradient."""
         advantages = inputs["advantages"].tolist()
-        return self.with_pictures([row for row in sampled_rows(inputs) if self.beta or advantages[row.place]], inputs)
+        return [row for row in sampled_rows(inputs) if self.beta or advantages[row.place]]
 
-    def _get_per_token_logps_and_entropies(
-        self, model: Any, input_ids: Tensor, attention_mask: Tensor, logits_to_keep: int, **kwargs: Any
-    ) -> tuple[Tensor, Tensor, None]:
-        """Of the rows in `scoring`, because trl does not say here which tokens carry loss."""
-        log_probs = torch.zeros(len(input_ids), logits_to_keep, device=input_ids.device)
-        if rows := [row for row in self.scoring if row.scored]:
+    def completion_log_probs(self, by_trl: Callable[[], Any], model: Any, input_ids: Tensor, width: int) -> Any:
+        """Return what trl's loss needs from a forward pass: log-probs by row and token, entropies, no router loss."""
+        if not self.training.runs_forward_passes:
+            return by_trl()
+        log_probs = torch.zeros(len(input_ids), width, device=input_ids.device)
+        if rows := [row for row in self.current_rows if row.scored]:
             cells = torch.tensor([(row.place, position - row.start) for row in rows for position in row.scored])
             log_probs = log_probs.index_put(tuple(cells.T), self.log_probs(self.model, rows, self.temperature))
         # Entropy is no part of the loss, and trl leaves a NaN out of its log.
         return log_probs, torch.full_like(log_probs, torch.nan), None
 
-
-class Stock(GrpoWitness, Exact):
-    pass
-
-
-class Fast(GrpoWitness, OwnPasses):
-    pass
-
-
-def build(training: TrlTraining, score: WeightedReward) -> Any:
-    settings = training.recipe.settings
-    assert isinstance(settings, Grpo)
-
-    def reward(log_metric: Any, **_: Any) -> list[float]:
-        rewards = score([rollout.episode for rollout in trainer.rollouts], trainer.step_info)
-        trainer.draft.components, trainer.draft.timeouts = rewards.components, rewards.timeouts
-        for name, mean in rewards.components.items():
-            log_metric(f"components/{name}", mean)
-        if not settings.shuffle_rewards:
-            return rewards.values
-        trainer.true_rewards = rewards.values
-        return rewards.shuffled(settings.group_size, trainer.step_info.seed)
-
-    config = GRPOConfig(
-        **training.sampling_arguments(),
-        num_generations=settings.group_size,
-        loss_type=settings.loss,
-        scale_rewards="none" if settings.loss == "dr_grpo" else "group",
-        beta=settings.kl_coef,
-        mask_truncated_completions=False,
-        router_aux_loss_coef=0.0,
-        vllm_importance_sampling_mode="token_truncate",
-        vllm_importance_sampling_clip_max=MAX_IMPORTANCE,
-    )
-    trainer = training.build(
-        Fast if training.has_own_passes else Stock,
-        patience=settings.patience,
-        args=config,
-        reward_funcs=reward,
-        train_dataset=training.prompts(),
-    )
-    trainer.masks_truncated = settings.mask_truncated
-    return trainer
+    # 5. transformers updates the adapter. `EvidenceRecorder.on_step_end` then appends the step to the event log,
+    # which the proof judges with `rewards_varied_within_groups` in methods/grpo.py, and with proof/claims.py.
 
 
 def run(job: Job[TrainRecipe], progress: Reporter) -> Outputs:
-    with open_reward(job) as score:
-        return train(job, progress, lambda training: build(training, score))
+    return train(job, progress, TreeGRPOTrainer)

@@ -1,156 +1,131 @@
 """On-policy distillation, on trl's DistillationTrainer: reverse KL to the teacher, on the student's own samples."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
-from trl import DistillationConfig, DistillationTrainer
+from trl import DistillationConfig
 
-from tuneproof.methods.opd import Opd
 from tuneproof.proof.evidence import ADAPTER
 from tuneproof.stages.job import Job
 from tuneproof.stages.recipes import TrainRecipe
 from tuneproof.workers.contract import Outputs, Reporter
 from tuneproof.workers.models.loading import bare_twin, load_adapter, load_base, without_peft
-from tuneproof.workers.models.log_probs import plain_log_probs
 from tuneproof.workers.models.rendering import Renderer
-from tuneproof.workers.models.rows import TokenRow
+from tuneproof.workers.models.rows import RowScorer, TokenRow
 from tuneproof.workers.sampling.frozen_model import FrozenModel
 from tuneproof.workers.token_tree.scoring import tree_divergences
-from tuneproof.workers.training.teacher import AlignedTeacher, open_teacher, reads_for_itself
-from tuneproof.workers.trl.mixins import OwnBatches, Playing
-from tuneproof.workers.trl.rows import loss_mask, sampled_rows
-from tuneproof.workers.trl.session import TrlTraining, train
-from tuneproof.workers.trl.witness import OpdWitness
+from tuneproof.workers.training.teacher import open_teacher, reads_for_itself
+from tuneproof.workers.trl.overrides import DistillationRolloutOverrides
+from tuneproof.workers.trl.rows import EXAMPLE, loss_mask, sampled_rows
+from tuneproof.workers.trl.training import TrlTraining, train
+from tuneproof.workers.trl.tree_trainer import TreeTrainer
 
 TARGETS = "teacher_targets"
 REVERSE_KL = 1.0
-"""trl's `beta`, which here picks the divergence."""
-Loss = tuple[Tensor, Tensor, Tensor, None]
-"""As trl has it: the loss, the summed entropy, the number of tokens, and statistics for several teachers."""
+"""This is trl's `beta`, which here picks the divergence."""
 
 
-class Estimators(Playing, DistillationTrainer):
-    estimated_gap: float | None
+class TreeDistillationTrainer(TreeTrainer, DistillationRolloutOverrides):
+    """The methods stand in the order in which a step calls them.
 
-    def __init__(self, *args: Any, estimator: str, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
-        self.estimator, self.teacher = estimator, self.teacher_models[None]
+    Either `teacher` is given the student's ids, or an `aligned_teacher` reads each episode in its own tokens. The
+    log-probs of the latter come with the batch, as targets for the student's tokens.
+    """
 
-    def _generate_single_turn(self, *args: Any, **kwargs: Any) -> Any:
-        return self.play()
+    def __init__(self, training: TrlTraining) -> None:
+        settings: Any = training.recipe.settings
 
-    def log_probs(self, model: Any, rows: list[TokenRow], temperature: float = 1.0) -> Tensor:
-        return plain_log_probs(model, rows, temperature)
+        def local_scorer(renderer: Renderer) -> RowScorer:
+            return FrozenModel(_load_teacher(training, renderer), training.recipe.runtime, settings.temperature).score
 
-    def _compute_loss(self, student: Any, inputs: dict[str, Any], tokens: Tensor) -> Loss:
-        return (self.full_loss if self.estimator == "full" else self.sampled_loss)(student, inputs, tokens)
+        self.aligned_teacher = open_teacher(training, local_scorer) if reads_for_itself(training.job) else None
+        if self.aligned_teacher:
+            # trl wants a teacher of the student's vocabulary. This one takes no memory, and is never called.
+            teacher = bare_twin(training.model)
+        else:
+            teacher = _load_teacher(training, training.renderer)
+            training.require_tree_support(without_peft(teacher), "teacher")
+        self.estimator = "sampled" if self.aligned_teacher or settings.estimator == "sampled" else "full"
+        training.notes["estimator"] = self.estimator
+        config = DistillationConfig(**training.sampling_arguments(), beta=REVERSE_KL)
+        super().__init__(training, args=config, teacher_model=teacher, train_dataset=training.prompts())
+        self.teacher = self.teacher_models[None]
 
-    def full_loss(self, student: Any, inputs: dict[str, Any], tokens: Tensor) -> Loss:
-        return super()._compute_loss(student, inputs, tokens)
+    def prompt_ids(self, prompts: list[str]) -> list[list[int]]:
+        """Return the tokens of each prompt, which is the index of an example."""
+        self.examples = list(map(int, prompts))
+        return [self.training.rows[index].ids for index in self.examples]
 
-    def rows_of(self, inputs: dict[str, Any]) -> list[TokenRow]:
-        return [row for row in sampled_rows(inputs) if row.scored]
+    def generate_completions(self, *_: Any) -> list[list[int]]:
+        self.sample_rollouts(self.examples)
+        if self.aligned_teacher:
+            self._targets, self.recorder.step.alignment = self.aligned_teacher.teach(self.rollouts)
+            for rollout, targets in zip(self.rollouts, self._targets, strict=True):
+                rollout.train_only_on(targets)
+        return [rollout.episode.ids for rollout in self.rollouts]
 
-    def taught(self, rows: list[TokenRow], inputs: dict[str, Any]) -> Tensor:
-        return self.log_probs(self.teacher, rows, self.temperature)
+    def loss_masks(self) -> list[list[int]]:
+        return [rollout.row.mask()[rollout.row.start :] for rollout in self.rollouts]
 
-    def sampled_loss(self, student: Any, inputs: dict[str, Any], tokens: Tensor) -> Loss:
-        """stopgrad(S - T) * S per token, whose expected gradient is that of the reverse KL."""
-        if not (rows := self.rows_of(inputs)):
-            nothing = sum(one.flatten()[0] * 0 for one in student.parameters() if one.requires_grad)
-            return nothing, nothing.detach(), loss_mask(inputs).sum(), None  # type: ignore[union-attr,return-value]
-        own = self.log_probs(student, rows, self.temperature)
-        with torch.no_grad():
-            gap = own - self.taught(rows, inputs)
-        # Half the squared gap estimates the KL too, and unlike the gap's mean it cannot cancel out.
-        self.estimated_gap = (gap.square().sum() / 2 / tokens).item()
-        return (gap * own).sum() / tokens, -own.detach().sum(), loss_mask(inputs).sum(), None
+    def finish_batch(self, batch: dict[str, Any]) -> dict[str, Any]:
+        batch[EXAMPLE] = torch.tensor(self.examples)
+        if self.aligned_teacher:
+            taught = zip(self.rollouts, self._targets, strict=True)
+            by_row = [torch.tensor(rollout.aligned(targets)) for rollout, targets in taught]
+            batch[TARGETS] = pad_sequence(by_row, batch_first=True).to(batch["completion_ids"].device)
+        return batch
 
-
-class OnTree(OwnBatches, Estimators):
     def learning_rows(self, inputs: dict[str, Any]) -> list[TokenRow]:
-        return self.with_pictures(sampled_rows(inputs), inputs)
+        return sampled_rows(inputs)
 
-    def rows_of(self, inputs: dict[str, Any]) -> list[TokenRow]:
-        """With their images."""
-        return sorted(self.scoring, key=lambda row: row.place)
+    def distillation_loss(self, by_trl: Callable[[], Any], student: Any, inputs: dict[str, Any], tokens: Tensor) -> Any:
+        """Return what trl does: the loss, the summed entropy, the number of tokens, and statistics by teacher."""
+        if self.estimator == "sampled":
+            loss, entropy, gap = self._sampled_loss(student, inputs, tokens)
+        elif self.training.on_tree:
+            rows, activations = self.current_rows, self.training.activations
+            divergences, entropies = tree_divergences(student, self.teacher, rows, self.temperature, activations)
+            loss = gap = divergences.sum() / tokens
+            entropy = entropies.sum()
+        else:
+            result = by_trl()
+            self.recorder.record_teacher_gap(result[0])
+            return result
+        self.recorder.record_teacher_gap(gap)
+        return loss, entropy, loss_mask(inputs).sum(), None
 
-    def full_loss(self, student: Any, inputs: dict[str, Any], tokens: Tensor) -> Loss:
-        divergences, entropies = tree_divergences(
-            student, self.teacher, self.scoring, self.temperature, self.training.activations
-        )
-        return divergences.sum() / tokens, entropies.sum(), loss_mask(inputs).sum(), None
+    def _sampled_loss(self, student: Any, inputs: dict[str, Any], tokens: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Return the loss, and estimates of the summed entropy and of the gap to the teacher.
 
-
-class Translated(Estimators):
-    """With a teacher that reads for itself. Its log-probs come with the batch, as targets for the student's tokens."""
-
-    reader: AlignedTeacher
-    draft: Any
-
-    def play(self) -> list[list[int]]:
-        ids = super().play()
-        self._targets, self.draft.alignment = self.reader.teach(self.rollouts)
-        for rollout, targets in zip(self.rollouts, self._targets, strict=True):
-            rollout.train_only_on(targets)
-        return ids
-
-    def _generate_and_score_completions(self, inputs: Any) -> dict[str, Any]:
-        batch = super()._generate_and_score_completions(inputs)
-        rows = [torch.tensor(one.aligned(own)) for one, own in zip(self.rollouts, self._targets, strict=True)]
-        return batch | {TARGETS: pad_sequence(rows, batch_first=True).to(batch["completion_ids"].device)}
-
-    def taught(self, rows: list[TokenRow], inputs: dict[str, Any]) -> Tensor:
-        return inputs[TARGETS][loss_mask(inputs).bool()]
-
-
-class Stock(OpdWitness, Estimators):
-    pass
-
-
-class Fast(OpdWitness, OnTree):
-    pass
+        With the log-probs S and T, a token's loss is stopgrad(S - T) * S. Its expected gradient is the reverse KL's.
+        """
+        if self.training.runs_forward_passes:
+            rows = sorted(self.current_rows, key=lambda row: row.place)
+        else:
+            rows = [row for row in sampled_rows(inputs) if row.scored]
+        if not rows:
+            zero: Any = sum(parameter.flatten()[0] * 0 for parameter in student.parameters() if parameter.requires_grad)
+            return zero, zero.detach(), zero
+        by_student = self.log_probs(student, rows, self.temperature)
+        with torch.no_grad():
+            if self.aligned_teacher:
+                gap = by_student - inputs[TARGETS][loss_mask(inputs).bool()]
+            else:
+                gap = by_student - self.log_probs(self.teacher, rows, self.temperature)
+        # Half the squared gap estimates the KL too, and unlike the gap's mean it cannot cancel out.
+        return (gap * by_student).sum() / tokens, -by_student.detach().sum(), gap.square().sum() / 2 / tokens
 
 
-class StockTranslated(OpdWitness, Translated):
-    pass
-
-
-class FastTranslated(OpdWitness, OnTree, Translated):
-    pass
-
-
-def build(training: TrlTraining) -> Any:
-    job, settings = training.job, training.recipe.settings
-    assert isinstance(settings, Opd)
-    if is_translated := reads_for_itself(job):
-        reader = open_teacher(
-            training, lambda own: FrozenModel(_load(training, own), job.recipe.runtime, settings.temperature).score
-        )
-        # trl wants a teacher of the student's vocabulary. This one takes no memory, and is never called.
-        teacher, kind = bare_twin(training.model), FastTranslated if training.has_own_passes else StockTranslated
-    else:
-        training.require_tree_support(without_peft(teacher := _load(training, training.renderer)), "teacher")
-        kind = Fast if training.on_tree else Stock
-    estimator = training.notes["estimator"] = "sampled" if is_translated or settings.estimator == "sampled" else "full"
-    arguments = DistillationConfig(**training.sampling_arguments(), beta=REVERSE_KL)
-    trainer = training.build(
-        kind, args=arguments, teacher_model=teacher, estimator=estimator, train_dataset=training.prompts()
-    )
-    if is_translated:
-        trainer.reader = reader
-    return trainer
-
-
-def _load(training: TrlTraining, renderer: Renderer) -> Any:
+def _load_teacher(training: TrlTraining, renderer: Renderer) -> Any:
     job = training.job
     is_twin = job.files["teacher"] == job.files["model"]
     teacher = bare_twin(training.model) if is_twin else load_base(job.files["teacher"], job.recipe.runtime, renderer)
-    # Not merged: a student that equals its teacher must then show a gap of exactly nothing.
+    # The adapter is not merged: a student that equals its teacher must then show a gap of exactly nothing.
     return load_adapter(teacher, job.inputs["teacher"] / ADAPTER) if "teacher" in job.inputs else teacher
 
 
 def run(job: Job[TrainRecipe], progress: Reporter) -> Outputs:
-    return train(job, progress, build)
+    return train(job, progress, TreeDistillationTrainer)

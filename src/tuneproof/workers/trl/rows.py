@@ -1,4 +1,4 @@
-"""trl's padded batches as rows."""
+"""Reads trl's padded batches as rows of tokens, for the trainers and the evidence recorder."""
 
 from typing import Any
 
@@ -8,31 +8,33 @@ from torch import Tensor
 from tuneproof.workers.models.rows import TokenRow
 
 IGNORED = -100
-
-
-def rows_of(ids: Tensor, attention_mask: Tensor, loss_mask: Tensor, starts: list[int] | None = None) -> list[TokenRow]:
-    """`loss_mask` covers the last columns of `ids`. Without `starts`, a prompt ends where the loss begins."""
-    is_real = attention_mask.bool()
-    scores = torch.nn.functional.pad(loss_mask.bool(), (ids.shape[1] - loss_mask.shape[1], 0))
-    rows = []
-    for place in range(len(ids)):
-        tokens, scored = ids[place][is_real[place]].tolist(), scores[place][is_real[place]].nonzero()[:, 0].tolist()
-        rows.append(TokenRow(tokens, scored, starts[place] if starts else [*scored, len(tokens)][0], place=place))
-    return rows
+EXAMPLE = "example"
+"""Under this key, a batch holds the index of each row's example."""
 
 
 def labelled_rows(inputs: dict[str, Any]) -> list[TokenRow]:
-    """Of an SFT batch."""
+    """Return the rows of an SFT batch."""
     ids = inputs["input_ids"]
-    return rows_of(ids, inputs.get("attention_mask", torch.ones_like(ids)), inputs["labels"][:, 1:] != IGNORED)
+    return _rows(ids, inputs.get("attention_mask", torch.ones_like(ids)), inputs["labels"][:, 1:] != IGNORED)
 
 
 def sampled_rows(inputs: dict[str, Any]) -> list[TokenRow]:
-    """Of a batch of prompts and the model's completions."""
+    """Return the rows of a batch of prompts and the model's completions."""
     ids = torch.cat([inputs["prompt_ids"], inputs["completion_ids"]], dim=1)
     attention_mask = torch.cat([inputs["prompt_mask"], inputs["completion_mask"]], dim=1)
-    return rows_of(ids, attention_mask, loss_mask(inputs), inputs["prompt_mask"].sum(1).tolist())
+    return _rows(ids, attention_mask, loss_mask(inputs), inputs["prompt_mask"].sum(1).tolist())
 
 
 def loss_mask(inputs: dict[str, Any]) -> Tensor:
     return inputs["completion_mask"] * inputs.get("tool_mask", 1)
+
+
+def _rows(ids: Tensor, attention_mask: Tensor, loss_mask: Tensor, starts: list[int] | None = None) -> list[TokenRow]:
+    """`loss_mask` covers the last columns of `ids`. Without `starts`, a prompt ends where the loss begins."""
+    has_loss = torch.nn.functional.pad(loss_mask.bool(), (ids.shape[1] - loss_mask.shape[1], 0))
+    rows = []
+    for place, is_real in enumerate(attention_mask.bool()):
+        tokens, scored = ids[place][is_real].tolist(), has_loss[place][is_real].nonzero()[:, 0].tolist()
+        start = starts[place] if starts else min(scored, default=len(tokens))
+        rows.append(TokenRow(tokens, scored, start, place=place))
+    return rows

@@ -1,0 +1,177 @@
+"""Runs a training stage on trl. Each method's `run` calls `train` with its trainer's class."""
+
+from collections.abc import Callable
+from functools import cached_property, partial
+from typing import Any
+
+from datasets import Dataset
+from transformers import TrainerCallback, set_seed
+
+from tuneproof.errors import Interrupted
+from tuneproof.methods.spec import SamplingSettings
+from tuneproof.proof.stopping import should_stop
+from tuneproof.stages.job import Job
+from tuneproof.stages.recipes import TrainRecipe
+from tuneproof.tasks.contract import Environment
+from tuneproof.workers import interruption
+from tuneproof.workers.contract import Outputs, Reporter
+from tuneproof.workers.models.budget import learning_budget, token_budget, within_memory
+from tuneproof.workers.models.loading import load_base, save_adapter
+from tuneproof.workers.rollouts.collector import Rollout, RolloutCollector
+from tuneproof.workers.rollouts.environments import environment_for
+from tuneproof.workers.rollouts.rewards import WeightedReward, open_reward
+from tuneproof.workers.sampling.client import ServerFailed
+from tuneproof.workers.sampling.samplers import LocalSampler, Sampler, decode_plainly
+from tuneproof.workers.sampling.vllm_sampler import BESIDE_A_TRAINER, VllmSampler
+from tuneproof.workers.token_tree.activations import ActivationCache
+from tuneproof.workers.token_tree.applicability import tree_obstacle
+from tuneproof.workers.token_tree.decoding import decode_on_tree
+from tuneproof.workers.training.adapters import with_starting_adapter
+from tuneproof.workers.training.checkpoints import CHECKPOINTS, last_good, seal, step_seed
+from tuneproof.workers.training.plan import TrainingPlan
+from tuneproof.workers.trl.recorder import EvidenceRecorder
+
+BUDGETS_PER_MICRO_BATCH = 1.5
+"""One of trl's own micro-batches holds this many token budgets of padded tokens."""
+
+
+def train(job: Job[TrainRecipe], progress: Reporter, trainer_class: Callable[["TrlTraining"], Any]) -> Outputs:
+    """Train from the last good checkpoint, or from the start, and leave the adapter and its evidence."""
+    with open_reward(job) as reward, environment_for(job) as environment:
+
+        def attempt() -> Outputs:
+            training = TrlTraining(job, progress, environment, reward)
+            trainer = trainer_class(training)
+            checkpoint, done = last_good(job.folder, progress)
+            progress.advance("step", done, job.recipe.settings.steps)
+            with interruption.deferred():
+                try:
+                    trainer.train(resume_from_checkpoint=checkpoint and str(checkpoint))
+                except ServerFailed:  # It comes before a step's first backward pass, so the last step's state is whole.
+                    if trainer.state.global_step > done:
+                        trainer.save_checkpoint_now()
+                    raise
+            return training.outputs(trainer.recorder.event_log.steps, done)
+
+        # Our forward passes retry a batch that does not fit. With trl's, the run resumes with smaller micro-batches.
+        return within_memory(job.recipe.runtime.device, attempt)
+
+
+class TrlTraining(TrainingPlan):
+    """This holds what every method's trainer is made from: the model, its sampler, the reward and trl's arguments."""
+
+    def __init__(
+        self, job: Job[TrainRecipe], progress: Reporter, environment: Environment, reward: WeightedReward
+    ) -> None:
+        super().__init__(job, progress, environment)
+        self.reward = reward
+        self.notes["fast_path"] = "on" if job.recipe.runtime.fast_path else "off"
+        base = load_base(job.files["model"], job.recipe.runtime, self.renderer)
+        self.require_tree_support(base, "model")
+        self.model = with_starting_adapter(job, base)
+        self.activations = ActivationCache()
+
+    @property
+    def on_tree(self) -> bool:
+        return self.notes["fast_path"] == "on"
+
+    @property
+    def runs_forward_passes(self) -> bool:
+        """Whether our forward passes replace trl's, which would also encode an image again for each of its samples."""
+        return self.on_tree or self.recipe.runtime.vision
+
+    def require_tree_support(self, model: Any, role: str) -> None:
+        """Turn the fast path off, and say so, if the tree would be wrong for `model`."""
+        if self.on_tree and (obstacle := tree_obstacle(model, self.recipe.runtime.vision)):
+            self.notes["fast_path"] = f"off, because of the {role}: {obstacle}"
+            self.progress.say(f"the fast path is {self.notes['fast_path']}")
+
+    @property
+    def has_separate_sampler(self) -> bool:
+        return self.recipe.runtime.sampler == "vllm"
+
+    @cached_property
+    def sampler(self) -> Sampler:
+        if self.has_separate_sampler:
+            return VllmSampler(self.job.files["model"], self.recipe.lora.rank, self.recipe.seed, BESIDE_A_TRAINER)
+        decode = partial(decode_on_tree, activations=self.activations) if self.on_tree else decode_plainly
+        return LocalSampler(self.model, decode)
+
+    @cached_property
+    def collector(self) -> RolloutCollector:
+        return self.collector_with(self.sampler)
+
+    def sample(self, indices: list[int], done: int, width: int = 1) -> list[Rollout]:
+        """Return rollouts of the adapter as it is now. On the tree, their activations are kept for the loss."""
+        if isinstance(self.sampler, VllmSampler):
+            save_adapter(self.model, folder := self.job.folder / CHECKPOINTS / "sampled")
+            self.sampler.use(folder)
+        self.activations.clear(capacity=learning_budget(self.model))
+        rollouts = self.collect_rollouts(self.collector, indices, done, width)
+        self.activations.stop_recording()
+        return rollouts
+
+    def prompts(self) -> Dataset:
+        """Return the data of a trainer that samples. A prompt is its example's index, so trl never renders one."""
+        return Dataset.from_dict({"prompt": [str(index) for index in self.order]})
+
+    def arguments(self, as_one_batch: bool = False) -> dict[str, Any]:
+        """Return arguments for any of trl's configs. All that shapes the result is set, whatever trl's default."""
+        settings, runtime = self.recipe.settings, self.recipe.runtime
+        rows = micro_batch = settings.batch_size * self.group_size
+        if not (as_one_batch or self.runs_forward_passes):
+            most = max(1, int(BUDGETS_PER_MICRO_BATCH * token_budget(self.model) / self.longest))
+            micro_batch = max(size for size in range(1, most + 1) if rows % size == 0)
+        return {
+            "output_dir": str(self.job.folder / CHECKPOINTS),
+            "max_steps": settings.steps,
+            "per_device_train_batch_size": micro_batch,
+            "gradient_accumulation_steps": rows // micro_batch,
+            "learning_rate": settings.learning_rate,
+            "lr_scheduler_type": settings.schedule,
+            "weight_decay": settings.weight_decay,
+            "max_grad_norm": settings.max_grad_norm,
+            "seed": self.recipe.seed,
+            "use_cpu": runtime.device == "cpu",
+            "bf16": runtime.precision == "bf16",
+            "activation_checkpointing": runtime.device == "cuda",
+            "dataloader_pin_memory": False,
+            "pad_to_multiple_of": None,
+            "save_steps": self.job.save_every,
+            "logging_steps": 1,
+            "logging_nan_inf_filter": False,
+            "disable_tqdm": True,
+            "report_to": self.job.report_to or "none",
+            "run_name": str(self.job.label),
+        }
+
+    def sampling_arguments(self) -> dict[str, Any]:
+        """Return the arguments for a trainer of trl's that would sample by itself."""
+        settings = self.recipe.settings
+        assert isinstance(settings, SamplingSettings)
+        sampling = {"temperature": settings.temperature, "top_p": 1.0, "top_k": 0, "repetition_penalty": 1.0}
+        return self.arguments() | sampling | {"max_completion_length": self.most_sampled, "shuffle_dataset": False}
+
+
+class StageCallback(TrainerCallback):
+    """This seeds and reports each step, stops a run that has no signal, and saves and seals checkpoints."""
+
+    def __init__(self, training: TrlTraining, recorder: EvidenceRecorder) -> None:
+        self.training, self.recorder = training, recorder
+
+    def on_step_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        # The random state is a function of the step, so a resumed run draws what an uninterrupted one would.
+        set_seed(step_seed(args.seed, state.global_step))
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        steps = self.recorder.event_log.steps
+        self.training.report(steps[-1])
+        if should_stop(steps, getattr(self.training.recipe.settings, "patience", 1)):
+            self.recorder.stopped_early = control.should_training_stop = True
+        control.should_save = (control.should_save or interruption.is_requested()) and not control.should_training_stop
+
+    def on_save(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        folder = self.training.job.folder
+        seal(folder, folder / CHECKPOINTS / f"checkpoint-{state.global_step}", state.global_step)
+        if interruption.is_requested():
+            raise Interrupted

@@ -1,0 +1,116 @@
+"""The base of each method's trainer: it samples with our collector, and takes the loss on token trees."""
+
+import copy
+import os
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import PrinterCallback
+
+from tuneproof.workers.models.budget import learning_budget, within_memory
+from tuneproof.workers.models.log_probs import plain_log_probs
+from tuneproof.workers.models.rows import TokenRow
+from tuneproof.workers.rollouts.collector import Rollout
+from tuneproof.workers.token_tree.scoring import tree_log_probs
+from tuneproof.workers.token_tree.tree import split_by_budget
+from tuneproof.workers.trl.recorder import EvidenceRecorder, RecordedTrainer
+from tuneproof.workers.trl.rows import EXAMPLE
+from tuneproof.workers.trl.training import StageCallback, TrlTraining
+
+
+class TreeTrainer(RecordedTrainer):
+    """A method's trainer has this class first among its bases, and then one of trl's.
+
+    Where `training.runs_forward_passes`, a whole update comes as one batch, and the loss is taken in parts: trees
+    that fit the token budget, or single rows if they have images. Otherwise, as with `fast_path = false`, trl runs
+    its own micro-batches and forward passes.
+    """
+
+    rollouts: list[Rollout]
+    current_rows: list[TokenRow]
+    """These are the rows of the forward pass under way. trl's tensors lack their images and scored positions."""
+
+    def __init__(self, training: TrlTraining, **trl_arguments: Any) -> None:
+        self.training, folder = training, training.job.folder
+        self.settings: Any = training.recipe.settings
+        # transformers' loggers write there, if the pipeline asks for any.
+        os.environ.update(TENSORBOARD_LOGGING_DIR=str(folder / "tensorboard"), WANDB_DIR=str(folder))
+        super().__init__(model=training.model, processing_class=training.renderer.tokenizer, **trl_arguments)
+        self.recorder = EvidenceRecorder(
+            self,
+            folder,
+            self.settings.method,
+            on_tree=training.on_tree,
+            prompts=training.planned(),
+            rendered=training.rendered(),
+            notes=training.notes,
+        )
+        self.add_callback(StageCallback(training, self.recorder))
+        self.remove_callback(PrinterCallback)
+        self._model_parameters = list(self.model.parameters())
+
+    def sample_rollouts(self, examples: list[int], width: int = 1) -> None:
+        """Set `rollouts` to the current adapter's episodes on the examples with these indices."""
+        self.examples = examples
+        self.rollouts = self.training.sample(examples, self.state.global_step, width)
+        if self.recorder.is_sampler_check_due():
+            samples = [(rollout.row, rollout.log_probs) for rollout in self.rollouts]
+            self.recorder.check_sampler(samples, self.settings.temperature)
+
+    def compute_loss(self, model: Any, inputs: dict[str, Any], *args: Any, **kwargs: Any) -> Tensor:
+        self.recorder.record_batch(inputs)
+        if not self.training.runs_forward_passes:
+            return super().compute_loss(model, inputs, *args, **kwargs)
+        examples = inputs[EXAMPLE].tolist()
+        rows = [
+            row._replace(pictures=self.training.rows[examples[row.place]].pictures)
+            for row in self.learning_rows(inputs)
+            if row.scored
+        ]
+        return self.backward_in_parts(rows, model, inputs)
+
+    def learning_rows(self, inputs: dict[str, Any]) -> list[TokenRow]:
+        """Return the batch's rows that can have a gradient."""
+        raise NotImplementedError
+
+    def backward_in_parts(self, rows: list[TokenRow], model: Any, inputs: dict[str, Any]) -> Tensor:
+        """Accumulate the gradient of the rows' loss. Return that loss, whose own backward pass adds only zeros."""
+        recorded = copy.copy(self.recorder.step)
+
+        def accumulate() -> Tensor | float:
+            total: Tensor | float = 0.0
+            max_rows = float("inf") if self.training.on_tree else 1
+            for part in split_by_budget([row.context for row in rows], learning_budget(self.model), max_rows):
+                self.current_rows = [rows[index] for index in part]
+                loss = self.loss_of(self.current_rows, model, inputs)
+                self.accelerator.backward(loss)
+                total += loss.detach()
+            return total
+
+        def undo() -> None:
+            self.recorder.step = copy.copy(recorded)
+            model.zero_grad()
+            self.training.activations.clear()
+
+        total = within_memory(self.model.device.type, accumulate, undo)
+        self.training.activations.clear()
+        # Without rows, every parameter needs a gradient of zero and not None, so that the optimizer steps as in trl.
+        trainable = [parameter for parameter in self._model_parameters if parameter.requires_grad]
+        attached = trainable[:1] if rows else trainable
+        return total + torch.stack([parameter.flatten()[0] for parameter in attached]).sum() * 0
+
+    def loss_of(self, rows: list[TokenRow], model: Any, inputs: dict[str, Any]) -> Tensor:
+        """Return these rows' share of the batch's loss. By default it is trl's loss, with the other rows masked."""
+        # The batch keeps its shape, so trl's denominators stay those of the whole batch.
+        mask, places = torch.zeros_like(inputs["completion_mask"]), [row.place for row in rows]
+        mask[places] = inputs["completion_mask"][places]
+        return super().compute_loss(model, {**inputs, "completion_mask": mask})
+
+    def log_probs(self, model: Any, rows: list[TokenRow], temperature: float = 1.0) -> Tensor:
+        """Return the log-probs of each row's scored tokens, one after another."""
+        if not self.training.on_tree:
+            return plain_log_probs(model, rows, temperature)
+        if torch.is_grad_enabled():  # Only then is it the policy that sampled, and not a reference or a teacher.
+            return tree_log_probs(model, rows, temperature, self.training.activations)
+        return within_memory(model.device.type, lambda: tree_log_probs(model, rows, temperature))
