@@ -51,9 +51,7 @@ class Plan(Frozen):
         return [part for part in self.sequence if isinstance(part, PlannedRun)]
 
     def stages(self) -> list[Stage]:
-        return [
-            stage for part in self.sequence for stage in (part.stages() if isinstance(part, PlannedRun) else [part])
-        ]
+        return [stage for part in self.sequence for stage in _stages_of(part)]
 
     def pending(self) -> list[Stage]:
         """Return what is left to do. Runs with one recipe share their stages, which run if any of them needs it."""
