@@ -68,6 +68,7 @@ class _RunExpander:
     def __init__(self, builder: Builder, variants: dict[str, dict[str | None, Run]], label: Label) -> None:
         self.builder, self.pipeline, self.variants, self.label = builder, builder.pipeline, variants, label
         self.outcomes: dict[str, list[SeedRuns]] = {}
+        """For each run, this holds one alternative for each way in which the sweeps up to it can end."""
         self.references: dict[str, Stage] = {}
         """For each run with a teacher from outside the pipeline, this holds that teacher's evaluation."""
 
@@ -86,6 +87,7 @@ class _RunExpander:
                     yield from self._run(name, dict(zip(needs, combination, strict=True)), tuple(choices))
 
     def _reference(self, name: str) -> Iterator[PlannedRun]:
+        """Yield the evaluation of a run's teacher from outside the pipeline, once for each distinct teacher."""
         run = self.pipeline.runs[name]
         teacher = self.builder.teacher(self.label.model_copy(update={"run": name}), run)
         if not (teacher and teacher.name and getattr(run, "score_teacher", False)):
@@ -107,10 +109,12 @@ class _RunExpander:
         return (teacher.folder, student.folder) if teacher else ()
 
     def _run(self, name: str, needed: dict[str, SeedRuns], choices: Winners) -> Iterator[Stage | PlannedRun]:
+        """Yield one run. A sweep first yields its candidates and the choice, and then each candidate as the winner."""
         variants, won = self.variants[name], [choices]
         if None not in variants:
             candidates = [
-                self._seeds(name, variant, run, needed, choices, choices, True) for variant, run in variants.items()
+                self._seeds(name, variant, run, needed, choices, choices, is_candidate=True)
+                for variant, run in variants.items()
             ]
             label = self.label.model_copy(update={"run": name})
             choice = self.builder.choose(label, candidates, Conditions(choices=choices))
@@ -133,6 +137,7 @@ class _RunExpander:
         scores_if: Winners,
         is_candidate: bool = False,
     ) -> SeedRuns:
+        """Build one variant of a run for every seed, each on the same seed of its parent and its teacher."""
         planned_runs = []
         for index, seed in enumerate(self.pipeline.seeds):
             label = self.label.model_copy(update={"run": name, "seed": seed, "variant": variant})
