@@ -13,7 +13,8 @@ def change(project, run):
 
 
 def relative_gap(project, run, reference):
-    return np.linalg.norm(change(project, run) - (wanted := change(project, reference))) / np.linalg.norm(wanted)
+    expected = change(project, reference)
+    return np.linalg.norm(change(project, run) - expected) / np.linalg.norm(expected)
 
 
 def each_step(project, run, field):

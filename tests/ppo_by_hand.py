@@ -13,5 +13,5 @@ config = ActorConfig(strategy="fsdp2", rollout_n=1, use_dynamic_bsz=True)
 policy = compute_policy_loss_vanilla(
     torch.full((1, 4), math.log(0.05)), (ratios * 0.05).log(), advantages, mask, config=config
 )
-values, old, returns = (torch.tensor([one]) for one in ([1.0, 0.2, -1.0, 9.0], [0.0] * 4, [1.0, 1.0, 1.0, 0.0]))
+values, old, returns = (torch.tensor([row]) for row in ([1.0, 0.2, -1.0, 9.0], [0.0] * 4, [1.0, 1.0, 1.0, 0.0]))
 print(json.dumps([policy[0].item(), compute_value_loss(values, returns, old, mask, 0.5)[0].item()]))

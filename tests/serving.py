@@ -36,7 +36,7 @@ class Served:
         values = [None, *every[range(len(every)), (ids + new)[1:]].tolist()]
         said = [token for token in new if token != self.tokenizer.eos_token_id]
         names, text = (
-            [self.tokenizer.decode([one]) for one in ids + new],
+            [self.tokenizer.decode([token]) for token in ids + new],
             self.tokenizer.decode(said, body.get("skip_special_tokens", True)),
         )
         reason = "stop" if new[-1] == self.tokenizer.eos_token_id else "length"
@@ -100,7 +100,7 @@ if __name__ == "__main__":
     from pathlib import Path
 
     # `serving.py MODEL COMMAND...` serves while a command runs, for a test inside a network namespace.
-    with serve(sys.argv[1]) as own:
+    with serve(sys.argv[1]) as server:
         file = Path("pipeline.toml")
-        file.write_text(file.read_text().replace("http://127.0.0.1:1/v1", own.url))
+        file.write_text(file.read_text().replace("http://127.0.0.1:1/v1", server.url))
         sys.exit(subprocess.run(sys.argv[2:], env=os.environ | {"TEACHER_KEY": KEY}).returncode)

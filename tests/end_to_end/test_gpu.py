@@ -66,7 +66,7 @@ def test_opd_on_verl(project):
 
 @pytest.mark.skipif(visible_cards() < 2, reason="needs two GPUs")
 def test_two_runs_on_verl_side_by_side_over_several_turns(project):
-    (project.folder / "world.py").write_text("class Again:\n    def step(self, reply):\n        return 'find a cup'\n")
-    project.task.update(environment="world.py:Again", max_turns=2)
+    (project.folder / "game.py").write_text("class Again:\n    def step(self, reply):\n        return 'find a cup'\n")
+    project.task.update(environment="game.py:Again", max_turns=2)
     project.config.update(seeds=[0, 1], runs={"sft": SFT | LONGER, "grpo": GRPO | VERL})
     must_be_proved(project)

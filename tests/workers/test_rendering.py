@@ -35,7 +35,7 @@ def prompt_builder(name, thinking=False):
     return PromptBuilder(Renderer(tokenizer, None), Prompting(thinking=thinking), Environment(), Path())
 
 
-def lesson(prompt_builder, turns, tools=()):
+def supervised_text(prompt_builder, turns, tools=()):
     """The whole text, and each stretch that carries loss."""
     row = prompt_builder.supervised_row(
         Example(messages=(QUESTION,), answer="", target="", row={}, place="", demonstration=turns, tools=tools)
@@ -51,17 +51,19 @@ def lesson(prompt_builder, turns, tools=()):
 
 @pytest.mark.parametrize("name", ["qwen2_5", "smollm2", "llama3", "gemma3", "phi4", "mistral"])
 def test_turn_by_turn_gives_what_the_template_gives_at_once(name):
-    own = prompt_builder(name)
-    text, replies = lesson(own, CHAT)
-    whole = own.renderer.tokenizer.apply_chat_template([turn.as_chat() for turn in (QUESTION, *CHAT)], tokenize=False)
+    builder = prompt_builder(name)
+    text, replies = supervised_text(builder, CHAT)
+    whole = builder.renderer.tokenizer.apply_chat_template(
+        [turn.as_chat() for turn in (QUESTION, *CHAT)], tokenize=False
+    )
     assert whole.startswith(text) and len(whole) - len(text) < 20
     assert [reply.strip() for reply in replies] == ["This.", "Yes."]
 
 
 def test_a_template_that_knows_tools_writes_them_its_own_way():
-    own = prompt_builder("qwen2_5")
+    builder = prompt_builder("qwen2_5")
     turns = [turn.as_chat() for turn in (QUESTION, *WITH_TOOLS)]
-    assert lesson(own, WITH_TOOLS, [TOOL])[0] + "\n" == own.renderer.tokenizer.apply_chat_template(
+    assert supervised_text(builder, WITH_TOOLS, [TOOL])[0] + "\n" == builder.renderer.tokenizer.apply_chat_template(
         turns, [TOOL], tokenize=False
     )
 
@@ -71,7 +73,7 @@ def test_a_template_that_knows_tools_writes_them_its_own_way():
     "name", ["qwen2_5", "qwen3", "qwen3_5_think", "smollm2", "llama3_1", "gemma3", "mistral", "deepseek_r1_distill"]
 )
 def test_with_any_template_the_calls_that_are_taught_can_be_read_back(name, thinking):
-    text, (calling, answering) = lesson(prompt_builder(name, thinking), WITH_TOOLS, [TOOL])
+    text, (calling, answering) = supervised_text(prompt_builder(name, thinking), WITH_TOOLS, [TOOL])
     assert read_turn(calling).tool_calls == CALLS
     assert split_reasoning(answering)[1].strip() == "Both."
     assert re.search(r"DESCRIPTION.*Which\?.*one.*two.*Both\.", text, re.DOTALL)

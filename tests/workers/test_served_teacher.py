@@ -125,11 +125,11 @@ def test_what_passes_the_servers_context_is_not_sent(project, served):
 
 
 def test_the_address_is_no_part_of_the_recipe_and_the_revision_is(project, served):
-    found = []
+    fingerprints = []
     for keys in [{}, {"url": "http://127.0.0.1:1/v1", "concurrency": 1}, {"revision": "2"}, {"model": "/a/tiny"}]:
         project.runs["opd"] = OPD | {"teacher": served.table(**keys)}
-        found.append(project.stage("train", "opd").recipe.fingerprint)
-    assert found[0] == found[1] and len(set(found)) == 3
+        fingerprints.append(project.stage("train", "opd").recipe.fingerprint)
+    assert fingerprints[0] == fingerprints[1] and len(set(fingerprints)) == 3
 
 
 @pytest.mark.parametrize(
@@ -164,12 +164,12 @@ def test_the_key_is_in_nothing_that_a_run_writes(project, served, tmp_path, monk
         served.fault, process = fault, project.start("--verbose")
         while process.poll() is None:
             try:
-                seen |= {(path, one[0]): one[1] for path, one in snapshot(project.folder).items()}
+                seen |= {(path, state[0]): state[1] for path, state in snapshot(project.folder).items()}
                 outputs += "".join(process.communicate(timeout=0.5))
             except (FileNotFoundError, subprocess.TimeoutExpired):
                 continue
         assert process.returncode == code, outputs
-    seen |= {(path, one[0]): one[1] for path, one in snapshot(project.folder).items()}
+    seen |= {(path, state[0]): state[1] for path, state in snapshot(project.folder).items()}
     assert {"agenda.json", "failure.json", "log.txt", "evidence.json"} <= {path.name for path, _ in seen}
     assert [path for (path, _), content in seen.items() if content and KEY.encode() in content] == []
     assert KEY not in outputs and "(the key)" in outputs

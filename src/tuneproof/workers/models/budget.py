@@ -1,4 +1,4 @@
-"""How many tokens go through a model at once. Users never set it: when memory runs out, it is halved."""
+"""The token budget says how many tokens go through a model at once. It is no setting: it halves if memory runs out."""
 
 import gc
 from collections.abc import Callable
@@ -10,7 +10,7 @@ from tuneproof.errors import is_out_of_memory
 
 T = TypeVar("T")
 TOKEN_BUDGET = {"cpu": 512, "cuda": 4096}
-SMALLEST = 8
+SMALLEST_BUDGET = 8
 
 
 def token_budget(model: Any) -> int:
@@ -18,17 +18,17 @@ def token_budget(model: Any) -> int:
 
 
 def learning_budget(model: Any) -> int:
-    """For tokens whose activations are kept, which is where a training's memory goes."""
+    """Return the budget for a pass whose activations are kept, which is where a training's memory goes."""
     return token_budget(model) // 2
 
 
 def within_memory(device: str, work: Callable[[], T], undo: Callable[[], None] = lambda: None) -> T:
-    """Does `work`, which reads the budget. Each time that memory runs out, it is undone and tried with half."""
+    """Call `work`, which reads the budget. Each time that memory runs out, undo it and try with half the budget."""
     while True:
         try:
             return work()
         except (MemoryError, RuntimeError) as error:
-            if not is_out_of_memory(error) or TOKEN_BUDGET[device] <= SMALLEST:
+            if not is_out_of_memory(error) or TOKEN_BUDGET[device] <= SMALLEST_BUDGET:
                 raise
         # Out here, the traceback no longer holds the failed attempt's tensors.
         TOKEN_BUDGET[device] //= 2

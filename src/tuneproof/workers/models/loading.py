@@ -18,6 +18,7 @@ from tuneproof.stages.recipes import Runtime
 from tuneproof.workers.models.rendering import Renderer
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
+DROPOUT_SUFFIXES = ("dropout", "pdrop", "layerdrop", "dropout_prob")
 
 
 def load_base(folder: Path, runtime: Runtime, renderer: Renderer) -> Any:
@@ -39,13 +40,13 @@ def load_base(folder: Path, runtime: Runtime, renderer: Renderer) -> Any:
 
 
 def dropouts(config: Any) -> list[str]:
-    """The keys to set to 0. With dropout, the policy that is trained would not be the one that sampled."""
-    endings, values = ("dropout", "pdrop", "layerdrop", "dropout_prob"), config.get_text_config().to_dict()
-    return [name for name, value in values.items() if isinstance(value, float) and name.endswith(endings)]
+    """Return the config keys to set to 0. With dropout, the trained policy would not be the one that sampled."""
+    values = config.get_text_config().to_dict()
+    return [name for name, value in values.items() if isinstance(value, float) and name.endswith(DROPOUT_SUFFIXES)]
 
 
 def model_class(config: Any, vision: bool) -> Any:
-    """Some vision models have a class for their text alone, and others do not."""
+    """Return the Auto class to load with. Only some vision models have a class for their text alone."""
     has_text_class = type(config) in AutoModelForCausalLM._model_mapping or not hasattr(config, "vision_config")
     return AutoModelForCausalLM if has_text_class and not vision else AutoModelForImageTextToText
 
@@ -55,13 +56,13 @@ def load_adapter(base: Any, folder: Path, trainable: bool = False) -> Any:
 
 
 def bare_twin(model: Any) -> Any:
-    """A PEFT model's base without the adapter. It shares the frozen weights, and so takes no memory for them."""
+    """Return a copy of a PEFT model without its adapter. It shares the frozen weights, so they take no more memory."""
     frozen = {id(tensor): tensor for name, tensor in model.named_parameters() if "lora_" not in name}
     return copy.deepcopy(model, frozen).unload()
 
 
 def without_peft(model: Any) -> Any:
-    """The transformers model inside a PEFT model. Its layers still apply the adapter."""
+    """Return the transformers model inside a PEFT model. Its layers still apply the adapter."""
     return model.get_base_model() if isinstance(model, PeftModel) else model
 
 
@@ -76,7 +77,7 @@ def context_length(config: Any) -> float:
 
 @contextmanager
 def evaluating(model: Any) -> Iterator[None]:
-    """No gradients, no dropout, and no activation checkpointing, which would drop the cache."""
+    """Turn off gradients, dropout, and activation checkpointing, which would drop the key-value cache."""
     # Not `eval()` and `train()`, which take longer than a pass over a short prompt.
     training = [module for module in model.modules() if module.training]
     for module in training:
@@ -90,10 +91,11 @@ def evaluating(model: Any) -> Iterator[None]:
 
 
 def save_adapter(model: Any, folder: Path) -> None:
-    """The active adapter alone, in PEFT's layout, with the same bytes for the same weights."""
+    """Save the active adapter alone, in PEFT's layout, with the same bytes for the same weights."""
     shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir(parents=True)
-    name, parameters = model.active_adapter, {key: value.detach() for key, value in model.named_parameters()}
+    name = model.active_adapter
+    parameters = {key: value.detach() for key, value in model.named_parameters()}
     tensors = get_peft_model_state_dict(model, parameters, adapter_name=name, save_embedding_layers=False)
     save_file({key: value.contiguous() for key, value in tensors.items()}, folder / TENSORS, {"format": "pt"})
     config = copy.copy(model.peft_config[name])

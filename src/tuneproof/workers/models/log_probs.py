@@ -1,4 +1,4 @@
-"""Scoring and generating with the model's ordinary forward pass, which is right for every architecture."""
+"""Log-probs from the ordinary forward pass, which is right for every architecture, and the proof's probe."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -9,24 +9,23 @@ from torch import Tensor
 from tuneproof.workers.models.loading import autocast, evaluating, without_peft
 from tuneproof.workers.models.rows import TokenRow
 
+PROBE_SEQUENCES, PROBE_CONTEXT, PROBE_TOKENS = 2, 256, 8
+"""A probe takes this many sequences, of at most this length, and scores this many tokens at the end of each."""
+
 
 def plain_log_probs(model: Any, rows: Sequence[TokenRow], temperature: float = 1.0) -> Tensor:
-    """Log-probs of each row's scored tokens, one after another."""
-    pieces = []
+    """Return the log-probs of each row's scored tokens, one row after another."""
+    by_row = []
     for row in rows:
-        ids, count = torch.tensor([row.context], device=model.device), row.scored[-1] - row.scored[0] + 1
+        ids = torch.tensor([row.context], device=model.device)
+        span = row.scored[-1] - row.scored[0] + 1
         images = row.pictures.inputs(model, ids.shape[1]) if row.pictures else {}
         with autocast(model):
-            output = without_peft(model)(input_ids=ids, logits_to_keep=count, use_cache=False, **images)
-        wanted = output.logits[0, -count:][[position - row.scored[0] for position in row.scored]]
-        every = (wanted.float() / temperature).log_softmax(-1)
-        pieces.append(every.gather(1, torch.tensor(row.targets, device=model.device)[:, None])[:, 0])
-    return torch.cat(pieces)
-
-
-PROBE_SEQUENCES = 2
-PROBE_TOKENS = 8
-PROBE_CONTEXT = 256
+            output = without_peft(model)(input_ids=ids, logits_to_keep=span, use_cache=False, **images)
+        logits = output.logits[0, -span:][[position - row.scored[0] for position in row.scored]]
+        log_probs = (logits.float() / temperature).log_softmax(-1)
+        by_row.append(log_probs.gather(1, torch.tensor(row.targets, device=model.device)[:, None])[:, 0])
+    return torch.cat(by_row)
 
 
 def probe_rows(sequences: Sequence[Sequence[int]]) -> list[TokenRow]:
@@ -34,6 +33,7 @@ def probe_rows(sequences: Sequence[Sequence[int]]) -> list[TokenRow]:
 
 
 def take_probe(model: Any, sequences: Sequence[Sequence[int]], on_tree: bool) -> list[float]:
+    """Return a few log-probs, by which the proof tells whether two copies of a model are the same."""
     with evaluating(model):
         if not on_tree:
             return plain_log_probs(model, probe_rows(sequences)).tolist()

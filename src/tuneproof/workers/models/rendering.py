@@ -19,7 +19,7 @@ Tools = Sequence[dict[str, Any]]
 # Some chat templates print today's date, which would give a run's prompts other ids tomorrow.
 TEMPLATE_DATE = datetime(2025, 1, 1)
 TAGS = (OPEN, CLOSE, "<tool_call>", "</tool_call>")
-# Stand-ins, to see what the template writes around a turn.
+# These stand-ins are rendered to see what the template writes around a turn.
 QUESTION, REPLY = Message(role="user", content="?"), Message(role="assistant", content="REPLY")
 CALL = Message(role="assistant", content="", tool_calls=(ToolCall(name="REPLY", arguments={"x": 1}),))
 PARAMETERS = {"type": "object", "properties": {"x": {"type": "integer", "description": "x"}}, "required": ["x"]}
@@ -27,6 +27,8 @@ TOOL = {"type": "function", "function": {"name": "f", "description": "DESCRIPTIO
 
 
 class Renderer:
+    """This turns messages into token ids and back, with the model's chat template if it has one."""
+
     def __init__(self, tokenizer: Any, declared_stops: int | list[int] | None, processor: Any = None) -> None:
         self.tokenizer, self.processor = tokenizer, processor
         self._template = getattr(processor, "chat_template", None) or tokenizer.chat_template
@@ -38,7 +40,8 @@ class Renderer:
         if not self.stop_ids:
             raise InputError(f"{tokenizer.name_or_path}: the tokenizer has no stop token. Set its `eos_token`.")
         added = tokenizer.added_tokens_decoder.items()
-        self._unseen = {*self.stop_ids, *(key for key, token in added if token.special and token.content not in TAGS)}
+        special_ids = {token_id for token_id, token in added if token.special and token.content not in TAGS}
+        self._hidden_ids = special_ids.union(self.stop_ids)
 
     @classmethod
     def load(cls, folder: Path, vision: bool = False) -> "Renderer":
@@ -65,12 +68,13 @@ class Renderer:
     def prompt_text(self, messages: Sequence[Message], tools: Tools = ()) -> str:
         if not self._template:
             return "".join(f"{message.content}\n" for message in spelt_out(messages, tools))
-        if any(turn.tool_calls or turn.role == "tool" for turn in messages) or tools:
-            messages, tools = (messages, tools) if self._knows_tools else (spelt_out(messages, tools), ())
+        uses_tools = tools or any(turn.tool_calls or turn.role == "tool" for turn in messages)
+        if uses_tools and not self._knows_tools:
+            return self._chat(spelt_out(messages, tools), add_generation_prompt=True)
         return self._chat(messages, tools, add_generation_prompt=True)
 
     def reply(self, turn: Message) -> list[int]:
-        """The tokens that the model would sample for this turn, with its stop token."""
+        """Return the tokens that the model would sample for this turn, with its stop token."""
         if turn.tool_calls and self._knows_tools:
             text = self._written_by_template(turn.model_copy(update={"content": ""}))
             text = "\n".join(filter(None, [turn.content, text[text.index("<tool_call>") :]]))
@@ -81,29 +85,32 @@ class Renderer:
         return [*self.continuation(text), self.stop_ids[0]]
 
     def continuation(self, text: str) -> list[int]:
-        """The tokens of a text that follows a prompt."""
-        # Some tokenizers add a space of their own at the start of a text.
-        before = ":" if self.lead else "\n" * self._ends_a_line
-        anchor, whole = self._encode(before), self._encode(f"{before}{self.lead}{text}")
-        is_led = before and whole[: len(anchor)] == anchor
-        return whole[len(anchor) :] if is_led else self._encode(text)
+        """Return the tokens of a text that follows a prompt."""
+        if self.lead or self._ends_a_line:
+            # Some tokenizers add a space of their own at the start of a text, so it is encoded after an anchor.
+            anchor = ":" if self.lead else "\n"
+            anchor_ids, ids = self._encode(anchor), self._encode(f"{anchor}{self.lead}{text}")
+            if ids[: len(anchor_ids)] == anchor_ids:
+                return ids[len(anchor_ids) :]
+        return self._encode(text)
 
     def bridge(self, messages: Sequence[Message]) -> list[int]:
-        """What stands between the stop token of one turn and the start of the next.
+        """Return the tokens between the stop token of one turn and the start of the next, which hold `messages`.
 
         It is rendered after stand-ins, because templates rewrite earlier turns, and sampled ids must stay as they are.
         """
-        before = CALL.model_copy(update={"tool_calls": CALL.tool_calls * len(messages)})
-        text = self.prompt_text([QUESTION, before if messages[0].role == "tool" else REPLY, *messages])
-        after = text.partition("REPLY")[2]
+        are_tool_results = messages[0].role == "tool"
+        calls = CALL.model_copy(update={"tool_calls": CALL.tool_calls * len(messages)})
+        after = self.prompt_text([QUESTION, calls if are_tool_results else REPLY, *messages]).partition("REPLY")[2]
         if (end := self._end_of_turn) is None:
-            return self._encode(after if messages[0].role != "tool" else after.partition("</tool_call>")[2])
+            return self._encode(after.partition("</tool_call>")[2] if are_tool_results else after)
         ids = self._encode(after)
         return ids[ids.index(end) + 1 :]
 
     def text(self, ids: Sequence[int]) -> str:
-        """A sampled turn. A thought that the template opened is given its tag back."""
-        return OPEN * self.opens_thought + self.tokenizer.decode([token for token in ids if token not in self._unseen])
+        """Return the text of a sampled turn. A thought that the template opened is given its tag back."""
+        text = self.tokenizer.decode([token for token in ids if token not in self._hidden_ids])
+        return OPEN + text if self.opens_thought else text
 
     @cached_property
     def _ends_a_line(self) -> bool:
@@ -115,7 +122,7 @@ class Renderer:
 
     @cached_property
     def lead(self) -> str:
-        """The space that some templates write before a reply, but leave to the model when they ask for one."""
+        """This is the space that some templates write before a reply, but leave to the model when they ask for one."""
         if not self._template:
             return ""
         space = self._chat([QUESTION, REPLY]).rpartition("REPLY")[0].removeprefix(self.prompt_text([QUESTION]))
@@ -123,7 +130,7 @@ class Renderer:
 
     @cached_property
     def _knows_tools(self) -> bool:
-        """The template lists tools, shows their results, and writes calls in the form that `read_turn` reads."""
+        """This is true if the template lists tools, shows their results, and writes calls that `read_turn` reads."""
         try:
             whole = self._chat([QUESTION, CALL, Message(role="tool", content="RESULT")], [TOOL])
             calls = read_turn(self._written_by_template(CALL)).tool_calls
@@ -141,9 +148,12 @@ class Renderer:
 
     def _chat(self, messages: Sequence[Message], tools: Tools = (), **options: bool) -> str:
         turns = [message.as_chat() for message in messages]
-        for turn, message in zip(turns, messages if self.processor else (), strict=False):
-            turn["content"] = [*({"type": "image"} for _ in message.images), {"type": "text", "text": message.content}]
-        options |= {} if self.thinking is None else {"enable_thinking": self.thinking}
+        if self.processor:
+            for turn, message in zip(turns, messages, strict=True):
+                images = [{"type": "image"} for _ in message.images]
+                turn["content"] = [*images, {"type": "text", "text": message.content}]
+        if self.thinking is not None:
+            options["enable_thinking"] = self.thinking
         try:
             return self.tokenizer.apply_chat_template(
                 turns,
@@ -160,7 +170,7 @@ class Renderer:
 
     @cached_property
     def _end_of_turn(self) -> int | None:
-        """The special token that the chat template puts after a reply, which need not be the tokenizer's EOS."""
+        """This is the special token that the template puts after a reply. It need not be the tokenizer's EOS."""
         if not self._template:
             return None
         special = self.tokenizer.get_added_vocab().values()

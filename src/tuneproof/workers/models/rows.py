@@ -1,23 +1,24 @@
-"""A sequence as the model takes it, with the places that carry loss."""
+"""A sequence of token ids with the positions that carry loss, as samplers, scorers and trainers pass it around."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 
 class TokenRow(NamedTuple):
+    """For example, `TokenRow([5, 6, 7, 8], scored=[2, 3], start=2)` has the prompt [5, 6] and loss on 7 and 8."""
+
     ids: list[int]
     scored: Sequence[int] = ()
-    """The positions of the tokens that carry loss, in order."""
+    """These are the positions of the tokens that carry loss, in order."""
     start: int = 0
-    """The length of its prompt."""
     pictures: Any = None
-    """The images in its prompt, as `Pictures`."""
+    """These are the prompt's `PromptImages`, if it has any."""
     place: int = 0
-    """Its index in its batch."""
+    """This is the row's index in its batch."""
 
     @classmethod
     def ending(cls, ids: Sequence[int], count: int) -> "TokenRow":
-        """With loss on its last `count` tokens."""
+        """Return a row with loss on its last `count` tokens."""
         return cls(list(ids), range(len(ids) - count, len(ids)), len(ids) - count)
 
     @property
@@ -26,7 +27,7 @@ class TokenRow(NamedTuple):
 
     @property
     def context(self) -> list[int]:
-        """The tokens that the scored ones are predicted from."""
+        """These are the tokens that the scored ones are predicted from."""
         return self.ids[: self.scored[-1]]
 
     @property
@@ -38,14 +39,15 @@ class TokenRow(NamedTuple):
         return [int(position in scored) for position in range(len(self.ids))]
 
     def plus(self, ids: Sequence[int], scored: Sequence[bool] = ()) -> "TokenRow":
+        """Return this row with `ids` appended. `scored` says which of them carry loss."""
         added = [len(self.ids) + offset for offset, is_scored in enumerate(scored) if is_scored]
         return self._replace(ids=[*self.ids, *ids], scored=[*self.scored, *added])
 
 
 RowScorer = Callable[[Sequence[TokenRow]], list[list[float]]]
-"""For each row, a model's log-probs of its scored tokens."""
+"""A scorer returns, for each row, a model's log-probs of its scored tokens."""
 
 
 def common_length(first: Sequence[int], second: Sequence[int]) -> int:
     pairs = enumerate(zip(first, second, strict=False))
-    return next((place for place, (one, other) in pairs if one != other), min(len(first), len(second)))
+    return next((position for position, (left, right) in pairs if left != right), min(len(first), len(second)))

@@ -1,4 +1,4 @@
-"""The rules that a sampled turn follows: where it stops, and which tokens it may take."""
+"""A turn while it is sampled: where it stops, which tokens it may take, and how every local sampler picks the next."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -21,36 +21,34 @@ class DecodingRules:
     stop: Sequence[str] = ()
     text: Callable[[Sequence[int]], str] = str
     matcher: Any = None
-    """llguidance's, at the start of its grammar."""
+    """This is llguidance's matcher at the start of its grammar, if the output is constrained."""
     banned: Sequence[int] = ()
 
     def cut(self, text: str) -> str | None:
-        """What comes before the first stop string, if there is one. Reasoning may hold any."""
+        """Return what comes before the first stop string, or None. Stop strings inside a thought do not count."""
         start = text.rfind(CLOSE) + len(CLOSE) if CLOSE in text else 0
         end = text.find(OPEN, start) if OPEN in text[start:] else len(text)
-        places = [place for stop in self.stop if (place := text.find(stop, start, end)) >= 0]
-        return text[: min(places)] if places else None
+        positions = [text.index(stop, start) for stop in self.stop if stop in text[start:end]]
+        return text[: min(positions)] if positions else None
 
 
 class Completion:
-    """One turn, as it grows."""
+    """This is one turn as it grows. Temperature 0 is greedy."""
 
     def __init__(self, rules: DecodingRules, temperature: float = 0.0, seed: int = 0) -> None:
-        """Temperature 0 is greedy."""
-        self.temperature, self.seed = temperature, seed
+        self.rules, self.temperature, self.seed = rules, temperature, seed
         # Drawn beforehand, so that a sample does not depend on how the prompts are batched.
         self.draws = np.random.default_rng(seed).random(rules.max_new_tokens) if temperature else None
-        self.rules = rules
         self.start_over()
 
     def start_over(self) -> None:
-        """With the same draws."""
+        """Forget the tokens so far, and keep the draws."""
         self.ids: list[int] = []
-        """With the stop token, if it stopped on one."""
+        """These include the stop token, if the turn ended on one."""
         self.log_probs: list[float] = []
-        """The model's own, before the grammar had its say."""
+        """These are the model's own, before any grammar was applied."""
         self.is_free: list[bool] = []
-        """False where the grammar left only one token."""
+        """This is False where the grammar left only one token."""
         self.has_stopped = False
         self._matcher = self.rules.matcher and self.rules.matcher.deep_copy()
 
@@ -58,7 +56,7 @@ class Completion:
     def is_done(self) -> bool:
         return self.has_stopped or len(self.ids) == self.rules.max_new_tokens
 
-    def allowed(self) -> np.ndarray:
+    def allowed_tokens(self) -> np.ndarray:
         mask = np.frombuffer(self._matcher.compute_logit_bias(), np.uint8) > 0
         if self._matcher.is_error():
             raise InputError(f"constraint: llguidance gave up ({self._matcher.get_error()[:200]}). Simplify it.")
@@ -74,59 +72,61 @@ class Completion:
             self._matcher.consume_token(token)
 
 
-def extend(completions: Sequence[Completion], logits: Tensor, index: Sequence[int]) -> None:
-    """Gives each completion its next token. `index` is its row of `logits`, which equal histories may share."""
+def add_next_tokens(completions: Sequence[Completion], logits: Tensor, logit_rows: Sequence[int]) -> None:
+    """Give each completion its next token, from its row of `logits`. Completions that agree so far may share a row."""
     rules, device = completions[0].rules, logits.device
-    cases: dict[tuple[int, float], list[Completion]] = {}
-    for row, completion in zip(index, completions, strict=True):
-        cases.setdefault((row, completion.temperature), []).append(completion)
-    temperatures = torch.tensor([[temperature or 1.0] for _, temperature in cases], device=device)
-    every = odds = logits[[row for row, _ in cases]].div_(temperatures).log_softmax(-1)
-    is_free = [True] * len(cases)
+    by_distribution: dict[tuple[int, float], list[Completion]] = {}
+    for row, completion in zip(logit_rows, completions, strict=True):
+        by_distribution.setdefault((row, completion.temperature), []).append(completion)
+    groups = list(by_distribution.values())
+    temperatures = torch.tensor([[temperature or 1.0] for _, temperature in by_distribution], device=device)
+    log_probs = constrained = logits[[row for row, _ in by_distribution]].div_(temperatures).log_softmax(-1)
+    are_free = [True] * len(groups)
     if rules.banned:
-        odds = odds.index_fill(1, torch.tensor(rules.banned, device=device), -torch.inf)
+        constrained = constrained.index_fill(1, torch.tensor(rules.banned, device=device), -torch.inf)
     if rules.matcher:
-        allowed = np.stack([same[0].allowed() for same in cases.values()])[:, : logits.shape[1]]
+        allowed = np.stack([group[0].allowed_tokens() for group in groups])[:, : logits.shape[1]]
         stops = allowed[:, rules.stop_ids]  # A choice among these is no choice.
-        is_free = (allowed.sum(1) - stops.sum(1) + stops.any(1) > 1).tolist()
-        odds = odds.masked_fill(~torch.from_numpy(allowed).to(device), -torch.inf).log_softmax(-1)
-    chosen = _choose(odds, list(cases.values()))
-    for same, free, *taken in zip(
-        cases.values(), is_free, chosen.tolist(), every.gather(1, chosen).tolist(), strict=True
-    ):
-        for completion, token, log_prob in zip(same, *taken, strict=False):
-            completion.take(token, log_prob, free)
+        are_free = (allowed.sum(1) - stops.sum(1) + stops.any(1) > 1).tolist()
+        constrained = constrained.masked_fill(~torch.from_numpy(allowed).to(device), -torch.inf).log_softmax(-1)
+    chosen = _choose(constrained, groups)
+    tokens, token_log_probs = chosen.tolist(), log_probs.gather(1, chosen).tolist()
+    for row, group in enumerate(groups):
+        for member, completion in enumerate(group):
+            completion.take(tokens[row][member], token_log_probs[row][member], are_free[row])
 
 
-def _choose(log_probs: Tensor, cases: list[list[Completion]]) -> Tensor:
-    """[cases, the most completions of one]: their tokens."""
-    draws = np.zeros((len(cases), max(map(len, cases))))
-    for row, same in enumerate(cases):
-        draws[row, : len(same)] = [0 if one.draws is None else one.draws[len(one.ids)] for one in same]
+def _choose(log_probs: Tensor, groups: list[list[Completion]]) -> Tensor:
+    """Return the tokens as [groups, members of the largest group]. Each group has one row of `log_probs`."""
+    draws = np.zeros((len(groups), max(map(len, groups))))
+    for row, group in enumerate(groups):
+        draws[row, : len(group)] = [0 if member.draws is None else member.draws[len(member.ids)] for member in group]
     chosen = torch.zeros(draws.shape, dtype=torch.long, device=log_probs.device)
-    if any(same[0].temperature for same in cases):
+    if any(group[0].temperature for group in groups):
         cumulative = log_probs.exp().cumsum(-1, dtype=torch.float64)
         points = torch.from_numpy(draws).to(chosen.device) * cumulative[:, -1:]
         chosen = torch.searchsorted(cumulative, points, right=True).clamp(max=cumulative.shape[1] - 1)
-    if greedy := [row for row, same in enumerate(cases) if not same[0].temperature]:
+    if greedy := [row for row, group in enumerate(groups) if not group[0].temperature]:
         chosen[greedy] = log_probs[greedy].argmax(-1, keepdim=True)
     return chosen
 
 
 def matcher_for(constraint: Constraint, renderer: Renderer, width: int) -> Any:
-    """`width` is that of the logits. With thinking on, the reply must follow one closed thought."""
+    """Return llguidance's matcher for logits of that width. With thinking on, one closed thought must come first."""
     from llguidance import LLMatcher, hf
 
     try:
         tokens = hf.from_tokenizer(renderer.tokenizer, max(width, len(renderer.tokenizer)), renderer.stop_ids)
     except ValueError as error:
         raise InputError(f"constraint: llguidance cannot use this model's tokenizer ({error}). Remove it.") from None
-    preamble, rules = '" "?' * bool(renderer.lead), ""
+    preamble = '" "?' if renderer.lead else ""
+    rules = ""
     if renderer.thinking or renderer.opens_thought:
-        tag = renderer.tokenizer.get_added_vocab()
-        opening = "" if renderer.opens_thought else f"<[{tag[OPEN]}]>" if OPEN in tag else f'"{OPEN}"'
-        if CLOSE in tag and tokens.is_special_token(tag[CLOSE]):
-            preamble = rf"{opening} /(.|\n)*/ <[{tag[CLOSE]}]> /\n{{0,2}}/"
+        added = renderer.tokenizer.get_added_vocab()
+        open_tag = f"<[{added[OPEN]}]>" if OPEN in added else f'"{OPEN}"'
+        opening = "" if renderer.opens_thought else open_tag
+        if CLOSE in added and tokens.is_special_token(added[CLOSE]):
+            preamble = rf"{opening} /(.|\n)*/ <[{added[CLOSE]}]> /\n{{0,2}}/"
         else:
             preamble, rules = rf"{opening} thought /\n{{0,2}}/", r"thought[lazy]: /(.|\n)*<\/think>/"
     return LLMatcher(tokens, constraint.grammar(preamble, rules), log_level=0)

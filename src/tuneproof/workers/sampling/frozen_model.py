@@ -1,12 +1,12 @@
-"""A frozen model in this process, which samples and scores on the token tree where that is right for it."""
+"""A local teacher or target. It samples and scores on the token tree where that is right for its model."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
 from tuneproof.stages.recipes import Runtime
-from tuneproof.workers.models.budget import token_budget, within_memory
+from tuneproof.workers.models.budget import within_memory
 from tuneproof.workers.models.loading import without_peft
 from tuneproof.workers.models.log_probs import plain_log_probs
 from tuneproof.workers.models.rows import TokenRow
@@ -15,28 +15,21 @@ from tuneproof.workers.sampling.samplers import LocalSampler, decode_plainly
 
 class FrozenModel:
     def __init__(self, model: Any, runtime: Runtime, temperature: float = 1.0) -> None:
-        self.model, self.sampler, self._temperature = model, LocalSampler(model, decode_plainly), temperature
-        self._log_probs = self._plainly
-        if runtime.fast_path:  # The tree needs a newer transformers than verl allows.
+        self.model, self._temperature = model, temperature
+        self.sampler = LocalSampler(model, decode_plainly)
+        self._log_probs: Callable[..., torch.Tensor] = plain_log_probs
+        if runtime.fast_path:  # These are imported late, because verl's transformers is too old for them.
             from tuneproof.workers.token_tree.applicability import tree_obstacle
             from tuneproof.workers.token_tree.decoding import decode_on_tree
+            from tuneproof.workers.token_tree.scoring import tree_log_probs
 
             if not tree_obstacle(without_peft(model), runtime.vision):
-                self.sampler, self._log_probs = LocalSampler(model, decode_on_tree), self._on_trees
+                self.sampler, self._log_probs = LocalSampler(model, decode_on_tree), tree_log_probs
 
     @torch.no_grad()
     def score(self, rows: Sequence[TokenRow]) -> list[list[float]]:
-        return within_memory(self.model.device.type, lambda: self._log_probs(rows))
-
-    def _plainly(self, rows: Sequence[TokenRow]) -> list[list[float]]:
-        return [plain_log_probs(self.model, [row], self._temperature).tolist() for row in rows]
-
-    def _on_trees(self, rows: Sequence[TokenRow]) -> list[list[float]]:
-        from tuneproof.workers.token_tree.scoring import tree_log_probs
-        from tuneproof.workers.token_tree.tree import split_by_budget
-
-        scores: dict[int, torch.Tensor] = {}
-        for part in split_by_budget([row.context for row in rows], token_budget(self.model), float("inf")):
-            values = tree_log_probs(self.model, [rows[at] for at in part], self._temperature)
-            scores |= dict(zip(part, values.split([len(rows[at].scored) for at in part]), strict=True))
-        return [scores[at].tolist() for at in range(len(rows))]
+        """Return the log-probs of each row's scored tokens."""
+        if not rows:
+            return []
+        log_probs = within_memory(self.model.device.type, lambda: self._log_probs(self.model, rows, self._temperature))
+        return [values.tolist() for values in log_probs.split([len(row.scored) for row in rows])]

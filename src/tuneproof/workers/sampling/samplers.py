@@ -1,4 +1,4 @@
-"""Scoring and generating with the model's ordinary forward pass, which is right for every architecture."""
+"""The contract by which rollouts are sampled, the sampler for a model in this process, and what vLLM's users share."""
 
 from collections.abc import Callable, Iterator, Sequence
 from itertools import groupby
@@ -10,78 +10,36 @@ from torch import Tensor
 from tuneproof.workers.models.budget import token_budget, within_memory
 from tuneproof.workers.models.loading import autocast, context_length, evaluating
 from tuneproof.workers.models.rows import TokenRow
-from tuneproof.workers.sampling.completions import Completion, extend
+from tuneproof.workers.sampling.completions import Completion, add_next_tokens
 
 CACHED_BUDGETS, MAX_ROWS = 8, 64
-
-
-def decode_plainly(model: Any, prompts: Sequence[TokenRow], completions: Sequence[Completion]) -> Iterator[int]:
-    """Through `generate`. Prompts with images go with their equals only."""
-    longest = max(len(prompt.ids) for prompt in prompts) + completions[0].rules.max_new_tokens
-    size = min(MAX_ROWS, max(1, CACHED_BUDGETS * token_budget(model) // longest))
-
-    def kind(index: int) -> Any:
-        return (id(prompts[index].pictures), prompts[index].ids) if prompts[index].pictures else (0, [])
-
-    order = sorted(range(len(prompts)), key=lambda index: (kind(index), len(prompts[index].ids)))
-    for indices in [list(same) for _, same in groupby(order, kind)]:
-        for batch in (indices[start : start + size] for start in range(0, len(indices), size)):
-            _generate(model, [prompts[index] for index in batch], [completions[index] for index in batch])
-            yield from batch
-
-
-def _generate(model: Any, prompts: list[TokenRow], completions: list[Completion]) -> None:
-    width = max(len(prompt.ids) for prompt in prompts)
-
-    def choose(ids: Tensor, scores: Tensor) -> Tensor:
-        # `generate` can look one token further than it keeps.
-        if rows := [row for row, completion in enumerate(completions) if not completion.is_done]:
-            extend([completions[row] for row in rows], scores.float(), rows)
-        chosen = torch.tensor([[completion.ids[-1]] for completion in completions], device=scores.device)
-        return torch.full_like(scores, -torch.inf).scatter(1, chosen, 0.0)
-
-    def are_done(ids: Tensor, scores: Tensor, **_: Any) -> Tensor:
-        return torch.tensor([completion.is_done for completion in completions], device=ids.device)
-
-    pad, pictures = model.generation_config.pad_token_id, prompts[0].pictures
-    given = prompts[:1] if pictures else prompts
-    ids = torch.tensor([[pad] * (width - len(prompt.ids)) + prompt.ids for prompt in given], device=model.device)
-    mask = torch.tensor(
-        [[0] * (width - len(prompt.ids)) + [1] * len(prompt.ids) for prompt in given], device=ids.device
-    )
-    # Only a sampling `generate` repeats a prompt with its images. It has no choice, and its draws are undone.
-    copies = {"do_sample": True, "top_k": 0, "num_return_sequences": len(prompts)} if len(given) < len(prompts) else {}
-    with autocast(model), torch.random.fork_rng([]):
-        model.generate(
-            input_ids=ids,
-            attention_mask=mask,
-            max_new_tokens=completions[0].rules.max_new_tokens,
-            eos_token_id=None,
-            logits_processor=[choose],
-            stopping_criteria=[are_done],
-            **copies,
-            **(pictures.inputs(model, width) if pictures else {}),
-        )
-
+"""A batch of `generate` holds at most this many token budgets, and this many rows."""
 
 Decode = Callable[[Any, Sequence[TokenRow], Sequence[Completion]], Iterator[int]]
-"""Grows a completion for each prompt. Yields the index of each that is done, in no fixed order."""
+"""Given a model, this grows a completion for each prompt, and yields the index of each that is done, in any order."""
 
 
 class Sampler(Protocol):
+    """A sampler fills in completions. For example, this leaves up to 8 greedy tokens in `completion.ids`:
+
+    completion = Completion(DecodingRules(max_new_tokens=8))
+    sampler.complete([TokenRow(prompt_ids)], [completion], on_done=lambda: None)
+    """
+
     @property
     def context(self) -> float:
-        """The most tokens that a sequence may have."""
+        """This is the most tokens that a sequence may have."""
 
     def complete(
         self, prompts: Sequence[TokenRow], completions: Sequence[Completion], on_done: Callable[[], None]
     ) -> None:
-        """Grows each completion until it is done."""
+        """Grow each completion until it is done, and call `on_done` once for each."""
 
 
 class LocalSampler:
     def __init__(self, model: Any, decode: Decode) -> None:
-        self.model, self.decode, self.context = model, decode, context_length(model.config)
+        self.model, self.decode = model, decode
+        self.context = context_length(model.config)
 
     def complete(
         self, prompts: Sequence[TokenRow], completions: Sequence[Completion], on_done: Callable[[], None]
@@ -102,16 +60,61 @@ class LocalSampler:
             within_memory(self.model.device.type, decode, start_over)
 
 
-def request_of(completion: Completion) -> dict[str, Any]:
-    """As vLLM names the settings. Each request has its own seed, so a sample does not depend on its batch."""
-    rules = completion.rules
+def decode_plainly(model: Any, prompts: Sequence[TokenRow], completions: Sequence[Completion]) -> Iterator[int]:
+    """Decode with `generate`, which suits every architecture. A prompt with images is batched only with its copies."""
+    longest = max(len(prompt.ids) for prompt in prompts) + completions[0].rules.max_new_tokens
+    size = min(MAX_ROWS, max(1, CACHED_BUDGETS * token_budget(model) // longest))
+
+    def batch_key(index: int) -> Any:
+        return (id(prompts[index].pictures), prompts[index].ids) if prompts[index].pictures else (0, [])
+
+    order = sorted(range(len(prompts)), key=lambda index: (batch_key(index), len(prompts[index].ids)))
+    for indices in [list(group) for _, group in groupby(order, batch_key)]:
+        for batch in (indices[start : start + size] for start in range(0, len(indices), size)):
+            _generate(model, [prompts[index] for index in batch], [completions[index] for index in batch])
+            yield from batch
+
+
+def _generate(model: Any, prompts: list[TokenRow], completions: list[Completion]) -> None:
+    def force_our_tokens(ids: Tensor, scores: Tensor) -> Tensor:
+        # `generate` can look one token further than it keeps.
+        if rows := [row for row, completion in enumerate(completions) if not completion.is_done]:
+            add_next_tokens([completions[row] for row in rows], scores.float(), rows)
+        chosen = torch.tensor([[completion.ids[-1]] for completion in completions], device=scores.device)
+        return torch.full_like(scores, -torch.inf).scatter(1, chosen, 0.0)
+
+    def are_done(ids: Tensor, scores: Tensor, **_: Any) -> Tensor:
+        return torch.tensor([completion.is_done for completion in completions], device=ids.device)
+
+    images = prompts[0].pictures
+    inputs = [prompts[0].ids] if images else [prompt.ids for prompt in prompts]
+    width = max(map(len, inputs))
+    padded = [[model.generation_config.pad_token_id] * (width - len(ids)) + ids for ids in inputs]
+    mask = [[0] * (width - len(ids)) + [1] * len(ids) for ids in inputs]
+    # Only a sampling `generate` repeats a prompt with its images. It has no choice, and its draws are undone.
+    copies = {"do_sample": True, "top_k": 0, "num_return_sequences": len(prompts)} if len(inputs) < len(prompts) else {}
+    with autocast(model), torch.random.fork_rng([]):
+        model.generate(
+            input_ids=torch.tensor(padded, device=model.device),
+            attention_mask=torch.tensor(mask, device=model.device),
+            max_new_tokens=completions[0].rules.max_new_tokens,
+            eos_token_id=None,
+            logits_processor=[force_our_tokens],
+            stopping_criteria=[are_done],
+            **copies,
+            **(images.inputs(model, width) if images else {}),
+        )
+
+
+def vllm_request(completion: Completion) -> dict[str, Any]:
+    """Return a completion's settings as vLLM names them. It has its own seed, so it does not depend on its batch."""
     plain = {"top_p": 1.0, "top_k": -1, "repetition_penalty": 1.0}
-    lengths = {"max_tokens": rules.max_new_tokens, "stop_token_ids": list(rules.stop_ids)}
-    return {"temperature": completion.temperature, "seed": completion.seed, **plain, **lengths}
+    limits = {"max_tokens": completion.rules.max_new_tokens, "stop_token_ids": list(completion.rules.stop_ids)}
+    return {"temperature": completion.temperature, "seed": completion.seed, **plain, **limits}
 
 
 def follow(completion: Completion, ids: Sequence[int], log_probs: Sequence[float]) -> None:
-    """Takes another engine's tokens for as long as the rules allow, which also applies the stop strings."""
+    """Give a completion another engine's tokens for as long as its rules allow, which also applies the stop strings."""
     for token, log_prob in zip(ids, log_probs, strict=True):
         if not completion.is_done:
             completion.take(token, log_prob, is_free=True)

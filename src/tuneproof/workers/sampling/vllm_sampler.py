@@ -9,25 +9,11 @@ from typing import Any
 from tuneproof.workers.models.log_probs import probe_rows
 from tuneproof.workers.models.rows import TokenRow
 from tuneproof.workers.sampling.completions import Completion
-from tuneproof.workers.sampling.samplers import follow, request_of
+from tuneproof.workers.sampling.samplers import follow, vllm_request
 
 LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
 BESIDE_A_TRAINER, ALONE = 0.35, 0.85
-"""Shares of the card's memory."""
-
-
-def engine_arguments(model: Path, rank: int | None, seed: int, share: float) -> dict[str, Any]:
-    lora = {"enable_lora": True, "max_lora_rank": min(size for size in LORA_RANKS if size >= rank)} if rank else {}
-    return {
-        "model": str(model),
-        "dtype": "bfloat16",
-        "seed": seed,
-        "gpu_memory_utilization": share,
-        "max_model_len": -1,  # As long as fits.
-        "generation_config": "vllm",  # Not the model's own top-k or penalties.
-        "logprobs_mode": "processed_logprobs",  # After the temperature, as the trainer's are.
-        **lora,
-    }
+"""vLLM takes these shares of the card's memory."""
 
 
 class VllmSampler:
@@ -35,32 +21,43 @@ class VllmSampler:
         os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
         from vllm import LLM
 
-        self._llm, self._numbers = LLM(**engine_arguments(model, rank, seed, share)), count(1)
+        lora = {"enable_lora": True, "max_lora_rank": min(size for size in LORA_RANKS if size >= rank)} if rank else {}
+        self._llm = LLM(
+            model=str(model),
+            dtype="bfloat16",
+            seed=seed,
+            gpu_memory_utilization=share,
+            max_model_len=-1,  # As long as fits.
+            generation_config="vllm",  # Not the model's own top-k or penalties.
+            logprobs_mode="processed_logprobs",  # After the temperature, as the trainer's are.
+            **lora,
+        )
+        self._adapter_numbers = count(1)
         self.context: float = self._llm.llm_engine.model_config.max_model_len
         self._adapter: Any = None
 
     def use(self, adapter: Path | None) -> None:
-        """Under a new name and number each time, because vLLM caches adapters and prefixes by them."""
+        """Switch to this adapter, under a new name and number, because vLLM caches adapters and prefixes by them."""
         from vllm.lora.request import LoRARequest
 
-        number = next(self._numbers)
+        number = next(self._adapter_numbers)
         self._adapter = adapter and LoRARequest(f"adapter-{number}", number, str(adapter))
 
     def complete(
         self, prompts: Sequence[TokenRow], completions: Sequence[Completion], on_done: Callable[[], None]
     ) -> None:
-        outputs = self._generate(prompts, [request_of(completion) | {"logprobs": 0} for completion in completions])
+        outputs = self._generate(prompts, [vllm_request(completion) | {"logprobs": 0} for completion in completions])
         for completion, sample in zip(completions, (output.outputs[0] for output in outputs), strict=True):
             pairs = zip(sample.token_ids, sample.logprobs, strict=True)
             follow(completion, sample.token_ids, [options[token].logprob for token, options in pairs])
             on_done()
 
     def probe(self, sequences: Sequence[Sequence[int]]) -> list[float]:
-        """Through the call that samples, so that an adapter which that call loses is noticed."""
+        """Probe through the call that samples, so that an adapter which that call loses is noticed."""
         rows = probe_rows(sequences)
         outputs = self._generate(rows, [{"max_tokens": 1, "temperature": 1.0, "prompt_logprobs": 0}] * len(rows))
         pairs = zip(rows, outputs, strict=True)
-        return [output.prompt_logprobs[at][row.ids[at]].logprob for row, output in pairs for at in row.scored]
+        return [output.prompt_logprobs[index][row.ids[index]].logprob for row, output in pairs for index in row.scored]
 
     def _generate(self, prompts: Sequence[TokenRow], requests: Sequence[dict[str, Any]]) -> Any:
         from vllm import SamplingParams

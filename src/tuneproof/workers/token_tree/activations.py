@@ -1,7 +1,7 @@
-"""The outputs of the linear layers while a batch was sampled.
+"""A cache of the linear layers' outputs while a batch was sampled. The trainer owns it, and `layers` fills it.
 
-An on-policy update runs the same weights over the same tokens again. With the tape, its forward pass looks those
-products up, and so costs little more than the backward pass. It is right only until the weights change.
+An on-policy update runs the same weights over the same tokens again. With the cache, its forward pass looks those
+outputs up, and so the update costs little more than its backward pass. It is right only until the weights change.
 """
 
 from collections import Counter
@@ -11,69 +11,78 @@ import torch
 from torch import Tensor
 
 ROOT = -1
-Product = Callable[[Tensor], Tensor]
+"""This stands for the parent of a sequence's first token."""
 
 
 class ActivationCache:
+    """Each cached token has a slot, which is its row in the table of outputs that each call of a layer has.
+
+    A slot is found by the token and its parent's slot. So it stands for a whole prefix, in whichever tree that occurs.
+    """
+
     def __init__(self) -> None:
         self.replayed = 0
-        """Tokens whose products were looked up, ever."""
+        """This counts the tokens whose outputs were looked up. `clear` does not reset it."""
         self.clear()
 
     def clear(self, capacity: int = 0) -> None:
-        """Makes room for that many tokens. Those that come later are computed as usual."""
-        self._capacity = capacity
-        self._slots: dict[tuple[int, int], int] = {}
-        self._outputs: dict[tuple[int, int], Tensor] = {}
-        self._filled: Counter[tuple[int, int]] = Counter()
+        """Forget everything, and make room for that many tokens. Those that come later are computed as usual."""
+        self.capacity = capacity
+        self.tables: dict[tuple[int, int], Tensor] = {}
+        self.filled_rows: Counter[tuple[int, int]] = Counter()
+        self._slots: dict[tuple[int | None, int], int] = {}
 
     def stop_recording(self) -> None:
-        self._capacity = len(self._slots)
+        self.capacity = len(self._slots)
 
-    def visit(self, tokens: Sequence[int], parents: Sequence[int], first: int, slots: list[int | None]) -> "Visit":
-        """For a pass over a tree's nodes from `first` on. `slots` holds those of the tree's nodes, and is extended."""
-        size = len(self._slots)
-        for node in range(len(slots), len(tokens)):
-            key = ROOT if parents[node] == ROOT else slots[parents[node]], tokens[node]
-            if key[0] is not None and node >= first and len(self._slots) < self._capacity:
-                self._slots.setdefault(key, len(self._slots))  # type: ignore[arg-type]
-            slots.append(self._slots.get(key))  # type: ignore[arg-type]
-        return Visit(self, slots[first:], size)
+    def start_pass(
+        self, tokens: Sequence[int], parents: Sequence[int], first: int, node_slots: list[int | None]
+    ) -> "CachedPass":
+        """Prepare a pass over a tree's nodes from `first` on. `node_slots` is extended to all of the tree's nodes."""
+        slots_before = len(self._slots)
+        for node in range(len(node_slots), len(tokens)):
+            parent_slot = ROOT if parents[node] == ROOT else node_slots[parents[node]]
+            if parent_slot is not None and node >= first and len(self._slots) < self.capacity:
+                self._slots.setdefault((parent_slot, tokens[node]), len(self._slots))
+            node_slots.append(self._slots.get((parent_slot, tokens[node])))
+        return CachedPass(self, node_slots[first:], slots_before)
 
 
-class Visit:
-    def __init__(self, activations: ActivationCache, slots: Sequence[int | None], size: int) -> None:
-        known = {row: slot for row, slot in enumerate(slots) if slot is not None and slot < size}
-        missing = [row for row in range(len(slots)) if row not in known]
-        new = [place for place, row in enumerate(missing) if slots[row] is not None]
-        self._tape, self._size, self._count = activations, size, len(slots)
-        self._known, self._slots, self._missing, self._new = (
-            torch.tensor(list(one), dtype=torch.long) for one in (known, known.values(), missing, new)
+class CachedPass:
+    """This says, for one forward pass, which rows are looked up (hits), computed (misses), and then stored."""
+
+    def __init__(self, cache: ActivationCache, slots: Sequence[int | None], slots_before: int) -> None:
+        hits = {row: slot for row, slot in enumerate(slots) if slot is not None and slot < slots_before}
+        misses = [row for row in range(len(slots)) if row not in hits]
+        to_store = [index for index, row in enumerate(misses) if slots[row] is not None]
+        self._cache, self._slots_before, self._row_count = cache, slots_before, len(slots)
+        self._hit_rows, self._hit_slots, self._miss_rows, self._misses_to_store = (
+            torch.tensor(list(indices), dtype=torch.long) for indices in (hits, hits.values(), misses, to_store)
         )
         self._calls: Counter[int] = Counter()
-        self._has_counted = False
+        self._uncounted_hits = len(hits)
 
-    def product(self, weight: Tensor, rows: Tensor, compute: Product) -> Tensor:
-        """What `compute(rows)` gives. A layer can be used twice in a pass, or on other rows than the tree's."""
-        activations, key = self._tape, (id(weight), self._calls[id(weight)])
+    def output_of(self, weight: Tensor, inputs: Tensor, compute: Callable[[Tensor], Tensor]) -> Tensor:
+        """Return what `compute(inputs)` would, for the layer with this weight, and compute only the misses."""
+        cache = self._cache
+        key = id(weight), self._calls[id(weight)]  # A layer can be called twice in a pass.
         self._calls[id(weight)] += 1
-        if len(rows) != self._count or activations._filled[key] != self._size:
-            return compute(rows)
-        if not len(self._known):
-            output = fresh = compute(rows)
-        elif not len(self._missing):
-            output = fresh = activations._outputs[key].index_select(0, self._slots)
+        if len(inputs) != self._row_count or cache.filled_rows[key] != self._slots_before:
+            return compute(inputs)  # This call has, or once had, other rows than the tree's.
+        if not len(self._hit_rows):
+            output = computed = compute(inputs)
+        elif not len(self._miss_rows):
+            output = computed = cache.tables[key].index_select(0, self._hit_slots)
         else:
-            output = rows.new_empty(len(rows), len(weight))
-            output[self._known] = activations._outputs[key][self._slots]
-            output[self._missing] = fresh = compute(rows[self._missing])
-        if len(self._new):
-            if key not in activations._outputs:
-                activations._outputs[key] = rows.new_empty(activations._capacity, len(weight))
-            activations._filled[key] += len(self._new)
-            torch.index_select(
-                fresh, 0, self._new, out=activations._outputs[key][self._size : activations._filled[key]]
-            )
-        activations.replayed += 0 if self._has_counted else len(self._known)
-        self._has_counted = True
+            output = inputs.new_empty(len(inputs), len(weight))
+            output[self._hit_rows] = cache.tables[key][self._hit_slots]
+            output[self._miss_rows] = computed = compute(inputs[self._miss_rows])
+        if len(self._misses_to_store):
+            if key not in cache.tables:
+                cache.tables[key] = inputs.new_empty(cache.capacity, len(weight))
+            cache.filled_rows[key] += len(self._misses_to_store)
+            new_rows = cache.tables[key][self._slots_before : cache.filled_rows[key]]
+            torch.index_select(computed, 0, self._misses_to_store, out=new_rows)
+        cache.replayed += self._uncounted_hits
+        self._uncounted_hits = 0
         return output

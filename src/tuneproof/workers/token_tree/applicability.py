@@ -1,4 +1,4 @@
-"""Decides whether the token tree is right for a model."""
+"""Decides, from its config and a short trial, whether the token tree is right for a model that was just loaded."""
 
 from typing import Any
 
@@ -18,12 +18,12 @@ TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 0.5}
 
 
 def tree_obstacle(model: Any, vision: bool = False) -> str | None:
-    """Why the tree would be wrong for this model, or None if it is right."""
+    """Return why the tree would be wrong for this model, or None if it is right."""
     return "it reads images" if vision else _obstacle_in_config(model) or _obstacle_in_trial(model)
 
 
 def _obstacle_in_config(model: Any) -> str | None:
-    """What a short trial cannot show, because it sets in with length."""
+    """Look for what a short trial cannot show, because it sets in with length."""
     config = model.config.get_text_config()
     layers = set(getattr(config, "layer_types", None) or [])
     if others := layers - {"full_attention"}:
@@ -39,19 +39,19 @@ def _obstacle_in_config(model: Any) -> str | None:
 
 @torch.no_grad()
 def _obstacle_in_trial(model: Any) -> str | None:
+    """Sample and score on a tree, and compare the log-probs of both with those of the ordinary forward pass."""
+    completions = [Completion(DecodingRules(max_new_tokens=2)) for _ in TRIAL]
+    activations = ActivationCache()
+    activations.clear(capacity=len(TRIAL[0]))
     try:
-        completions = [Completion(DecodingRules(max_new_tokens=2)) for _ in TRIAL]
-        (activations := ActivationCache()).clear(capacity=len(TRIAL[0]))
         list(decode_on_tree(model, list(map(TokenRow, TRIAL)), completions, activations))
-        rows = [
-            TokenRow.ending(prompt + completion.ids, 2) for prompt, completion in zip(TRIAL, completions, strict=True)
-        ]
-        found = [tree_log_probs(model, rows, activations=activations).cpu()]
+        rows = [TokenRow.ending(ids + completion.ids, 2) for ids, completion in zip(TRIAL, completions, strict=True)]
+        scored = tree_log_probs(model, rows, activations=activations).cpu()
     except (AttributeError, IndexError, KeyError, RuntimeError, TypeError, ValueError) as error:
         if is_out_of_memory(error):
             raise
         return f"it cannot take a tree's mask ({type(error).__name__})"
-    found.append(torch.tensor([value for completion in completions for value in completion.log_probs]))
-    gap = (torch.stack(found) - plain_log_probs(model, rows).cpu()).abs().max().item()
+    sampled = torch.tensor([log_prob for completion in completions for log_prob in completion.log_probs])
+    gap = (torch.stack([scored, sampled]) - plain_log_probs(model, rows).cpu()).abs().max().item()
     is_close = gap <= TOLERANCE[model.get_input_embeddings().weight.dtype]
     return None if is_close else "its log-probs on a tree differ from a plain pass"

@@ -1,4 +1,8 @@
-"""Linear layers, with and without LoRA, in fewer and faster operations. Only for fp32 on a CPU."""
+"""A faster forward pass for linear layers, with and without LoRA, during a pass over a tree. It is for fp32 on a CPU.
+
+PEFT computes a LoRA layer as several modules, each with a new tensor. Here it is one operation that adds in place,
+and whose result can come from the activation cache. `a` and `b` are LoRA's two matrices, or None without an adapter.
+"""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -12,102 +16,102 @@ from peft.tuners import lora
 from torch import Tensor, nn
 
 from tuneproof.workers.models.loading import without_peft
-from tuneproof.workers.token_tree.activations import Visit
+from tuneproof.workers.token_tree.activations import CachedPass
 
-FEW_ROWS, WIDE = 160, 16_384
+FEW_ROWS, WIDE_OUTPUT = 160, 16_384
 
-_layers: WeakKeyDictionary[nn.Module, list[nn.Module]] = WeakKeyDictionary()
-_visit: ContextVar[Visit | None] = ContextVar("visit", default=None)
-
-
-def product(rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """With few rows, MKL makes poor use of a second thread and of a weight as wide as the vocabulary."""
-    threads = torch.get_num_threads()
-    if len(rows) <= FEW_ROWS and len(weight) >= WIDE and torch.backends.mkl.is_available():
-        return torch.ops.mkldnn._linear_pointwise(rows, weight, bias, "none", [], "")
-    if len(rows) > FEW_ROWS or threads == 1 or len(weight) % threads or not weight.is_contiguous():
-        return nn.functional.linear(rows, weight, bias)
-    parts = torch.bmm(rows.expand(threads, -1, -1), weight.view(threads, -1, weight.shape[1]).transpose(1, 2))
-    output = parts.transpose(0, 1).reshape(len(rows), -1)
-    return output if bias is None else output.add_(bias)
+_layers_of_model: WeakKeyDictionary[nn.Module, list[nn.Module]] = WeakKeyDictionary()
+_current_pass: ContextVar[CachedPass | None] = ContextVar("current_pass", default=None)
 
 
-def _adapted(rows: Tensor, weight: Tensor, bias: Tensor | None, a: Tensor | None, b: Tensor, scale: float) -> Tensor:
-    def compute(own: Tensor) -> Tensor:
-        output = product(own, weight, bias)
-        return output if a is None else output.addmm_(own @ a.T, b.T, alpha=scale)
-
-    return visit.product(weight, rows, compute) if (visit := _visit.get()) else compute(rows)
-
-
-class _Adapted(torch.autograd.Function):
-    """rows·Wᵀ + scale·rows·Aᵀ·Bᵀ, with W frozen. Both directions add the adapter's part in place."""
-
-    @staticmethod
-    def forward(
-        context: Any, rows: Tensor, weight: Tensor, bias: Tensor | None, a: Tensor | None, b: Tensor, scale: float
-    ) -> Tensor:
-        context.save_for_backward(None if a is None else rows, weight, a, b)
-        context.scale = scale
-        return _adapted(rows, weight, bias, a, b, scale)
-
-    @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        rows, weight, a, b = context.saved_tensors
-        to_rows = gradient @ weight if context.needs_input_grad[0] else None
-        if a is None:
-            return to_rows, None, None, None, None, None
-        to_narrow = (gradient @ b).mul_(context.scale)
-        to_rows = to_rows if to_rows is None else to_rows.addmm_(to_narrow, a)
-        return to_rows, None, None, to_narrow.T @ rows, gradient.T @ (rows @ a.T).mul_(context.scale), None
+@contextmanager
+def fused_linear_layers(model: Any, cached_pass: CachedPass | None = None) -> Iterator[None]:
+    """Replace the layers' `forward` within this block only, so that the ordinary pass stays an independent check."""
+    embedding = model.get_input_embeddings().weight
+    applies = embedding.is_cpu and embedding.dtype == torch.float32
+    layers = [layer for layer in _linear_layers(model) if "forward" not in vars(layer)] if applies else []
+    for layer in layers:
+        if forward := _fused_forward_for(layer):
+            vars(layer)["forward"] = forward
+    token = _current_pass.set(cached_pass)
+    try:
+        yield
+    finally:
+        _current_pass.reset(token)
+        for layer in layers:
+            vars(layer).pop("forward", None)
 
 
-def _forward(terms: tuple[Any, ...], hidden: Tensor) -> Tensor:
-    rows = hidden.reshape(-1, hidden.shape[-1])
-    output = _Adapted.apply(rows, *terms) if torch.is_grad_enabled() else _adapted(rows, *terms)
-    return output.view(*hidden.shape[:-1], -1)
+def _linear_layers(model: Any) -> list[Any]:
+    """List them once for each wrapping of a model, because walking its modules takes as long as a decoding step."""
+    if model not in _layers_of_model:
+        layers = []
+        waiting = list(without_peft(model).children())
+        while waiting:
+            module = waiting.pop()
+            if type(getattr(module, "base_layer", module)) is not nn.Linear:
+                waiting += module.children()
+            elif type(module) in (nn.Linear, lora.Linear):
+                layers.append(module)
+        _layers_of_model[model] = layers
+    return _layers_of_model[model]
 
 
-def _lean(layer: Any) -> Callable[[Tensor], Tensor] | None:
-    """None for a layer that does anything but the plain sum, or whose own weights are being trained."""
-    base, adapter = getattr(layer, "base_layer", layer), (None, None, 0.0)
+def _fused_forward_for(layer: Any) -> Callable[[Tensor], Tensor] | None:
+    """Return None for a layer that does anything but the plain sum, or whose own weights are being trained."""
+    base = getattr(layer, "base_layer", layer)
+    adapter = None, None, 0.0
     if base is not layer and not (layer.disable_adapters or layer.merged):
         name, *others = layer.active_adapters
         if others or layer.lora_variant or name not in layer.lora_A or layer.lora_A[name].weight.dtype != torch.float32:
             return None
         adapter = layer.lora_A[name].weight, layer.lora_B[name].weight, layer.scaling[name]
-    return None if base.weight.requires_grad else partial(_forward, (base.weight, base.bias, *adapter))
+    return None if base.weight.requires_grad else partial(_fused_forward, (base.weight, base.bias, *adapter))
 
 
-def _applies(model: Any) -> bool:
-    weight = model.get_input_embeddings().weight
-    return bool(weight.is_cpu and weight.dtype == torch.float32)
+def _fused_forward(parameters: tuple[Any, ...], hidden: Tensor) -> Tensor:
+    rows = hidden.reshape(-1, hidden.shape[-1])
+    output = _LoraLinear.apply(rows, *parameters) if torch.is_grad_enabled() else _lora_linear(rows, *parameters)
+    return output.view(*hidden.shape[:-1], -1)
 
 
-def _linear_layers(model: Any) -> list[Any]:
-    """Listed once for each wrapping of a model, because walking its modules takes as long as a decoding step."""
-    if model not in _layers:
-        found, waiting = [], list(without_peft(model).children())
-        while waiting:
-            if type(getattr(module := waiting.pop(), "base_layer", module)) is nn.Linear:
-                found += [module] if type(module) in (nn.Linear, lora.Linear) else []
-            else:
-                waiting += module.children()
-        _layers[model] = found
-    return _layers[model]
+class _LoraLinear(torch.autograd.Function):
+    """This is rows·Wᵀ + scale·rows·Aᵀ·Bᵀ, with W frozen. Both directions add the adapter's part in place."""
+
+    @staticmethod
+    def forward(context: Any, rows: Tensor, weight: Tensor, bias: Any, a: Any, b: Any, scale: float) -> Tensor:
+        context.save_for_backward(None if a is None else rows, weight, a, b)
+        context.scale = scale
+        return _lora_linear(rows, weight, bias, a, b, scale)
+
+    @staticmethod
+    def backward(context: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
+        rows, weight, a, b = context.saved_tensors
+        grad_rows = grad_output @ weight if context.needs_input_grad[0] else None
+        if a is None:
+            return grad_rows, None, None, None, None, None
+        grad_low_rank = (grad_output @ b).mul_(context.scale)
+        if grad_rows is not None:
+            grad_rows.addmm_(grad_low_rank, a)
+        return grad_rows, None, None, grad_low_rank.T @ rows, grad_output.T @ (rows @ a.T).mul_(context.scale), None
 
 
-@contextmanager
-def lean_layers(model: Any, visit: Visit | None = None) -> Iterator[None]:
-    """Only within it, so that the model's ordinary forward pass stays an independent check."""
-    layers = [layer for layer in _linear_layers(model) if "forward" not in vars(layer)] if _applies(model) else []
-    for layer in layers:
-        if forward := _lean(layer):
-            vars(layer)["forward"] = forward
-    token = _visit.set(visit)
-    try:
-        yield
-    finally:
-        _visit.reset(token)
-        for layer in layers:
-            vars(layer).pop("forward", None)
+def _lora_linear(rows: Tensor, weight: Tensor, bias: Any, a: Any, b: Any, scale: float) -> Tensor:
+    def compute(inputs: Tensor) -> Tensor:
+        output = _linear(inputs, weight, bias)
+        return output if a is None else output.addmm_(inputs @ a.T, b.T, alpha=scale)
+
+    cached_pass = _current_pass.get()
+    return cached_pass.output_of(weight, rows, compute) if cached_pass else compute(rows)
+
+
+def _linear(rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """With few rows, MKL makes poor use of a second thread and of a weight as wide as the vocabulary."""
+    threads = torch.get_num_threads()
+    if len(rows) <= FEW_ROWS and len(weight) >= WIDE_OUTPUT and torch.backends.mkl.is_available():
+        return torch.ops.mkldnn._linear_pointwise(rows, weight, bias, "none", [], "")
+    if len(rows) > FEW_ROWS or threads == 1 or len(weight) % threads or not weight.is_contiguous():
+        return nn.functional.linear(rows, weight, bias)
+    per_thread = torch.bmm(rows.expand(threads, -1, -1), weight.view(threads, -1, weight.shape[1]).transpose(1, 2))
+    output = per_thread.transpose(0, 1).reshape(len(rows), -1)
+    return output if bias is None else output.add_(bias)

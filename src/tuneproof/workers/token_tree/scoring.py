@@ -1,4 +1,8 @@
-"""Log-probs and divergences of rows, on the tree."""
+"""Log-probs and divergences of rows, computed on a token tree, for the trainers' losses and for frozen models.
+
+The tree gives each scored token the hidden state that predicts it. Distributions over the vocabulary are much larger
+than those states, so they are made and dropped a slice at a time. Shapes: N states, D their width, V the vocabulary.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -10,85 +14,89 @@ from tuneproof.workers.models.budget import learning_budget, token_budget
 from tuneproof.workers.models.loading import autocast
 from tuneproof.workers.models.rows import TokenRow
 from tuneproof.workers.token_tree.activations import ActivationCache
-from tuneproof.workers.token_tree.layers import lean_layers
+from tuneproof.workers.token_tree.layers import fused_linear_layers
 from tuneproof.workers.token_tree.tree import TokenTree, split_by_budget
 
 SLICES_PER_BUDGET = 4
 
 
-def logits(model: Any, hidden: Tensor) -> Tensor:
-    with autocast(model):
-        return model.get_output_embeddings()(hidden).float()
-
-
-def from_distributions(
-    model: Any, hidden: Tensor, temperature: float, value: Callable[[Tensor, slice], Tensor]
-) -> Tensor:
-    """One number for each hidden state: `value(log_probs, rows)`, a slice of rows at a time.
-
-    Each number depends on its own state alone. So its gradient is as small as that state, and is taken at once.
-    """
-    size, values = max(1, learning_budget(model) // SLICES_PER_BUDGET), []
-    slopes: list[Tensor] = []
-    with lean_layers(model):
-        for rows in (slice(start, start + size) for start in range(0, len(hidden), size)):
-            own = hidden[rows].detach().requires_grad_(hidden.requires_grad)
-            scores = logits(model, own)
-            found = value((scores if temperature == 1 else scores / temperature).log_softmax(-1), rows)
-            del scores
-            values.append(found.detach())
-            slopes += torch.autograd.grad(found.sum(), own) if hidden.requires_grad else ()
-    # The second term is zero, and has that gradient.
-    return torch.cat(values) + (((hidden - hidden.detach()) * torch.cat(slopes)).sum(-1) if slopes else 0)
-
-
-def _predictors(rows: Sequence[TokenRow]) -> tuple[TokenTree, list[int]]:
-    """The rows' tree, and for each scored token in turn the node that predicts it."""
-    tree = TokenTree([row.context for row in rows])
-    return tree, [path[position - 1] for path, row in zip(tree.paths, rows, strict=True) for position in row.scored]
-
-
 def tree_log_probs(
     model: Any, rows: Sequence[TokenRow], temperature: float = 1.0, activations: ActivationCache | None = None
 ) -> Tensor:
-    """Log-probs of each row's scored tokens, one after another."""
-    pieces: dict[int, Tensor] = {}
-    for batch in split_by_budget([row.context for row in rows], token_budget(model)):
-        own = [rows[place] for place in batch]
-        found = _log_probs(model, own, temperature, activations).split([len(row.scored) for row in own])
-        pieces.update(zip(batch, found, strict=True))
-    return torch.cat([pieces[place] for place in range(len(rows))])
+    """Return the log-probs of each row's scored tokens, one row after another."""
+    by_row: dict[int, Tensor] = {}
+    for indices in split_by_budget([row.context for row in rows], token_budget(model)):
+        batch = [rows[index] for index in indices]
+        log_probs = _log_probs_on_one_tree(model, batch, temperature, activations)
+        by_row.update(zip(indices, log_probs.split([len(row.scored) for row in batch]), strict=True))
+    return torch.cat([by_row[index] for index in range(len(rows))])
 
 
-def _log_probs(model: Any, rows: Sequence[TokenRow], temperature: float, activations: ActivationCache | None) -> Tensor:
-    tree, nodes = _predictors(rows)
-    pairs = torch.tensor([nodes, [token for row in rows for token in row.targets]], device=model.device)
-    (distinct, targets), index = pairs.unique(dim=1, return_inverse=True)
-    hidden = tree.forward(model, activations=activations)[distinct]
-    return from_distributions(model, hidden, temperature, lambda every, own: every.gather(1, targets[own, None])[:, 0])[
-        index
-    ]
+def _log_probs_on_one_tree(
+    model: Any, rows: Sequence[TokenRow], temperature: float, activations: ActivationCache | None
+) -> Tensor:
+    tree, predictors = _tree_and_predictors(rows)
+    pairs = torch.tensor([predictors, [token for row in rows for token in row.targets]], device=model.device)
+    (nodes_N, targets_N), pair_of_token = pairs.unique(dim=1, return_inverse=True)
+    hidden_ND = tree.forward(model, activations=activations)[nodes_N]
+
+    def pick_targets(log_probs_NV: Tensor, part: slice) -> Tensor:
+        return log_probs_NV.gather(1, targets_N[part, None])[:, 0]
+
+    return _reduce_distributions(model, hidden_ND, temperature, pick_targets)[pair_of_token]
 
 
 def tree_divergences(
     student: Any, teacher: Any, rows: Sequence[TokenRow], temperature: float, activations: ActivationCache | None
 ) -> tuple[Tensor, Tensor]:
-    """At each scored token, the reverse KL over the whole vocabulary and the student's entropy. For one tree's rows."""
-    tree, nodes = _predictors(rows)
-    distinct, index = torch.tensor(nodes, device=student.device).unique(return_inverse=True)
+    """Return each scored token's reverse KL over the vocabulary, and the student's entropy. The rows form one tree."""
+    tree, predictors = _tree_and_predictors(rows)
+    nodes_N, node_of_token = torch.tensor(predictors, device=student.device).unique(return_inverse=True)
     with torch.no_grad():
-        taught = tree.forward(teacher)[distinct]
+        teacher_hidden_ND = tree.forward(teacher)[nodes_N]
     entropies = []
 
-    def divergence(own: Tensor, part: slice) -> Tensor:
+    def reverse_kl(log_probs_NV: Tensor, part: slice) -> Tensor:
         with torch.no_grad():
-            theirs = (logits(teacher, taught[part]) / temperature).log_softmax(-1)
-        probabilities = own.exp()
-        entropies.append(-torch.linalg.vecdot(probabilities.detach(), own.detach()))
-        return torch.linalg.vecdot(probabilities, own - theirs)
+            teacher_log_probs_NV = (logits_of(teacher, teacher_hidden_ND[part]) / temperature).log_softmax(-1)
+        probabilities_NV = log_probs_NV.exp()
+        entropies.append(-torch.linalg.vecdot(probabilities_NV.detach(), log_probs_NV.detach()))
+        return torch.linalg.vecdot(probabilities_NV, log_probs_NV - teacher_log_probs_NV)
 
-    with lean_layers(teacher):
-        divergences = from_distributions(
-            student, tree.forward(student, activations=activations)[distinct], temperature, divergence
-        )
-    return divergences[index], torch.cat(entropies)[index]
+    with fused_linear_layers(teacher):
+        hidden_ND = tree.forward(student, activations=activations)[nodes_N]
+        divergences_N = _reduce_distributions(student, hidden_ND, temperature, reverse_kl)
+    return divergences_N[node_of_token], torch.cat(entropies)[node_of_token]
+
+
+def _tree_and_predictors(rows: Sequence[TokenRow]) -> tuple[TokenTree, list[int]]:
+    """Return the rows' tree, and for each scored token in turn the node that predicts it."""
+    tree = TokenTree([row.context for row in rows])
+    return tree, [path[position - 1] for path, row in zip(tree.paths, rows, strict=True) for position in row.scored]
+
+
+def _reduce_distributions(
+    model: Any, hidden_ND: Tensor, temperature: float, reduce: Callable[[Tensor, slice], Tensor]
+) -> Tensor:
+    """Return one number for each hidden state, which `reduce(log_probs_NV, part)` computes for a slice of them.
+
+    Each number depends on its own state alone. So its gradient is as small as that state, and is taken at once.
+    """
+    size = max(1, learning_budget(model) // SLICES_PER_BUDGET)
+    values, gradients = [], []
+    with fused_linear_layers(model):
+        for part in (slice(start, start + size) for start in range(0, len(hidden_ND), size)):
+            states = hidden_ND[part].detach().requires_grad_(hidden_ND.requires_grad)
+            logits_NV = logits_of(model, states)
+            reduced = reduce((logits_NV if temperature == 1 else logits_NV / temperature).log_softmax(-1), part)
+            del logits_NV
+            values.append(reduced.detach())
+            if states.requires_grad:
+                gradients.append(torch.autograd.grad(reduced.sum(), states)[0])
+    zero_with_gradient = ((hidden_ND - hidden_ND.detach()) * torch.cat(gradients)).sum(-1) if gradients else 0
+    return torch.cat(values) + zero_with_gradient
+
+
+def logits_of(model: Any, hidden_ND: Tensor) -> Tensor:
+    with autocast(model):
+        return model.get_output_embeddings()(hidden_ND).float()

@@ -12,7 +12,7 @@ from verl.utils.tensordict_utils import list_of_dict_to_tensordict
 from tuneproof.workers.models.rows import TokenRow
 from tuneproof.workers.rollouts.collector import Rollout
 from tuneproof.workers.sampling.completions import Completion
-from tuneproof.workers.sampling.samplers import follow, request_of
+from tuneproof.workers.sampling.samplers import follow, vllm_request
 
 PARTITION = "train"
 
@@ -32,7 +32,9 @@ class VerlSampler(NamedTuple):
         self, prompts: Sequence[TokenRow], completions: Sequence[Completion], on_done: Callable[[], None]
     ) -> None:
         outputs = together(
-            self.client.generate(uuid4().hex, prompt_ids=row.ids, sampling_params=request_of(one) | {"logprobs": True})
+            self.client.generate(
+                uuid4().hex, prompt_ids=row.ids, sampling_params=vllm_request(one) | {"logprobs": True}
+            )
             for row, one in zip(prompts, completions, strict=True)
         )
         for completion, output in zip(completions, outputs, strict=True):
