@@ -8,11 +8,18 @@ from omegaconf import OmegaConf
 
 from tuneproof.stages.job import Stage
 from tuneproof.tasks.contract import Environment
-from tuneproof.workers.verl import loop, sft
-from tuneproof.workers.verl.session import VerlTraining
+from tuneproof.workers.verl import grpo, opd, ppo, sft
+from tuneproof.workers.verl.training import VerlTraining
+
+TRAINERS = {
+    "sft": sft.VerlSFTTrainer,
+    "grpo": grpo.VerlGRPOTrainer,
+    "opd": opd.VerlOPDTrainer,
+    "ppo": ppo.VerlPPOTrainer,
+}
 
 for file in map(Path, sys.argv[1:]):
     job = Stage.read(file)
     training = VerlTraining(job, None, Environment())
-    config = (sft if job.recipe.settings.method == "sft" else loop).configure(training)
+    config = TRAINERS[job.recipe.settings.method].configure(training)
     file.write_text(json.dumps(OmegaConf.to_container(config, resolve=True), default=str))

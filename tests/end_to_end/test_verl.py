@@ -66,8 +66,8 @@ def test_sft_has_the_losses_of_trl(both):
 
 @pytest.mark.parametrize("run", ["grpo", "opd"])
 def test_the_same_rollouts_give_the_gradients_of_trl(both, run):
-    for own, twin in zip(both.steps(f"{run}-verl"), both.steps(run), strict=True):
-        assert (own.tokens, own.rewards) == (twin.tokens, pytest.approx(twin.rewards))
+    for step, twin in zip(both.steps(f"{run}-verl"), both.steps(run), strict=True):
+        assert (step.tokens, step.rewards) == (twin.tokens, pytest.approx(twin.rewards))
     assert each_step(both, f"{run}-verl", "grad_norm") == pytest.approx(each_step(both, run, "grad_norm"), rel=1e-3)
     assert relative_gap(both, f"{run}-verl", run) < 1e-3
 
@@ -83,7 +83,8 @@ def test_ppos_first_value_loss_is_half_the_mean_squared_return_and_its_critic_le
 
     def with_values_of_zero(step):
         (batch,) = step.groups
-        return 0.5 * sum(one**2 * count for one, count in zip(batch.rewards, batch.tokens, strict=True)) / step.tokens
+        pairs = zip(batch.rewards, batch.tokens, strict=True)
+        return 0.5 * sum(reward**2 * count for reward, count in pairs) / step.tokens
 
     first, *_, last = both.steps("ppo")
     assert first.critic.loss == pytest.approx(with_values_of_zero(first), rel=1e-5)

@@ -13,13 +13,14 @@ pytestmark = [pytest.mark.verl, pytest.mark.slow]
 
 VERL = {"backend": "verl"}
 EARLY_STOP = """
-common = _common
-_common = lambda *arguments: common(*arguments) | {"trainer.total_training_steps": 3}
+common = _common_settings
+_common_settings = lambda *arguments: common(*arguments) | {"trainer.total_training_steps": 3}
 """
 STALE_SAMPLER = "set_peft_model_state_dict = lambda *arguments: None"
 BARE_BASE = """
 save = save_file
-save_file = lambda tensors, *rest: save({name: one * ("lora_B" not in name) for name, one in tensors.items()}, *rest)
+def save_file(tensors, *rest):
+    save({name: tensor * 0 if "lora_B" in name else tensor for name, tensor in tensors.items()}, *rest)
 """
 
 
@@ -39,8 +40,8 @@ def test_a_constant_reward(warm):
     ("run", "module", "fault", "code"),
     [
         (SFT, "translation", EARLY_STOP, "steps_missing"),
-        (GRPO, "cpu_server", STALE_SAMPLER, "stale_sampler"),
-        (SFT, "session", BARE_BASE, "weights_unchanged"),
+        (GRPO, "cpu_sampler", STALE_SAMPLER, "stale_sampler"),
+        (SFT, "training", BARE_BASE, "weights_unchanged"),
     ],
     ids=["early stop", "stale sampler", "bare base"],
 )
@@ -88,8 +89,8 @@ def test_several_turns_on_a_cluster_that_is_running(warm):
     warm.config["ray_address"] = "127.0.0.1:6390"
     warm.runs.update(twin=twin, run=twin | VERL)
     start = "--head --port 6390 --num-gpus 1 --num-cpus 16 --include-dashboard false --disable-usage-stats"
-    script = f'RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER=0 "$0" start {start} && "$@"'
-    result = warm.command(prefix=[*LOOPBACK_ONLY, "sh", "-c", script, locks.python_of("verl").with_name("ray")])
+    shell_line = f'RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER=0 "$0" start {start} && "$@"'
+    result = warm.command(prefix=[*LOOPBACK_ONLY, "sh", "-c", shell_line, locks.python_of("verl").with_name("ray")])
     assert result.returncode == 0, result.stderr
     assert each_step(warm, "run", "groups") == each_step(warm, "twin", "groups")
     assert max(max(group.tokens) for step in warm.steps("run") for group in step.groups) > warm.task["max_new_tokens"]
@@ -107,8 +108,8 @@ def test_teachers_with_another_tokenizer_local_and_served(warm, tmp_path):
     assert result.returncode == 0, result.stderr
     del warm.runs["served"]["teacher"]["api_key_env"]
     for run in ("local", "served"):
-        assert [one.groups for one in each_step(warm, run, "alignment")] == [
-            one.groups for one in each_step(warm, "twin", "alignment")
+        assert [step.groups for step in each_step(warm, run, "alignment")] == [
+            step.groups for step in each_step(warm, "twin", "alignment")
         ]
         assert relative_gap(warm, run, "twin") < 1e-3
 

@@ -18,7 +18,7 @@ from tuneproof.workers.sampling.completions import Completion, DecodingRules
 from tuneproof.workers.sampling.samplers import follow
 from tuneproof.workers.training.plan import schedule
 from tuneproof.workers.trl.training import TrlTraining
-from tuneproof.workers.verl.translation import Facts, ppo_settings, sft_settings
+from tuneproof.workers.verl.translation import VerlInputs, on_policy_settings, sft_settings
 from tuneproof.workflow.launch import Launch
 
 VERL = {"backend": "verl"}
@@ -76,7 +76,7 @@ def test_more_gpus_than_the_machine_has_need_a_cluster(project, tmp_path, monkey
 
 def test_each_stage_is_keyed_by_the_environment_that_runs_it(project):
     project.config.update(CUDA, sampler="vllm", runs={"sft": SFT, "grpo": GRPO, "verl": GRPO | VERL})
-    stages = [project.stage(*one) for one in [("train", "sft"), ("train", "grpo"), ("train", "verl"), ("eval", "verl")]]
+    stages = [*(project.stage("train", run) for run in project.runs), project.stage("eval", "verl")]
     assert [stage.environment for stage in stages] == [None, "trl-cuda", "verl-cuda", "trl-cuda"]
     for stage in stages[1:]:
         locked, software = (ROOT / "envs" / f"{stage.environment}.lock").read_text(), stage.recipe.runtime.software
@@ -118,9 +118,9 @@ def test_verl_is_set_up_for_exactly_the_steps_that_were_asked(prompts, batch, st
         lora=Lora(rank=1, alpha=1, modules=None),
         runtime=Runtime(device="cpu", precision="fp32", gpus=0, fast_path=False, software={}),
     )
-    facts = Facts(**dict.fromkeys(Facts._fields, Path()) | {"longest": 9, "dropouts": []})
+    inputs = VerlInputs(**dict.fromkeys(VerlInputs._fields, Path()) | {"longest": 9, "dropouts": []})
     rows, _ = schedule(prompts, steps * batch, 0, lambda index: True)
-    for settings in (sft_settings(recipe, facts), ppo_settings(recipe, facts)):
+    for settings in (sft_settings(recipe, inputs), on_policy_settings(recipe, inputs)):
         # verl drops a last partial batch, and ends at the epoch limit or the step limit.
         batches, dropped = divmod(len(rows), settings["data.train_batch_size"])
         updates = min(batches * settings["trainer.total_epochs"], settings["trainer.total_training_steps"])

@@ -28,7 +28,7 @@ class TokenTree:
         self.paths: list[list[int]] = [[] for _ in sequences]
         """For each sequence, this lists the node of each token."""
         self._children: dict[tuple[int, int], int] = {}
-        self._activation_slots: list[int | None] = []
+        self._slots: list[int | None] = []  # Each node's slot in the activation cache.
         # In sorted order, each node's descendants follow it without a gap, which `ends` and the mask rely on.
         for index in _sorted_indices(sequences):
             node = ROOT
@@ -68,7 +68,7 @@ class TokenTree:
         """Return the last hidden states of the nodes from `first` on. Earlier nodes must be in the key-value cache."""
         register_tree_attention()
         device = model.device
-        cached_pass = activations and activations.start_pass(self.tokens, self.parents, first, self._activation_slots)
+        cached_pass = activations.start_pass(self.tokens, self.parents, first, self._slots) if activations else None
         tree_mask = tree_mask or TreeAttentionMask.of_tree(self.ends().to(device), first, max(self.depths))
         # transformers builds no mask where it is given one. A model that used this one would fail `tree_obstacle`.
         unused_mask = torch.zeros((), dtype=torch.bool, device=device).expand(1, 1, len(self) - first, len(self))

@@ -1,4 +1,4 @@
-"""A CPU as one of verl's platforms. Ray still counts "GPU"s, which here are just places for ranks."""
+"""A CPU as one of verl's platforms, for `plugin`. Ray still counts "GPU"s, which here are just places for ranks."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,8 +13,8 @@ def _nothing(*args: Any, **kwargs: Any) -> None:
     pass
 
 
-class _Device:
-    """`torch.cpu`, and the calls that verl expects of `torch.cuda`."""
+class _CpuDeviceModule:
+    """This is `torch.cpu`, with the calls that verl expects of `torch.cuda`."""
 
     empty_cache = ipc_collect = reset_peak_memory_stats = staticmethod(_nothing)
     memory_allocated = memory_reserved = max_memory_allocated = max_memory_reserved = staticmethod(lambda *_: 0)
@@ -30,7 +30,7 @@ class _Device:
 @PlatformRegistry.register(platform="cpu")
 class CpuPlatform(PlatformBase):
     device_name = vendor_name = "cpu"
-    device_module = _Device()
+    device_module = _CpuDeviceModule()
     set_device = synchronize = set_allocator_settings = empty_cache = _nothing
     profiler_start = profiler_stop = cudart = _nothing
     manual_seed = manual_seed_all = staticmethod(torch.manual_seed)

@@ -1,4 +1,4 @@
-"""The datasets that verl loads. They hold the schedule's rows as the shared renderer made them, in order."""
+"""The datasets that verl loads by name. They hold the schedule's rows as the shared renderer made them, in order."""
 
 import json
 from pathlib import Path
@@ -8,7 +8,7 @@ import torch
 from torch.utils.data import Dataset
 
 
-class _Rows(Dataset):
+class _JsonDataset(Dataset):
     def __init__(self, data_files: str | None = None, parquet_files: str | None = None, **_: Any) -> None:
         self._rows = json.loads(Path(str(data_files or parquet_files)).read_bytes())
 
@@ -16,15 +16,15 @@ class _Rows(Dataset):
         return len(self._rows)
 
 
-class Lessons(_Rows):
-    """verl's own would render the turns itself, and put loss on the line break after a stop token."""
+class SupervisedDataset(_JsonDataset):
+    """verl's own dataset would render the turns itself, and put loss on the line break after a stop token."""
 
     def __getitem__(self, index: int) -> dict[str, torch.Tensor]:
         ids, mask = map(torch.tensor, self._rows[index])
         return {"input_ids": ids, "position_ids": torch.arange(len(ids)), "loss_mask": mask}
 
 
-class Prompts(_Rows):
+class PromptDataset(_JsonDataset):
     def __getitem__(self, index: int) -> dict[str, int]:
-        """A prompt is the index of its example."""
+        """Return the index of an example in place of a prompt, because the driver renders it."""
         return {"raw_prompt": self._rows[index]}

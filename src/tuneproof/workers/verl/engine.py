@@ -1,4 +1,4 @@
-"""verl's FSDP engine, in each rank, with what the recipe needs beyond its settings and what the proof asks of it."""
+"""verl's FSDP engines in each rank, with what a recipe needs beyond their settings and what the proof asks of them."""
 
 import resource
 from collections.abc import Iterator, Sequence
@@ -6,25 +6,29 @@ from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
+from peft import LoraConfig, get_peft_model
 from torch import Tensor
 from torch.distributed.fsdp import FSDPModule
-from transformers import get_linear_schedule_with_warmup
+from transformers import AutoModel, AutoModelForTokenClassification, get_linear_schedule_with_warmup, set_seed
+from transformers.modeling_layers import GenericForTokenClassification
+from transformers.pytorch_utils import Conv1D
+from verl.utils import model as verl_loading
 from verl.utils import tensordict_utils
 from verl.utils.device import get_device_id, get_device_name
 from verl.workers.engine import EngineRegistry
-from verl.workers.engine.fsdp.transformer_impl import FSDPEngineWithLMHead
+from verl.workers.engine.fsdp.transformer_impl import FSDPEngineWithLMHead, FSDPEngineWithValueHead
 
 from tuneproof.runtime.verl_variables import VENDOR
 from tuneproof.workers.models.log_probs import probe_rows
 from tuneproof.workers.training.event_log import base_checksum
-from tuneproof.workers.verl import ulysses  # noqa: F401
+from tuneproof.workers.verl import ulysses  # noqa: F401  It registers its attention.
 
 ENGINES: dict[str, Any] = {}
-"""This rank's, by role."""
+"""These are this rank's engines by role, for `cluster.call_engines`."""
 
 
-class Shared(FSDPEngineWithLMHead):
-    """What a policy's engine and a critic's both need."""
+class RecipeEngine(FSDPEngineWithLMHead):
+    """This is what the policy's engine and the critic's both need."""
 
     role: str
 
@@ -44,21 +48,21 @@ class Shared(FSDPEngineWithLMHead):
                 module.reshard()
 
     def forward_backward_batch(self, data: Any, *args: Any, **kwargs: Any) -> Any:
-        """A row that is longer than the token budget would stop verl. How long a tool makes one is not known before."""
+        """Raise the token budget to the longest row, or verl would stop. A tool makes rows of any length."""
         longest = int(data["input_ids"].offsets().diff().max())
         tensordict_utils.assign_non_tensor(data, max_token_len_per_gpu=max(data["max_token_len_per_gpu"], longest))
         return super().forward_backward_batch(data, *args, **kwargs)
 
 
 @EngineRegistry.register(model_type="language_model", backend="fsdp2", device="cuda", vendor=VENDOR)
-class PolicyEngine(Shared):
+class PolicyEngine(RecipeEngine):
     role = "language_model"
 
     def initialize(self) -> None:
         super().initialize()
         self.is_muted = False
         self._trainable = [parameter for parameter in self.module.parameters() if parameter.requires_grad]
-        # Before any checkpoint is loaded, so that it is the run's start after a resume too.
+        # This is copied before any checkpoint is loaded, so that it is the run's start after a resume too.
         self._start = [parameter.detach().clone() for parameter in self._trainable]
         self._rates: list[float] = []
         self.optimizer.register_step_post_hook(
@@ -77,10 +81,10 @@ class PolicyEngine(Shared):
     @torch.no_grad()
     def _swap_with_start(self) -> None:
         self._reshard()
-        for parameter, other in zip(self._trainable, self._start, strict=True):
-            held = parameter.detach().clone()
-            parameter.copy_(other)
-            other.copy_(held)
+        for parameter, stored in zip(self._trainable, self._start, strict=True):
+            current = parameter.detach().clone()
+            parameter.copy_(stored)
+            stored.copy_(current)
 
     def forward_step(self, *args: Any, **kwargs: Any) -> Any:
         loss, output = super().forward_step(*args, **kwargs)
@@ -89,11 +93,11 @@ class PolicyEngine(Shared):
     # The driver calls the following on every rank at once.
 
     def mute(self, is_muted: bool) -> None:
-        """For a batch in which no token carries loss. verl fails on that, so it is given tokens, and they count 0."""
+        """Make the loss 0, for a batch in which no token carries any. verl fails unless it is given some tokens."""
         self.is_muted = is_muted
 
     def applied_rates(self) -> list[float]:
-        """The learning rate of each optimizer step since the last call."""
+        """Return the learning rate of each optimizer step since the last call."""
         rates, self._rates = self._rates, []
         return rates
 
@@ -105,29 +109,70 @@ class PolicyEngine(Shared):
         return base_checksum(self.module)
 
     def adapter(self) -> dict[str, Tensor]:
-        """At full precision. verl's own merger would round it to bf16."""
+        """Return the adapter's tensors at full precision, on rank 0. verl's own merger would round them to bf16."""
         self._reshard()
         tensors = dict(self.get_per_tensor_param(base_sync_done=True)[0])
         return tensors if self.rank == 0 else {}
 
     @torch.no_grad()
     def probe(self, sequences: Sequence[Sequence[int]]) -> list[float]:
-        is_exact, values = self._autocast_dtype == torch.float32, []
+        is_fp32 = self._autocast_dtype == torch.float32
+        values = []
         self.module.eval()
         for row in probe_rows(sequences):
-            with nullcontext() if is_exact else torch.autocast(get_device_name(), self._autocast_dtype):
-                logits = self.module(
-                    input_ids=torch.tensor([row.context], device=get_device_id()), use_cache=False
-                ).logits
-            every = logits[0, -len(row.scored) :].float().log_softmax(-1)
-            values += every[range(len(every)), row.targets].tolist()
+            ids = torch.tensor([row.context], device=get_device_id())
+            with nullcontext() if is_fp32 else torch.autocast(get_device_name(), self._autocast_dtype):
+                logits = self.module(input_ids=ids, use_cache=False).logits
+            log_probs = logits[0, -len(row.scored) :].float().log_softmax(-1)
+            values += log_probs[range(len(log_probs)), row.targets].tolist()
         self._reshard()
         return values
 
     def peak_memory(self) -> int:
-        is_on_gpu = get_device_name() == "cuda"
-        return (
-            torch.cuda.max_memory_allocated()
-            if is_on_gpu
-            else resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 2**10
-        )
+        if get_device_name() == "cuda":
+            return torch.cuda.max_memory_allocated()
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 2**10
+
+
+@EngineRegistry.register(model_type="value_model", backend="fsdp2", device="cuda", vendor=VENDOR)
+class CriticEngine(RecipeEngine, FSDPEngineWithValueHead):
+    """PPO's critic is the frozen base with an adapter of its own, and a head that starts at zero."""
+
+    role = "value_model"
+
+    def _build_lora_module(self, module: Any) -> Any:
+        """Adapt the head too, where one output makes LoRA a whole linear layer. So checkpoints hold adapters only."""
+        layers = [name for name, layer in module.named_modules() if isinstance(layer, torch.nn.Linear | Conv1D)]
+        self._head = layers[-1]
+        module.enable_input_require_grads()
+        set_seed(self.engine_config.seed)
+        rank, alpha = self.model_config.lora_rank, self.model_config.lora_alpha
+        return get_peft_model(module, LoraConfig(r=rank, lora_alpha=alpha, target_modules=layers))
+
+    def head_change(self) -> float:
+        """Return the norm of the head's LoRA-B, which was zero at the start of the run."""
+        self._reshard()
+        parameter = self.module.get_submodule(f"base_model.model.{self._head}").lora_B["default"].weight
+        return parameter.detach().full_tensor().norm().item()
+
+
+def _critic_class(config: Any) -> Any:
+    """Return a token classifier. transformers has none for Granite or OLMo, and makes most others in this way."""
+    if type(config) in AutoModelForTokenClassification._model_mapping:
+        return AutoModelForTokenClassification
+    family = AutoModel._model_mapping[type(config)].__base__
+    return type("Critic", (GenericForTokenClassification, family), {"__module__": family.__module__})
+
+
+def _load_value_model(local_path: str, torch_dtype: torch.dtype, model_config: Any, trust_remote_code: bool) -> Any:
+    """verl 0.9.1's own loader insists on flash-attn, and leaves the head to chance."""
+    model = _critic_class(model_config).from_pretrained(
+        local_path, dtype=torch_dtype, config=model_config, attn_implementation="sdpa", trust_remote_code=False
+    )
+    for name, parameter in model.named_parameters():
+        if not name.startswith(f"{model.base_model_prefix}."):
+            torch.nn.init.zeros_(parameter)
+    return model
+
+
+verl_loading.load_valuehead_model = _load_value_model

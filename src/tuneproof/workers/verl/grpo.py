@@ -1,12 +1,10 @@
-"""GRPO, with verl's loss."""
+"""The worker for GRPO on verl, with verl's loss. A variant of GRPO subclasses its trainer, and so gets its settings."""
 
 from collections.abc import Sequence
 from typing import Any
 
-import torch
-
 from tuneproof.methods.grpo import Grpo
-from tuneproof.methods.ppo import Ppo
+from tuneproof.methods.spec import MAX_IMPORTANCE
 from tuneproof.proof.evidence import RewardGroup
 from tuneproof.stages.job import Job
 from tuneproof.stages.recipes import TrainRecipe
@@ -14,59 +12,85 @@ from tuneproof.workers.contract import Outputs, Reporter
 from tuneproof.workers.rollouts.collector import Rollout
 from tuneproof.workers.rollouts.rewards import WeightedReward, open_reward
 from tuneproof.workers.training.event_log import sample_of
-from tuneproof.workers.verl import loop
-from tuneproof.workers.verl.episodes import Held, fields_of
-from tuneproof.workers.verl.session import VerlTraining
+from tuneproof.workers.verl import on_policy
+from tuneproof.workers.verl.on_policy import StoredTrajectory, Trajectory, VerlOnPolicyTrainer
+from tuneproof.workers.verl.training import VerlTraining
+from tuneproof.workers.verl.translation import VerlInputs, VerlSettings
+
+LOSS_AGGREGATION = {"dr_grpo": "seq-mean-token-sum-norm", "grpo": "seq-mean-token-mean", "dapo": "token-mean"}
 
 
-class Trainer(loop.Trainer):
-    def __init__(self, config: Any, training: VerlTraining, score: WeightedReward) -> None:
+def reward_settings(group_size: int, kl_coef: float) -> VerlSettings:
+    """Return the settings that GRPO and PPO share."""
+    return {
+        "actor_rollout_ref.actor.use_kl_loss": kl_coef > 0,
+        "actor_rollout_ref.actor.kl_loss_coef": kl_coef,
+        "actor_rollout_ref.actor.kl_loss_type": "low_var_kl+",  # This has the value and the gradient of trl's KL.
+        "actor_rollout_ref.rollout.n": group_size,
+        "algorithm.rollout_correction.rollout_is": "token",
+        "algorithm.rollout_correction.rollout_is_threshold": MAX_IMPORTANCE,
+    }
+
+
+class VerlGRPOTrainer(VerlOnPolicyTrainer):
+    def __init__(self, config: Any, training: VerlTraining, reward: WeightedReward) -> None:
         super().__init__(config, training)
-        assert isinstance(training.recipe.settings, Grpo | Ppo)
-        self._score, self._settings = score, training.recipe.settings
-        self._shuffles, self._masks = (
-            getattr(self._settings, key, False) for key in ("shuffle_rewards", "mask_truncated")
-        )
-        self.watched = ("ref_log_prob",) * bool(self._settings.kl_coef)
+        self._reward = reward
+        self._shuffles_rewards = getattr(training.recipe.settings, "shuffle_rewards", False)
+        self._masks_truncated = getattr(training.recipe.settings, "mask_truncated", False)
+        self._has_kl = config.actor_rollout_ref.actor.use_kl_loss
+        self.evidence_fields = ("ref_log_prob",) if self._has_kl else ()
 
-    def trajectories(self, rollouts: Sequence[Rollout]) -> list[dict[str, Any]]:
-        settings, step_info = self._settings, self.training.step_info_after(self.global_steps - 1)
-        self._true = self._score([rollout.episode for rollout in rollouts], step_info)
-        self._given = self._true.shuffled(settings.group_size, step_info.seed) if self._shuffles else self._true.values
+    @staticmethod
+    def method_settings(recipe: TrainRecipe, inputs: VerlInputs) -> VerlSettings:
+        settings = recipe.settings
+        assert isinstance(settings, Grpo)
+        return reward_settings(settings.group_size, settings.kl_coef) | {
+            "actor_rollout_ref.actor.loss_agg_mode": LOSS_AGGREGATION[settings.loss],
+            "actor_rollout_ref.actor.loss_scale_factor": inputs.most_sampled,  # Or verl divides by the padded width.
+            "algorithm.norm_adv_by_std_in_grpo": settings.loss != "dr_grpo",
+        }
+
+    def trajectories(self, rollouts: Sequence[Rollout]) -> list[Trajectory]:
+        step_info = self.training.step_info_after(self.global_steps - 1)
+        self._true_rewards = self._reward([rollout.episode for rollout in rollouts], step_info)
+        self._rewards = self._true_rewards.values
+        if self._shuffles_rewards:
+            self._rewards = self._true_rewards.shuffled(self.training.group_size, step_info.seed)
         return [
-            fields_of(rollout, reward, self._masks and rollout.episode.ending == "truncated")
-            for rollout, reward in zip(rollouts, self._given, strict=True)
+            on_policy.trajectory_of(rollout, reward, self._masks_truncated and rollout.episode.ending == "truncated")
+            for rollout, reward in zip(rollouts, self._rewards, strict=True)
         ]
 
-    def measure(self, held: Sequence[Held]) -> dict[str, Any]:
+    def step_evidence(self, stored: Sequence[StoredTrajectory]) -> dict[str, Any]:
         members: dict[str, list[int]] = {}
-        for place, one in enumerate(held):
-            members.setdefault(one.uid, []).append(place)
+        for index, trajectory in enumerate(stored):
+            members.setdefault(trajectory.prompt_id, []).append(index)
         groups = [
             RewardGroup(
-                prompts=len({tuple(held[place].row.prompt) for place in places}),
-                rewards=[self._given[place] for place in places],
-                true_rewards=[self._true.values[place] for place in places] if self._shuffles else None,
-                tokens=[len(held[place].row.scored) for place in places],
-                truncated=sum(self.rollouts[place].episode.ending == "truncated" for place in places),
+                prompts=len({tuple(stored[index].row.prompt) for index in group}),
+                rewards=[self._rewards[index] for index in group],
+                true_rewards=[self._true_rewards.values[index] for index in group] if self._shuffles_rewards else None,
+                tokens=[len(stored[index].row.scored) for index in group],
+                truncated=sum(self.rollouts[index].episode.ending == "truncated" for index in group),
             )
-            for places in members.values()
+            for group in members.values()
         ]
-        shown = max(zip(groups, members.values(), strict=True), key=lambda pair: pair[0].is_informative())[1]
+        _, shown = max(zip(groups, members.values(), strict=True), key=lambda pair: pair[0].is_informative())
         return {
             "groups": groups,
-            "components": self._true.components,
-            "timeouts": self._true.timeouts,
-            "kl": _kl(held) if self._settings.kl_coef else None,
-            "samples": [sample_of(held[place].row, self.training.renderer, self._given[place]) for place in shown],
+            "components": self._true_rewards.components,
+            "timeouts": self._true_rewards.timeouts,
+            "kl": _kl_to_reference(stored) if self._has_kl else None,
+            "samples": [sample_of(stored[index].row, self.training.renderer, self._rewards[index]) for index in shown],
         }
 
 
-def _kl(held: Sequence[Held]) -> float:
-    gaps = torch.cat([one.values["ref_log_prob"] - one.values["old_log_probs"] for one in held]).double()
+def _kl_to_reference(stored: Sequence[StoredTrajectory]) -> float:
+    gaps = on_policy.log_prob_gaps(stored, "ref_log_prob", "old_log_probs").double()
     return (gaps.exp() - gaps - 1).sum().item() / max(1, len(gaps))
 
 
 def run(job: Job[TrainRecipe], progress: Reporter) -> Outputs:
-    with open_reward(job) as score:
-        return loop.train(job, progress, lambda config, training: Trainer(config, training, score))
+    with open_reward(job) as reward:
+        return VerlGRPOTrainer.run(job, progress, reward=reward)

@@ -1,4 +1,4 @@
-"""On-policy distillation, with verl's loss on the sampled tokens, and its teacher unless that is a server."""
+"""The worker for on-policy distillation on verl: its loss on the sampled tokens, and its teacher or a served one."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -14,19 +14,36 @@ from tuneproof.workers.contract import Outputs, Reporter
 from tuneproof.workers.models.rows import TokenRow
 from tuneproof.workers.rollouts.collector import Rollout
 from tuneproof.workers.training.teacher import open_teacher, reads_for_itself
-from tuneproof.workers.verl import loop
-from tuneproof.workers.verl.episodes import Held, fields_of, together
-from tuneproof.workers.verl.session import VerlTraining
+from tuneproof.workers.verl import on_policy
+from tuneproof.workers.verl.on_policy import StoredTrajectory, Trajectory, VerlOnPolicyTrainer
+from tuneproof.workers.verl.training import VerlTraining
+from tuneproof.workers.verl.translation import VerlInputs, VerlSettings, under
 
 
-class Trainer(loop.Trainer):
-    watched = ("teacher_logprobs",)
-    _health: Alignment | None = None
+class VerlOPDTrainer(VerlOnPolicyTrainer):
+    evidence_fields = ("teacher_logprobs",)
+    _alignment: Alignment | None = None
 
     def __init__(self, config: Any, training: VerlTraining) -> None:
         super().__init__(config, training)
         self.use_teacher_policy = not training.job.server
-        self._reader = open_teacher(training, lambda renderer: self._score) if reads_for_itself(training.job) else None
+        is_aligned = reads_for_itself(training.job)
+        self._aligned_teacher = open_teacher(training, lambda renderer: self._teacher_log_probs) if is_aligned else None
+
+    @staticmethod
+    def method_settings(recipe: TrainRecipe, inputs: VerlInputs) -> VerlSettings:
+        loss = {"loss_mode": "k1", "use_policy_gradient": True, "use_task_rewards": False, "loss_max_clamp": None}
+        teacher = {
+            "model_path": str(inputs.teacher),
+            "inference.tensor_model_parallel_size": 1,
+            "inference.max_model_len": inputs.teacher_context or inputs.longest + 1,
+            "inference.gpu_memory_utilization": 0.8,
+        }
+        return {
+            **under("distillation", {"enabled": True, "nnodes": 1, "n_gpus_per_node": 1}),
+            **under("distillation.distillation_loss", loss),
+            **under("distillation.teacher_models.teacher_model", teacher),
+        }
 
     def _init_resource_pool_mgr(self) -> None:
         """A served teacher needs verl's loss, but none of its GPUs."""
@@ -38,36 +55,36 @@ class Trainer(loop.Trainer):
         super().on_train_begin()
         self.distillation_config = omega_conf_to_dataclass(self.config.distillation)
 
-    def _score(self, rows: Sequence[TokenRow]) -> list[list[float]]:
-        teacher = AsyncTeacherLLMServerManager(self.config, self.get_teacher_client())
-        taught = together(teacher.compute_teacher_logprobs_single(row.ids) for row in rows)
-        return [[values[at - 1].item() for at in row.scored] for row, (_, values) in zip(rows, taught, strict=True)]
-
-    def trajectories(self, rollouts: Sequence[Rollout]) -> list[dict[str, Any]]:
-        if self._reader:
-            targets, self._health = self._reader.teach(rollouts)
+    def trajectories(self, rollouts: Sequence[Rollout]) -> list[Trajectory]:
+        if self._aligned_teacher:
+            targets, self._alignment = self._aligned_teacher.teach(rollouts)
         else:
             rows = [rollout.row for rollout in rollouts]
-            targets = [
-                dict(zip(row.scored, own, strict=True)) for row, own in zip(rows, self._score(rows), strict=True)
-            ]
-        return [_with_targets(rollout, own) for rollout, own in zip(rollouts, targets, strict=True)]
+            pairs = zip(rows, self._teacher_log_probs(rows), strict=True)
+            targets = [dict(zip(row.scored, log_probs, strict=True)) for row, log_probs in pairs]
+        return [_trajectory_with_targets(*pair) for pair in zip(rollouts, targets, strict=True)]
 
-    def measure(self, held: Sequence[Held]) -> dict[str, Any]:
-        """Half the squared gap estimates the KL, and unlike the gap's mean it cannot cancel out."""
-        gaps = torch.cat([one.values["old_log_probs"] - one.values["teacher_logprobs"] for one in held])
-        return {"teacher_gap": gaps.square().sum().item() / 2 / max(1, len(gaps)), "alignment": self._health}
+    def _teacher_log_probs(self, rows: Sequence[TokenRow]) -> list[list[float]]:
+        teacher = AsyncTeacherLLMServerManager(self.config, self.get_teacher_client())
+        replies = on_policy.await_all(teacher.compute_teacher_logprobs_single(row.ids) for row in rows)
+        pairs = zip(rows, replies, strict=True)
+        return [[log_probs[position - 1].item() for position in row.scored] for row, (_, log_probs) in pairs]
+
+    def step_evidence(self, stored: Sequence[StoredTrajectory]) -> dict[str, Any]:
+        # Half the squared gap estimates the KL, and unlike the gap's mean it cannot cancel out.
+        gaps = on_policy.log_prob_gaps(stored, "old_log_probs", "teacher_logprobs")
+        return {"teacher_gap": gaps.square().sum().item() / 2 / max(1, len(gaps)), "alignment": self._alignment}
 
 
-def _with_targets(rollout: Rollout, targets: dict[int, float]) -> dict[str, Any]:
-    """As verl's teachers give them: for the whole sequence, and each about the token after it."""
+def _trajectory_with_targets(rollout: Rollout, targets: dict[int, float]) -> Trajectory:
+    """Lay the targets out as verl's teachers do: for the whole sequence, and each about the token after it."""
     rollout.train_only_on(targets)
     ids = rollout.row.ids
-    following = {"teacher_ids": [*ids[1:], 0], "teacher_logprobs": [targets.get(at + 1, 0.0) for at in range(len(ids))]}
-    return fields_of(rollout, 0.0, is_masked=False) | {
-        key: torch.tensor(one)[:, None] for key, one in following.items()
+    return on_policy.trajectory_of(rollout) | {
+        "teacher_ids": torch.tensor([*ids[1:], 0])[:, None],
+        "teacher_logprobs": torch.tensor([targets.get(position + 1, 0.0) for position in range(len(ids))])[:, None],
     }
 
 
 def run(job: Job[TrainRecipe], progress: Reporter) -> Outputs:
-    return loop.train(job, progress, Trainer)
+    return VerlOPDTrainer.run(job, progress)

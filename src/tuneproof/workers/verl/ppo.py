@@ -1,38 +1,61 @@
-"""PPO, with verl's critic, advantages and losses."""
+"""The worker for PPO on verl, with verl's critic, advantages and losses. Rewards are given and recorded as in GRPO."""
 
 from collections.abc import Sequence
 from typing import Any
 
+from tuneproof.methods.ppo import Ppo
 from tuneproof.proof.evidence import Critic, RewardGroup
 from tuneproof.stages.job import Job
 from tuneproof.stages.recipes import TrainRecipe
 from tuneproof.workers.contract import Outputs, Reporter
 from tuneproof.workers.rollouts.rewards import open_reward
-from tuneproof.workers.verl import grpo, loop
-from tuneproof.workers.verl.cluster import ask
-from tuneproof.workers.verl.episodes import Held
+from tuneproof.workers.verl import translation
+from tuneproof.workers.verl.cluster import call_engines
+from tuneproof.workers.verl.grpo import VerlGRPOTrainer, reward_settings
+from tuneproof.workers.verl.on_policy import StoredTrajectory
+from tuneproof.workers.verl.translation import VerlInputs, VerlSettings, under
 
 
-class Trainer(grpo.Trainer):
+class VerlPPOTrainer(VerlGRPOTrainer):
+    @staticmethod
+    def method_settings(recipe: TrainRecipe, inputs: VerlInputs) -> VerlSettings:
+        settings = recipe.settings
+        assert isinstance(settings, Ppo)
+        critic = {
+            **under("model", translation.model_settings(recipe, inputs) | {"lora_adapter_path": None}),
+            **under("fsdp", translation.engine_settings(recipe)),
+            **under("optim", translation.optimizer_settings(recipe) | {"lr": settings.critic_learning_rate}),
+            "enable": True,
+            "cliprange_value": 0.5,
+            "strategy": "fsdp2",
+            "ulysses_sequence_parallel_size": recipe.layout.sequence_parallel,
+            "ppo_max_token_len_per_gpu": inputs.token_budget,
+            "+ppo_infer_max_token_len_per_gpu": inputs.token_budget,
+            "+checkpoint.save_lora_only": True,
+        }
+        algorithm = under("algorithm", {"adv_estimator": "gae", "gamma": settings.gamma, "lam": settings.gae_lambda})
+        return reward_settings(settings.group_size, settings.kl_coef) | under("critic", critic) | algorithm
+
     def _update_critic(self, batch: Any, metrics: dict[str, Any]) -> Any:
         batch = super()._update_critic(batch, metrics)
-        change = ask(self.critic_wg, "head_change", engine="value_model")[0]
+        change = call_engines(self.critic_wg, "head_change", role="value_model")[0]
         self._critic = Critic(loss=float(metrics["critic/vf_loss"]), change=change)
         return batch
 
-    def measure(self, held: Sequence[Held]) -> dict[str, Any]:
-        """With one sample for each prompt, only the whole batch's rewards can be compared."""
-        measured = super().measure(held)
-        groups = measured["groups"]
-        whole = RewardGroup(
+    def step_evidence(self, stored: Sequence[StoredTrajectory]) -> dict[str, Any]:
+        evidence: dict[str, Any] = super().step_evidence(stored) | {"critic": self._critic}
+        if self.training.group_size > 1:
+            return evidence
+        groups = evidence["groups"]  # With one sample for each prompt, only the whole batch's rewards can be compared.
+        whole_batch = RewardGroup(
             prompts=len(groups),
             rewards=[reward for group in groups for reward in group.rewards],
             tokens=[count for group in groups for count in group.tokens],
             truncated=sum(group.truncated for group in groups),
         )
-        return measured | {"groups": groups if self.training.group_size > 1 else [whole], "critic": self._critic}
+        return evidence | {"groups": [whole_batch]}
 
 
 def run(job: Job[TrainRecipe], progress: Reporter) -> Outputs:
-    with open_reward(job) as score:
-        return loop.train(job, progress, lambda config, training: Trainer(config, training, score))
+    with open_reward(job) as reward:
+        return VerlPPOTrainer.run(job, progress, reward=reward)

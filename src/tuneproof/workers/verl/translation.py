@@ -1,38 +1,37 @@
-"""A recipe as verl's settings. Everything that shapes the result is set, whatever verl's default. Imports no verl."""
+"""Translates a recipe into the verl settings that all methods share. Each trainer adds its own method's.
+
+Everything that shapes the result is set, whatever verl's default. This module imports no verl.
+"""
 
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from tuneproof.methods.grpo import Grpo
-from tuneproof.methods.opd import Opd
-from tuneproof.methods.ppo import Ppo
-from tuneproof.methods.spec import MAX_IMPORTANCE
+from tuneproof.methods.spec import SamplingSettings
 from tuneproof.stages.recipes import TrainRecipe
 
-Settings = dict[str, Any]
-"""By dotted key. A key that starts with "+" is one that verl's dataclasses have and its YAML lacks."""
+VerlSettings = dict[str, Any]
+"""The keys are dotted. One that starts with "+" is in verl's dataclasses, and missing from its YAML."""
 
 ADVANTAGES = "tuneproof_grpo"
-AGGREGATION = {"dr_grpo": "seq-mean-token-sum-norm", "grpo": "seq-mean-token-mean", "dapo": "token-mean"}
 DTYPES = {"fp32": "float32", "bf16": "bfloat16"}
 
 
-class Facts(NamedTuple):
-    """What the settings need beside the recipe."""
+class VerlInputs(NamedTuple):
+    """These are the paths and sizes that the settings need beside the recipe."""
 
     name: str
     model: Path
     adapter: Path
-    """Handed over because verl's SFT trainer never reads its seed."""
+    """verl is given the starting adapter, because its SFT trainer never reads its seed."""
     teacher: Path | None
     rows: Path
-    """The whole schedule: one epoch of exactly steps x batch rows, so that verl drops none and ends with the last."""
+    """This holds one epoch of exactly steps x batch rows, so that verl drops none and ends with the last."""
     checkpoints: Path
     resume: Path | None
     save_every: int
     loggers: list[str]
     longest: int
-    """The most tokens that a sequence can have."""
+    """This is the most tokens that a sequence can have."""
     teacher_context: int | None
     most_sampled: int
     token_budget: int
@@ -40,25 +39,26 @@ class Facts(NamedTuple):
     sampler: str
 
 
-def _under(prefix: str, settings: Settings) -> Settings:
-    return {f"{'+' * key.startswith('+')}{prefix}.{key.removeprefix('+')}": value for key, value in settings.items()}
+def under(prefix: str, settings: VerlSettings) -> VerlSettings:
+    """Return the settings with `prefix` before each key, and after its "+" if it has one."""
+    return {f"+{prefix}.{key[1:]}" if key[0] == "+" else f"{prefix}.{key}": value for key, value in settings.items()}
 
 
-def _model(recipe: TrainRecipe, facts: Facts) -> Settings:
+def model_settings(recipe: TrainRecipe, inputs: VerlInputs) -> VerlSettings:
     return {
-        "path": str(facts.model),
+        "path": str(inputs.model),
         "trust_remote_code": False,
         "lora_rank": recipe.lora.rank,
         "lora_alpha": round(recipe.lora.alpha),  # Only noted in checkpoints: the adapter's own config counts.
-        "lora_adapter_path": str(facts.adapter),
+        "lora_adapter_path": str(inputs.adapter),
         "enable_gradient_checkpointing": recipe.runtime.device == "cuda",
         "use_remove_padding": recipe.layout.sequence_parallel > 1,
         "+override_config.attn_implementation": "sdpa",
-        **{f"+override_config.{name}": 0.0 for name in facts.dropouts},
+        **{f"+override_config.{name}": 0.0 for name in inputs.dropouts},
     }
 
 
-def _engine(recipe: TrainRecipe) -> Settings:
+def engine_settings(recipe: TrainRecipe) -> VerlSettings:
     return {
         "strategy": "fsdp2",
         "model_dtype": "fp32",
@@ -70,156 +70,94 @@ def _engine(recipe: TrainRecipe) -> Settings:
     }
 
 
-def _optimizer(recipe: TrainRecipe) -> Settings:
+def optimizer_settings(recipe: TrainRecipe) -> VerlSettings:
     settings = recipe.settings
     return {
         "lr": settings.learning_rate,
         "weight_decay": settings.weight_decay,
         "clip_grad": settings.max_grad_norm,
-        "lr_scheduler_type": "constant" if settings.schedule == "constant" else "cosine",  # See `Engine`.
+        "lr_scheduler_type": "constant" if settings.schedule == "constant" else "cosine",  # See `RecipeEngine`.
     }
 
 
-def _common(recipe: TrainRecipe, facts: Facts, dataset: str) -> Settings:
+def _common_settings(recipe: TrainRecipe, inputs: VerlInputs, dataset: str) -> VerlSettings:
     trainer = {
         "total_epochs": 1,
         "total_training_steps": recipe.settings.steps,
         "device": recipe.runtime.device,
         "nnodes": recipe.layout.nodes,
         "n_gpus_per_node": recipe.layout.ranks // recipe.layout.nodes,
-        "logger": facts.loggers,
+        "logger": inputs.loggers,
         "project_name": "tuneproof",
-        "experiment_name": facts.name,
-        "default_local_dir": str(facts.checkpoints),
-        "save_freq": facts.save_every,
-        "resume_mode": "resume_path" if facts.resume else "disable",
-        "resume_from_path": facts.resume and str(facts.resume),
+        "experiment_name": inputs.name,
+        "default_local_dir": str(inputs.checkpoints),
+        "save_freq": inputs.save_every,
+        "resume_mode": "resume_path" if inputs.resume else "disable",
+        "resume_from_path": inputs.resume and str(inputs.resume),
     }
     data = {
-        "train_files": str(facts.rows),
+        "train_files": str(inputs.rows),
         "train_batch_size": recipe.settings.batch_size,
         "custom_cls.path": "pkg://tuneproof.workers.verl.data",
         "custom_cls.name": dataset,
     }
-    return _under("trainer", trainer) | _under("data", data)
+    return under("trainer", trainer) | under("data", data)
 
 
-def sft_settings(recipe: TrainRecipe, facts: Facts) -> Settings:
+def sft_settings(recipe: TrainRecipe, inputs: VerlInputs) -> VerlSettings:
     return {
-        **_common(recipe, facts, "Lessons"),
-        **_under("model", _model(recipe, facts)),
-        **_under("engine", _engine(recipe)),
-        **_under("optim", _optimizer(recipe)),
+        **_common_settings(recipe, inputs, "SupervisedDataset"),
+        **under("model", model_settings(recipe, inputs)),
+        **under("engine", engine_settings(recipe)),
+        **under("optim", optimizer_settings(recipe)),
         "data.use_dynamic_bsz": True,
-        "data.max_token_len_per_gpu": facts.token_budget,
+        "data.max_token_len_per_gpu": inputs.token_budget,
         "+checkpoint.save_lora_only": True,
     }
 
 
-def ppo_settings(recipe: TrainRecipe, facts: Facts) -> Settings:
+def on_policy_settings(recipe: TrainRecipe, inputs: VerlInputs) -> VerlSettings:
     settings = recipe.settings
-    assert isinstance(settings, Grpo | Opd | Ppo)
+    assert isinstance(settings, SamplingSettings)
     actor = {
-        **_under("fsdp_config", _engine(recipe)),
-        **_under("optim", _optimizer(recipe)),
+        **under("fsdp_config", engine_settings(recipe)),
+        **under("optim", optimizer_settings(recipe)),
         "strategy": "fsdp2",
         "use_torch_compile": False,
         "ppo_epochs": 1,
         "ppo_mini_batch_size": settings.batch_size,
         "use_dynamic_bsz": True,
-        "ppo_max_token_len_per_gpu": facts.token_budget,
+        "ppo_max_token_len_per_gpu": inputs.token_budget,
         "entropy_coeff": 0.0,
         **dict.fromkeys(("clip_ratio", "clip_ratio_low", "clip_ratio_high"), 0.2),
         "loss_agg_mode": "token-mean",
         "+checkpoint.save_lora_only": True,
     }
     rollout = {
-        "name": facts.sampler,
+        "name": inputs.sampler,
         "dtype": DTYPES[recipe.runtime.precision],
         "temperature": settings.temperature,
         "seed": recipe.seed,
         "tensor_model_parallel_size": 1,
         "load_format": "safetensors",
-        "max_model_len": facts.longest + 1,
+        "max_model_len": inputs.longest + 1,
         "calculate_log_probs": True,
     }
     return {
-        **_common(recipe, facts, "Prompts"),
-        **_under("actor_rollout_ref.model", _model(recipe, facts)),
-        **_under("actor_rollout_ref.actor", actor),
-        **_under("actor_rollout_ref.rollout", rollout),
-        "data.val_files": str(facts.rows),
+        **_common_settings(recipe, inputs, "PromptDataset"),
+        **under("actor_rollout_ref.model", model_settings(recipe, inputs)),
+        **under("actor_rollout_ref.actor", actor),
+        **under("actor_rollout_ref.rollout", rollout),
+        "data.val_files": str(inputs.rows),
         "data.shuffle": False,
         "data.seed": recipe.seed,
         "data.dataloader_num_workers": 0,
-        "data.max_prompt_length": facts.longest - (recipe.max_new_tokens or 0),
+        "data.max_prompt_length": inputs.longest - (recipe.max_new_tokens or 0),
         "data.max_response_length": recipe.max_new_tokens,
         "trainer.val_before_train": False,
         "algorithm.adv_estimator": ADVANTAGES,
-        # Episodes are played and scored in the driver, by the code that every backend shares.
+        # Rollouts are collected and scored in the driver, by the code that every backend shares.
         "reward.num_workers": 0,
         "transfer_queue.enable": True,
         "transfer_queue.backend.SimpleStorage.num_data_storage_units": 1,
-        **METHODS[settings.method](recipe, facts),
     }
-
-
-def _rewarded(settings: Grpo | Ppo) -> Settings:
-    # "low_var_kl+" has the value and the gradient of trl's KL.
-    actor = {"use_kl_loss": settings.kl_coef > 0, "kl_loss_coef": settings.kl_coef, "kl_loss_type": "low_var_kl+"}
-    return {
-        **_under("actor_rollout_ref.actor", actor),
-        "actor_rollout_ref.rollout.n": settings.group_size,
-        "algorithm.rollout_correction.rollout_is": "token",
-        "algorithm.rollout_correction.rollout_is_threshold": MAX_IMPORTANCE,
-    }
-
-
-def _grpo(recipe: TrainRecipe, facts: Facts) -> Settings:
-    settings = recipe.settings
-    assert isinstance(settings, Grpo)
-    return {
-        **_rewarded(settings),
-        "actor_rollout_ref.actor.loss_agg_mode": AGGREGATION[settings.loss],
-        "actor_rollout_ref.actor.loss_scale_factor": facts.most_sampled,  # Or verl divides by the padded width.
-        "algorithm.norm_adv_by_std_in_grpo": settings.loss != "dr_grpo",
-    }
-
-
-def _ppo(recipe: TrainRecipe, facts: Facts) -> Settings:
-    settings = recipe.settings
-    assert isinstance(settings, Ppo)
-    critic = {
-        **_under("model", _model(recipe, facts) | {"lora_adapter_path": None}),
-        **_under("fsdp", _engine(recipe)),
-        **_under("optim", _optimizer(recipe) | {"lr": settings.critic_learning_rate}),
-        "enable": True,
-        "cliprange_value": 0.5,
-        "strategy": "fsdp2",
-        "ulysses_sequence_parallel_size": recipe.layout.sequence_parallel,
-        "ppo_max_token_len_per_gpu": facts.token_budget,
-        "+ppo_infer_max_token_len_per_gpu": facts.token_budget,
-        "+checkpoint.save_lora_only": True,
-    }
-    algorithm = {"adv_estimator": "gae", "gamma": settings.gamma, "lam": settings.gae_lambda}
-    return _rewarded(settings) | _under("critic", critic) | _under("algorithm", algorithm)
-
-
-def _opd(recipe: TrainRecipe, facts: Facts) -> Settings:
-    loss = {"loss_mode": "k1", "use_policy_gradient": True, "use_task_rewards": False, "loss_max_clamp": None}
-    teacher = {
-        "model_path": str(facts.teacher),
-        "inference.tensor_model_parallel_size": 1,
-        "inference.max_model_len": facts.teacher_context or facts.longest + 1,
-        "inference.gpu_memory_utilization": 0.8,
-    }
-    return {
-        "distillation.enabled": True,
-        "distillation.nnodes": 1,
-        "distillation.n_gpus_per_node": 1,
-        **_under("distillation.distillation_loss", loss),
-        **_under("distillation.teacher_models.teacher_model", teacher),
-    }
-
-
-METHODS = {"grpo": _grpo, "opd": _opd, "ppo": _ppo}

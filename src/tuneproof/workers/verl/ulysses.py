@@ -14,19 +14,18 @@ def _attention(module: Any, query: Tensor, key: Tensor, value: Tensor, *args: An
     """Each rank comes with its part of the joined sequences for all heads, and attends to all of them for its heads."""
     if (size := ulysses.get_ulysses_sequence_parallel_world_size()) == 1:
         return sdpa_attention_forward(module, query, key, value, *args, **kwargs)
-    key, value = (repeat_kv(one, query.shape[1] // one.shape[1]) for one in (key, value))
-    whole = [ulysses.gather_seq_scatter_heads(one, seq_dim=2, head_dim=1) for one in (query, key, value)]
+    key, value = (repeat_kv(states, query.shape[1] // states.shape[1]) for states in (key, value))
+    gathered = [ulysses.gather_seq_scatter_heads(states, seq_dim=2, head_dim=1) for states in (query, key, value)]
     positions = [torch.empty_like(kwargs["position_ids"]) for _ in range(size)]
-    torch.distributed.all_gather(
-        positions, kwargs["position_ids"].contiguous(), ulysses.get_ulysses_sequence_parallel_group()
-    )
+    ranks = ulysses.get_ulysses_sequence_parallel_group()
+    torch.distributed.all_gather(positions, kwargs["position_ids"].contiguous(), ranks)
     starts = (torch.cat(positions, -1)[0] == 0).nonzero()[1:, 0].tolist()
     outputs = [
         _causal(query, key, value, kwargs.get("scaling"), kwargs.get("sliding_window"))
-        for query, key, value in zip(*(one.tensor_split(starts, dim=2) for one in whole), strict=True)
+        for query, key, value in zip(*(states.tensor_split(starts, dim=2) for states in gathered), strict=True)
     ]
-    own = ulysses.gather_heads_scatter_seq(torch.cat(outputs, 2), head_dim=1, seq_dim=2)
-    return own.transpose(1, 2).contiguous(), None
+    output = ulysses.gather_heads_scatter_seq(torch.cat(outputs, 2), head_dim=1, seq_dim=2)
+    return output.transpose(1, 2).contiguous(), None
 
 
 def _causal(query: Tensor, key: Tensor, value: Tensor, scale: float | None, window: int | None) -> Tensor:
@@ -36,4 +35,4 @@ def _causal(query: Tensor, key: Tensor, value: Tensor, scale: float | None, wind
     return scaled_dot_product_attention(query, key, value, mask, scale=scale)
 
 
-AttentionInterface.register("sdpa", _attention)
+AttentionInterface.register("sdpa", _attention)  # Only verl's ranks import this module.

@@ -1,19 +1,19 @@
-"""What every method's training on verl shares: the files that verl is handed, and the evidence from its ranks."""
+"""What every verl trainer shares: the files and the config that verl is given, and the evidence from its ranks."""
 
 import json
 import os
 import shutil
 import time
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+from hydra import compose, initialize_config_module
+from omegaconf import OmegaConf
 from safetensors.torch import save_file
 from transformers import AutoConfig
 
-from tuneproof.methods.grpo import Grpo
-from tuneproof.methods.ppo import Ppo
+from tuneproof.methods.spec import RewardSettings
 from tuneproof.proof.evidence import ADAPTER, Request, Sample, Step, prompts_digest
 from tuneproof.proof.stopping import should_stop
 from tuneproof.proof.weights import CONFIG, TENSORS
@@ -31,144 +31,157 @@ from tuneproof.workers.training.checkpoints import CHECKPOINTS, last_good, seal
 from tuneproof.workers.training.event_log import SAMPLE_ROWS, EventLog, sample_of, shows_samples
 from tuneproof.workers.training.plan import TrainingPlan
 from tuneproof.workers.training.teacher import reads_for_itself
-from tuneproof.workers.verl import (
-    data,  # noqa: F401  verl loads both by name.
-    plugin,
-)
-from tuneproof.workers.verl.cluster import ask
-from tuneproof.workers.verl.translation import Facts
+from tuneproof.workers.verl import data, plugin  # noqa: F401  verl loads both by name. This puts them in the digest.
+from tuneproof.workers.verl.cluster import call_engines
+from tuneproof.workers.verl.translation import VerlInputs, VerlSettings
 
 ROOM_FOR_AN_ANSWER = 4096
-"""Tokens for each of the world's turns. vLLM reserves for the longest sequence, so it cannot be the whole context."""
+"""Each environment turn gets this many tokens. vLLM reserves for the longest sequence, so there must be a limit."""
 LONGEST_FOR_A_TEACHER = 32768
-"""Of a teacher with another tokenizer, whose rows' lengths are not known beforehand."""
+"""This limits a teacher with another tokenizer, whose rows' lengths are not known beforehand."""
 
 
-def _plain(folder: Path) -> Path:
+def compose_config(name: str, settings: VerlSettings) -> Any:
+    """Return verl's config of that name with the settings applied. A misspelt key is an error."""
+    with initialize_config_module("verl.trainer.config", version_base=None):
+        config = compose(name)
+    for key, value in settings.items():
+        OmegaConf.update(config, key.removeprefix("+"), value, force_add=key.startswith("+"))
+    return config
+
+
+def _safe_path(folder: Path) -> Path:
     """verl resolves its config several times over, so no escape keeps a "${" in a path from being taken for a key."""
     return locks.link_to(folder, "folder") if "${" in str(folder) else folder
 
 
-class Stop(Exception):
-    """The run can no longer be proved, or has shown no signal for long enough."""
+class EarlyStop(Exception):
+    """This ends verl's loop when the run can no longer be proved, or has shown no signal for long enough."""
 
 
-class Ranks:
-    """The model under training, as the journal asks for it."""
+class ShardedPolicy(NamedTuple):
+    """This is the event log's `Policy` for a model that lives in verl's ranks."""
 
-    on_tree = False
-
-    def __init__(self, group: Any, start: Path) -> None:
-        self.group, self._start = group, start
+    group: Any
+    starting_adapter: Path
+    on_tree: bool = False
 
     def save(self, folder: Path) -> None:
         shutil.rmtree(folder, ignore_errors=True)
         folder.mkdir(parents=True)
-        tensors = ask(self.group, "adapter")[0]
+        tensors = call_engines(self.group, "adapter")[0]
         save_file({key: value.contiguous() for key, value in tensors.items()}, folder / TENSORS, {"format": "pt"})
-        shutil.copy(self._start / CONFIG, folder)
+        shutil.copy(self.starting_adapter / CONFIG, folder)
 
     def checksum(self) -> str:
-        return digest(ask(self.group, "checksum"))
+        return digest(call_engines(self.group, "checksum"))
 
     def probe(self, sequences: Sequence[Sequence[int]]) -> list[float]:
-        return ask(self.group, "probe", sequences)[0]
+        return call_engines(self.group, "probe", sequences)[0]
 
     def trainable_tensors(self) -> int:
-        return ask(self.group, "trainable_tensors")[0]
+        return call_engines(self.group, "trainable_tensors")[0]
 
 
 class VerlTraining(TrainingPlan):
-    def __init__(self, job: Job[TrainRecipe], progress: Reporter, world: Environment) -> None:
-        super().__init__(job, progress, world)
+    """This is one run on verl, as the driver process sees it."""
+
+    def __init__(self, job: Job[TrainRecipe], progress: Reporter, environment: Environment) -> None:
+        super().__init__(job, progress, environment)
         layout = self.recipe.layout
         self.notes["backend"] = f"verl, {layout.ranks} ranks, sequence parallel {layout.sequence_parallel}"
         self._scratch = job.folder / CHECKPOINTS / "given"
         self._checkpoint, self.resumed = last_good(job.folder, progress)
-        # Where verl's loggers write, if the pipeline asks for any.
+        # verl's loggers write here, if the pipeline asks for any.
         os.environ.update(TENSORBOARD_DIR=str(job.folder / "tensorboard"), WANDB_DIR=str(job.folder))
 
-    def hand_over(self, rows: list[Any]) -> Facts:
-        """Writes the starting adapter, the schedule and a merged teacher."""
+    def write_inputs(self, rows: list[Any]) -> VerlInputs:
+        """Write the starting adapter, the schedule's rows and a merged teacher, for verl to read."""
         job, recipe = self.job, self.recipe
         save_adapter(with_starting_adapter(job, self._on_the_cpu("model")), self._scratch / ADAPTER)
         (self._scratch / "rows.json").write_text(json.dumps(rows))
         teacher = job.files.get("teacher")
-        if taught_by := job.inputs.get("teacher"):  # verl's teachers take no adapter.
+        if teacher_run := job.inputs.get("teacher"):  # verl's teachers take no adapter.
             teacher = self._scratch / "teacher"
-            load_adapter(self._on_the_cpu("teacher"), taught_by / ADAPTER).merge_and_unload().save_pretrained(teacher)
+            load_adapter(self._on_the_cpu("teacher"), teacher_run / ADAPTER).merge_and_unload().save_pretrained(teacher)
             self.renderer.tokenizer.save_pretrained(teacher)
         limit = context_length(AutoConfig.from_pretrained(teacher)) if teacher and not job.server else float("inf")
-        is_given_ids = teacher and not reads_for_itself(job)
+        teacher_takes_ids = teacher and not reads_for_itself(job)
         later_turns = recipe.decoding.max_turns - 1 if recipe.decoding else 0
         longest = self.longest + later_turns * (ROOM_FOR_AN_ANSWER + (recipe.max_new_tokens or 0))
-        return Facts(
+        return VerlInputs(
             name=str(job.label).replace("$", "_"),
-            model=_plain(job.files["model"]),
-            adapter=_plain(self._scratch) / ADAPTER,
-            teacher=teacher and _plain(teacher),
-            rows=_plain(self._scratch) / "rows.json",
-            checkpoints=_plain(job.folder) / CHECKPOINTS,
-            resume=self._checkpoint and _plain(self._checkpoint.parent) / self._checkpoint.name,
+            model=_safe_path(job.files["model"]),
+            adapter=_safe_path(self._scratch) / ADAPTER,
+            teacher=teacher and _safe_path(teacher),
+            rows=_safe_path(self._scratch) / "rows.json",
+            checkpoints=_safe_path(job.folder) / CHECKPOINTS,
+            resume=self._checkpoint and _safe_path(self._checkpoint.parent) / self._checkpoint.name,
             save_every=1 if job.server else job.save_every or -1,  # verl cannot save once a server has failed.
             loggers=list(job.report_to),
-            longest=int(min(longest, context_length(self.config) - 1, limit - 1 if is_given_ids else longest)),
-            teacher_context=int(min(limit, LONGEST_FOR_A_TEACHER)) if teacher and not is_given_ids else None,
+            longest=int(min(longest, context_length(self.config) - 1, limit - 1 if teacher_takes_ids else longest)),
+            teacher_context=int(min(limit, LONGEST_FOR_A_TEACHER)) if teacher and not teacher_takes_ids else None,
             most_sampled=self.most_sampled,
             token_budget=TOKEN_BUDGET[recipe.runtime.device],
             dropouts=dropouts(self.config),
-            sampler="vllm" if recipe.runtime.sampler == "vllm" else plugin.SAMPLER,
+            sampler="vllm" if recipe.runtime.sampler == "vllm" else plugin.CPU_SAMPLER,
         )
 
     def _on_the_cpu(self, role: str) -> Any:
-        """The GPUs are the ranks'."""
+        """Load the model or the teacher on the CPU, because the GPUs belong to the ranks."""
         runtime = self.recipe.runtime.model_copy(update={"device": "cpu", "precision": "fp32"})
         return load_base(self.job.files[role], runtime, self.renderer)
 
     def train(self, group: Any, fit: Callable[[], None]) -> Outputs:
         """`fit` runs verl's trainer, which must call `before_update`, `after_update` and `after_saving`."""
-        self.group, settings = group, self.recipe.settings
-        self.event_log = EventLog(self.job.folder, Ranks(group, self._scratch / ADAPTER))
+        self.group = group
+        settings = self.recipe.settings
+        self.event_log = EventLog(self.job.folder, ShardedPolicy(group, self._scratch / ADAPTER))
         self.event_log.rewind_to(self.resumed)
         self.progress.advance("step", self.resumed, settings.steps)
-        self._started, stopped_early = time.monotonic(), True
-        with suppress(Stop):
+        self._step_started = time.monotonic()
+        stopped_early = False
+        try:
             fit()
-            stopped_early = False
+        except EarlyStop:
+            stopped_early = True
         request = Request(
             method=settings.method,
             steps=settings.steps,
             precision=self.recipe.runtime.precision,
-            group_size=settings.rows_per_prompt if isinstance(settings, Grpo | Ppo) else None,
+            group_size=settings.rows_per_prompt if isinstance(settings, RewardSettings) else None,
             prompts=self.planned(),
         )
         self.event_log.write_evidence(request, stopped_early, self.rendered(), self.notes)
-        return self.outputs(self.event_log.steps, self.resumed)._replace(peak_memory=max(ask(group, "peak_memory")))
+        peak_memory = max(call_engines(group, "peak_memory"))
+        return self.outputs(self.event_log.steps, self.resumed)._replace(peak_memory=peak_memory)
 
     def before_update(self, rows: Sequence[TokenRow]) -> None:
         if self.event_log.starting_state is None:
             self.event_log.probe_start([row.ids for row in rows])
 
     def after_update(self, rows: Sequence[TokenRow], samples: Sequence[Sample] = (), **measured: Any) -> None:
-        """`rows` are those that verl trained on, as verl held them."""
-        number, rates, settings = len(self.event_log.steps) + 1, ask(self.group, "applied_rates"), self.recipe.settings
+        """Record a step. `rows` are what verl trained on, as it held them, and `measured` are fields of `Step`."""
+        settings = self.recipe.settings
+        number = len(self.event_log.steps) + 1
+        rates_by_rank = call_engines(self.group, "applied_rates")
         samples = samples or [sample_of(row, self.renderer) for row in rows[:SAMPLE_ROWS]]
         step = Step(
             step=number,
-            learning_rate=[*rates[0], 0.0][0],
-            applied=all(len(own) == 1 for own in rates),
+            learning_rate=rates_by_rank[0][0] if rates_by_rank[0] else 0.0,
+            applied=all(len(rates) == 1 for rates in rates_by_rank),
             prompts=prompts_digest(row.prompt for row in rows),
             tokens=sum(len(row.scored) for row in rows),
             all_tokens=sum(len(row.ids) for row in rows),
             samples=list(samples) if shows_samples(number, settings.steps) else [],
-            seconds=round(time.monotonic() - self._started, 3),
+            seconds=round(time.monotonic() - self._step_started, 3),
             **measured,
         )
-        self._started = time.monotonic()
+        self._step_started = time.monotonic()
         self.event_log.add(step)
         self.report(step)
         if should_stop(self.event_log.steps, getattr(settings, "patience", 1)):
-            raise Stop
+            raise EarlyStop
 
     def after_saving(self, step: int) -> None:
         seal(self.job.folder, self.job.folder / CHECKPOINTS / f"global_step_{step}", step)

@@ -1,0 +1,239 @@
+"""The base of verl's GRPO, PPO and OPD trainers: its synchronous PPO trainer, with our rollouts and evidence.
+
+In each step, `generate_sequences` collects the rollouts in the driver, with verl's samplers, and puts them in verl's
+transfer queue as trajectories. verl computes log-probs and advantages. `_update_actor` then reads the trajectories
+back, lets verl update the policy, and records the step.
+"""
+
+import asyncio
+import copy
+from collections.abc import Awaitable, Callable, Iterable, Sequence
+from importlib.util import find_spec
+from typing import Any, NamedTuple
+from uuid import uuid4
+
+import torch
+import transfer_queue
+from verl.trainer.ppo.core_algos import compute_grpo_outcome_advantage, register_adv_est
+from verl.trainer.ppo.utils import need_critic, need_reference_policy
+from verl.trainer.ppo.v1.trainer_sync import PPOTrainerSync
+from verl.utils.config import omega_conf_to_dataclass, validate_config
+from verl.utils.tensordict_utils import list_of_dict_to_tensordict
+
+from tuneproof.proof.evidence import is_flat
+from tuneproof.stages.job import Job
+from tuneproof.stages.recipes import TrainRecipe
+from tuneproof.workers.contract import Outputs, Reporter
+from tuneproof.workers.models.rows import TokenRow
+from tuneproof.workers.rollouts.collector import Rollout
+from tuneproof.workers.rollouts.environments import environment_for
+from tuneproof.workers.sampling.completions import Completion
+from tuneproof.workers.sampling.samplers import follow, vllm_request
+from tuneproof.workers.verl.cluster import call_engines, ray_cluster
+from tuneproof.workers.verl.training import VerlTraining, compose_config
+from tuneproof.workers.verl.translation import ADVANTAGES, VerlInputs, VerlSettings, on_policy_settings
+
+PARTITION = "train"
+TRL_EPSILON = 1e-4
+
+Trajectory = dict[str, Any]
+"""These are the fields that verl's agent loops store for one rollout."""
+
+
+class StoredTrajectory(NamedTuple):
+    """This is a trajectory as verl holds it at the update. `values` has per-token fields, at the tokens with loss."""
+
+    row: TokenRow
+    prompt_id: str
+    values: dict[str, torch.Tensor]
+
+
+class VerlOnPolicyTrainer(PPOTrainerSync):
+    """A method subclasses this, and writes `method_settings`, `trajectories` and `step_evidence`. See `grpo.py`."""
+
+    evidence_fields: tuple[str, ...] = ()
+    """`step_evidence` reads these per-token fields, beside the policy's and the sampler's log-probs."""
+
+    def __init__(self, config: Any, training: VerlTraining) -> None:
+        super().__init__(config)
+        self.training = training
+
+    @staticmethod
+    def method_settings(recipe: TrainRecipe, inputs: VerlInputs) -> VerlSettings:
+        """Return what this method adds to, or changes in, `on_policy_settings`."""
+        raise NotImplementedError
+
+    def trajectories(self, rollouts: Sequence[Rollout]) -> list[Trajectory]:
+        """Score the step's rollouts, and return a trajectory for each."""
+        raise NotImplementedError
+
+    def step_evidence(self, stored: Sequence[StoredTrajectory]) -> dict[str, Any]:
+        """Return the method's own fields of the step's `Step`."""
+        raise NotImplementedError
+
+    @classmethod
+    def configure(cls, training: VerlTraining) -> Any:
+        """Return verl's config, which verl has instantiated and validated before anything starts."""
+        recipe, inputs = training.recipe, training.write_inputs(training.order)
+        config = compose_config("ppo_trainer", on_policy_settings(recipe, inputs) | cls.method_settings(recipe, inputs))
+        for part in (config.actor_rollout_ref.model, config.actor_rollout_ref.rollout, config.distillation):
+            omega_conf_to_dataclass(part)
+        if need_critic(config):
+            omega_conf_to_dataclass(config.critic)
+        checked = copy.deepcopy(config)
+        if not find_spec("vllm"):  # With LoRA, the validation imports it.
+            checked.actor_rollout_ref.rollout.name = "absent"
+        validate_config(checked, need_reference_policy(config), need_critic(config))
+        return config
+
+    @classmethod
+    def run(cls, job: Job[TrainRecipe], progress: Reporter, **arguments: Any) -> Outputs:
+        """Train the job from start to end. `arguments` go to the trainer's constructor."""
+        with environment_for(job) as environment:
+            training = VerlTraining(job, progress, environment)
+            config = cls.configure(training)
+            with ray_cluster(job, progress):
+                transfer_queue.init(config.transfer_queue)
+                try:
+                    trainer = cls(config, training, **arguments)
+                    trainer.init()
+                    # The trainer is its own agent loop manager, so verl calls its `generate_sequences`.
+                    outputs = training.train(trainer.actor_rollout_wg, lambda: trainer.fit(trainer))
+                    trainer.logger.finish()
+                    return outputs
+                finally:
+                    transfer_queue.close()
+
+    def on_train_begin(self) -> None:
+        context = self.config.actor_rollout_ref.rollout.max_model_len - 1
+        self.collector = self.training.collector_with(VerlSampler(self.get_llm_client(), context))
+
+    def generate_sequences(self, prompts: Any) -> None:
+        size = self.training.group_size
+        indices = [int(index) for index in prompts["raw_prompt"] for _ in range(size)]
+        self.rollouts = self.training.collect_rollouts(self.collector, indices, self.global_steps - 1)
+        trajectories = self.trajectories(self.rollouts)
+        self._is_muted = not any(trajectory["response_mask"].any() for trajectory in trajectories)
+        if self._is_muted:  # verl fails on a batch without loss, so all tokens get one, and the engines make it 0.
+            for trajectory in trajectories:
+                trajectory["response_mask"] = trajectory["loss_mask"] = torch.ones_like(trajectory["response_mask"])
+        groups = {uid: trajectories[index * size : (index + 1) * size] for index, uid in enumerate(prompts["uid"])}
+        self._keys = _enqueue(groups, self.global_steps)
+
+    def _update_actor(self, batch: Any, metrics: dict[str, Any]) -> Any:
+        fields = ["old_log_probs", "rollout_log_probs", *self.evidence_fields]
+        by_key = _read_back(list(batch.keys), fields, self._is_muted)
+        # This restores the rollouts' order. Anything that verl added stays in, so that the proof sees it.
+        stored = [by_key.pop(key) for key in self._keys if key in by_key] + list(by_key.values())
+        rows = [trajectory.row for trajectory in stored]
+        self.training.before_update(rows)
+        call_engines(self.actor_rollout_wg, "mute", self._is_muted)
+        batch = super()._update_actor(batch, metrics)
+        call_engines(self.actor_rollout_wg, "mute", False)
+        gaps = log_prob_gaps(stored, "old_log_probs", "rollout_log_probs").abs()
+        self.training.after_update(
+            rows,
+            loss=float(metrics["actor/loss"]),
+            grad_norm=float(metrics["actor/grad_norm"]),
+            sampler_gap=gaps.mean().item() if len(gaps) else None,
+            **self.step_evidence(stored),
+        )
+        return batch
+
+    def _save_checkpoint(self) -> None:
+        super()._save_checkpoint()
+        self.training.after_saving(self.global_steps)
+
+
+class VerlSampler(NamedTuple):
+    """This is a `Sampler` that asks verl's rollout servers."""
+
+    client: Any
+    context: float
+
+    def complete(
+        self, prompts: Sequence[TokenRow], completions: Sequence[Completion], on_done: Callable[[], None]
+    ) -> None:
+        requests = [vllm_request(completion) | {"logprobs": True} for completion in completions]
+        outputs = await_all(
+            self.client.generate(uuid4().hex, prompt_ids=prompt.ids, sampling_params=request)
+            for prompt, request in zip(prompts, requests, strict=True)
+        )
+        for completion, output in zip(completions, outputs, strict=True):
+            follow(completion, output.token_ids, output.log_probs)
+            on_done()
+
+
+def await_all(calls: Iterable[Awaitable[Any]]) -> list[Any]:
+    async def gather() -> list[Any]:
+        return await asyncio.gather(*calls)
+
+    return asyncio.run(gather())
+
+
+def trajectory_of(rollout: Rollout, reward: float = 0.0, is_masked: bool = False) -> Trajectory:
+    row, ids = rollout.row, torch.tensor(rollout.row.ids)
+    mask = torch.tensor(row.mask()[row.start :])
+    rewards = torch.zeros(len(mask))
+    # The reward goes on the last token with loss, because a critic's advantages skip the other tokens.
+    rewards[row.scored[-1] - row.start if row.scored else 0] = reward
+    return {
+        "prompts": ids[: row.start],
+        "responses": ids[row.start :],
+        "input_ids": ids,
+        "position_ids": torch.arange(len(ids)),
+        **dict.fromkeys(("response_mask", "loss_mask"), torch.zeros_like(mask) if is_masked else mask),
+        "rollout_log_probs": torch.tensor(rollout.aligned_log_probs()),
+        "rm_scores": rewards,
+        "num_turns": len(rollout.episode.turns),
+    }
+
+
+def _enqueue(groups: dict[str, list[Trajectory]], step: int) -> list[str]:
+    """Put the groups, which are keyed by verl's id for their prompt, in the queue. Return the trajectories' keys."""
+    keys, fields, tags = [], [], []
+    status = {"status": "success", "global_steps": step, "min_global_steps": step - 1, "max_global_steps": step - 1}
+    for uid, group in groups.items():
+        for sample, trajectory in enumerate(group):
+            prompt, response = len(trajectory["prompts"]), len(trajectory["responses"])
+            keys.append(f"{uid}_{sample}_0")
+            fields.append(trajectory | {"uid": uid})
+            tags.append(status | {"prompt_len": prompt, "response_len": response, "seq_len": prompt + response})
+    transfer_queue.kv_batch_put(keys=keys, partition_id=PARTITION, fields=list_of_dict_to_tensordict(fields), tags=tags)
+    finished = [{"status": "finished"} for _ in groups]
+    transfer_queue.kv_batch_put(keys=list(groups), partition_id=PARTITION, tags=finished)
+    return keys
+
+
+def _read_back(keys: list[str], fields: list[str], is_muted: bool) -> dict[str, StoredTrajectory]:
+    names = ["uid", "prompts", "responses", "response_mask", *fields]
+    batch = transfer_queue.kv_batch_get(keys=keys, partition_id=PARTITION, select_fields=names)
+    columns = {name: list(batch[name]) if name == "uid" else batch[name].unbind() for name in names}
+    by_key = {}
+    for index, key in enumerate(keys):
+        trajectory = {name: column[index] for name, column in columns.items()}
+        prompt = trajectory["prompts"].tolist()
+        mask = trajectory["response_mask"].bool() & (not is_muted)
+        row = TokenRow(prompt, start=len(prompt)).plus(trajectory["responses"].tolist(), mask.tolist())
+        if "teacher_logprobs" in fields:  # These are for the whole sequence, and each is about the token after it.
+            trajectory["teacher_logprobs"] = trajectory["teacher_logprobs"][len(prompt) - 1 : -1, 0]
+        by_key[key] = StoredTrajectory(row, str(trajectory["uid"]), {name: trajectory[name][mask] for name in fields})
+    return by_key
+
+
+def log_prob_gaps(stored: Sequence[StoredTrajectory], first: str, second: str) -> torch.Tensor:
+    """Return one per-token field minus another, over all tokens that carry loss."""
+    return torch.cat([trajectory.values[first] - trajectory.values[second] for trajectory in stored])
+
+
+@register_adv_est(ADVANTAGES)
+def group_advantages(token_level_rewards: torch.Tensor, response_mask: torch.Tensor, index: Any, config: Any) -> Any:
+    """Return verl's GRPO advantages, but exactly 0 for a group that is flat or has a reward that is no number."""
+    is_scaled = config.norm_adv_by_std_in_grpo
+    advantages, _ = compute_grpo_outcome_advantage(token_level_rewards, response_mask, index, TRL_EPSILON, is_scaled)
+    rewards = token_level_rewards.sum(-1)
+    for uid in set(index):
+        group = rewards[index == uid]
+        if not group.isfinite().all() or is_flat(group.tolist()):
+            advantages[index == uid] = 0
+    return advantages, advantages
