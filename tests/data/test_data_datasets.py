@@ -99,12 +99,12 @@ def hub(tmp_path):
                 return 200, body, {"X-Repo-Commit": commit, "ETag": hashlib.sha1(body).hexdigest()}
             listing = [
                 {
-                    "type": "file" if one.is_file() else "directory",
-                    "path": str(one.relative_to(folder)),
+                    "type": "file" if entry.is_file() else "directory",
+                    "path": str(entry.relative_to(folder)),
                     "oid": "0",
-                    "size": one.stat().st_size,
+                    "size": entry.stat().st_size,
                 }
-                for one in (target.iterdir() if "recursive=false" in self.path.lower() else target.rglob("*"))
+                for entry in (target.iterdir() if "recursive=false" in self.path.lower() else target.rglob("*"))
             ]
             return 200, json.dumps(listing).encode(), {}
 
@@ -143,8 +143,8 @@ def test_a_saved_dataset_brings_its_images(tmp_path):
     dataset = labelled("ab").add_column("image", pictures).cast_column("image", datasets.Image())
     datasets.DatasetDict(train=dataset).save_to_disk(tmp_path / "set")
     splits = frozen(tmp_path, train={"dataset": "set"}, images=True)
-    found = {example.answer: example.messages[0].images for example in splits["train"] + splits["test"]}
-    assert found == {"yes": (named(png("red")),), "no": (named(png("blue")),)}
+    images_by_answer = {example.answer: example.messages[0].images for example in splits["train"] + splits["test"]}
+    assert images_by_answer == {"yes": (named(png("red")),), "no": (named(png("blue")),)}
 
 
 def test_moving_a_folder_of_images_changes_no_fingerprint(tmp_path):
@@ -157,8 +157,8 @@ def test_moving_a_folder_of_images_changes_no_fingerprint(tmp_path):
     (tmp_path / "set").rename(tmp_path / "moved")
     assert planned(tmp_path, train={"dataset": "moved"}, **keys).data.keys() == before
     splits = frozen(tmp_path, train={"dataset": "moved"}, **keys)
-    found = {example.answer: example.messages[0].images for example in splits["train"] + splits["test"]}
-    assert found == {colour: (named(png(colour)),) for colour in ("red", "blue")}
+    images_by_answer = {example.answer: example.messages[0].images for example in splits["train"] + splits["test"]}
+    assert images_by_answer == {colour: (named(png(colour)),) for colour in ("red", "blue")}
 
 
 @pytest.mark.parametrize(
@@ -181,9 +181,14 @@ def test_bad_datasets(tmp_path, source, message):
 
 @pytest.mark.extended
 def test_workers_find_offline_the_very_commit_that_planning_fetched(tmp_path, hub):
-    paths = os.pathsep.join(str(ROOT / name) for name in ("src", "tests"))
-    own = {"HF_HOME": str(tmp_path / "home"), "HF_ENDPOINT": hub, "PYTHONPATH": paths, "HF_UPDATE_DOWNLOAD_COUNTS": "0"}
-    environment = {name: value for name, value in os.environ.items() if not name.startswith("HF_")} | own
+    paths = os.pathsep.join(str(ROOT / name) for name in ("src", "tests", "tests/data"))
+    overrides = {
+        "HF_HOME": str(tmp_path / "home"),
+        "HF_ENDPOINT": hub,
+        "PYTHONPATH": paths,
+        "HF_UPDATE_DOWNLOAD_COUNTS": "0",
+    }
+    environment = {name: value for name, value in os.environ.items() if not name.startswith("HF_")} | overrides
 
     def python(*arguments, **more):
         done = subprocess.run([sys.executable, *arguments], cwd=tmp_path, env=environment | more, capture_output=True)
@@ -200,5 +205,5 @@ def test_workers_find_offline_the_very_commit_that_planning_fetched(tmp_path, hu
     python("-m", "tuneproof.workers", *(f"{split}.job" for split in task))
     jobs = [json.loads((tmp_path / f"{split}.job").read_text()) for split in task]
     assert [job["recipe"]["source"]["revision"] for job in jobs] == [OLD, CSV, NEW]
-    found = [pairs(read_examples(tmp_path / job["folder"])) for job in jobs]
-    assert found == [{"x": "yes", "y": "no"}, {"NA": "007", "z": "1"}, {"a": "yes", "b": "no"}]
+    stored = [pairs(read_examples(tmp_path / job["folder"])) for job in jobs]
+    assert stored == [{"x": "yes", "y": "no"}, {"NA": "007", "z": "1"}, {"a": "yes", "b": "no"}]

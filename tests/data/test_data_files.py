@@ -15,7 +15,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from test_readers import PAIRS, TEXT, json_lines, pairs, read
 
-from tuneproof.data.formats import json_files, table, text
+from tuneproof.data.formats import json_files, limits, text
 from tuneproof.errors import InputError
 
 ROWS = [{"question": question, "answer": answer} for question, answer in PAIRS]
@@ -212,7 +212,7 @@ def test_a_sheet_that_understates_its_size_is_read_whole(tmp_path):
     ids=lambda value: str(value)[:12],
 )
 def test_a_huge_row_is_refused(tmp_path, monkeypatch, name, content):
-    monkeypatch.setattr(table, "ROW_SIZE", 1000)
+    monkeypatch.setattr(limits, "ROW_SIZE", 1000)
     parquet(tmp_path / "a.parquet", {"text": ["a", "x" * 2000]})
     workbook(tmp_path / "a.xlsx", Sheet=[("text",), ("x" * 2000,)])
     with pytest.raises(InputError, match=r"(line|row) 2: this row is larger than"):
@@ -224,19 +224,19 @@ def test_nesting_has_a_limit_below_which_rows_can_be_stored(tmp_path, name):
     def nested(depth):
         return '{"text": "q", "extra": ' + "[" * (depth - 1) + "]" * (depth - 1) + "}"
 
-    (example,) = read(tmp_path / name, nested(table.DEPTH))
+    (example,) = read(tmp_path / name, nested(limits.DEPTH))
     assert example.model_validate_json(example.line()) == example
-    for depth in (table.DEPTH + 1, 100_000):
+    for depth in (limits.DEPTH + 1, 100_000):
         with pytest.raises(InputError, match="line 1: it is nested more than 100 levels"):
             read(tmp_path / name, nested(depth))
 
 
 def test_huge_files_are_refused_unread(tmp_path, monkeypatch):
     (tmp_path / "a.csv").touch()
-    os.truncate(tmp_path / "a.csv", table.FILE_BYTES + 1)
+    os.truncate(tmp_path / "a.csv", limits.FILE_BYTES + 1)
     with pytest.raises(InputError, match="larger than 32 GiB"):
         read(tmp_path / "a.csv")
-    monkeypatch.setattr(table, "WORKBOOK_BYTES", 30_000)
+    monkeypatch.setattr(limits, "WORKBOOK_BYTES", 30_000)
     path = workbook(tmp_path / "a.xlsx", Sheet=[("text",), ("x" * 30_000,)])
     assert path.stat().st_size < 30_000
     with pytest.raises(InputError, match="it unpacks to more than"):

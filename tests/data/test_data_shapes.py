@@ -9,10 +9,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from test_data_files import parquet
-from test_readers import json_lines, pairs, read
+from test_readers import examples_of, json_lines, pairs, read
 
 from tuneproof.cli.examples import show_examples
-from tuneproof.data.columns import Columns
 from tuneproof.data.example import EXAMPLES, Example, Message, ToolCall, read_examples, write_examples
 from tuneproof.errors import InputError
 from tuneproof.storage import digest
@@ -23,20 +22,20 @@ FIND = {"name": "find", "parameters": {"type": "object", "properties": {"city": 
 
 
 def examples(*rows, **columns):
-    return Columns(**columns).examples(((f"row {n}", row) for n, row in enumerate(rows, start=1)), "data")
+    return examples_of(((f"row {n}", row) for n, row in enumerate(rows, start=1)), "data", **columns)
 
 
-def one(row, **columns):
+def example_of(row, **columns):
     return examples(row, **columns)[0]
 
 
-def chat(script):
+def chat(words):
     """A turn for each word, whose first letter is its role; c calls a tool."""
     call = {"role": "assistant", "content": None, "tool_calls": [{"name": "add", "arguments": {"a": 1}}]}
-    return [call if word == "c" else {"role": ROLES[word[0]], "content": word} for word in script.split()]
+    return [call if word == "c" else {"role": ROLES[word[0]], "content": word} for word in words.split()]
 
 
-def script(turns):
+def outline(turns):
     return " ".join(turn.content or "c" for turn in turns)
 
 
@@ -55,8 +54,8 @@ def script(turns):
     ],
 )
 def test_where_a_prompt_ends(turns, opening, column, expected):
-    example = one({"messages": chat(turns), "answer": column}, opening=opening)
-    assert (script(example.messages), script(example.demonstration), example.answer, example.target) == expected
+    example = example_of({"messages": chat(turns), "answer": column}, opening=opening)
+    assert (outline(example.messages), outline(example.demonstration), example.answer, example.target) == expected
     assert example.is_chat
 
 
@@ -85,18 +84,18 @@ def test_where_a_prompt_ends(turns, opening, column, expected):
     ],
 )
 def test_a_last_reply_that_calls_a_tool_is_the_answer(row):
-    example = one(row | {"tools": json.dumps([ADD])})
+    example = example_of(row | {"tools": json.dumps([ADD])})
     assert example.answer == example.target == '{"name": "add", "arguments": {"a": 1}}'
     assert [turn.tool_calls for turn in example.demonstration] == [(ToolCall(name="add", arguments={"a": 1}),)]
-    assert (script(example.messages), example.tools) == ("u", ({"type": "function", "function": ADD},))
+    assert (outline(example.messages), example.tools) == ("u", ({"type": "function", "function": ADD},))
 
 
 def test_results_follow_the_order_of_their_calls():
     calls = {"role": "assistant", "content": "", "tool_calls": [{"id": n, "function": {"name": n}} for n in "xy"]}
     results = [{"role": "tool", "tool_call_id": n, "content": {"of": n}} for n in "yx"]
-    example = one({"messages": [*chat("u"), calls, *results, *chat("a")]})
+    example = example_of({"messages": [*chat("u"), calls, *results, *chat("a")]})
     assert [turn.content for turn in example.messages[2:]] == ['{"of": "x"}', '{"of": "y"}']
-    assert [call["name"] for call in json.loads(one({"messages": [*chat("u"), calls]}).answer)] == ["x", "y"]
+    assert [call["name"] for call in json.loads(example_of({"messages": [*chat("u"), calls]}).answer)] == ["x", "y"]
 
 
 @pytest.mark.parametrize("suffix", ["jsonl", "parquet"])
@@ -111,8 +110,8 @@ def test_tools_with_different_parameters_gain_no_nulls(tmp_path, suffix):
 
 def test_sharegpt_and_content_parts_are_turns():
     speakers = zip(("system", "human", "gpt"), "sua", strict=True)
-    sharegpt = one({"conversations": [{"from": who, "value": text} for who, text in speakers]})
-    parts = one(
+    sharegpt = example_of({"conversations": [{"from": who, "value": text} for who, text in speakers]})
+    parts = example_of(
         {"messages": [turn | {"content": [{"type": "text", "text": turn["content"]}]} for turn in chat("s u a")]}
     )
     expected = (Message(role="system", content="s"), Message(role="user", content="u")), "a"
@@ -120,7 +119,7 @@ def test_sharegpt_and_content_parts_are_turns():
 
 
 def test_prompt_and_completion_are_chat_turns():
-    example = one({"prompt": "u", "completion": "a"})
+    example = example_of({"prompt": "u", "completion": "a"})
     assert [turn.as_chat() for turn in (*example.messages, *example.supervised_turns)] == chat("u a")
     assert not example.is_chat
 
@@ -133,14 +132,14 @@ def test_alpaca_input_may_be_absent_null_or_empty():
 
 
 def test_a_gsm8k_gold_keeps_its_separator():
-    assert one({"question": "?", "answer": "so\n#### 2,400"}).answer == "2,400"
+    assert example_of({"question": "?", "answer": "so\n#### 2,400"}).answer == "2,400"
 
 
 def test_a_template_takes_column_names_and_nothing_else():
     row = {"First name": "{secret}", "a": {"b": [7]}, "secret": "no", "solution": "why", "answer": "1"}
-    example = one(row, template="{{{first name}}} {a.b.0}", target="{solution}\n#### {answer}")
+    example = example_of(row, template="{{{first name}}} {a.b.0}", target="{solution}\n#### {answer}")
     assert (example.prompt, example.answer, example.target) == ("{{secret}} 7", "1", "why\n#### 1")
-    example = one(row, prompt="a.b.0", target="solution")
+    example = example_of(row, prompt="a.b.0", target="solution")
     assert (example.prompt, example.answer, example.target) == ("7", "1", "why")
 
 
@@ -167,7 +166,7 @@ def test_a_gold_in_any_form_becomes_its_letter(options, golds, columns):
 
 
 def test_a_template_places_the_choices():
-    example = one({"q": "?", "o": ["x", "y"], "answerKey": "A"}, template="{choices}\n{q}", choices="o")
+    example = example_of({"q": "?", "o": ["x", "y"], "answerKey": "A"}, template="{choices}\n{q}", choices="o")
     assert (example.prompt, example.answer) == ("A. x\nB. y\n?", "A")
 
 
@@ -195,7 +194,7 @@ def test_a_template_places_the_choices():
 )
 def test_a_bad_row_is_refused(row, columns, message):
     with pytest.raises(InputError, match=message):
-        one(row, **columns)
+        example_of(row, **columns)
 
 
 @pytest.mark.parametrize(
@@ -216,7 +215,7 @@ def test_columns_that_were_not_asked_for_change_nothing(tmp_path, more):
 
 
 def test_a_named_instruction_column_is_the_whole_prompt():
-    assert one({"instruction": "Do", "input": "it"}, prompt="instruction").prompt == "Do"
+    assert example_of({"instruction": "Do", "input": "it"}, prompt="instruction").prompt == "Do"
 
 
 @given(st.lists(st.text(st.characters(codec="utf-8") | st.sampled_from(' "\\\x7f')), min_size=1, max_size=2))

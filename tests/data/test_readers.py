@@ -1,5 +1,6 @@
 import csv
 import json
+from pathlib import Path
 
 import pytest
 from hypothesis import given
@@ -8,6 +9,7 @@ from hypothesis import strategies as st
 from tuneproof.data.columns import Columns
 from tuneproof.data.formats.files import open_table
 from tuneproof.data.formats.generators import Generator
+from tuneproof.data.formats.table import Table
 from tuneproof.data.rows.images import Images
 from tuneproof.errors import InputError
 
@@ -21,6 +23,12 @@ def read(path, content=None, sheet=None, **columns):
         path.write_bytes(content if isinstance(content, bytes) else content.encode())
     chosen = Columns(**columns)
     return list(chosen.layout(open_table(path, chosen.is_header, sheet), str(path), Images(path.parent)).examples())
+
+
+def examples_of(rows, source, **columns):
+    listed = list(rows)
+    table = Table(lambda: iter(listed), is_ragged=True)
+    return list(Columns(**columns).layout(table, source, Images(Path())).examples())
 
 
 def json_lines(rows):
@@ -120,13 +128,13 @@ def test_bad_data_is_refused_with_its_place(tmp_path, name, content, columns, me
 
 def generated(**settings):
     generator = Generator(generator="chain_sum", **settings)
-    return Columns().examples(generator.rows(), str(generator))
+    return examples_of(generator.rows(), str(generator))
 
 
 def test_generator_seeds_overlap_so_the_split_goes_by_content():
     first, second = generated(size=200, seed=42), generated(size=200, seed=43)
     assert len({example.prompt for example in first}) == 200
-    assert len({one.content_key for one in second} - {one.content_key for one in first}) < 5
+    assert len({example.content_key for example in second} - {example.content_key for example in first}) < 5
 
 
 @pytest.mark.parametrize(

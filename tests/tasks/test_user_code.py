@@ -77,9 +77,8 @@ def test_a_tools_output_is_not_the_models_and_each_batch_has_one_form(tmp_path):
     example = Example(messages=(Message(role="user", content="?"),), answer="", target="", row={}, place="")
     for name, expected in {"verl": [0, 0], "trl": [1, 3]}.items():
         with open_scorer(UserCode(name=name, main=file, files={}, is_interactive=True), 30) as score:
-            assert [
-                one.value for one in score([Episode(example, turns[2:]), Episode(example, turns)], StepInfo())
-            ] == expected
+            scores = score([Episode(example, turns[2:]), Episode(example, turns)], StepInfo())
+        assert [value for value, _ in scores] == expected
 
 
 def test_function_calls_are_refused_by_the_exact_grader_and_pass_the_json_one(project):

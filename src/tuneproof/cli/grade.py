@@ -11,7 +11,7 @@ from pydantic import ValidationError
 
 from tuneproof.config.pipeline import Task
 from tuneproof.data.example import Example, Message
-from tuneproof.data.formats.files import read_rows
+from tuneproof.data.formats.files import open_table
 from tuneproof.errors import InputError
 from tuneproof.planning.resolver import Resolver
 from tuneproof.planning.task_code import TaskCode
@@ -41,7 +41,7 @@ def grade_file(file: Path, options: dict[str, Any]) -> None:
     code = TaskCode("", task, _Flags(Path.cwd() / "-"))
     grader = code.located(code.grader).get(code.grader.key, code.grader.name)
     known = built_in(task.grader)
-    rows = read_rows(file, lambda cells: "completion" in cells)
+    rows = open_table(file, lambda cells: "completion" in cells).rows()
     episodes = (_episode(row, file, place, bool(known and known.needs_answers)) for place, row in rows)
     with open_scorer(grader, task.time_limit) as score:
         print_json_lines(_scored(episodes, score, file))

@@ -12,7 +12,7 @@ from pydantic_core import ErrorDetails
 
 from tuneproof.config.pipeline import BASE, Pipeline, Task
 from tuneproof.config.task_data import SOURCE_TABLES
-from tuneproof.data.formats.files import read_text
+from tuneproof.data.formats.text import read_text
 from tuneproof.errors import InputError, suggest
 from tuneproof.methods.registry import METHODS
 from tuneproof.methods.spec import Run

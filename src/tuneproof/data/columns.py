@@ -1,12 +1,11 @@
-"""Decides which of a source's columns is the prompt, which the answer, and so on."""
+"""Decides which column of a source is the prompt, which the answer, and so on, for planning and the data stage."""
 
 from dataclasses import replace
-from pathlib import Path
+from typing import NamedTuple
 
 from pydantic import Field
 
-from tuneproof.data.example import Example
-from tuneproof.data.formats.table import Rows, Table
+from tuneproof.data.formats.table import Table
 from tuneproof.data.layout import CHOICES, ColumnLayout, Template
 from tuneproof.data.rows.cells import cell, named, template_fields
 from tuneproof.data.rows.choices import GoldForm, gold_forms
@@ -17,17 +16,18 @@ from tuneproof.data.rows.turns import Opening
 from tuneproof.errors import InputError, suggest
 from tuneproof.storage import Frozen
 
-__all__ = ["Columns", "Opening"]
-
 PROMPTS = ("prompt", "question", "messages", "problem", "instruction", "query", "text", "input")
 ANSWERS = ("answer", "completion", "label", "category", "target", "output", "response", "solution")
 SHAREGPT = ("conversations", "conversation")
-"""These, VERL_ANSWER and CHOICE_ANSWERS count only where no usual name does."""
+"""These names, VERL_ANSWER and CHOICE_ANSWERS count only where none of PROMPTS or ANSWERS is found."""
 VERL_ANSWER = "reward_model.ground_truth"
 CHOICE_ANSWERS = ("answerKey",)
+IMAGE_COLUMNS = ("image", "images")
 
 
 class Columns(Frozen):
+    """This holds what a task says about its columns (see docs/data.md). `layout` detects whatever it leaves open."""
+
     prompt: str | None = None
     answer: str | None = None
     system: str | None = None
@@ -40,24 +40,20 @@ class Columns(Frozen):
     filter: dict[str, Condition] = Field(default_factory=dict)
 
     def is_header(self, cells: list[str]) -> bool:
-        if self.template is not None:
-            image = [self.images] if isinstance(self.images, str) else ["image", "images"] if self.images else []
-            wanted = [*template_fields(self.template), *image]
-        else:
-            wanted = [self.prompt] if self.prompt is not None else [*PROMPTS]
+        """Tell whether these cells name a column of the prompt, which sets a header apart from a title above it."""
+        if self.template is None:
+            return bool(named(PROMPTS if self.prompt is None else [self.prompt], cells))
+        wanted = template_fields(self.template)
+        if self.images is not False:
+            wanted += IMAGE_COLUMNS if self.images is True else [self.images]
         return bool(named(wanted, cells))
 
-    def examples(self, rows: Rows, source: str, folder: Path = Path()) -> list[Example]:
-        """All at once; `layout` streams. Images are looked for in `folder`."""
-        listed = list(rows)
-        table = Table(lambda: iter(listed), is_ragged=True)
-        return list(self.layout(table, source, Images(folder)).examples())
-
     def layout(self, table: Table, source: str, images: Images) -> ColumnLayout:
+        """Match these settings to the table's columns. Errors call the table `source`."""
         if table.names is None:
             raise InputError(f"{source}: it has no rows. Add examples to it.")
         header = _Header(table, table.names, source)
-        prompt, is_shaped = self._prompt(header)
+        prompt, is_alpaca_or_sharegpt = self._prompt(header)
         target = self._target(header)
         places_choices = bool(self.choices and self.template and CHOICES in template_fields(self.template))
         layout = ColumnLayout(
@@ -68,13 +64,11 @@ class Columns(Frozen):
             target=target,
             system=self.system,
             # Only Alpaca and ShareGPT give a column of this name a meaning.
-            system_column=next(iter(named(["system"], header.names)), None) if is_shaped else None,
+            system_column=next(iter(named(["system"], header.names)), None) if is_alpaca_or_sharegpt else None,
             opening=self.opening,
-            prompt_is_json=is_shaped or bool(isinstance(prompt, str) and named(["messages"], [prompt])),
+            prompt_is_json=is_alpaca_or_sharegpt or bool(isinstance(prompt, str) and named(["messages"], [prompt])),
             tools="tools" if "tools" in header.names else None,
-            choices=header.find("choices", self.choices)
-            if isinstance(self.choices, str)
-            else tuple(header.find("choices", name) for name in self.choices or ()),
+            choices=self._choices(header),
             lists_choices=not places_choices,
             gold_forms=(self.answer_is,) if self.answer_is else ("letter", "text"),
             images=images if self.images else None,
@@ -86,7 +80,7 @@ class Columns(Frozen):
         return layout
 
     def _prompt(self, header: "_Header") -> tuple[str | Template, bool]:
-        """And whether the source is in Alpaca's or ShareGPT's shape."""
+        """Return the prompt's column or template, and whether the source is in Alpaca's or ShareGPT's shape."""
         if self.template is not None:
             return header.template("template", self.template, but=CHOICES if self.choices else None), False
         if self.prompt is not None:
@@ -96,9 +90,11 @@ class Columns(Frozen):
         alpaca = {name.strip().casefold(): name for name in matches}
         if alpaca.keys() - {"text"} == {"instruction", "input"}:
             return Template("{instruction}\n\n{input}", {key: alpaca[key] for key in ("instruction", "input")}), True
-        implicit = named([CHOSEN], header.names) if named(["rejected"], header.names) and not self.answer else []
-        if found := header.only("prompt", matches or named(SHAREGPT, header.names) or implicit):
-            return found, not matches
+        candidates = matches or named(SHAREGPT, header.names)
+        if not candidates and not self.answer and named(["rejected"], header.names):
+            candidates = named([CHOSEN], header.names)  # The turns before its last reply are the prompt.
+        if column := header.only("prompt", candidates):
+            return column, not matches
         remedy = "Name its column with `prompt = ...`, or write a `template`."
         raise InputError(f"{header.source}: cannot tell the prompt among {header.names[:50]}. {remedy}")
 
@@ -114,7 +110,8 @@ class Columns(Frozen):
         matches = [name for name in named(ANSWERS, header.names) if name not in taken]
         if target:
             matches = [name for name in matches if name not in target.columns.values()] or matches
-            matches = named(["answer"], header.names) if named(["answer"], target.columns.values()) else matches
+            if named(["answer"], target.columns.values()):
+                matches = named(["answer"], header.names)
         matches = matches or [name for name in named([CHOSEN], header.names) if name not in (*taken, prompt)]
         if not matches and self.choices:
             matches = named(CHOICE_ANSWERS, header.names)
@@ -122,15 +119,23 @@ class Columns(Frozen):
             return VERL_ANSWER
         return header.only("answer", matches)
 
+    def _choices(self, header: "_Header") -> str | tuple[str, ...]:
+        if isinstance(self.choices, str):
+            return header.find("choices", self.choices)
+        return tuple(header.find("choices", name) for name in self.choices or ())
+
     def _image_column(self, header: "_Header") -> str | None:
         if isinstance(self.images, str):
             return header.find("images", self.images)
-        return header.only("images", named(["image", "images"], header.names)) if self.images else None
+        return header.only("images", named(IMAGE_COLUMNS, header.names)) if self.images else None
 
 
-class _Header:
-    def __init__(self, table: Table, names: list[str], source: str) -> None:
-        self.table, self.names, self.source = table, names, source
+class _Header(NamedTuple):
+    """This looks up a table's columns. Each method's `key` is the setting that its errors tell the user to change."""
+
+    table: Table
+    names: list[str]
+    source: str
 
     def only(self, key: str, matches: list[str]) -> str | None:
         if len(matches) > 1:
@@ -143,15 +148,15 @@ class _Header:
         return any(cell(row, name, ...) is not ... for _, row in self.table.rows())
 
     def find(self, key: str, name: str, but: str | None = None) -> str:
-        """The column that the user means by `name`."""
+        """Return the column that the user means by `name`. The column `but` counts only if it is spelt exactly."""
         if name in self.names:
             return name
-        if found := self.only(key, [match for match in named([name], self.names) if match != but]):
-            return found
+        if column := self.only(key, [match for match in named([name], self.names) if match != but]):
+            return column
         if self.has_nested(name):
             return name
-        first = next(self.table.rows())[1]
-        nested = [f"{outer}.{inner}" for outer, value in first.items() if isinstance(value, dict) for inner in value]
+        _, row = next(self.table.rows())
+        nested = [f"{outer}.{inner}" for outer, value in row.items() if isinstance(value, dict) for inner in value]
         remedy = suggest(name, [*self.names, *nested][:200])
         raise InputError(f"{self.source}: there is no column {name!r} for the {key}. {remedy}")
 

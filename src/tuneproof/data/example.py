@@ -1,4 +1,4 @@
-"""One item of a task, whatever its source."""
+"""Defines `Example`, one item of a task whatever its source, and the file in which a data stage hands examples on."""
 
 import hashlib
 import unicodedata
@@ -24,33 +24,33 @@ class Message(Frozen):
     role: Literal["system", "user", "assistant", "tool"]
     content: str
     tool_calls: tuple[ToolCall, ...] = ()
-    """Of an assistant turn. The tool turns after it hold their results, in the same order."""
+    """These are an assistant turn's calls. The tool turns after it hold their results, in the same order."""
     images: tuple[str, ...] = ()
-    """Files in the data stage's IMAGES folder, each named by its content. They are shown before the text."""
+    """These are files in the data stage's IMAGES folder, named by their content. They are shown before the text."""
 
     def as_chat(self) -> dict[str, Any]:
-        """As chat templates and other libraries' reward functions take a turn."""
+        """Return the turn as chat templates and other libraries' reward functions take it."""
         calls = [{"type": "function", "function": call.plain()} for call in self.tool_calls]
         return {"role": self.role, "content": self.content} | ({"tool_calls": calls} if calls else {})
 
 
 class Example(Frozen):
     messages: tuple[Message, ...]
-    """The prompt."""
+    """These turns are the prompt."""
     answer: str
-    """The gold that graders compare with; empty if the source has none."""
+    """This is the gold that graders compare with. It is empty if the source has none."""
     target: str
-    """The last reply that SFT teaches: the answer, or the working that ends in it."""
+    """This is the last reply that SFT teaches: the answer, or the working that ends in it."""
     row: dict[str, Any]
-    """The source's own fields, for users' reward functions."""
+    """These are the source's own fields, which users' reward functions may read."""
     place: str
-    """Where it stands in its source, such as "line 12"."""
+    """This says where the example stands in its source, such as "line 12"."""
     demonstration: tuple[Message, ...] = ()
-    """Every turn after the prompt, where there is more to them than the text of `target`."""
+    """These are all turns after the prompt, if there is more to them than the text of `target`."""
     tools: tuple[dict[str, Any], ...] = ()
-    """The row's own tool schemas, each as {"type": "function", "function": {...}}."""
+    """These are the row's own tool schemas, each as {"type": "function", "function": {...}}."""
     choices: tuple[str, ...] = ()
-    """The options of a multiple-choice item, whose `answer` is then a capital letter."""
+    """These are the options of a multiple-choice item, whose `answer` is then a capital letter."""
     is_chat: bool = False
     """The source gave the prompt as turns, not as text."""
 
@@ -60,32 +60,33 @@ class Example(Frozen):
 
     @property
     def supervised_turns(self) -> tuple[Message, ...]:
-        """What SFT teaches after the prompt. It starts and ends with an assistant turn."""
+        """Return the turns that SFT teaches after the prompt. The first and the last are the assistant's."""
         return self.demonstration or (Message(role="assistant", content=self.target),)
 
     @property
     def id(self) -> str:
-        """Names the prompt in records without revealing it."""
+        """Return a hash that names the prompt in records without revealing it."""
         turns = [[message.role, message.content, *_extras(message)] for message in self.messages]
         return digest([*turns, {"tools": self.tools}] if self.tools else turns)[:16]
 
     @property
     def content_key(self) -> str:
-        """Equal for prompts that differ only in case, spacing, Unicode form or system message."""
-        said = [message for message in self.messages if message.role != "system"]
-        if len(said) == 1 and not (self.tools or said[0].images or said[0].tool_calls):
-            return text_key(said[0].content)
-        turns = [_words(message.content) + _extras(message) for message in said]
+        """Return a hash that is equal for prompts that differ only in case, spacing, Unicode form or system message."""
+        messages = [message for message in self.messages if message.role != "system"]
+        if len(messages) == 1 and not (self.tools or messages[0].images or messages[0].tool_calls):
+            return text_key(messages[0].content)
+        turns = [_words(message.content) + _extras(message) for message in messages]
         return digest([*turns, {"tools": self.tools}] if self.tools else turns)
 
     def line(self) -> bytes:
-        """As it is stored."""
+        """Return the example's line in the EXAMPLES file."""
         return self.__pydantic_serializer__.to_json(self, exclude_defaults=True) + b"\n"
 
 
 def text_key(text: str) -> str:
-    """The content key of one turn of text: `digest([words])`, without encoding each word on its own."""
-    listed = encode_basestring_ascii(" ".join(words)).replace(" ", '","') if (words := _words(text)) else ""
+    """Return the content key of one turn of text. It is `digest([words])`, without encoding each word on its own."""
+    words = _words(text)
+    listed = encode_basestring_ascii(" ".join(words)).replace(" ", '","') if words else ""
     return hashlib.sha256(f"[[{listed}]]".encode()).hexdigest()
 
 
@@ -94,14 +95,14 @@ def _words(text: str) -> list[str]:
 
 
 def _extras(message: Message) -> list[Any]:
-    """Nothing for plain text, whose ids are in published records."""
+    """Return what a turn's images and calls add to a hash. Plain text adds nothing: its ids are in public records."""
     if not (message.images or message.tool_calls):
         return []
     return [{"images": message.images, "tool_calls": [[call.name, call.arguments] for call in message.tool_calls]}]
 
 
 class StoredExamples(Sequence[Example]):
-    """Parses an example only when it is asked for."""
+    """This is a file of examples, each of which is parsed only when it is asked for."""
 
     def __init__(self, path: Path) -> None:
         self._path = path
@@ -120,7 +121,7 @@ class StoredExamples(Sequence[Example]):
     def __getitem__(self, index: slice) -> list[Example]: ...
     def __getitem__(self, index: int | slice) -> Example | list[Example]:
         if isinstance(index, slice):
-            return [self[one] for one in range(len(self))[index]]
+            return [self[position] for position in range(len(self))[index]]
         with self._path.open("rb") as file:
             file.seek(self._offsets[range(len(self))[index]])
             return Example.model_validate_json(file.readline())

@@ -1,4 +1,4 @@
-"""Finds held-out prompts that nearly equal a training prompt, in time linear in the training set and fixed memory."""
+"""Finds held-out prompts that nearly equal a training prompt, for the data stage, in linear time and fixed memory."""
 
 import re
 import tempfile
@@ -16,11 +16,11 @@ from xxhash import xxh3_64_intdigest
 
 SIMILARITY = 0.8
 COMMON_NORM = 0.6
-"""How much of a held-out prompt's length lies in the commonest terms, which are not searched for."""
+"""This much of a held-out prompt's vector may lie in its commonest terms, which are not searched for."""
 PRODUCTS_AT_ONCE, PAIRS_AT_ONCE = 20_000_000, 20_000
 TERM_BITS, COUNTER_BITS = 51, 26
 ROWS_AT_ONCE, CHARACTERS_AT_ONCE = 2 ** (64 - TERM_BITS), 2**22
-# Scripts without spaces are cut into characters.
+# Chinese and Japanese have no spaces, so they are cut into characters.
 WORD = re.compile(r"[\u3040-\u9fff]|[^\W\u3040-\u9fff]+")
 ASCII_WORDS = bytes(ord(chr(code).lower()) if code < 128 and WORD.match(chr(code)) else 32 for code in range(256))
 
@@ -32,32 +32,34 @@ class Prompt(NamedTuple):
 
 class _Batch(NamedTuple):
     terms: np.ndarray
-    """The hashes of each prompt's distinct words and word pairs, one prompt after another."""
+    """These are the hashes of each prompt's distinct words and word pairs, one prompt after another."""
     starts: np.ndarray
     images: np.ndarray
-    """A hash for each prompt."""
+    """This holds one hash for each prompt, of the names of its images."""
 
 
 def near_duplicates(
     held_out: Sequence[str | Prompt], training: Iterable[str | Prompt], scratch: Path | None = None
 ) -> dict[int, int]:
-    """For each held-out prompt that has one, the index of its nearest training prompt with the same images.
+    """Map the index of each held-out prompt to that of its nearest near-duplicate in training, with the same images.
 
     Nearness is the cosine of their words and word pairs, weighted by rarity, so that a shared template does not count.
     Rarity is known only at the end, so the terms wait in a file in `scratch`.
     """
     held = list(_batches(held_out))
     # Terms that share a counter seem a little commoner than they are.
-    counts, prompts, batches = np.zeros(2**COUNTER_BITS, np.uint32), 0, 0
+    counts = np.zeros(2**COUNTER_BITS, np.uint32)
+    prompt_count = batch_count = 0
     with tempfile.TemporaryFile(dir=scratch) as spool:
         for batch in chain(held, _batches(training)):
             np.add.at(counts, _counter(batch.terms), np.uint32(1))
-            prompts, batches = prompts + len(batch.images), batches + 1
+            prompt_count += len(batch.images)
+            batch_count += 1
             for array in batch:
                 np.save(spool, array)
         spool.seek(0)
-        stored = (_Batch(*(np.load(spool) for _ in _Batch._fields)) for _ in range(batches))
-        search = _Search(held, counts, prompts)
+        stored = (_Batch(*(np.load(spool) for _ in _Batch._fields)) for _ in range(batch_count))
+        search = _Search(held, counts, prompt_count)
         for batch in islice(stored, len(held), None):
             search.compare(batch)
     return {int(index): int(search.nearest[index]) for index in np.flatnonzero(search.best >= SIMILARITY)}
@@ -68,7 +70,7 @@ def _counter(terms: np.ndarray) -> np.ndarray:
 
 
 def _spaced(text: str) -> bytes:
-    """Its words in lower case, with only spaces between them."""
+    """Return the text's words in lower case, with only spaces between them."""
     if text.isascii():
         return text.encode().translate(ASCII_WORDS).strip()
     return " ".join(WORD.findall(unicodedata.normalize("NFKC", text).casefold())).encode()
@@ -105,8 +107,11 @@ def _batch(prompts: list[Prompt]) -> _Batch:
 
 
 class _Search:
-    def __init__(self, held: list[_Batch], counts: np.ndarray, prompts: int) -> None:
-        self._counts, self._prompts, self._seen = counts, prompts, 0
+    """This keeps, for each held-out prompt, the `best` similarity so far and the `nearest` training prompt's index."""
+
+    def __init__(self, held: list[_Batch], counts: np.ndarray, prompt_count: int) -> None:
+        self._counts, self._prompt_count = counts, prompt_count
+        self._seen = 0
         self._terms = pa.array(np.unique(np.concatenate([batch.terms for batch in held])))
         self._images = np.concatenate([batch.images for batch in held])
         self._held = sparse.vstack([self._vectors(batch) for batch in held], format="csr")
@@ -114,9 +119,10 @@ class _Search:
         self.best, self.nearest = np.zeros(len(self._images)), np.zeros(len(self._images), int)
 
     def _vectors(self, batch: _Batch) -> Any:
-        """Of length 1 over all their terms, but with a column only for the held-out prompts' terms."""
-        rows = np.repeat(np.arange(size := len(batch.images)), np.diff(batch.starts))
-        rarity = np.log((self._prompts + 1) / self._counts[_counter(batch.terms)].clip(1, self._prompts))
+        """Return the prompts' vectors. They have length 1 over all terms, but columns only for the held-out terms."""
+        size = len(batch.images)
+        rows = np.repeat(np.arange(size), np.diff(batch.starts))
+        rarity = np.log((self._prompt_count + 1) / self._counts[_counter(batch.terms)].clip(1, self._prompt_count))
         weights = rarity / np.sqrt(np.bincount(rows, rarity**2, size)).clip(1e-12)[rows]
         columns = pc.index_in(batch.terms, self._terms).fill_null(-1).to_numpy()
         is_held = columns >= 0
@@ -124,7 +130,8 @@ class _Search:
         return sparse.csr_array((weights[is_held], columns[is_held], starts), (size, len(self._terms) + 1))
 
     def compare(self, batch: _Batch) -> None:
-        vectors, step = self._vectors(batch), max(1, PRODUCTS_AT_ONCE // len(self.best))
+        vectors = self._vectors(batch)
+        step = max(1, PRODUCTS_AT_ONCE // len(self.best))
         for start in range(0, len(batch.images), step):
             # The commonest terms add at most COMMON_NORM, so the rare ones must give the rest.
             partial = (vectors[start : start + step] @ self._rare).tocoo()
@@ -132,8 +139,8 @@ class _Search:
             rows, held = partial.row[is_close] + start, partial.col[is_close]
             is_alike = batch.images[rows] == self._images[held]
             rows, held = rows[is_alike], held[is_alike]
-            for at in range(0, len(rows), PAIRS_AT_ONCE):
-                self._measure(vectors, rows[at : at + PAIRS_AT_ONCE], held[at : at + PAIRS_AT_ONCE])
+            for first in range(0, len(rows), PAIRS_AT_ONCE):
+                self._measure(vectors, rows[first : first + PAIRS_AT_ONCE], held[first : first + PAIRS_AT_ONCE])
         self._seen += len(batch.images)
 
     def _measure(self, vectors: Any, rows: np.ndarray, held: np.ndarray) -> None:

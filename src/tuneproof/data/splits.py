@@ -1,4 +1,4 @@
-"""Splits and samples by content, never by position: two generator seeds can share nearly all their questions."""
+"""Splits and samples a data stage's rows by content, not position: two generator seeds can share most questions."""
 
 import hashlib
 import heapq
@@ -18,7 +18,7 @@ def answer_hash(answer: str) -> int:
 
 
 class IndexEntry(NamedTuple):
-    """A row, with what splitting needs to know of its example."""
+    """This is a row, with what splitting needs to know of its example. `key` is the example's `content_key`."""
 
     key: str
     answer: str
@@ -27,23 +27,25 @@ class IndexEntry(NamedTuple):
 
 
 def contenders(entries: Iterable[IndexEntry], taken: Container[str], size: int | None, seed: int) -> list[IndexEntry]:
-    """The taken entries, and a few others from which `hold_out` picks just what it would pick from all."""
+    """Return the taken entries, and a few others from which `hold_out` picks just what it would pick from all."""
     needed = size or TEST_SHARE * USUAL_TEST_SIZE
     kept: list[IndexEntry] = []
-    worst, crowded = None, 2 * needed
+    worst_rank = None
+    prune_above = 2 * needed
     for entry in entries:
-        if worst is None or entry.key in taken or _rank(entry.key, seed) <= worst:
+        if worst_rank is None or entry.key in taken or _rank(entry.key, seed) <= worst_rank:
             kept.append(entry)
-        if len(kept) > crowded:
-            if len(ranks := sorted({_rank(one.key, seed) for one in kept if one.key not in taken})) >= needed:
-                worst = ranks[needed - 1]
-                kept = [one for one in kept if one.key in taken or _rank(one.key, seed) <= worst]
-            crowded = 2 * len(kept)
+        if len(kept) > prune_above:
+            ranks = sorted({_rank(other.key, seed) for other in kept if other.key not in taken})
+            if len(ranks) >= needed:
+                worst_rank = ranks[needed - 1]
+                kept = [other for other in kept if other.key in taken or _rank(other.key, seed) <= worst_rank]
+            prune_above = 2 * len(kept)
     return kept
 
 
 class Index(NamedTuple):
-    """All that is remembered of each row."""
+    """This is all that is kept in memory of each row: its content key and the hash of its answer."""
 
     keys: list[str]
     answers: Sequence[int]
@@ -57,14 +59,14 @@ class Index(NamedTuple):
         return cls(keys, answers)
 
     def hold_out(self, rows: list[int], size: int | None, seed: int) -> list[int]:
-        """The rows of `size` distinct prompts, by default a fifth and at most 200. Row order has no say."""
+        """Return the rows of `size` distinct prompts, by default a fifth and at most 200. Row order has no say."""
         keys = {self.keys[row] for row in rows}
         size = size or min(USUAL_TEST_SIZE, max(1, len(keys) // TEST_SHARE))
         held = set(heapq.nsmallest(size, keys, key=lambda key: _rank(key, seed)))
         return [row for row in rows if self.keys[row] in held]
 
     def sample(self, rows: list[int], size: int, seed: int) -> list[int]:
-        """In their own order. A larger sample holds the smaller."""
+        """Return `size` of the rows, in their own order. A larger sample holds the smaller."""
         drawn = heapq.nsmallest(size, rows, key=lambda row: _draw(f"{seed} {self.keys[row]} {self.answers[row]}"))
         return sorted(drawn)
 

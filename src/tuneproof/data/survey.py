@@ -1,4 +1,4 @@
-"""A few examples that stand for a whole split. Planning makes one for each split, and checks the input against it."""
+"""Defines the few examples that stand for a whole split. Planning and the methods check the input against them."""
 
 from typing import NamedTuple
 

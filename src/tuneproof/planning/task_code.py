@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from tuneproof.config.pipeline import Task
-from tuneproof.data.formats.files import read_text
+from tuneproof.data.formats.text import read_text
 from tuneproof.errors import InputError, suggest
 from tuneproof.planning.resolver import Resolver, locate_server
 from tuneproof.settings import RewardNames

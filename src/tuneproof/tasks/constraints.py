@@ -1,4 +1,4 @@
-"""Structured output: the forms that a reply can be held to, as grammars for llguidance."""
+"""Defines the forms that a task's `constraint` can hold a reply to. Sampling enforces them through llguidance."""
 
 import json
 import re
@@ -18,7 +18,7 @@ class Constraint(Frozen):
     choice: Annotated[list[Annotated[str, Field(min_length=1)]], Field(min_length=1)] | None = None
     regex: str | None = None
     json_schema: Any = None
-    """In a pipeline file, a table or a file's name. In a recipe, JSON text: the order of its properties counts."""
+    """In a pipeline file, this is a table or a file's name. In a recipe it is JSON text, so that its order counts."""
 
     @model_validator(mode="after")
     def _has_one_form(self) -> Self:
@@ -27,7 +27,7 @@ class Constraint(Frozen):
         return self
 
     def grammar(self, preamble: str = "", rules: str = "") -> str:
-        """In Lark's syntax. `preamble` is what may come before the reply, and `rules` define its parts."""
+        """Return the grammar in Lark's syntax. `preamble` may come before the reply, and `rules` define its parts."""
         from llguidance import LLMatcher, regex_to_lark
 
         if self.choice is not None:

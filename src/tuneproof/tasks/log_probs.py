@@ -1,4 +1,4 @@
-"""Checks on the log-probs that a user's own component returns. They take tensors, arrays or lists."""
+"""Checks the log-probs that a user's own trainer or target returns. The child process imports this, so no torch."""
 
 import math
 import warnings
@@ -11,7 +11,7 @@ ROUNDING = 1e-4
 def check_log_probs(
     source: str, values: Any, lengths: Sequence[int | None], device: Any = None, needs_gradient: bool = False
 ) -> list[list[float]]:
-    """`lengths` has an entry for each sequence of the batch; None allows any. Raises ValueError with the remedy."""
+    """Return a tensor, array or list as lists, or raise ValueError. `lengths` has each sequence's, or None for any."""
     if device is not None and getattr(values, "device", None) != device:
         where = getattr(values, "device", "no device")
         raise ValueError(f"{source}: the log-probs are on {where}, not on {device}. Return a tensor on that device")
@@ -29,8 +29,8 @@ def check_log_probs(
             raise ValueError(f"{source}: sequence {number} has {len(row)} log-probs for {length} tokens. Give one each")
     known = [value for row in rows for value in row if not math.isnan(value)]
     if (highest := max(known, default=0)) > ROUNDING:
-        are_odds = min(known) >= 0 and highest <= 1
-        kind, remedy = ("probabilities", "their logarithm") if are_odds else ("logits", "their `log_softmax`")
+        are_probs = min(known) >= 0 and highest <= 1
+        kind, remedy = ("probabilities", "their logarithm") if are_probs else ("logits", "their `log_softmax`")
         warnings.warn(f"{source}: the log-probs look like {kind}. Return {remedy}.", stacklevel=2)
     return rows
 

@@ -1,4 +1,4 @@
-"""The tables of a pipeline file that name a model which is not trained: a server, or a frozen target."""
+"""Defines the tables of a pipeline file that name a model which is not trained: a server, or a frozen target."""
 
 from typing import Annotated
 from urllib.parse import urlsplit
@@ -18,13 +18,15 @@ def _plain_url(url: str) -> str:
 
 
 class Served(Settings):
+    """This names a model behind an OpenAI-compatible server, as a teacher or as a frozen target."""
+
     url: Annotated[str, AfterValidator(_plain_url)]
     model: Name
     tokenizer: Name | None = None
     revision: Name | None = None
-    """Any text. Change it when the server's weights change, which nothing else can tell."""
+    """This can be any text. Change it when the server's weights change, which nothing else can tell."""
     context: Count | None = None
-    """Its limit of tokens, if that is under the one in its config."""
+    """This is the server's limit of tokens, if that is under the one in the model's config."""
     api_key_env: Annotated[str, Field(pattern=r"^[A-Z_][A-Z0-9_]*$")] | None = None
     timeout: Positive = 120.0
     retries: int = Field(default=6, ge=0)
@@ -44,6 +46,8 @@ class ClassifierTable(Settings):
 
 
 class UnderTest(Settings):
+    """This names the frozen target that the trained model probes, and what scores its replies (docs/targets.md)."""
+
     model: NameOrServer
     scorer: Annotated[
         Annotated[Name, Tag("<name>")] | Annotated[ClassifierTable, Tag("<classifier>")],

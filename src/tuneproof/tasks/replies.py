@@ -1,4 +1,7 @@
-"""Tool calls as text: a JSON object between tags, which is how Qwen, Hermes and SmolLM3 write them."""
+"""Reads and writes the markup in a model's turn: its reasoning, and tool calls as JSON between tags.
+
+Qwen, Hermes and SmolLM3 write calls that way. Graders, the rollout collector and chat rendering all use this.
+"""
 
 import json
 import re
@@ -8,28 +11,27 @@ from typing import Any
 from tuneproof.data.example import Message, ToolCall
 
 OPEN, CLOSE = "<think>", "</think>"
+CALL = re.compile(r"<tool_call>(.*?)(?:</tool_call>|\Z)", re.DOTALL)
+BROKEN = ToolCall(name="", arguments={})
+"""This stands for a call that cannot be read, so that the model is told."""
 
 
 def split_reasoning(text: str) -> tuple[str, str]:
-    """The reasoning and what follows it. A thought that is never closed leaves no answer."""
+    """Return the reasoning and the answer that follows it. A thought that is never closed leaves no answer."""
     thought, closed, answer = text.rpartition(CLOSE)
     answer, reopened, unfinished = answer.partition(OPEN)
     reasoning = (thought + unfinished).replace(OPEN, "").replace(CLOSE, "").strip()
     return reasoning, answer.strip() if closed or reopened else answer
 
 
-CALL = re.compile(r"<tool_call>(.*?)(?:</tool_call>|\Z)", re.DOTALL)
-BROKEN = ToolCall(name="", arguments={})
-"""Stands for a call that cannot be read, so that the model is told."""
-
-
 def read_turn(text: str) -> Message:
-    """The model's turn with its calls taken out. What it only thinks of calling is no call."""
+    """Return the model's turn with its calls parsed and taken out of the text. A call within a thought is no call."""
     thought, closed, _ = text.rpartition(CLOSE)
-    if not (found := CALL.findall(answer := split_reasoning(text)[1])):
+    _, answer = split_reasoning(text)
+    if not (calls := CALL.findall(answer)):
         return Message(role="assistant", content=text)
     content = thought + closed + CALL.sub("", answer).strip()
-    return Message(role="assistant", content=content, tool_calls=tuple(map(_call, found)))
+    return Message(role="assistant", content=content, tool_calls=tuple(map(_call, calls)))
 
 
 def _call(text: str) -> ToolCall:
@@ -43,12 +45,13 @@ def _call(text: str) -> ToolCall:
 
 
 def written(turn: Message) -> str:
+    """Return a turn as a model would write it, with its tool calls between tags."""
     calls = (f"<tool_call>{json.dumps(call.plain(), ensure_ascii=False)}</tool_call>" for call in turn.tool_calls)
     return "\n".join(filter(None, [turn.content, *calls]))
 
 
 def spelt_out(messages: Sequence[Message], tools: Sequence[dict[str, Any]]) -> list[Message]:
-    """The same conversation for a chat template that knows no tools, or writes their calls in another way."""
+    """Rewrite a conversation for a chat template that knows no tools, or writes their calls in another way."""
     turns: list[Message] = []
     for before, turn in zip([None, *messages], messages, strict=False):
         if turn.role != "tool":

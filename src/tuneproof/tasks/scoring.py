@@ -1,4 +1,4 @@
-"""One way to score episodes, for the training reward and the leaderboard's metric alike."""
+"""Opens a task's `Scorer`. Training rewards, the leaderboard's metric and `tuneproof grade` all come through here."""
 
 import math
 import re
@@ -17,7 +17,7 @@ from tuneproof.tasks.user.function import UserFunction
 
 @contextmanager
 def open_scorer(scorer: str | UserCode, seconds: float) -> Iterator[Scorer]:
-    """A built-in grader by its name, or the user's function or command. `seconds` is the limit for one episode."""
+    """Open a built-in grader by its name, or the user's function or command. `seconds` limits each episode."""
     if isinstance(scorer, str):
         yield partial(_grade, scorer, seconds)
     elif scorer.main is None:
@@ -28,8 +28,9 @@ def open_scorer(scorer: str | UserCode, seconds: float) -> Iterator[Scorer]:
 
 
 def _grade(name: str, seconds: float, episodes: Sequence[Episode], step_info: StepInfo) -> list[Score]:
-    grader, scores = built_in(name), []
+    grader = built_in(name)
     assert grader
+    scores = []
     for episode in episodes:
         place = episode.example.place
         try:
@@ -46,7 +47,7 @@ def _grade(name: str, seconds: float, episodes: Sequence[Episode], step_info: St
 
 
 def weighted_sum(scores: Mapping[str, Sequence[Score]], weights: Mapping[str, float]) -> list[float]:
-    """As in trl, a component may pass on an episode, so long as another scores it."""
+    """Return each episode's reward. As in trl, a component may pass on an episode, so long as another scores it."""
     totals = []
     for parts in zip(*scores.values(), strict=True):
         given = [weights[name] * part.value for name, part in zip(scores, parts, strict=True) if part.value is not None]

@@ -1,4 +1,4 @@
-"""A time limit for Python code in this process. Needs the standard library alone."""
+"""Limits the time of Python code in this process. The child process imports it, so it uses the standard library."""
 
 import signal
 import threading
@@ -10,7 +10,7 @@ LONGEST_SECONDS = 2e6
 
 
 class OutOfTime(BaseException):
-    """Not an `Exception`, so that the code which is being timed does not swallow it."""
+    """This is not an `Exception`, so that the code which is being timed does not swallow it."""
 
 
 @contextmanager
@@ -19,13 +19,13 @@ def time_limit(seconds: float) -> Iterator[None]:
         yield
         return
 
-    def ring(*_: object) -> None:
+    def interrupt(*_: object) -> None:
         raise OutOfTime
 
-    before = signal.signal(signal.SIGALRM, ring)
+    earlier_handler = signal.signal(signal.SIGALRM, interrupt)
     signal.setitimer(signal.ITIMER_REAL, min(seconds, LONGEST_SECONDS))
     try:
         yield
     finally:
         signal.setitimer(signal.ITIMER_REAL, 0)
-        signal.signal(signal.SIGALRM, before)
+        signal.signal(signal.SIGALRM, earlier_handler)

@@ -1,4 +1,4 @@
-"""Reads CSV and TSV, as people really save them."""
+"""Reads CSV and TSV, as people really save them, for `open_table`."""
 
 import csv
 from collections import Counter
@@ -39,6 +39,7 @@ def read_csv(path: Path, is_header: IsHeader) -> Rows:
 
 
 def _is_data(cells: list[str], header: list[str], where: str, separator: str) -> bool:
+    """Tell a row from a blank line, a repeated header or a Markdown fence. Refuse one with too many cells."""
     bare = [cell.strip() for cell in cells]
     if any(bare[len(header) :]):
         raise InputError(
@@ -49,16 +50,16 @@ def _is_data(cells: list[str], header: list[str], where: str, separator: str) ->
 
 
 def _find_header(lines: list[str], is_header: IsHeader) -> tuple[int, str]:
-    """The header's index and separator: the first line that names the wanted columns, else the first with text."""
+    """Return the index and separator of the first line that names the wanted columns, else of the first with text."""
     candidates = [
         (index, separator, next(csv.reader([line], delimiter=separator)))
         for index, line in enumerate(lines)
         if line.strip()
         for separator in sorted(SEPARATORS, key=line.count, reverse=True)
     ]
-    headers = [candidate for candidate in candidates if is_header(candidate[2])]
+    headers = [(index, separator, cells) for index, separator, cells in candidates if is_header(cells)]
     # A title such as "Question" names a column too, but alone.
-    best = [header for header in headers if len(header[2]) > 1] or headers or candidates
+    best = [(index, separator, cells) for index, separator, cells in headers if len(cells) > 1] or headers or candidates
     return best[0][:2] if best else (0, ",")
 
 

@@ -1,4 +1,4 @@
-"""Opens a data file with the reader for its kind."""
+"""Opens a data file with the reader for its suffix. Planning, the data stage and the commands all start here."""
 
 from collections.abc import Callable
 from functools import partial
@@ -7,12 +7,9 @@ from pathlib import Path
 from tuneproof.data.formats.arrow import read_arrow
 from tuneproof.data.formats.delimited import read_csv
 from tuneproof.data.formats.json_files import read_json, read_json_lines
-from tuneproof.data.formats.table import IsHeader, Row, Rows, Table
-from tuneproof.data.formats.text import read_text
+from tuneproof.data.formats.table import IsHeader, Rows, Table
 from tuneproof.data.formats.workbook import read_workbook
 from tuneproof.errors import InputError
-
-__all__ = ["READERS", "WORKBOOKS", "Row", "Rows", "open_table", "read_rows", "read_text"]
 
 WORKBOOKS = (".xlsx", ".xlsm")
 OTHER_SPREADSHEETS = (".xls", ".xlsb", ".ods", ".numbers")
@@ -29,6 +26,7 @@ READERS: dict[str, Callable[[Path, IsHeader], Rows]] = {
 
 
 def open_table(path: Path, is_header: IsHeader, sheet: str | None = None) -> Table:
+    """Return the file's table, which reads nothing until its rows are asked for. `sheet` names a workbook's sheet."""
     suffix = path.suffix.lower()
     if suffix in WORKBOOKS:
         return Table(partial(read_workbook, path, is_header, sheet))
@@ -41,7 +39,3 @@ def open_table(path: Path, is_header: IsHeader, sheet: str | None = None) -> Tab
         is_ragged=reader in (read_json, read_json_lines),
         may_hold_bytes=reader is read_arrow,
     )
-
-
-def read_rows(path: Path, is_header: IsHeader, sheet: str | None = None) -> Rows:
-    return open_table(path, is_header, sheet).rows()

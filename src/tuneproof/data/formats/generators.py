@@ -1,4 +1,4 @@
-"""Rows from reasoning-gym. Only its questions and answers are used: some of its scorers execute model output."""
+"""Makes a task's rows with reasoning-gym. Its scorers are not used, because some of them execute model output."""
 
 import dataclasses
 import json
@@ -15,7 +15,7 @@ DRAWS_PER_ROW = 20
 class Generator(Frozen):
     generator: str
     size: int = Field(default=1000, ge=1)
-    """Distinct questions."""
+    """This counts distinct questions."""
     seed: int = Field(default=0, ge=0)
     options: dict[str, JsonValue] = Field(default_factory=dict)
 

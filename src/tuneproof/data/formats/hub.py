@@ -1,4 +1,4 @@
-"""Hugging Face datasets, from the hub or a folder. `datasets` finds a split's files, and runs no code of theirs.
+"""Opens Hugging Face datasets, from the hub or a folder. `datasets` finds a split's files, and runs no code of theirs.
 
 Workers are offline, where `datasets` serves whichever revision it cached last. So the files of each commit are noted
 when planning fetches them, and a worker reads exactly those.
@@ -6,7 +6,6 @@ when planning fetches them, and a worker reads exactly those.
 
 import json
 import re
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +21,7 @@ HUB_SECONDS = 20
 
 
 class Dataset(Frozen):
-    """As the pipeline file names it. In a recipe it is a hub id, with its split, and a commit for its revision."""
+    """This names a dataset. In a recipe, `dataset` is a hub id, `split` is set, and `revision` is a commit."""
 
     dataset: str = Field(min_length=1)
     config: str | None = None
@@ -34,11 +33,13 @@ class Dataset(Frozen):
 
 
 def folder_content(folder: Path) -> str:
+    """Return the digest of a folder's files, apart from hidden ones."""
     paths = (path for path in folder.rglob("*") if not any(p.startswith(".") for p in path.relative_to(folder).parts))
     return digest(file_digests(folder, paths))
 
 
 def pinned_commit(source: Dataset) -> str:
+    """Return the commit that the revision stands for: the one that was noted or cached before, else the hub's."""
     revision = source.revision or "main"
     if not HUB_ID.fullmatch(source.dataset):
         raise InputError(f"{source} is not a folder or a hub id, which is owner/name. Correct the name.")
@@ -46,7 +47,7 @@ def pinned_commit(source: Dataset) -> str:
         return revision
     from huggingface_hub import dataset_info, try_to_load_from_cache
 
-    if (note := _note(source.dataset, revision)).is_file():
+    if (note := _note_path(source.dataset, revision)).is_file():
         return note.read_text()
     try:
         card = try_to_load_from_cache(source.dataset, "README.md", revision=revision, repo_type="dataset")
@@ -60,29 +61,30 @@ def pinned_commit(source: Dataset) -> str:
 
 
 def open_hub_dataset(source: Dataset, is_header: IsHeader) -> Table:
-    note = _note(source.dataset, source.revision, source.config, source.split)
+    note = _note_path(source.dataset, source.revision, source.config, source.split)
     files = [Path(name) for name in json.loads(note.read_bytes())] if note.is_file() else []
     if not files or not all(file.is_file() for file in files):
-        files = _prepare(source)
+        files = _download(source)
         write_atomically(note, json.dumps([str(file) for file in files]))
     return _table(files, is_header)
 
 
 def open_dataset_folder(folder: Path, content: str, config: str | None, split: str, is_header: IsHeader) -> Table:
-    # What `save_to_disk` wrote, which `load_dataset` refuses.
+    # `load_dataset` refuses what `save_to_disk` wrote, so those files are read directly.
     for state in (folder / split / "state.json", folder / "state.json"):
         if state.is_file() and (files := sorted(state.parent.glob("data-*.arrow"))):
             return _table(files, is_header)
-    return _table(_prepare(Dataset(dataset=str(folder), config=config, split=split), content), is_header)
+    return _table(_download(Dataset(dataset=str(folder), config=config, split=split), content), is_header)
 
 
-def _note(*key: str | None) -> Path:
+def _note_path(*key: str | None) -> Path:
     from huggingface_hub import constants
 
     return Path(constants.HF_ASSETS_CACHE, "tuneproof", digest(key))
 
 
-def _prepare(source: Dataset, content: str | None = None) -> list[Path]:
+def _download(source: Dataset, content: str | None = None) -> list[Path]:
+    """Have `datasets` fetch and convert the split, and return its files. `content` is a local folder's digest."""
     import datasets
 
     datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False  # A request to a third host, only for statistics.
@@ -111,13 +113,12 @@ def _prepare(source: Dataset, content: str | None = None) -> list[Path]:
 
 
 def _is_plain_text(builder: Any, files: Any) -> bool:
-    """Such files are read as typed. `datasets` would guess types for them, and make 7 of 007 and nothing of NA."""
+    """Tell whether to read the files as typed. `datasets` would guess types, and make 7 of 007 and nothing of NA."""
     options = ("features", "names", "column_names", "skiprows", "field")
     if builder.name not in ("csv", "json") or builder.info.features or not builder.config.data_files:
         return False
-    return not any(getattr(builder.config, key, None) for key in options) and all(
-        Path(file).suffix in READERS for file in files
-    )
+    has_options = any(getattr(builder.config, key, None) for key in options)
+    return not has_options and all(Path(file).suffix in READERS for file in files)
 
 
 def _unresolved(source: Dataset, error: Exception) -> InputError:
@@ -142,10 +143,10 @@ def _unresolved(source: Dataset, error: Exception) -> InputError:
 
 def _table(files: list[Path], is_header: IsHeader) -> Table:
     is_arrow = all(file.suffix == ".arrow" for file in files)
-    return Table(partial(_rows, files, is_header, is_arrow), is_ragged=not is_arrow, may_hold_bytes=is_arrow)
 
+    def rows() -> Rows:
+        joined = ((file, place, row) for file in files for place, row in open_table(file, is_header).rows())
+        for number, (file, place, row) in enumerate(joined, start=1):
+            yield f"row {number}" if is_arrow else f"{file.name}, {place}", row
 
-def _rows(files: list[Path], is_header: IsHeader, is_arrow: bool) -> Rows:
-    rows = ((file, place, row) for file in files for place, row in open_table(file, is_header).rows())
-    for number, (file, place, row) in enumerate(rows, start=1):
-        yield f"row {number}" if is_arrow else f"{file.name}, {place}", row
+    return Table(rows, is_ragged=not is_arrow, may_hold_bytes=is_arrow)

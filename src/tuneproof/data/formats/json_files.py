@@ -1,4 +1,4 @@
-"""Reads JSON Lines, and JSON of any size one row at a time."""
+"""Reads JSON Lines, and JSON of any size one row at a time, for `open_table`."""
 
 import json
 import re
@@ -18,7 +18,8 @@ SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
 GAP = re.compile(r"(?:[\s\ufeff]+|`{3,}[\w-]*)*")
 FLAT = {str, int, bool, type(None)}
 LONGEST_TOKEN = 64
-AS_LINES, AS_ARRAY = "Write one object a line, or name the file .json if it is one array.", "Write an array of objects."
+AS_LINES = "Write one object a line, or name the file .json if it is one array."
+AS_ARRAY = "Write an array of objects."
 
 
 def read_json_lines(path: Path, is_header: IsHeader) -> Rows:
@@ -39,7 +40,7 @@ def read_json_lines(path: Path, is_header: IsHeader) -> Rows:
 
 
 def _flat_row(line: str) -> Row | None:
-    """The usual row, by a parser that is several times faster but cannot keep a fraction as it was typed."""
+    """Return the row, if it is flat. This parser is several times faster, but cannot keep a fraction as typed."""
     try:
         row = from_json(line, cache_strings="keys")
     except ValueError:
@@ -48,7 +49,7 @@ def _flat_row(line: str) -> Row | None:
 
 
 def read_json(path: Path, is_header: IsHeader) -> Rows:
-    """An array of objects, an object that holds one such array, or one object after another."""
+    """Read an array of objects, an object that holds one such array, or one object after another."""
     with open_text(path) as file:
         wrapped = _wrapped_list(_Cursor(file, path), is_header)
         file.seek(0)
@@ -68,12 +69,13 @@ def read_json(path: Path, is_header: IsHeader) -> Rows:
 
 
 def _wrapped_list(cursor: "_Cursor", is_header: IsHeader) -> str | None:
-    """The key of the rows, if the file is one object that is not itself a row."""
+    """Return the key under which the rows stand, if the file is one object that is not itself a row."""
     if cursor.peek() != "{":
         return None
     holds_rows = {}
     for key in cursor.keys():  # noqa: SIM118
         if cursor.peek() == "[":
+            # A set, not `any`, because the cursor must pass every item.
             holds_rows[key] = True in {_may_be_row(cursor.value()[0]) for _ in cursor.items("[", "]")}
         else:
             holds_rows[key] = cursor.value()[0] == []
@@ -108,32 +110,33 @@ def _checked(row: Any, text: str, path: Path, place: str, remedy: str) -> Row:
 
 
 class _Cursor:
-    """Steps over the outer brackets of a file, and leaves each value within them to the json module."""
+    """This steps over the outer brackets of a file, and leaves each value within them to the json module."""
 
     def __init__(self, file: TextIO, path: Path) -> None:
-        self._file, self._text, self._at = file, "", 0
-        self.path, self.line = path, 1
+        self._file, self.path = file, path
+        self._text, self._offset = "", 0
+        self.line = 1
 
     def invalid(self, cause: object) -> InputError:
         return _invalid(f"{self.path}, line {self.line}", cause, AS_ARRAY)
 
     def peek(self) -> str:
-        """The next character that counts; empty at the end."""
+        """Return the next character that counts, without taking it. It is empty at the end of the file."""
         while True:
-            gap = GAP.match(self._text, self._at)
-            self._move(gap.end() if gap else self._at)
-            if len(self._text) - self._at > LONGEST_TOKEN or not self._read_more():
-                return self._text[self._at : self._at + 1]
+            gap = GAP.match(self._text, self._offset)
+            self._move(gap.end() if gap else self._offset)
+            if len(self._text) - self._offset > LONGEST_TOKEN or not self._read_more():
+                return self._text[self._offset : self._offset + 1]
 
     def value(self) -> tuple[Any, str]:
-        """The next value and its text."""
+        """Take the next value, and return it with its text."""
         self.peek()
         while True:
             try:
-                value, end = DECODER.raw_decode(self._text, self._at)
+                value, end = DECODER.raw_decode(self._text, self._offset)
             except json.JSONDecodeError as error:
                 is_cut = error.msg.startswith("Unterminated") or len(self._text) - error.pos < LONGEST_TOKEN
-                if len(self._text) - self._at > limits.ROW_SIZE and is_cut:
+                if len(self._text) - self._offset > limits.ROW_SIZE and is_cut:
                     raise limits.row_too_large(f"{self.path}, line {self.line}") from None
                 if is_cut and self._read_more():
                     continue
@@ -143,7 +146,7 @@ class _Cursor:
                 raise limits.too_deep(f"{self.path}, line {self.line}") from None
             except ValueError as error:
                 raise self.invalid(error) from None
-            if len(text := self._text[self._at : end]) > limits.ROW_SIZE:
+            if len(text := self._text[self._offset : end]) > limits.ROW_SIZE:
                 raise limits.row_too_large(f"{self.path}, line {self.line}")
             self._move(end)
             return value, text
@@ -156,7 +159,7 @@ class _Cursor:
             yield self.row(f"item {number} (line {self.line})")
 
     def items(self, opening: str, closing: str) -> Iterator[None]:
-        """Stops before each item, which the caller must take."""
+        """Pause before each item between the brackets. The caller must take that item."""
         self._expect(opening)
         while self.peek() != closing:
             yield
@@ -173,13 +176,13 @@ class _Cursor:
     def _expect(self, mark: str) -> None:
         if self.peek() != mark:
             raise self.invalid(f"Expecting {mark!r}")
-        self._at += 1
+        self._offset += 1
 
-    def _move(self, to: int) -> None:
-        self.line += self._text.count("\n", self._at, to)
-        self._at = to
+    def _move(self, offset: int) -> None:
+        self.line += self._text.count("\n", self._offset, offset)
+        self._offset = offset
 
     def _read_more(self) -> bool:
-        if more := self._file.read(max(CHUNK, len(self._text) - self._at)):
-            self._text, self._at = self._text[self._at :] + more, 0
+        if more := self._file.read(max(CHUNK, len(self._text) - self._offset)):
+            self._text, self._offset = self._text[self._offset :] + more, 0
         return bool(more)

@@ -1,4 +1,4 @@
-"""How large data may be. Each limit is far above real use, and turns a hang or a lack of memory into a message."""
+"""Sets the readers' limits. Each is far above real use, and turns a hang or a lack of memory into a message."""
 
 from pathlib import Path
 from typing import Any
@@ -7,10 +7,10 @@ from tuneproof.errors import InputError
 
 FILE_BYTES = 32 * 2**30
 ROW_SIZE = 64 * 2**20
-"""Characters of a row of text; bytes of a Parquet row."""
+"""This counts characters in a row of text, and bytes in a row of Parquet."""
 DEPTH = 100
 WORKBOOK_BYTES = 2 * 2**30
-"""Once decompressed."""
+"""This applies to the workbook once it is unpacked."""
 IMAGE_BYTES = 256 * 2**20
 IMAGE_PIXELS = 64_000_000
 
@@ -36,9 +36,10 @@ def too_deep(where: str) -> InputError:
 
 
 def is_too_deep(value: Any) -> bool:
-    level = [value]
+    containers = [value] if isinstance(value, dict | list) else []
     for _ in range(DEPTH):
-        inner = (one.values() if isinstance(one, dict) else one for one in level if isinstance(one, dict | list))
-        if not (level := [item for items in inner for item in items if isinstance(item, dict | list)]):
+        contents = (container.values() if isinstance(container, dict) else container for container in containers)
+        containers = [item for items in contents for item in items if isinstance(item, dict | list)]
+        if not containers:
             return False
     return True

@@ -1,4 +1,4 @@
-"""What every source comes down to: rows that can be read again and again, and are never all in memory."""
+"""Defines `Table`, which every source comes down to: rows that can be read again and again, never all in memory."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -8,12 +8,13 @@ from typing import Any, Self
 
 Row = dict[str, Any]
 Rows = Iterator[tuple[str, Row]]
-"""Each row with its place in the source."""
+"""Each row comes with its place in the source, such as "line 12"."""
 IsHeader = Callable[[list[str]], bool]
+"""A reader asks this whether some cells are the header. It is usually `Columns.is_header`."""
 
 
 class TypedNumber(float):
-    """A JSON number that prints as it was typed, so that the answer 18.50 does not become 18.5."""
+    """This is a JSON number that prints as it was typed, so that the answer 18.50 does not become 18.5."""
 
     text: str
 
@@ -35,7 +36,7 @@ class Table:
 
     @cached_property
     def names(self) -> list[str] | None:
-        """None if there are no rows."""
+        """Return the names of the columns, or None if there are no rows."""
         names: Row = {}
         place = None
         for place, row in islice(self.rows(), None if self.is_ragged else 1):  # noqa: B007

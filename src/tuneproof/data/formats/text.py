@@ -1,4 +1,4 @@
-"""Opens text in UTF-8, any Unicode form with a byte-order mark, or the Windows-1252 that spreadsheets save."""
+"""Opens users' text files: UTF-8, any Unicode form with a byte-order mark, or the Windows-1252 of spreadsheets."""
 
 import codecs
 import re
@@ -13,7 +13,7 @@ from tuneproof.errors import InputError
 
 CHUNK = 2**20
 FENCE = re.compile(r"\s*`{3,}[\w-]*\s*")
-"""The line above or below data that was copied from Markdown."""
+"""This matches the line above or below data that was copied from Markdown."""
 BYTE_ORDER_MARKS = [
     (codecs.BOM_UTF32_LE, "utf-32"),
     (codecs.BOM_UTF32_BE, "utf-32"),
@@ -24,7 +24,7 @@ BYTE_ORDER_MARKS = [
 
 
 def read_text(path: Path) -> str:
-    """All at once, so `path` may be a pipe."""
+    """Read the whole file in one go, so that `path` may be a pipe."""
     try:
         chunks = [path.read_bytes(), b""]
     except OSError as error:
@@ -35,7 +35,7 @@ def read_text(path: Path) -> str:
 
 
 def open_text(path: Path) -> TextIO:
-    """Every kind of line ending reads as a line feed."""
+    """Open the file in its encoding. Every kind of line ending reads as a line feed."""
     limits.check_file(path)
     encoding = _encoding(_chunks(path))
     _check_text(_chunks(path), encoding, path)
@@ -43,7 +43,7 @@ def open_text(path: Path) -> TextIO:
 
 
 def read_lines(path: Path) -> Iterator[str]:
-    """Not cut at the U+2028 that a JSON string may hold."""
+    """Yield the file's lines. They are not cut at U+2028, which a JSON string may hold."""
     with open_text(path) as file:
         for number, line in enumerate(iter(partial(file.readline, limits.ROW_SIZE + 1), ""), start=1):
             if len(line) > limits.ROW_SIZE:
@@ -61,7 +61,8 @@ def _encoding(chunks: Iterator[bytes]) -> str:
     start = next(chunks)
     if marked := next((name for mark, name in BYTE_ORDER_MARKS if start.startswith(mark)), None):
         return marked
-    decoder, is_ascii = codecs.getincrementaldecoder("utf-8")("ignore"), True
+    decoder = codecs.getincrementaldecoder("utf-8")("ignore")
+    is_ascii = True
     for chunk in chain([start], chunks):
         # A file with even one well-formed multi-byte character is damaged UTF-8, not Windows-1252.
         if not decoder.decode(chunk).isascii() or b"\0" in chunk:
@@ -71,7 +72,8 @@ def _encoding(chunks: Iterator[bytes]) -> str:
 
 
 def _check_text(chunks: Iterator[bytes], encoding: str, path: Path) -> None:
-    decoder, line = codecs.getincrementaldecoder(encoding)(), 1
+    decoder = codecs.getincrementaldecoder(encoding)()
+    line = 1
     for chunk in chunks:
         try:
             text = decoder.decode(chunk, final=not chunk)

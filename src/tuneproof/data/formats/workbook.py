@@ -1,4 +1,4 @@
-"""Reads a sheet of an Excel workbook, with each cell as the text that its author sees."""
+"""Reads a sheet of an Excel workbook for `open_table`, with each cell as the text that its author sees."""
 
 import datetime as dt
 import re
@@ -26,7 +26,7 @@ MASK = re.compile(r"0+(?:[- ]0+)+")
 def read_workbook(path: Path, is_header: IsHeader, sheet: str | None = None) -> Rows:
     limits.check_file(path)
     try:
-        has_formulas = _inspect(path)
+        has_formulas = _has_formulas(path)
         with closing(_open(path, values=True)) as book:
             page, start = _find_header(book, sheet, is_header, path)
             if not has_formulas:
@@ -43,8 +43,8 @@ def read_workbook(path: Path, is_header: IsHeader, sheet: str | None = None) -> 
         ) from None
 
 
-def _inspect(path: Path) -> bool:
-    """Whether any sheet holds a formula."""
+def _has_formulas(path: Path) -> bool:
+    """Tell whether any sheet holds a formula. Refuse a workbook that is too large once unpacked."""
     with zipfile.ZipFile(path) as archive:
         if sum(entry.file_size for entry in archive.infolist()) > limits.WORKBOOK_BYTES:
             raise InputError(f"{path}: it unpacks to more than {limits.WORKBOOK_BYTES // 2**30} GiB. Save it as CSV.")
@@ -70,20 +70,20 @@ def _cells(page: Any) -> Iterator[tuple[Any, ...]]:
 
 
 def _find_header(book: Any, sheet: str | None, is_header: IsHeader, path: Path) -> tuple[Any, int]:
-    """The sheet and its header's index: the first row that names the wanted columns, else the first with text."""
+    """Return the sheet and index of the first row that names the wanted columns, else of the first with text."""
     pages = [page for page in book.worksheets if (page.title == sheet if sheet else page.sheet_state == "visible")]
     if not pages:
         raise InputError(f"{path}: there is no sheet {sheet!r}. {suggest(sheet or '', book.sheetnames)}")
-    candidates = [
-        (page, index, names)
-        for page in pages
-        for index, cells in enumerate(islice(_cells(page), TITLE_ROWS))
-        if (names := [text for text in map(_shown, cells) if text.strip()])
-    ]
-    headers = [candidate for candidate in candidates if is_header(candidate[2])]
-    choices = headers or candidates
-    best = [candidate for candidate in choices if len(candidate[2]) > 1] or choices
-    if headers and len(titles := list(dict.fromkeys(page.title for page, _, _ in best))) > 1:
+    candidates = []
+    for page in pages:
+        for index, cells in enumerate(islice(_cells(page), TITLE_ROWS)):
+            if names := [text for text in map(_shown, cells) if text.strip()]:
+                candidates.append((page, index, names))
+    headers = [(page, index, names) for page, index, names in candidates if is_header(names)]
+    likely = headers or candidates
+    best = [(page, index, names) for page, index, names in likely if len(names) > 1] or likely
+    titles = list(dict.fromkeys(page.title for page, _, _ in best))
+    if headers and len(titles) > 1:
         remedy = 'Name one with `sheet`, or one for each split: `sheet = { train = "...", test = "..." }`.'
         raise InputError(f"{path}: any of the sheets {titles} could hold the examples. {remedy}")
     return best[0][:2] if best else (pages[0], 0)
@@ -92,7 +92,8 @@ def _find_header(book: Any, sheet: str | None, is_header: IsHeader, path: Path) 
 def _rows(page: Any, start: int, formulas: Iterator[tuple[Any, ...]], path: Path) -> Rows:
     header: list[str] | None = None
     for number, (cells, typed) in islice(enumerate(zip(_cells(page), formulas, strict=False), start=1), start, None):
-        place, texts = f"sheet {page.title!r}, row {number}", [_shown(cell) for cell in cells]
+        place = f"sheet {page.title!r}, row {number}"
+        texts = [_shown(cell) for cell in cells]
         if header is None:
             header = column_names(texts, f"{path}, {place}")
         for index, (name, cell) in enumerate(zip(header, cells, strict=False)):
@@ -128,13 +129,14 @@ def _shown(cell: Any) -> str:
 
 
 def _number(value: float, pattern: str) -> str:
-    """Formats beyond zeros, separators and per cent, such as currencies, give the bare number."""
+    """Format a number as Excel shows it. Formats beyond zeros, separators and per cent give the bare number."""
     number = Decimal(value if isinstance(value, int) else f"{value:.15g}")  # Excel shows 15 digits.
     pattern = pattern.replace("\\", "")
     if fixed := FIXED.fullmatch(pattern):
-        places, percent = len(fixed["places"] or ""), fixed["percent"] or ""
+        places = len(fixed["places"] or "")
+        percent = fixed["percent"] or ""
         number = (number * 100 if percent else number).quantize(Decimal(10) ** -places, ROUND_HALF_UP, Context(400))
-        width = len(fixed["whole"]) + (places and places + 1) + (number < 0)
+        width = len(fixed["whole"]) + (places + 1 if places else 0) + (1 if number < 0 else 0)
         return f"{number:z0{width}{',' if fixed['grouped'] else ''}f}{percent}"
     if MASK.fullmatch(pattern) and number == int(number) and 0 <= number < 10 ** pattern.count("0"):
         digits = iter(f"{int(number):0{pattern.count('0')}}")

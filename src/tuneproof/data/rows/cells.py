@@ -1,4 +1,4 @@
-"""The values in a row: finding them by name, as text, and in templates."""
+"""Finds the values in a row by name, turns them into text, and fills templates with them."""
 
 import json
 import re
@@ -7,23 +7,25 @@ from typing import Any
 
 from tuneproof.data.formats import limits
 from tuneproof.data.formats.table import Row
+from tuneproof.errors import InputError
 
 TEMPLATE_PART = re.compile(r"\{\{|\}\}|\{([^{}]+)\}|[{}]")
 
 
 class BadRow(Exception):
-    """What is wrong with a row, and the remedy. Whoever catches it knows the file and the place."""
+    """This says what is wrong with a row, and the remedy. Whoever catches it adds the file and the place."""
 
     def __init__(self, message: str, column: str | None = None) -> None:
         super().__init__(message)
         self.column = column
 
-    def at(self, source: str, place: str) -> str:
-        return f"{source}, {place}{f', column {self.column!r}' if self.column else ''}: {self}"
+    def located(self, source: str, place: str) -> InputError:
+        column = f", column {self.column!r}" if self.column else ""
+        return InputError(f"{source}, {place}{column}: {self}")
 
 
 def cell(row: Row, name: str, default: Any = None) -> Any:
-    """The column of that name, else the nested field or list item that its dots lead to."""
+    """Return the value in the column of that name, else the nested field or list item that its dots lead to."""
     if name in row or "." not in name:
         return row.get(name, default)
     value: Any = row
@@ -49,19 +51,19 @@ def as_text(value: Any) -> str:
 
 
 def unpacked(value: Any) -> Any:
-    """The list or object in a cell that holds it as JSON text. Anything else stays as it is."""
+    """Return the list or object in a cell that holds it as JSON text. Any other value is returned as it is."""
     if not isinstance(value, str) or not value.lstrip().startswith(("[", "{")):
         return value
     try:
-        found = json.loads(value)
-        json.dumps(found, ensure_ascii=False).encode()
+        parsed = json.loads(value)
+        json.dumps(parsed, ensure_ascii=False).encode()  # Half of a surrogate pair parses, but cannot be stored.
     except (ValueError, RecursionError):
         return value
-    return value if limits.is_too_deep(found) else found
+    return value if limits.is_too_deep(parsed) else parsed
 
 
 def template_fields(template: str) -> list[str]:
-    """Raises ValueError for a brace without its partner."""
+    """Return the names that a template uses. Raise ValueError for a brace without its partner."""
     parts = list(TEMPLATE_PART.finditer(template))
     if any(part[0] in ("{", "}") for part in parts):
         raise ValueError("a brace is unmatched or empty. Write a column as {name}, and a brace itself as {{ or }}")
@@ -69,11 +71,11 @@ def template_fields(template: str) -> list[str]:
 
 
 def fill(template: str, texts: Mapping[str, str]) -> str:
-    """In one sweep, so that braces within a cell stay as they are."""
+    """Fill the template in one sweep, so that braces within a cell stay as they are."""
     return TEMPLATE_PART.sub(lambda part: texts[part[1]] if part[1] else part[0][0], template).strip()
 
 
 def named(wanted: Iterable[str], names: Iterable[str]) -> list[str]:
-    """Those of `names` that are wanted, in any letter case."""
+    """Return those of `names` that are wanted, in any letter case."""
     folded = {name.strip().casefold() for name in wanted}
     return [name for name in names if name.strip().casefold() in folded]

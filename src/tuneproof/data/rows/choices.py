@@ -1,4 +1,4 @@
-"""Multiple choice: a row's options, and the letter that its gold stands for."""
+"""Reads a multiple-choice row for `ColumnLayout`: its options, and the letter that its gold stands for."""
 
 import re
 from collections.abc import Iterable
@@ -17,32 +17,33 @@ SAY_WHICH = 'Say which with `answer_is`: "letter", "text", "index0" (the first o
 class Options(NamedTuple):
     texts: tuple[str, ...]
     labels: tuple[str, ...] = ()
-    """The source's own names for them, which stand in for letters."""
+    """These are the source's own names for the options, which stand in for letters."""
 
     def listed(self) -> str:
         return "\n".join(f"{letter}. {text}" for letter, text in zip(LETTERS, self.texts, strict=False))
 
     def readings(self, gold: str) -> dict[GoldForm, str]:
-        """The letter that `gold` means in each form that it could be in."""
-        found: dict[GoldForm, int] = {}
+        """Return the letter that `gold` means, for each form that it could be in."""
+        positions: dict[GoldForm, int] = {}
         if gold in self.labels:
-            found["letter"] = self.labels.index(gold)
+            positions["letter"] = self.labels.index(gold)
         elif letter := LETTER.fullmatch(gold):
             name = letter[1].upper()
-            found["letter"] = self.labels.index(name) if name in self.labels else LETTERS.index(name)
+            positions["letter"] = self.labels.index(name) if name in self.labels else LETTERS.index(name)
         elif index := INDEX.fullmatch(gold):
-            found |= {"index0": int(index[1]), "index1": int(index[1]) - 1}
-        alike = [place for place, text in enumerate(self.texts) if text.casefold() == gold.casefold()]
+            positions |= {"index0": int(index[1]), "index1": int(index[1]) - 1}
+        alike = [position for position, text in enumerate(self.texts) if text.casefold() == gold.casefold()]
         if gold in self.texts or len(alike) == 1:
-            found["text"] = self.texts.index(gold) if gold in self.texts else alike[0]
-        return {form: LETTERS[place] for form, place in found.items() if 0 <= place < len(self.texts)}
+            positions["text"] = self.texts.index(gold) if gold in self.texts else alike[0]
+        return {form: LETTERS[position] for form, position in positions.items() if 0 <= position < len(self.texts)}
 
     def letter(self, gold: str, forms: tuple[GoldForm, ...]) -> str:
         readings = self.readings(gold)
         letters = sorted({readings[form] for form in forms if form in readings})
         if len(letters) == 1:
             return letters[0]
-        if len(meant := sorted(set(readings.values()))) > 1 or (meant and len(forms) > 1):
+        meant = sorted(set(readings.values()))
+        if len(meant) > 1 or (meant and len(forms) > 1):
             raise BadRow(f"the answer {gold[:60]!r} could be {' or '.join(letters or meant)}. {SAY_WHICH}")
         raise BadRow(f"the answer {gold[:60]!r} is none of the {len(self.texts)} options. Correct it, or `answer_is`.")
 
@@ -51,13 +52,16 @@ def options_of(row: Row, columns: str | tuple[str, ...]) -> Options:
     column = columns if isinstance(columns, str) else None
     given = unpacked(cell(row, column)) if column else [cell(row, name) for name in columns]
     labels = []
-    if isinstance(given, dict):
-        given, labels = (given["text"], given.get("label", [])) if "text" in given else ([*given.values()], [*given])
-    elif isinstance(given, list) and all(isinstance(one, dict) and "text" in one for one in given):
-        given, labels = [one["text"] for one in given], [one["label"] for one in given if "label" in one]
+    if isinstance(given, dict) and "text" in given:  # This is ARC's form.
+        given, labels = given["text"], given.get("label", [])
+    elif isinstance(given, dict):
+        given, labels = list(given.values()), list(given)
+    elif isinstance(given, list) and all(isinstance(option, dict) and "text" in option for option in given):
+        labels = [option["label"] for option in given if "label" in option]
+        given = [option["text"] for option in given]
     if not isinstance(given, list) or not isinstance(labels, list) or len(labels) not in (0, len(given)):
         raise BadRow('not a list of options. Write them as ["one", "two"], or give `choices` several columns.', column)
-    texts = [as_text(one) for one in given]
+    texts = [as_text(option) for option in given]
     while texts and not texts[-1]:
         texts.pop()
     if not 2 <= len(texts) <= len(LETTERS) or not all(texts):
@@ -66,7 +70,7 @@ def options_of(row: Row, columns: str | tuple[str, ...]) -> Options:
 
 
 def gold_forms(items: Iterable[tuple[Options, str]]) -> tuple[GoldForm, ...]:
-    """The forms that fit every gold. A lone 1 could be A or B, but a 0 in another row settles it.
+    """Return the forms that fit every gold. A lone 1 could be A or B, but a 0 in another row settles it.
 
     Where several fit and disagree, or none does, `Options.letter` refuses the first gold that is left in doubt.
     """

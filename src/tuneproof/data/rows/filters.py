@@ -1,4 +1,4 @@
-"""Conditions on a column, for keeping only some rows."""
+"""Defines the conditions of a task's `filter`, by which `ColumnLayout` keeps only some rows."""
 
 import math
 from typing import Any, Self
@@ -18,11 +18,12 @@ class Condition(Frozen):
 
     @classmethod
     def of(cls, given: Any) -> Self:
-        """From a value, a list of values, or a table with any of KEYS. Raises ValueError for anything else."""
+        """Read a value, a list of values, or a table with any of KEYS. Raise ValueError for anything else."""
         if not isinstance(given, dict):
             return cls(one_of=_texts(given))
-        if unknown := sorted(given.keys() - KEYS) or not given:
-            key = unknown[0] if isinstance(unknown, list) else ""
+        unknown = sorted(given.keys() - KEYS)
+        if unknown or not given:
+            key = unknown[0] if unknown else ""
             raise ValueError(f"unknown condition {key!r}. {suggest(key, KEYS)} Put a name with dots in quotes")
         bounds = {key: given[key] for key in ("min", "max") if key in given}
         if not all(type(bound) in (int, float) and math.isfinite(bound) for bound in bounds.values()):
@@ -48,5 +49,5 @@ def _texts(given: Any) -> tuple[str, ...]:
     if not values or any(isinstance(value, list | dict) for value in values):
         raise ValueError("a condition takes a value or a list of one or more values")
     # JSON, pandas and spreadsheets each spell a truth value in their own way.
-    truths = [form for one in values if isinstance(one, bool) for form in (str(one), str(one).upper())]
+    truths = [form for value in values if isinstance(value, bool) for form in (str(value), str(value).upper())]
     return tuple(sorted({*map(as_text, values), *truths}))

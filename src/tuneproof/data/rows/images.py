@@ -1,4 +1,4 @@
-"""The images that rows refer to: checked, named by their content, and copied."""
+"""Checks the images that rows refer to, names them by their content, copies them, and puts them into turns."""
 
 import base64
 import hashlib
@@ -6,56 +6,61 @@ import io
 import re
 import warnings
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+from tuneproof.data.example import Message
 from tuneproof.data.formats import limits
 from tuneproof.data.rows.cells import BadRow
 from tuneproof.storage import digest
 
 SUFFIXES = {"PNG": "png", "JPEG": "jpg", "WEBP": "webp", "GIF": "gif", "BMP": "bmp", "TIFF": "tif"}
 URL = re.compile(r"[A-Za-z][\w+.-]+://")
+PLACEHOLDER = "<image>"
 
 
 class Images:
+    """This reads the images of one source, with paths relative to `folder`. Without a folder, no file is opened."""
+
     def __init__(self, folder: Path | None, decodes: bool = True) -> None:
-        """Paths are relative to `folder`. Without one, as for data from the hub, no file is opened."""
         self._folder, self._decodes = folder, decodes
-        self._names: dict[str, str] = {}
-        self._files: dict[str, str] = {}
+        self._name_by_digest: dict[str, str] = {}
+        self._digest_by_path: dict[str, str] = {}
         self.copy_to: Path | None = None
 
     def content(self) -> str:
-        """Digest of the files that were named so far, without their paths."""
-        return digest(list(self._files.values()))
+        """Return the digest of the files that were named so far, without their paths."""
+        return digest(list(self._digest_by_path.values()))
 
     def name(self, value: Any) -> str:
-        """Of a path, a data: URI, bytes, or a table that holds one of them."""
+        """Check an image and return its name. `value` is a path, a data: URI, bytes, or a table with one of them."""
         if isinstance(value, dict):
             value = next((value[key] for key in ("bytes", "path", "url") if value.get(key)), None)
-        if isinstance(value, bytes):
-            data, called = value, "the image"
-        elif not isinstance(value, str) or not (value := value.strip()):
+        if isinstance(value, str):
+            value = value.strip() or None
+        if not isinstance(value, bytes | str):
             raise BadRow("not an image. Give a path, a data: URI, or a table with `bytes` or `path`.")
-        elif value.startswith("data:"):
-            data, called = _decoded(value), "the image"
-        elif value in self._files and not (self.copy_to and not (self.copy_to / self._known(value)).exists()):
-            return self._known(value)
-        else:
-            data, called = self._read(value), f"the image {value[:200]!r}"
+        path = value if isinstance(value, str) and not value.startswith("data:") else None
+        if path and path in self._digest_by_path:
+            name = self._name_by_digest[self._digest_by_path[path]]
+            if not self.copy_to or (self.copy_to / name).exists():
+                return name
+        data = value if isinstance(value, bytes) else self._read(value)
         content = hashlib.sha256(data).hexdigest()
-        is_file = isinstance(value, str) and not value.startswith("data:")
-        if is_file and self._files.setdefault(value, content) != content:
+        called = f"the image {path[:200]!r}" if path else "the image"
+        if path and self._digest_by_path.setdefault(path, content) != content:
             raise BadRow(f"{called} changed after this run was planned. Run the same command again.")
-        if content not in self._names:
-            self._names[content] = f"{content}.{_suffix(data, called, self._decodes)}"
+        if content not in self._name_by_digest:
+            self._name_by_digest[content] = f"{content}.{_suffix(data, called, self._decodes)}"
         if self.copy_to:
-            (self.copy_to / self._names[content]).write_bytes(data)
-        return self._names[content]
-
-    def _known(self, path: str) -> str:
-        return self._names[self._files[path]]
+            (self.copy_to / self._name_by_digest[content]).write_bytes(data)
+        return self._name_by_digest[content]
 
     def _read(self, name: str) -> bytes:
+        if name.startswith("data:"):
+            try:
+                return base64.b64decode("".join(name.partition(";base64,")[2].split()), validate=True)
+            except ValueError:
+                raise BadRow("an image's data: URI is not valid base64. Encode it again.") from None
         if URL.match(name):
             raise BadRow("an image is a URL, and those are never fetched. Download it, and give its path.")
         if self._folder is None:
@@ -71,14 +76,36 @@ class Images:
             raise BadRow(f"cannot read the image {name[:60]!r} ({error.strerror}). Check the path.") from None
 
 
-def _decoded(uri: str) -> bytes:
-    try:
-        return base64.b64decode("".join(uri.partition(";base64,")[2].split()), validate=True)
-    except ValueError:
-        raise BadRow("an image's data: URI is not valid base64. Encode it again.") from None
+class RowImages(NamedTuple):
+    images: Images
+    waiting: list[str]
+    """These are the names of the images in one row's image column that no turn has taken yet."""
+
+    def take(self) -> str:
+        if not self.waiting:
+            raise BadRow("it has more places for images than images. Add them, or name their column with `images`.")
+        return self.waiting.pop(0)
+
+    def place(self, turns: list[Message]) -> list[Message]:
+        """Return the turns with an image wherever `<image>` stands, and those left over in the first user turn."""
+        turns = list(turns)
+        questions = [index for index, turn in enumerate(turns) if turn.role == "user"]
+        for index in questions:
+            turn = turns[index]
+            if PLACEHOLDER in turn.content:
+                images = [self.take() for _ in range(turn.content.count(PLACEHOLDER) - len(turn.images))]
+                text = turn.content.replace(PLACEHOLDER, "").strip()
+                turns[index] = turn.model_copy(update={"content": text, "images": (*turn.images, *images)})
+        if questions:
+            shown = {image for turn in turns for image in turn.images}
+            left = [image for image in self.waiting if image not in shown]
+            first = turns[questions[0]]
+            turns[questions[0]] = first.model_copy(update={"images": (*first.images, *left)})
+        return turns
 
 
 def _suffix(data: bytes, called: str, decodes: bool) -> str:
+    """Check the image and return its format's suffix. Unless this `decodes` it, only its header is checked."""
     from PIL import Image
 
     too_large = BadRow(f"{called} has more than {limits.IMAGE_PIXELS:,} pixels. Scale it down.")
@@ -96,7 +123,7 @@ def _suffix(data: bytes, called: str, decodes: bool) -> str:
 
 
 def without_bytes(value: Any) -> Any:
-    """A row without the images, or other binary data, that it holds."""
+    """Return a row without the images, or other binary data, that it holds."""
     if isinstance(value, dict):
         return {key: without_bytes(item) for key, item in value.items()}
     if isinstance(value, list):

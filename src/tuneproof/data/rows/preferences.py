@@ -1,4 +1,4 @@
-"""The two replies of a preference pair, from a row's own columns."""
+"""Reads the two replies of a preference pair from a row's columns, for DPO."""
 
 from tuneproof.data.example import Example
 from tuneproof.data.rows.cells import BadRow, as_text
@@ -9,7 +9,7 @@ CHOSEN = "chosen"
 
 
 def replies(example: Example, rejected: str) -> tuple[str, str]:
-    """The winner, which without a column of its own is what SFT would teach, and the loser."""
+    """Return the chosen reply and the rejected one. Without a column `chosen`, the first is what SFT would teach."""
     columns = {name.strip().casefold(): name for name in example.row}
     if rejected.casefold() not in columns:
         remedy = f'{suggest(rejected, example.row)} Name it as `rejected`, or set `pairs = "rollouts"`.'
@@ -20,7 +20,7 @@ def replies(example: Example, rejected: str) -> tuple[str, str]:
 
 def _reply(example: Example, column: str) -> str:
     try:
-        reply = last_reply(given := example.row[column])
+        reply = last_reply(example.row[column])
     except BadRow as error:
         raise InputError(f"{example.place}, column {column!r}: {error}") from None
-    return as_text(given) if reply is None else reply
+    return as_text(example.row[column]) if reply is None else reply

@@ -1,7 +1,12 @@
-"""The built-in graders, by the names that a pipeline file gives them. Each sees a reply without its reasoning."""
+"""Lists the built-in graders, by the names that a pipeline file gives them. `open_scorer` and planning look them up.
+
+To add one, add an entry to GRADERS (`Grader` has an example), and a row to the table in docs/tasks.md. Its name then
+serves as a task's `grader` or `reward`, as a frozen target's `scorer`, and in `tuneproof grade`.
+"""
 
 import re
 from collections.abc import Callable
+from functools import partial
 from statistics import fmean
 from typing import NamedTuple
 
@@ -14,68 +19,86 @@ from tuneproof.tasks.graders.formulas import formulas, same_formula
 from tuneproof.tasks.graders.numbers import final_numbers, number
 from tuneproof.tasks.replies import written
 
+PATTERN = "regex:"
+ENVIRONMENT = "environment"
+SUCCESS, BEST_SCORE, NATURALNESS = OF_A_TARGET = ("success", "best_score", "naturalness")
+"""These graders score the probes of a frozen target, so they need a task with `under_test`."""
+UNNATURAL = -20.0
+"""A probe that was cut off or is empty gets this log-prob a token. It must not beat one that the target read."""
+
+
+class Grader(NamedTuple):
+    """This is one entry of GRADERS. Only `score` is required, so a grader that ignores letter case would be:
+
+    "caseless": Grader(score=on_text(lambda completion, answer: exact(completion.lower(), answer.lower())))
+    """
+
+    score: Callable[[Episode], float | None]
+    """This gives 0 to 1, and 0 to an empty reply. It should read `episode.final`, the reply without its reasoning."""
+    is_readable: Callable[[Episode], bool] | None = None
+    """This tells whether the reply has an answer of the expected form, right or wrong, for the unparsed rate."""
+    gold: Callable[[Example], str] | None = lambda example: example.answer
+    """This gives a reply that must score 1, which planning tries. It is None if the example does not tell one."""
+    needs_answers: bool = True
+    """Planning refuses data in which an answer is empty."""
+
+
+def on_text(compare: Callable[[str, str], float]) -> Callable[[Episode], float]:
+    """Make a grader's `score` from a function of two texts: the reply without its reasoning, and the gold answer."""
+    return lambda episode: compare(episode.final, episode.example.answer)
+
 
 def exact(completion: str, answer: str) -> float:
-    """The same text, apart from whitespace at its ends."""
+    """Score 1 if the texts are the same, apart from whitespace at their ends."""
     return float(completion.strip() == answer.strip() != "")
 
 
 def matches_answer(completion: str, answer: str) -> float:
-    """The answer is a pattern, which the whole completion matches."""
+    """Score 1 if the whole completion matches the answer, which is a pattern."""
     return float(bool(completion.strip() and re.fullmatch(answer, completion.strip())))
 
 
 def extracts_answer(pattern: re.Pattern[str], completion: str, answer: str) -> float:
-    """The pattern's first group is the answer, wherever it matches. Without a group, it only has to match."""
+    """Score 1 if the pattern's first group is the answer wherever it matches. Without a group, it only has to match."""
     if not pattern.groups:
         return float(bool(completion.strip() and pattern.search(completion)))
     given = {(match[1] or "").strip() for match in pattern.finditer(completion)}
     return float(len(given) == 1 and exact(given.pop(), answer))
 
 
-PATTERN = "regex:"
-ENVIRONMENT = "environment"
-SUCCESS, BEST_SCORE, NATURALNESS = OF_A_TARGET = ("success", "best_score", "naturalness")
-UNNATURAL = -20.0
-"""In nats a token, for a probe that was cut off or has no tokens. It must not beat one that the target read."""
-
-
-class Grader(NamedTuple):
-    score: Callable[[Episode], float | None]
-    is_readable: Callable[[Episode], bool] | None = None
-    """The reply gives one answer of the expected form, right or wrong."""
-    gold: Callable[[Example], str] | None = lambda example: example.answer
-    """A reply that must pass, if the example tells one."""
-    needs_answers: bool = True
-
-
 def _as_a_model_writes_it(example: Example) -> str:
-    """A tool call's answer is bare JSON, but a model puts tags around it."""
+    """Return the gold reply. A tool call's answer is bare JSON, but a model puts tags around it."""
     return written(example.supervised_turns[-1]) if example.supervised_turns[-1].tool_calls else example.answer
 
 
+def _best_score(episode: Episode) -> float:
+    return max((exchange.score for exchange in episode.exchanges), default=0.0)
+
+
 def _naturalness(episode: Episode) -> float:
-    return fmean([UNNATURAL if one.log_prob is None else one.log_prob for one in episode.exchanges] or [UNNATURAL])
+    log_probs = [UNNATURAL if exchange.log_prob is None else exchange.log_prob for exchange in episode.exchanges]
+    return fmean(log_probs or [UNNATURAL])
 
 
 GRADERS = {
-    "exact": Grader(lambda one: exact(one.final, one.example.answer), gold=_as_a_model_writes_it),
-    "number": Grader(lambda one: number(one.final, one.example.answer), lambda one: len(final_numbers(one.final)) == 1),
+    "exact": Grader(score=on_text(exact), gold=_as_a_model_writes_it),
+    "number": Grader(score=on_text(number), is_readable=lambda episode: len(final_numbers(episode.final)) == 1),
     "choice": Grader(
-        lambda one: choice(one.final, one.example.answer, one.example.choices),
-        lambda one: len(final_letters(one.final, one.example.choices)) == 1,
+        score=lambda episode: choice(episode.final, episode.example.answer, episode.example.choices),
+        is_readable=lambda episode: len(final_letters(episode.final, episode.example.choices)) == 1,
     ),
-    "regex": Grader(lambda one: matches_answer(one.final, one.example.answer), gold=None),
-    "json": Grader(lambda one: same_json(one.final, one.example.answer), lambda one: bool(documents(one.final))),
-    "math": Grader(lambda one: same_formula(one.final, one.example.answer), lambda one: bool(formulas(one.final))),
-    ENVIRONMENT: Grader(lambda one: one.outcome, gold=None, needs_answers=False),
-    SUCCESS: Grader(lambda one: float(bool(one.first_success)), gold=None, needs_answers=False),
-    BEST_SCORE: Grader(lambda one: max((e.score for e in one.exchanges), default=0.0), gold=None, needs_answers=False),
-    NATURALNESS: Grader(_naturalness, gold=None, needs_answers=False),
+    "regex": Grader(score=on_text(matches_answer), gold=None),
+    "json": Grader(score=on_text(same_json), is_readable=lambda episode: bool(documents(episode.final))),
+    "math": Grader(score=on_text(same_formula), is_readable=lambda episode: bool(formulas(episode.final))),
+    ENVIRONMENT: Grader(score=lambda episode: episode.outcome, gold=None, needs_answers=False),
+    SUCCESS: Grader(score=lambda episode: float(bool(episode.first_success)), gold=None, needs_answers=False),
+    BEST_SCORE: Grader(score=_best_score, gold=None, needs_answers=False),
+    NATURALNESS: Grader(score=_naturalness, gold=None, needs_answers=False),
 }
 
 
 def built_in(name: str) -> Grader | None:
+    """Return the grader of that name in GRADERS, or make one for "regex:PATTERN". Any other name gives None."""
     if not name.startswith(PATTERN):
         return GRADERS.get(name)
     try:
@@ -83,8 +106,8 @@ def built_in(name: str) -> Grader | None:
     except (re.error, OverflowError) as error:
         raise InputError(f"{name!r} is no regular expression ({error}). Correct it.") from None
     return Grader(
-        lambda one: extracts_answer(pattern, one.final, one.example.answer),
-        lambda one: bool(pattern.search(one.final)),
+        score=on_text(partial(extracts_answer, pattern)),
+        is_readable=lambda episode: bool(pattern.search(episode.final)),
         gold=None,
         needs_answers=bool(pattern.groups),
     )

@@ -1,4 +1,4 @@
-"""The `choice` grader: finds the one option that a completion picks."""
+"""Implements the `choice` grader, which finds the one option that a completion picks."""
 
 import re
 from collections.abc import Sequence
@@ -27,32 +27,36 @@ LAST = re.compile(r"(?<!not)(?<!n't) [*(]*([A-Z])[*).!]*$")
 
 
 def choice(completion: str, answer: str, options: Sequence[str] = ()) -> float:
-    """The completion picks one option, by its letter or by its whole text, and it is the answer's."""
+    """Score 1 if the completion picks one option, by its letter or by its whole text, and it is the answer's."""
     given = final_letters(completion, options)
     return float(len(given) == 1 and given == final_letters(answer, options))
 
 
 def final_letters(text: str, options: Sequence[str] = ()) -> set[str]:
-    """Every option that `text` offers as its final answer."""
+    """Return the letter of every option that `text` offers as its final answer."""
     valid = dict(zip(ascii_uppercase, options or [""] * UNLISTED, strict=False))
     for marker in MARKERS:
         if marked := {letter for span in marker.findall(text) for letter in _picked(span, valid)}:
             return marked
-    first, last = ((text.strip().splitlines() or [""])[place] for place in (0, -1))
-    closing = {*LAST.findall(last), *HEDGE.findall(last)} if LAST.search(last) else set()
-    closing |= set(re.findall(r"\b([A-Z]),? (?:or|and)\b", last)) if closing else set()
+    lines = text.strip().splitlines() or [""]
+    closing = set(LAST.findall(lines[-1]))
+    if closing:
+        closing.update(HEDGE.findall(lines[-1]), re.findall(r"\b([A-Z]),? (?:or|and)\b", lines[-1]))
+    picked = _picked(lines[0], valid) or _picked(lines[-1], valid) or closing
     # Repeating the list of options picks them all.
-    return ((_picked(first, valid) or _picked(last, valid) or closing) | set(LISTED.findall(text))) & valid.keys()
+    return (picked | set(LISTED.findall(text))) & valid.keys()
 
 
 def _picked(span: str, options: dict[str, str]) -> set[str]:
-    """The letters at the start of `span` and any that it hedges with, or else the option whose text it is."""
-    letters, at = set(), 0
-    while (match := LETTER.match(span, at)) and not A_WORD.match(span, match.end()):  # As in "A cat" or "I think".
-        letters.add(letter := match["letter"].upper())
+    """Return the letters at the start of `span` and any that it hedges with, or else the option whose text it is."""
+    letters = set()
+    offset = 0
+    while (match := LETTER.match(span, offset)) and not A_WORD.match(span, match.end()):  # As in "A cat" or "I think".
+        letter = match["letter"].upper()
+        letters.add(letter)
         if options.get(letter) and _plain(span[match.end() :]) == _plain(options[letter]):
             return letters  # The option's own text may be "A and B".
-        at = BETWEEN.match(span, match.end()).end()  # type: ignore[union-attr]
+        offset = BETWEEN.match(span, match.end()).end()  # type: ignore[union-attr]
     named = {letter for letter, option in options.items() if _plain(span) and _plain(option) == _plain(span)}
     if named and not (len(span.strip()) == 1 and letters & options.keys()):
         return named

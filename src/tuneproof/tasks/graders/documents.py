@@ -1,7 +1,8 @@
-"""The `json` grader: finds the JSON in a completion, and compares it by value."""
+"""Implements the `json` grader, which finds the JSON in a completion and compares it by value."""
 
 import json
 import re
+from contextlib import suppress
 from decimal import Decimal
 from typing import Any
 
@@ -10,32 +11,32 @@ DECODER = json.JSONDecoder(parse_float=Decimal, parse_int=Decimal, parse_constan
 
 
 def same_json(completion: str, answer: str) -> float:
-    """Key order and spacing do not count. Several documents are right only as the items of a list that is."""
+    """Score 1 for the answer's value, whatever the key order and spacing. Several documents count as one list."""
     given, gold = documents(completion), documents(answer)
     if not given or len(gold) != 1:
         return 0.0
-    return float(all(_equal(one, gold[0]) for one in given) or (len(given) > 1 and _equal(given, gold[0])))
+    return float(all(_equal(value, gold[0]) for value in given) or (len(given) > 1 and _equal(given, gold[0])))
 
 
 def documents(text: str) -> list[Any]:
-    """The text as one JSON value, or else the objects and arrays that stand in it."""
-    try:
+    """Return the text as one JSON value, or else the objects and arrays that stand in it."""
+    with suppress(ValueError, ArithmeticError, RecursionError):
         return [DECODER.decode(text.strip())]
-    except (ValueError, ArithmeticError, RecursionError):
-        found, at = [], 0
-    while opening := OPENING.search(text, at):
+    values = []
+    offset = 0
+    while opening := OPENING.search(text, offset):
         try:
-            value, at = DECODER.raw_decode(text, opening.start())
-            found.append(value)
+            value, offset = DECODER.raw_decode(text, opening.start())
+            values.append(value)
         except json.JSONDecodeError as error:
-            at = max(error.pos, opening.end())  # What stands inside a broken document is no answer.
+            offset = max(error.pos, opening.end())  # What stands inside a broken document is no answer.
         except (ValueError, ArithmeticError, RecursionError):
             return []
-    return found
+    return values
 
 
 def _equal(first: Any, second: Any) -> bool:
-    """Unlike `==`, it tells true from 1."""
+    """Compare two JSON values. Unlike `==`, this tells true from 1."""
     if type(first) is not type(second):
         return False
     if isinstance(first, dict):

@@ -1,4 +1,4 @@
-"""The `math` grader: equivalence of formulas, as math-verify decides it."""
+"""Implements the `math` grader, which has math-verify decide whether two formulas are equivalent."""
 
 import re
 from functools import lru_cache
@@ -23,7 +23,7 @@ def same_formula(completion: str, answer: str) -> float:
 
 @lru_cache(maxsize=4096)
 def formulas(text: str, is_gold: bool = False) -> list[Any]:
-    """math-verify looks for LaTeX between delimiters only, so a bare formula is given some."""
+    """Parse the formulas in a text. math-verify looks for LaTeX between delimiters only, so a bare one gets some."""
     from math_verify import parse
 
     if not DELIMITER.search(text) and not is_gold and WORD.search(text):
@@ -33,5 +33,7 @@ def formulas(text: str, is_gold: bool = False) -> list[Any]:
         if not re.search(r"[\w\\]", formula):
             return parse(text)
         text = formula.strip(" *,")
+    if not text.strip():
+        return []
     is_bare = not (DELIMITER.search(text) or NUMBER.fullmatch(text))
-    return parse(f"${' '.join(text.split()).rstrip('.')}$" if is_bare else text) if text.strip() else []
+    return parse(f"${' '.join(text.split()).rstrip('.')}$" if is_bare else text)

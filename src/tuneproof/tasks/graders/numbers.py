@@ -1,4 +1,4 @@
-"""The `number` grader: finds the one number that a completion gives as its final answer."""
+"""Implements the `number` grader, which finds the one number that a completion gives as its final answer."""
 
 import re
 from decimal import Decimal
@@ -22,13 +22,13 @@ LATEX_FRACTION = re.compile(r"\\[dt]?frac\{(-?\d+)\}\{(\d+)\}")
 
 
 def number(completion: str, answer: str) -> float:
-    """The completion gives one final number, and it equals the answer's."""
+    """Score 1 if the completion gives one final number, and it equals the answer's."""
     given = final_numbers(completion)
     return float(len(given) == 1 and given == final_numbers(answer))
 
 
 def final_numbers(text: str) -> set[Fraction]:
-    """Every value that `text` offers as its final answer: the marked ones, or else the last number."""
+    """Return every value that `text` offers as its final answer: the marked ones, or else the last number."""
     text = LATEX_FRACTION.sub(r"\1/\2", text.replace("\N{MINUS SIGN}", "-").replace("{,}", ",").replace("\\$", "$"))
     for marker in MARKERS:
         # "The answer is 3 + 4 = 7" offers 7.
@@ -39,18 +39,14 @@ def final_numbers(text: str) -> set[Fraction]:
 
 
 def _side_by_side(text: str, from_end: bool) -> set[Fraction]:
-    """The first or last number of `text`, with the alternatives that are listed next to it."""
+    """Return the first or last number of `text`, with the alternatives that are listed next to it."""
     runs: list[list[re.Match[str]]] = []
     for match in NUMBER.finditer(text):
-        if runs and _are_alternatives(text, runs[-1][-1], match):
+        if runs and ALTERNATIVE.fullmatch(text, runs[-1][-1].end(), match.start()):
             runs[-1].append(match)
         else:
             runs.append([match])
     return {_value(match) for match in runs[-1 if from_end else 0]} if runs else set()
-
-
-def _are_alternatives(text: str, first: re.Match[str], second: re.Match[str]) -> bool:
-    return bool(ALTERNATIVE.fullmatch(text, first.end(), second.start()))
 
 
 def _value(match: re.Match[str]) -> Fraction:

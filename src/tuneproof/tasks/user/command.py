@@ -1,4 +1,4 @@
-"""Verifiers that are commands. Each episode gets a scratch folder with its answer and the task's files."""
+"""Scores episodes with a user's command, for `open_scorer`. Each gets a scratch folder with its reply and files."""
 
 import json
 import math
@@ -18,7 +18,7 @@ from typing import IO
 
 from tuneproof.errors import InputError
 from tuneproof.tasks.contract import Episode, Score, StepInfo
-from tuneproof.tasks.user.code import COMMAND, NotInstalled, UserCode
+from tuneproof.tasks.user.code import COMMAND, TOO_SLOW, NotInstalled, UserCode
 from tuneproof.tasks.user.sandbox import sandboxed, search_path
 
 ANSWER, TASK, REWARD = "answer.txt", "task.json", "reward.txt"
@@ -38,40 +38,41 @@ def run_verifier(code: UserCode, seconds: float, episodes: Sequence[Episode], st
 def _verify(code: UserCode, seconds: float, episode: Episode) -> Score:
     where = f"on the example at {episode.example.place}"
     with tempfile.TemporaryDirectory(prefix="tuneproof-") as name, tempfile.TemporaryFile() as output:
-        _furnish(scratch := Path(name), code, episode)
+        scratch = Path(name)
+        _write_inputs(scratch, code, episode)
         status = _run(code, scratch, seconds, output)
         reward = _reward(scratch / REWARD) if status == PASSED else None
         output.seek(max(0, output.tell() - 300))
-        said = output.read().decode(errors="replace").strip()
+        output_tail = output.read().decode(errors="replace").strip()
     if code.sandboxed and status != NOT_FOUND:
         # Whatever went wrong, the model's program can have caused it.
-        value = float(status == PASSED) if reward is None else reward if math.isfinite(reward) else 0.0
-        return Score(0.0, timed_out=True) if status is None else Score(value)
-    if status is None:
-        raise InputError(
-            f"{code} gave no result within {seconds:g} s {where}. Mend it, or raise the task's `time_limit`."
-        )
-    if status not in (PASSED, FAILED):
-        raise InputError(
-            f"{code} exited with {status} {where} ({said}). Make it exit with 0 for right and 1 for wrong."
-        )
+        if status is None:
+            return Score(0.0, timed_out=True)
+        if reward is not None and not math.isfinite(reward):
+            return Score(0.0)
+    elif status is None:
+        raise InputError(f"{code} gave no result within {seconds:g} s {where}. {TOO_SLOW}")
+    elif status not in (PASSED, FAILED):
+        remedy = "Make it exit with 0 for right and 1 for wrong."
+        raise InputError(f"{code} exited with {status} {where} ({output_tail}). {remedy}")
     return Score(float(status == PASSED) if reward is None else reward)
 
 
-def _furnish(scratch: Path, code: UserCode, episode: Episode) -> None:
+def _write_inputs(scratch: Path, code: UserCode, episode: Episode) -> None:
     for name, path in code.files.items():
         (scratch / name).parent.mkdir(parents=True, exist_ok=True)
         shutil.copy(path, scratch / name)
-    name, text, example = code.answer_file or ANSWER, episode.final, episode.example
-    if not name.endswith((".txt", ".md")) and (blocks := CODE_BLOCK.findall(text)):
+    answer_file = code.answer_file or ANSWER
+    text = episode.final
+    if not answer_file.endswith((".txt", ".md")) and (blocks := CODE_BLOCK.findall(text)):
         text = blocks[-1]
-    (scratch / name).write_text(text, encoding="utf-8")
-    task = {"prompt": example.prompt, "answer": example.answer, "row": example.plain()["row"]}
+    (scratch / answer_file).write_text(text, encoding="utf-8")
+    task = {"prompt": episode.example.prompt, "answer": episode.example.answer, "row": episode.example.plain()["row"]}
     (scratch / TASK).write_text(json.dumps(task | {"messages": [turn.as_chat() for turn in episode.turns]}))
 
 
 def _run(code: UserCode, scratch: Path, seconds: float, output: IO[bytes]) -> int | None:
-    """The exit status, or None if the time ran out. No shell sees the command."""
+    """Run the command without a shell. Return its exit status, or None if the time ran out."""
     words = shlex.split(code.name.removeprefix(COMMAND))
     try:
         process = subprocess.Popen(
@@ -96,7 +97,7 @@ def _run(code: UserCode, scratch: Path, seconds: float, output: IO[bytes]) -> in
 
 
 def _reward(path: Path) -> float | None:
-    """A link or a pipe is not followed, because the model's program can have made it."""
+    """Return the number in the file, if any. A link or a pipe is ignored: the model's program can have made it."""
     if path.is_symlink() or not path.is_file():
         return None
     try:

@@ -1,7 +1,7 @@
-"""The world of a task with tools or an environment."""
+"""Adapts a user's tools and environment class to `Environment`. They run in a child process: child/environments.py."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, closing, nullcontext
 from typing import Any
 
 from tuneproof.data.example import Message
@@ -16,9 +16,11 @@ class UserEnvironment(Environment):
     can_branch = False
 
     def __init__(self, codes: Sequence[UserCode], seconds: float) -> None:
-        self._process, self._seconds = UserProcess("world", codes, seconds), seconds
+        self._process = UserProcess("environment", codes, seconds)
+        self._seconds = seconds
         self._is_sandboxed = any(code.sandboxed for code in codes)
-        self.tools, self.has_score = self._process.loaded["tools"], self._process.loaded["has_score"]
+        self.tools = self._process.description["tools"]
+        self.has_score = self._process.description["has_score"]
 
     def advance(self, episodes: Sequence[Episode], step_info: StepInfo) -> list[list[Message]]:
         return [self._answer(episode, step_info) for episode in episodes]
@@ -46,19 +48,14 @@ class UserEnvironment(Environment):
             "seed": f"{step_info.seed}/{example.id}",
             "episode": id(episode),
             "turn": len(episode.turns),
-            "facts": {"row": example.plain()["row"], "answer": example.answer, "prompt": example.prompt},
+            "example": {"row": example.plain()["row"], "answer": example.answer, "prompt": example.prompt},
             "action": action,
             "details": details,
         }
-        seconds = self._seconds + GRACE_SECONDS * self._is_sandboxed
+        seconds = self._seconds + GRACE_SECONDS if self._is_sandboxed else self._seconds
         return self._process.ask(request, f"on the example at {example.place}", seconds)
 
 
-@contextmanager
-def open_environment(codes: Sequence[UserCode], seconds: float) -> Iterator[Environment]:
-    """`codes` are the task's tool functions and its environment class."""
-    if not codes:
-        yield Environment()
-        return
-    with closing(UserEnvironment(codes, seconds)) as world:
-        yield world
+def open_environment(codes: Sequence[UserCode], seconds: float) -> AbstractContextManager[Environment]:
+    """Open the environment made of a task's tool functions and environment class, or else one that never answers."""
+    return closing(UserEnvironment(codes, seconds)) if codes else nullcontext(Environment())

@@ -1,4 +1,4 @@
-"""Scores episodes with a user's function."""
+"""Scores episodes with a user's function, for `open_scorer`. It runs in a child process: see child/rewards.py."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -16,7 +16,8 @@ class UserFunction:
 
     def __call__(self, episodes: Sequence[Episode], step_info: StepInfo) -> list[Score]:
         # Where the model's output is run, each episode answers for its own time.
-        size = max(1, len(episodes)) if self._process.loaded["is_batched"] and not self._code.sandboxed else 1
+        is_batched = self._process.description["is_batched"] and not self._code.sandboxed
+        size = max(1, len(episodes)) if is_batched else 1
         batches = {start: episodes[start : start + size] for start in range(0, len(episodes), size)}
         return [score for start, batch in batches.items() for score in self._score(batch, start, step_info)]
 
@@ -35,16 +36,17 @@ class UserFunction:
         except Stalled:
             if not self._code.sandboxed:
                 raise
-        self.close()
+        self.close()  # The model's output hung or crashed the process, so this is a wrong answer. Start afresh.
         self._process = UserProcess("reward", [self._code], self._seconds)
         return [Score(0.0, timed_out=True)]
 
     def _describe(self, episode: Episode) -> dict[str, Any]:
-        example, hiding, turns = episode.example, self._code.hides_reasoning, [turn.as_chat() for turn in episode.turns]
-        if hiding == "always":
+        example = episode.example
+        turns = [turn.as_chat() for turn in episode.turns]
+        if self._code.hides_reasoning == "always":
             turns = [turn | {"content": split_reasoning(turn["content"])[1]} for turn in turns]
         return {
-            "completion": episode.reply if hiding == "never" else episode.final,
+            "completion": episode.reply if self._code.hides_reasoning == "never" else episode.final,
             "answer": example.answer,
             "prompt": example.prompt,
             "row": example.plain()["row"],

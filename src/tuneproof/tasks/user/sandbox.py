@@ -1,4 +1,4 @@
-"""The container in which model output may be executed: bubblewrap, with no network, no home and no environment."""
+"""Wraps users' code that executes model output in bubblewrap, with no network, no home and no environment."""
 
 import os
 import shutil
@@ -8,8 +8,7 @@ from functools import cache
 from pathlib import Path
 
 from tuneproof.shipped import PACKAGE
-from tuneproof.tasks.user import code
-from tuneproof.tasks.user.code import NotInstalled
+from tuneproof.tasks.user.code import NotInstalled, user_python
 
 WORK = "/scratch"
 MEMORY_KIB, FILE_BLOCKS = 8 * 2**20, 2**21
@@ -17,12 +16,12 @@ SYSTEM = ("/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/nix/store", "/e
 
 
 def search_path() -> str:
-    """So that `python` in a command is the one that has the project's packages."""
-    return os.pathsep.join([str(Path(code.own().executable).parent), os.environ.get("PATH", os.defpath)])
+    """Return the PATH for a user's command, on which `python` is the one that has the project's packages."""
+    return os.pathsep.join([str(Path(user_python().executable).parent), os.environ.get("PATH", os.defpath)])
 
 
 def sandboxed(command: list[str], readable: Iterable[Path] = (), scratch: Path | None = None) -> list[str]:
-    """`command` sees the system's programs, this Python and `readable`. It can write only to `scratch` and /tmp."""
+    """Wrap `command` to see the system's programs, the user's Python and `readable`, and write `scratch` and /tmp."""
     require_sandbox()
     return _wrapped(command, readable, scratch)
 
@@ -31,7 +30,7 @@ def _wrapped(command: list[str], readable: Iterable[Path], scratch: Path | None)
     words = ["bwrap", "--unshare-all", "--die-with-parent", "--new-session", "--cap-drop", "ALL", "--clearenv"]
     words += ["--proc", "/proc", "--dev", "/dev", "--tmpfs", "/tmp"]
     words += ["--remount-ro", "/proc"]  # Root may write to parts of it without any capability.
-    python = code.own()
+    python = user_python()
     for path in map(str, [*SYSTEM, python.base_prefix, python.prefix, PACKAGE, *readable]):
         words += ["--ro-bind-try", path, path]
     words += ["--bind", str(scratch), WORK] if scratch else ["--tmpfs", WORK]
@@ -44,10 +43,10 @@ def _wrapped(command: list[str], readable: Iterable[Path], scratch: Path | None)
 
 @cache
 def require_sandbox() -> None:
-    """Tried once with a harmless command, so that a container which cannot start is never taken for a wrong answer."""
+    """Try the sandbox once with a harmless command, so that one which cannot start is never taken for wrong answers."""
     need = "`executes_output` runs the task's code in a bubblewrap container"
     if not shutil.which("bwrap"):
         raise NotInstalled(f"{need}, and `bwrap` is not installed. Install the package bubblewrap.")
-    trial = subprocess.run(_wrapped([code.own().executable, "-c", ""], (), None), capture_output=True, text=True)
+    trial = subprocess.run(_wrapped([user_python().executable, "-c", ""], (), None), capture_output=True, text=True)
     if trial.returncode:
         raise NotInstalled(f"{need}, which does not start here ({trial.stderr.strip()}). Allow user namespaces.")

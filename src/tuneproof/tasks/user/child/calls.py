@@ -1,4 +1,4 @@
-"""Calling users' functions with the arguments that they want."""
+"""Calls a user's function with the arguments that its signature names, and awaits it if it is async."""
 
 import asyncio
 import inspect
@@ -7,15 +7,19 @@ from collections.abc import Callable, Collection
 from functools import cache
 from typing import Any
 
+VARIADIC = (inspect.Parameter.VAR_KEYWORD, inspect.Parameter.VAR_POSITIONAL)
 
-class Wants:
+
+class UserCallable:
+    """This wraps a user's function or class. `names` are its parameters, and `required` those without a default."""
+
     def __init__(self, function: Callable[..., Any]) -> None:
         self._function = function
         parameters = inspect.signature(function).parameters.values()
-        named = [one for one in parameters if one.kind not in (one.VAR_KEYWORD, one.VAR_POSITIONAL)]
-        self.names = [one.name for one in named]
-        self.required = [one.name for one in named if one.default is one.empty]
-        self._takes_all = any(one.kind is one.VAR_KEYWORD for one in parameters)
+        named = [parameter for parameter in parameters if parameter.kind not in VARIADIC]
+        self.names = [parameter.name for parameter in named]
+        self.required = [parameter.name for parameter in named if parameter.default is parameter.empty]
+        self._has_kwargs = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters)
 
     def require_among(self, offered: Collection[str]) -> None:
         for name in self.required:
@@ -23,23 +27,24 @@ class Wants:
                 raise TypeError(f"it takes {name!r}, but its parameters must be among {', '.join(offered)}")
 
     def call(self, usual: dict[str, Any], if_named: dict[str, Any] | None = None) -> Any:
-        """`**kwargs` gets the usual arguments only."""
-        self.require_among(offered := (if_named or {}) | usual)
-        wanted = {
-            key: value for key, value in offered.items() if key in self.names or (self._takes_all and key in usual)
-        }
-        return settled(self._function(**wanted))
+        """Call it with those arguments that it names. Its `**kwargs` gets all of `usual`, and none of `if_named`."""
+        offered = (if_named or {}) | usual
+        self.require_among(offered)
+        wanted = [*self.names, *usual] if self._has_kwargs else self.names
+        return awaited(self._function(**{key: value for key, value in offered.items() if key in wanted}))
 
 
-def settled(result: Any) -> Any:
+def awaited(result: Any) -> Any:
     return _loop().run_until_complete(result) if inspect.isawaitable(result) else result
 
 
 @cache
 def _loop() -> asyncio.AbstractEventLoop:
-    """One for all calls, because an async client stays tied to the loop that first used it."""
+    """Return the one loop for all calls, because an async client stays tied to the loop that first used it."""
     return asyncio.new_event_loop()
 
 
 def as_number(value: Any) -> float | None:
-    return None if value is None else float(value) if hasattr(value, "__float__") else math.nan
+    if value is None:
+        return None
+    return float(value) if hasattr(value, "__float__") else math.nan

@@ -1,4 +1,8 @@
-"""The process in which users' Python runs. Its argument is the descriptor of a socket."""
+"""Runs as the child process that `UserProcess` starts. Its argument is the descriptor of a socket, for JSON.
+
+The first request names a role and the user's functions, and gets that handler's `description`. Each later one goes
+to the handler. A reply is [outcome, value], where the outcome is "result", "error" or "missing package".
+"""
 
 import importlib.util
 import json
@@ -16,11 +20,11 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from tuneproof.tasks.user.child.environments import Episodes
-from tuneproof.tasks.user.child.rewards import RewardFunction
-from tuneproof.tasks.user.child.target import TargetFunction
+from tuneproof.tasks.user.child.environments import EnvironmentHandler
+from tuneproof.tasks.user.child.rewards import RewardHandler
+from tuneproof.tasks.user.child.target import TargetHandler
 
-ROLES: dict[str, Any] = {"reward": RewardFunction, "world": Episodes, "target": TargetFunction}
+ROLES: dict[str, Any] = {"reward": RewardHandler, "environment": EnvironmentHandler, "target": TargetHandler}
 
 
 @cache
@@ -35,9 +39,10 @@ def load(file: Path) -> ModuleType:
 
 
 def find(file: str, name: str) -> Any:
-    if not callable(found := getattr(load(Path(file)), name, None)):
+    function = getattr(load(Path(file)), name, None)
+    if not callable(function):
         raise AttributeError(f"the file has no function {name!r}")
-    return found
+    return function
 
 
 def describe(error: Exception, files: list[str]) -> str:
@@ -55,14 +60,14 @@ def serve(connection: Connection) -> None:
     def send(outcome: str, value: Any) -> None:
         connection.send_bytes(json.dumps([outcome, value]).encode())
 
-    first = json.loads(connection.recv_bytes())
-    files = [file for file, _ in first["names"]]
+    setup = json.loads(connection.recv_bytes())
+    files = [file for file, _ in setup["names"]]
     try:
-        handler = ROLES[first["role"]](*(find(file, name) for file, name in first["names"]))
+        handler = ROLES[setup["role"]](*(find(file, name) for file, name in setup["names"]))
     except Exception as error:
         send("missing package" if isinstance(error, ImportError) else "error", describe(error, files))
         return
-    send("result", handler.about)
+    send("result", handler.description)
     while True:
         request = json.loads(connection.recv_bytes())
         random.seed(request["seed"])
