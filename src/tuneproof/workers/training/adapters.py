@@ -1,4 +1,4 @@
-"""The adapter that a training starts from: its parent's, or a new one from its seed. The same on every backend."""
+"""Gives every backend the adapter that a training starts from: its parent's, or a new one from its seed."""
 
 from typing import Any
 
@@ -29,16 +29,17 @@ def with_starting_adapter(job: Job[TrainRecipe], base: Any) -> Any:
 
 
 def _target_modules(job: Job[TrainRecipe], base: Any) -> str | list[str]:
-    """Layers of the text decoder only: no text passes through a vision tower, so its LoRA could never move."""
-    inside, head = set(base.get_decoder().modules()), base.get_output_embeddings()
+    """Return layers of the text decoder only: no text passes through a vision tower, so its LoRA could never move."""
+    decoder, head = set(base.get_decoder().modules()), base.get_output_embeddings()
     linear = {
         name: layer for name, layer in base.named_modules() if isinstance(layer, Linear | Conv1D) and layer is not head
     }
-    own, asked = [name for name, layer in linear.items() if layer in inside], job.recipe.lora.modules
+    in_decoder = [name for name, layer in linear.items() if layer in decoder]
+    asked = job.recipe.lora.modules
     for wanted in asked or ():
-        if not any(f".{name}".endswith(f".{wanted}") for name in own):
-            remedy = suggest(wanted, {name.rpartition(".")[2] for name in own})
+        if not any(f".{name}".endswith(f".{wanted}") for name in in_decoder):
+            remedy = suggest(wanted, {name.rpartition(".")[2] for name in in_decoder})
             raise InputError(f"runs.{job.label.run}.lora_modules: the decoder has no linear layer {wanted!r}. {remedy}")
-    if len(own) == len(linear):
+    if len(in_decoder) == len(linear):
         return list(asked) if asked else "all-linear"
-    return [name for name in own if not asked or any(name.endswith(f".{wanted}") for wanted in asked)]
+    return [name for name in in_decoder if not asked or any(name.endswith(f".{wanted}") for wanted in asked)]

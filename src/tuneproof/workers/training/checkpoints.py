@@ -1,4 +1,4 @@
-"""Checkpoints that can be trusted: the trainer writes them, and a seal written afterwards vouches for each."""
+"""Lets every backend resume safely: a trainer writes a checkpoint, and a seal written afterwards vouches for it."""
 
 import hashlib
 import shutil
@@ -8,7 +8,7 @@ from typing import Literal
 from tuneproof.proof.evidence import EVENTS, START, Tally
 from tuneproof.storage import Frozen, altered_files, digest, file_digests, flush_to_disk, newest_first
 from tuneproof.workers.contract import Reporter
-from tuneproof.workers.training.event_log import OPENING, first_events
+from tuneproof.workers.training.event_log import STARTING_STATE, first_events
 
 CHECKPOINTS, SEAL = "checkpoints", "seal.json"
 KEPT = 2
@@ -18,9 +18,9 @@ class Seal(Frozen):
     format: Literal[1]
     step: Tally
     files: dict[str, str]
-    """Within the stage's folder: the checkpoint's own files, and the evidence of the starting model."""
+    """These are the digests of the checkpoint's files and the starting model's, by path within the stage's folder."""
     events: str
-    """Digest of the event log up to `step`. Every total and average is derived from that log."""
+    """This is the digest of the event log up to `step`. Every total and average is derived from that log."""
 
 
 def step_seed(seed: int, step: int) -> int:
@@ -32,12 +32,13 @@ def _events_digest(folder: Path, step: int) -> str:
 
 
 def last_good(folder: Path, progress: Reporter) -> tuple[Path | None, int]:
-    """The checkpoint to resume from, and its step. Damaged ones after it are removed."""
+    """Return the checkpoint to resume from, and its step. Damaged ones after it are removed."""
     for checkpoint in newest_first(folder / CHECKPOINTS):
         try:
             seal = Seal.read(checkpoint / SEAL)
             damaged = altered_files(folder, seal.files)
-            damaged += [] if _events_digest(folder, seal.step) == seal.events else [EVENTS]
+            if _events_digest(folder, seal.step) != seal.events:
+                damaged.append(EVENTS)
         except (OSError, ValueError):
             damaged = [SEAL]
         if not damaged:
@@ -50,8 +51,8 @@ def last_good(folder: Path, progress: Reporter) -> tuple[Path | None, int]:
 
 
 def seal(folder: Path, checkpoint: Path, step: int) -> None:
-    """Vouches for a checkpoint that is whole, and removes the oldest."""
-    files = [*checkpoint.rglob("*"), *(folder / START).iterdir(), folder / OPENING]
+    """Vouch for a checkpoint that is whole, and remove the oldest."""
+    files = [*checkpoint.rglob("*"), *(folder / START).iterdir(), folder / STARTING_STATE]
     flush_to_disk([*files, folder / EVENTS])
     vouched = Seal(format=1, step=step, files=file_digests(folder, files), events=_events_digest(folder, step))
     vouched.write(checkpoint / SEAL)

@@ -1,4 +1,4 @@
-"""Writes a run's evidence as it trains, in a way that survives a resume."""
+"""Writes a run's evidence as it trains, in a way that survives a resume. Each backend's recorder calls it."""
 
 import shutil
 from collections.abc import Collection, Sequence
@@ -28,14 +28,14 @@ from tuneproof.workers.models.log_probs import PROBE_CONTEXT, PROBE_SEQUENCES, t
 from tuneproof.workers.models.rendering import Renderer
 from tuneproof.workers.models.rows import TokenRow
 
-OPENING = "opening.json"
+STARTING_STATE = "opening.json"
 ADAPTER_PARAMETERS = ("lora_", "modules_to_save", "trainable_tokens")
 STEPS_BETWEEN_SAMPLES = 10
 SAMPLE_ROWS = 4
 
 
 class StartingState(Frozen):
-    """The model before its first update, which stays the reference however often the run resumes."""
+    """This describes the model before its first update, which stays the reference however often the run resumes."""
 
     format: Literal[1] = 1
     base: str
@@ -44,7 +44,7 @@ class StartingState(Frozen):
 
 
 class Policy(Protocol):
-    """The model under training, wherever it lives."""
+    """This is the model under training, wherever it lives. `LocalPolicy` is an example."""
 
     @property
     def on_tree(self) -> bool: ...
@@ -52,7 +52,7 @@ class Policy(Protocol):
     def save(self, folder: Path) -> None: ...
 
     def checksum(self) -> str:
-        """Of the base model's weights."""
+        """Return a checksum of the base model's weights."""
 
     def probe(self, sequences: Sequence[Sequence[int]]) -> list[float]: ...
 
@@ -60,7 +60,7 @@ class Policy(Protocol):
 
 
 class LocalPolicy(NamedTuple):
-    """A PEFT model in this process."""
+    """This is a PEFT model in this process."""
 
     model: Any
     on_tree: bool
@@ -79,31 +79,32 @@ class LocalPolicy(NamedTuple):
 
 
 class EventLog:
+    """A trainer calls `rewind_to`, `probe_start` before any update, `add` for each step, and `write_evidence`."""
+
     def __init__(self, folder: Path, policy: Policy) -> None:
         self.folder, self.policy = folder, policy
         self.steps: list[Step] = []
         self.starting_state: StartingState | None = None
 
     def rewind_to(self, step: int) -> None:
-        """Cuts the log back to `step`, the last one that the model has taken."""
+        """Cut the log back to `step`, the last one that the model has taken."""
         for stale in [self.folder / EVIDENCE, *self.folder.glob("reload-*.json")]:
             stale.unlink(missing_ok=True)
         shutil.rmtree(self.folder / ADAPTER, ignore_errors=True)
         write_atomically(self.folder / EVENTS, first_events(self.folder, step).decode())
         self.steps = read_steps(self.folder)
-        self.starting_state = StartingState.read(self.folder / OPENING) if step else None
+        self.starting_state = StartingState.read(self.folder / STARTING_STATE) if step else None
         if not step:
             self.policy.save(self.folder / START)
 
     def probe_start(self, sequences: list[list[int]], images: Collection[int] = ()) -> None:
-        """Takes the starting probe on sequences from the first batch, without `images`, so that it needs no data."""
+        """Probe the starting model on sequences from the first batch, without `images`, so that it needs no data."""
         texts = ([token for token in sequence if token not in images] for sequence in sequences)
         distinct = dict.fromkeys(tuple(text[-PROBE_CONTEXT:]) for text in texts if len(text) > 1)
         chosen = [list(sequence) for sequence in distinct][:PROBE_SEQUENCES]
-        self.starting_state = StartingState(
-            base=self.policy.checksum(), sequences=chosen, log_probs=self._probe(chosen)
-        )
-        self.starting_state.write(self.folder / OPENING)
+        base = self.policy.checksum()
+        self.starting_state = StartingState(base=base, sequences=chosen, log_probs=self._probe(chosen))
+        self.starting_state.write(self.folder / STARTING_STATE)
 
     def add(self, step: Step) -> None:
         self.steps.append(step)
@@ -115,20 +116,20 @@ class EventLog:
     ) -> None:
         self.policy.save(self.folder / ADAPTER)
         base = self.policy.checksum()
-        opening = self.starting_state or StartingState(base=base, sequences=[], log_probs=[])
-        write_atomically(self.folder / ROLLOUTS, "".join(map(_readable, self.steps)))
+        start = self.starting_state or StartingState(base=base, sequences=[], log_probs=[])
+        write_atomically(self.folder / ROLLOUTS, "".join(map(_samples_as_text, self.steps)))
         Evidence(
             request=request,
             trainable_tensors=self.policy.trainable_tensors(),
-            base_before=opening.base,
+            base_before=start.base,
             base_after=base,
             adapter=adapter_digest(self.folder / ADAPTER),
             weights=measure_change(self.folder / START, self.folder / ADAPTER),
             probe=Probe(
-                sequences=opening.sequences,
+                sequences=start.sequences,
                 on_tree=self.policy.on_tree,
-                start=opening.log_probs,
-                trained=self._probe(opening.sequences),
+                start=start.log_probs,
+                trained=self._probe(start.sequences),
                 **rendered,
             ),
             stopped_early=stopped_early,
@@ -157,16 +158,17 @@ def base_checksum(model: Any) -> str:
     trains_biases = model.active_peft_config.bias != "none"
     for name, parameter in model.named_parameters():
         if not any(part in name for part in ADAPTER_PARAMETERS) and not (trains_biases and name.endswith("bias")):
-            own = parameter.to_local() if hasattr(parameter, "to_local") else parameter  # This rank's shard.
-            checksum.update(own.detach().cpu().reshape(-1).view(torch.uint8).numpy().data)
+            shard = parameter.to_local() if hasattr(parameter, "to_local") else parameter
+            checksum.update(shard.detach().cpu().reshape(-1).view(torch.uint8).numpy().data)
     return checksum.hexdigest()
 
 
-def _readable(step: Step) -> str:
+def _samples_as_text(step: Step) -> str:
     text, last_prompt = "", None
     for sample in step.samples:
         if sample.prompt != last_prompt:
-            text, last_prompt = f"{text}\n=== step {step.step} ===\n{sample.prompt.strip()}\n", sample.prompt
+            text += f"\n=== step {step.step} ===\n{sample.prompt.strip()}\n"
+            last_prompt = sample.prompt
         reward = "" if sample.reward is None else f"reward {sample.reward:g}: "
         text += f"  -> {reward}{sample.completion!r}\n"
     return text

@@ -1,7 +1,7 @@
-"""What a training is on any backend: its rows and their order, and how it reports."""
+"""Holds what a training is on any backend: its rows, their order, and its reports. Each backend subclasses it."""
 
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache
 from statistics import fmean
 from typing import Any
@@ -29,29 +29,31 @@ from tuneproof.workers.training.pairs import written_pair
 
 
 class TrainingPlan:
-    def __init__(self, job: Job[TrainRecipe], progress: Reporter, world: Environment) -> None:
-        self.job, self.recipe, self.progress, settings = job, job.recipe, progress, job.recipe.settings
+    """`order` lists the examples of all steps by index, and `rows` holds each one's prompt or supervised row."""
+
+    def __init__(self, job: Job[TrainRecipe], progress: Reporter, environment: Environment) -> None:
+        self.job, self.recipe, self.progress = job, job.recipe, progress
+        settings = job.recipe.settings
         self.renderer = Renderer.load(job.files["model"], self.recipe.runtime.vision)
         self.config = AutoConfig.from_pretrained(job.files["model"], trust_remote_code=False)
-        self.prompt_builder = PromptBuilder(self.renderer, self.recipe.prompting, world, job.inputs["data"])
+        self.prompt_builder = PromptBuilder(self.renderer, self.recipe.prompting, environment, job.inputs["data"])
         self.examples = read_examples(job.inputs.get("demonstrations", job.inputs["data"]))
         self.group_size = settings.rows_per_prompt
         self.notes: dict[str, str] = {}
         if isinstance(settings, SamplingSettings) and settings.samples:
             self.notes["sampling"] = f"temperature {settings.temperature:g}, top_p 1, top_k 0, repetition_penalty 1"
-        self._judge_the_teacher()
+        self._check_teacher()
         self.rows: dict[int, TokenRow] = {}
-        """By example, its prompt, or for SFT its whole lesson."""
         self.order = self._schedule(context_length(self.config))
 
     @property
     def most_sampled(self) -> int:
-        """The most tokens that one episode can sample, which is the constant of Dr. GRPO."""
+        """This is the most tokens that one episode can sample, which is the constant of Dr. GRPO."""
         return (self.recipe.max_new_tokens or 0) * (self.recipe.decoding.max_turns if self.recipe.decoding else 1)
 
     @property
     def longest(self) -> int:
-        """Of the scheduled rows, with one reply."""
+        """This is the length of the longest scheduled row, with one reply."""
         return max(len(self.rows[index].ids) for index in self.order) + (self.recipe.max_new_tokens or 0)
 
     def step_info_after(self, done: int) -> StepInfo:
@@ -63,9 +65,8 @@ class TrainingPlan:
         settings = self.recipe.settings
         assert isinstance(settings, SamplingSettings)
         prompts = [(self.examples[index], self.rows[index]) for index in indices]
-        return collector.collect(
-            prompts, [settings.temperature] * len(prompts), self.step_info_after(done), width=width
-        )
+        temperatures = [settings.temperature] * len(prompts)
+        return collector.collect(prompts, temperatures, self.step_info_after(done), width=width)
 
     def collector_with(self, sampler: Sampler) -> RolloutCollector:
         assert self.recipe.decoding and self.recipe.max_new_tokens
@@ -74,15 +75,16 @@ class TrainingPlan:
         )
 
     def planned(self) -> list[str]:
-        """The digest of each step's prompts."""
+        """Return the digest of each step's prompts."""
         size = self.recipe.settings.batch_size
         batches = [self.order[start : start + size] * self.group_size for start in range(0, len(self.order), size)]
         return [prompts_digest(self.rows[index].prompt for index in batch) for batch in batches]
 
     def rendered(self) -> dict[str, Any]:
-        """The probe's fields that let the evaluator show that it renders a prompt as the trainer does."""
+        """Return the probe's fields that let the evaluator show that it renders a prompt as the trainer does."""
         example, renderer = self.examples[self.order[0]], self.prompt_builder.renderer
-        ids = renderer.prompt(example.messages, tools := list(self.prompt_builder.tools(example)))
+        tools = list(self.prompt_builder.tools(example))
+        ids = renderer.prompt(example.messages, tools)
         return {"messages": list(example.messages), "tools": tools, "thinking": renderer.thinking, "prompt_ids": ids}
 
     def report(self, step: Step) -> None:
@@ -96,7 +98,7 @@ class TrainingPlan:
         files = [ADAPTER, START, EVIDENCE, EVENTS, ROLLOUTS]
         return Outputs(files, earlier_seconds=sum(step.seconds for step in steps[:resumed]))
 
-    def _judge_the_teacher(self) -> None:
+    def _check_teacher(self) -> None:
         if written := self.job.inputs.get("demonstrations"):
             self.notes["demonstrations"] = str(coverage := Coverage.read(written / COVERAGE))
             if not coverage.solved:
@@ -108,21 +110,19 @@ class TrainingPlan:
                 self.progress.say(f"warning: {self.notes['warning']}")
 
     def _schedule(self, context: float) -> list[int]:
-        def fits(index: int) -> bool:
-            example = self.examples[index]
-            all_turns = getattr(settings, "all_turns", False)
-            row = self.rows[index] = (
-                self.prompt_builder.prompt(example)
-                if settings.samples
-                else self.prompt_builder.supervised_row(example, all_turns)
-            )
-            if isinstance(settings, Dpo) and not settings.samples:
-                row = max(
-                    written_pair(self.prompt_builder, example, settings.rejected) or [row], key=lambda one: len(one.ids)
-                )
-            return len(row.ids) + (self.recipe.max_new_tokens or 0) <= context
-
         settings = self.recipe.settings
+
+        def fits(index: int) -> bool:
+            example, builder = self.examples[index], self.prompt_builder
+            if settings.samples:
+                self.rows[index] = builder.prompt(example)
+            else:
+                self.rows[index] = builder.supervised_row(example, getattr(settings, "all_turns", False))
+            rows: Sequence[TokenRow] = [self.rows[index]]
+            if isinstance(settings, Dpo) and not settings.samples:
+                rows = written_pair(builder, example, settings.rejected) or rows
+            return max(len(row.ids) for row in rows) + (self.recipe.max_new_tokens or 0) <= context
+
         order, too_long = schedule(len(self.examples), settings.steps * settings.batch_size, self.recipe.seed, fits)
         if not order:
             raise InputError(
@@ -136,10 +136,7 @@ class TrainingPlan:
 
 
 def schedule(examples: int, length: int, seed: int, fits: Callable[[int], bool]) -> tuple[list[int], int]:
-    """`length` indices, epoch after epoch, each epoch shuffled anew; and how many examples were passed over.
-
-    Empty if no example fits.
-    """
+    """Return `length` indices from epochs that are each shuffled anew, or none if none fits, and how many did not."""
     generator, fits = random.Random(seed), cache(fits)
     order: list[int] = []
     passed_over: set[int] = set()
