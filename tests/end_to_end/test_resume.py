@@ -37,8 +37,8 @@ def with_run(warm, method, **settings):
 
 def assert_same(project, uninterrupted, method):
     other = f"long_{method}"
-    ours, theirs = project.adapter("run"), uninterrupted.adapter(other)
-    assert max(np.abs(ours[key] - theirs[key]).max() for key in theirs) <= 1e-6
+    resumed, whole = project.adapter("run"), uninterrupted.adapter(other)
+    assert max(np.abs(resumed[key] - whole[key]).max() for key in whole) <= 1e-6
     assert project.evidence("run") == uninterrupted.evidence(other)
     timeless = [
         [step.model_copy(update={"seconds": 0}) for step in log]

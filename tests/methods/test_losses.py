@@ -9,16 +9,16 @@ from tuneproof.workers.trl.rows import labelled_rows, sampled_rows
 
 
 def distributions(model, row):
-    """Log-probs over the vocabulary where the row has loss, and those of the tokens that stand there."""
+    """Return log-probs over the vocabulary where the row has loss, and those of the tokens that stand there."""
     every = model(input_ids=torch.tensor([row.ids])).logits[0, [place - 1 for place in row.scored]].log_softmax(-1)
     return every, every[range(len(every)), row.targets]
 
 
 def assert_is(trainer, batch, loss, surrogate=None):
     trainable = [parameter for parameter in trainer.model.parameters() if parameter.requires_grad]
-    expected = torch.cat([one.flatten() for one in torch.autograd.grad(surrogate or loss, trainable)])
-    found, gradient = loss_and_gradient(trainer, batch)
-    assert found == pytest.approx(loss.item(), abs=1e-5)
+    expected = torch.cat([part.flatten() for part in torch.autograd.grad(surrogate or loss, trainable)])
+    actual, gradient = loss_and_gradient(trainer, batch)
+    assert actual == pytest.approx(loss.item(), abs=1e-5)
     assert expected.norm() > 1e-2
     assert torch.allclose(gradient, expected, atol=1e-5)
 

@@ -86,6 +86,7 @@ def test_a_healthy_run_is_proved(paired, method, first, keys):
     paired.runs["run"] = DPO | {"method": method, "steps": 10} | keys
     assert paired.codes("run") == set()
     steps, claims = paired.steps("run"), {claim.name: claim for claim in paired.verdict("run").claims}
+    assert paired.evidence("run").request.method == method
     assert steps[0].loss == pytest.approx(first) and steps[0].kl == 0 < steps[-1].kl
     assert (claims["rollouts"].status == "does not apply") == (not keys)
     assert keys or np.mean([step.loss for step in steps[-3:]]) < 0.9 * first

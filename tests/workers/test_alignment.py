@@ -85,7 +85,7 @@ def renderers():
 
 
 def taught(student, teacher, ids, forced=()):
-    """With made-up log-probs on both sides. Also gives the student's own, and what the teacher was asked and gave."""
+    """Teach with made-up log-probs. Also return the student's, and what the teacher was asked and gave."""
     draw, asked = random.Random(len(ids)), []
     completion = Completion(DecodingRules(len(ids), student.stop_ids))
     for place, token in enumerate(ids):
@@ -110,10 +110,10 @@ def test_text_that_the_teachers_tokenizer_changed_is_left_out():
     assert align([b"a", b" B", b" c"], [b"a", b" b", b" c"]) == [TokenGroup(range(1), range(1))]
 
 
-@pytest.mark.parametrize(("own", "other"), PAIRS)
+@pytest.mark.parametrize(("students", "teachers"), PAIRS)
 @given(parts=TEXTS)
-def test_groups_tile_the_text_and_keep_the_teachers_total(renderers, own, other, parts):
-    student, teacher, text = renderers[own], renderers[other], "".join(parts).replace("▁", "")
+def test_groups_tile_the_text_and_keep_the_teachers_total(renderers, students, teachers, parts):
+    student, teacher, text = renderers[students], renderers[teachers], "".join(parts).replace("▁", "")
     ids = [*student.continuation(text), student.stop_ids[0]]
     targets, health, log_probs, read, values = taught(student, teacher, ids)
     assert read[-1] == teacher.stop_ids[0] and teacher.text(read) == student.text(ids)
@@ -125,10 +125,10 @@ def test_groups_tile_the_text_and_keep_the_teachers_total(renderers, own, other,
     assert targets[len(ids) - 1] == pytest.approx(values[-1])
 
 
-@pytest.mark.parametrize(("own", "other"), PAIRS)
+@pytest.mark.parametrize(("students", "teachers"), PAIRS)
 @given(parts=TEXTS, ending=st.sampled_from(["龘", "🪿", "𓀀"]), after=st.sampled_from(["", " fine"]))
-def test_a_cut_in_mid_character_costs_only_its_own_group(renderers, own, other, parts, ending, after):
-    student, teacher = renderers[own], renderers[other]
+def test_a_cut_in_mid_character_costs_only_its_own_group(renderers, students, teachers, parts, ending, after):
+    student, teacher = renderers[students], renderers[teachers]
     whole = student.continuation("".join(parts).replace("▁", "") + "a")
     broken = student.continuation("a" + ending)[len(student.continuation("a")) : -1]
     rest = student.continuation("a" + after)[len(student.continuation("a")) :]
@@ -162,7 +162,7 @@ def templated(renderer, opening):
 
 @pytest.mark.parametrize("other", ["SentencePiece", "GPT-2"])
 @pytest.mark.parametrize(
-    ("own_opening", "opening", "said", "seen"),
+    ("students_opening", "opening", "said", "seen"),
     [
         ("\n", "\n", "the work", "\nthe work"),
         ("\n", "", "the work", "\nthe work"),
@@ -170,8 +170,8 @@ def templated(renderer, opening):
         ("\n<think>\n", "\n", "so</think>the work", "\n<think>\nso</think>the work"),
     ],
 )
-def test_the_teacher_reads_the_tokens_of_its_own_template(renderers, other, own_opening, opening, said, seen):
-    student, teacher = templated(renderers["SmolLM2"], own_opening), templated(renderers[other], opening)
+def test_the_teacher_reads_the_tokens_of_its_own_template(renderers, other, students_opening, opening, said, seen):
+    student, teacher = templated(renderers["SmolLM2"], students_opening), templated(renderers[other], opening)
     _, health, _, read, _ = taught(student, teacher, student.continuation(said))
     whole = teacher.tokenizer(f"assistant:{seen}", add_special_tokens=False)["input_ids"]
     assert health.coverage == 1 and read == whole[-len(read) :]

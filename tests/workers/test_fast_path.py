@@ -1,5 +1,9 @@
-"""The token tree must be the same mathematics as stock trl and a plain forward pass."""
+"""The token tree must be the same mathematics as trl's forward passes, and as a plain one.
 
+Both sides here are our trainers. methods/test_parity_with_trl.py compares them with unmodified ones.
+"""
+
+import io
 import itertools
 
 import numpy as np
@@ -13,12 +17,15 @@ from transformers.models.llama.modeling_llama import LlamaMLP
 import tiny
 from batches import loss_and_gradient, sampled_batch, trainer_for
 from harness import GRPO, OPD, RUNS, SFT, Project
+from tuneproof.proof.evidence import read_steps
 from tuneproof.stages.recipes import Runtime
 from tuneproof.workers.models.budget import TOKEN_BUDGET
 from tuneproof.workers.models.loading import load_base
 from tuneproof.workers.models.log_probs import plain_log_probs
 from tuneproof.workers.models.rendering import Renderer
 from tuneproof.workers.models.rows import TokenRow
+from tuneproof.workers.progress import Progress
+from tuneproof.workers.runner import run_stage
 from tuneproof.workers.sampling.completions import Completion, DecodingRules
 from tuneproof.workers.sampling.samplers import decode_plainly
 from tuneproof.workers.token_tree import attention
@@ -56,7 +63,7 @@ def base(model):
 
 @pytest.fixture(params=["one tree", "many trees", "blocks"])
 def layout(request, monkeypatch):
-    """Settings at which tiny batches take each of the ways that large ones do."""
+    """Give settings at which tiny batches take each of the ways that large ones do."""
     if request.param == "many trees":
         monkeypatch.setitem(TOKEN_BUDGET, "cpu", 12)
     elif request.param != "one tree":
@@ -76,14 +83,14 @@ def layout(request, monkeypatch):
     ],
     ids=["sft", "dr_grpo", "dr_grpo with kl", "dapo", "grpo with kl", "opd", "opd sampled"],
 )
-def test_same_loss_and_gradients_as_stock_trl(warm, layout, run):
+def test_same_loss_and_gradients_as_without_the_fast_path(warm, layout, run):
     stock, fast = (trainer_for(warm, run | {"fast_path": is_fast}) for is_fast in (False, True))
     assert (stock.recorder.on_tree, fast.recorder.on_tree) == (False, True)
     batch = sampled_batch(fast)
     if "ref_per_token_logps" in batch:
         assert batch["ref_per_token_logps"].abs().max() > 0.1
 
-    (stock_loss, stock_gradient), (loss, gradient) = (loss_and_gradient(one, batch) for one in (stock, fast))
+    (stock_loss, stock_gradient), (loss, gradient) = (loss_and_gradient(side, batch) for side in (stock, fast))
 
     assert stock_gradient.abs().max() > 1e-2
     assert loss == pytest.approx(stock_loss, abs=1e-5)
@@ -136,8 +143,8 @@ def test_each_distinct_prefix_is_computed_once():
 def test_batches_hold_each_sequence_once_and_fit_the_budget(sequences, budget):
     batches = list(split_by_budget(sequences, budget))
     assert sorted(index for batch in batches for index in batch) == list(range(len(sequences)))
-    for own in ([sequences[index] for index in batch] for batch in batches):
-        assert len(TokenTree(own)) <= budget + max(map(len, own))
+    for members in ([sequences[index] for index in batch] for batch in batches):
+        assert len(TokenTree(members)) <= budget + max(map(len, members))
 
 
 @pytest.mark.parametrize("architecture", ["llama", "qwen3", "gpt2"])
@@ -145,17 +152,15 @@ def test_every_layout_gives_the_plain_passs_log_probs_gradient_and_samples(tmp_p
     base, draw = load(tiny.make_model(tmp_path / "model", architecture)), np.random.default_rng(0)
     model = get_peft_model(base, LoraConfig(r=4, lora_alpha=12, target_modules="all-linear", init_lora_weights=False))
     sequences = [[1, 3, 6, 7, *draw.integers(7, 10, draw.integers(1, 9)).tolist()] for _ in range(24)]
-    rows, trainable = (
-        [TokenRow.ending(ids, 3) for ids in sequences],
-        [one for one in model.parameters() if one.requires_grad],
+    rows = [TokenRow.ending(ids, 3) for ids in sequences]
+    trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    on_tree, plain = tree_log_probs(model, rows, 0.8), plain_log_probs(model, rows, 0.8)
+    tree_gradient, plain_gradient = (
+        torch.cat([part.flatten() for part in torch.autograd.grad(log_probs @ torch.linspace(-1, 1, 72), trainable)])
+        for log_probs in (on_tree, plain)
     )
-    weights, found = torch.linspace(-1, 1, 72), []
-    for log_probs in (tree_log_probs(model, rows, 0.8), plain_log_probs(model, rows, 0.8)):
-        found.append(
-            (log_probs, torch.cat([one.flatten() for one in torch.autograd.grad(log_probs @ weights, trainable)]))
-        )
-    assert torch.allclose(found[0][0], found[1][0], atol=1e-4)
-    assert (found[0][1] - found[1][1]).norm() < 1e-4 * found[1][1].norm()
+    assert torch.allclose(on_tree, plain, atol=1e-4)
+    assert (tree_gradient - plain_gradient).norm() < 1e-4 * plain_gradient.norm()
     assert decoded(model, sequences, 5, [2], 1.0) == decoded(model, sequences, 5, [2], 1.0, decode_plainly)
 
 
@@ -167,10 +172,8 @@ def test_only_what_is_needed_is_computed(warm):
     batch = sampled_batch(trainer)
     rows = sampled_rows(batch)
     assert sum(seen) == len(TokenTree([row.ids[:-1] for row in rows])) < sum(len(row.ids) for row in rows) / 5
-    trainer.recorder.event_log.starting_state, learning = (
-        "taken",
-        [row for row in rows if batch["advantages"][row.place] and row.scored],
-    )
+    trainer.recorder.event_log.starting_state = "taken"
+    learning = [row for row in rows if batch["advantages"][row.place] and row.scored]
     seen.clear()
     loss_and_gradient(trainer, batch)
     assert trainer.training.activations.replayed == seen[0], "sampling made every product of the forward pass"
@@ -197,13 +200,34 @@ def test_running_out_of_memory_halves_the_batch_and_changes_nothing(warm, tmp_pa
     monkeypatch.setattr(LlamaMLP, "forward", too_large)
     tight.run(kinds=["train"])
     assert TOKEN_BUDGET["cpu"] < (32 if fast_path else 64)
-    for roomy, own in zip(warm.steps("run"), tight.steps("run"), strict=True):
-        assert own.rewards == roomy.rewards
+    for roomy, halved in zip(warm.steps("run"), tight.steps("run"), strict=True):
+        assert halved.rewards == roomy.rewards
         values = [
-            [step.loss, step.grad_norm, step.kl or 0, step.teacher_gap or 0, step.tokens] for step in (own, roomy)
+            [step.loss, step.grad_norm, step.kl or 0, step.teacher_gap or 0, step.tokens] for step in (halved, roomy)
         ]
         assert values[0] == pytest.approx(values[1], rel=1e-2, abs=1e-5)
     assert tight.codes("run") == set()
+
+
+@pytest.mark.parametrize(("failing_step", "save_every"), [(1, 20), (2, 20), (2, 1)])
+def test_without_the_fast_path_a_run_goes_on_after_a_failed_allocation(warm, monkeypatch, failing_step, save_every):
+    """The retry tells the real progress printer of a step that it has heard of before."""
+    warm.runs["run"] = GRPO | {"fast_path": False, "steps": 3, "save_every": save_every}
+    stage, output, forward = warm.stage("train", "run"), io.StringIO(), LlamaMLP.forward
+
+    def too_large(self, hidden):
+        is_due = torch.is_grad_enabled() and len(read_steps(stage.folder)) + 1 == failing_step
+        if is_due and TOKEN_BUDGET["cpu"] == 64:
+            torch.empty(2**58)
+        return forward(self, hidden)
+
+    monkeypatch.setitem(TOKEN_BUDGET, "cpu", 64)
+    monkeypatch.setattr(LlamaMLP, "forward", too_large)
+    run_stage(stage, Progress(stage, output))
+    assert TOKEN_BUDGET["cpu"] == 32 and "step 3/3" in output.getvalue()
+    assert ("resuming after step 1" in output.getvalue()) == (save_every == 1)
+    assert warm.codes("run") == set()
+    assert [step.step for step in warm.steps("run")] == [1, 2, 3]
 
 
 def test_a_teacher_of_the_students_model_shares_its_weights_but_not_its_adapter(warm):
@@ -241,8 +265,8 @@ def test_samples_do_not_depend_on_the_budget(base, monkeypatch):
 )
 def test_other_architectures_train_by_whichever_path_is_right(tmp_path, architecture, settings, obstacle):
     folder = tiny.make_model(tmp_path / "model", architecture, **settings)
-    found = tree_obstacle(load(folder))
-    assert found is None if obstacle is None else obstacle in found
+    reported = tree_obstacle(load(folder))
+    assert reported is None if obstacle is None else obstacle in reported
     prompts = [[1, 4, 8], [1, 4, 9, 10, 11, 12, 13, 5], [1, 3, 4, 5, 6]]
     alone = [decoded(load(folder), [prompt], 6, decode=decode_plainly)[0] for prompt in prompts]
     assert decoded(load(folder), prompts, 6, decode=decode_plainly) == alone, "padding has no say"

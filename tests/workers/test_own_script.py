@@ -4,6 +4,8 @@ import json
 import math
 import random
 import shutil
+import subprocess
+import sys
 from functools import partial
 
 import pytest
@@ -102,6 +104,35 @@ def test_with_proof_records_all_five_claims_and_trains_the_same(model, healthy, 
     assert (code, runs[0]["verdict"]) == (0, "proved")
     with_it, without = (load_file(folder / "adapter_model.safetensors") for folder in (tmp_path, healthy))
     assert all(torch.equal(with_it[key], without[key]) for key in without)
+
+
+USERS_SCRIPT = """
+import sys
+
+from datasets import Dataset
+from peft import LoraConfig
+from transformers import AttentionInterface, AttentionMaskInterface
+from trl import SFTConfig, SFTTrainer
+
+before = AttentionInterface()["sdpa"], AttentionMaskInterface()["sdpa"]
+
+from tuneproof.trl import with_proof
+
+model, output = sys.argv[1:]
+config = SFTConfig(output, max_steps=1, use_cpu=True, bf16=False)
+data = Dataset.from_dict({"text": ["see a red cat"] * 8})
+trainer = with_proof(SFTTrainer)(model, config, train_dataset=data, peft_config=LoraConfig())
+trainer.model.get_base_model().name_or_path = ""  # This spares the test the process that reloads the adapter.
+trainer.train()
+assert (AttentionInterface()["sdpa"], AttentionMaskInterface()["sdpa"]) == before, "sdpa was replaced"
+"""
+
+
+def test_with_proof_leaves_transformers_attention_as_it_is(model, tmp_path):
+    """It needs a fresh process, because in this one other tests have run token trees."""
+    result = subprocess.run([sys.executable, "-c", USERS_SCRIPT, model, tmp_path], capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    assert json.loads((tmp_path / "proof" / "evidence.json").read_text())["probe"]["trained"], "the probe has run"
 
 
 @pytest.mark.extended

@@ -54,7 +54,7 @@ def test_a_student_learns_from_another_tokenizer_and_stops(project, tuned, fast_
 
 
 class Reciting:
-    """A sampler that says the prompt's last words again, with the model's own log-probs."""
+    """This sampler says the prompt's last words again, with the model's own log-probs."""
 
     context = 512
 
@@ -87,11 +87,13 @@ def test_the_gradient_is_that_of_the_groups_written_out(project, tmp_path, fast_
 
     sides = [(trainer.model, trainer.training.renderer), (tiny.load(teacher), Renderer.load(teacher))]
     groups = [
-        pair for one in trainer.rollouts for pair in zip(*(by_word(*side, one.episode) for side in sides), strict=True)
+        pair
+        for rollout in trainer.rollouts
+        for pair in zip(*(by_word(*side, rollout.episode) for side in sides), strict=True)
     ]
     loss = sum((s.sum() - t.sum()).detach() / len(s) * s.sum() for s, t in groups) / sum(len(s) for s, _ in groups)
-    wanted = torch.autograd.grad(loss, [one for one in trainer.model.parameters() if one.requires_grad])
-    assert (gradient - torch.cat([one.flatten() for one in wanted])).norm() < 1e-4 * gradient.norm()
+    wanted = torch.autograd.grad(loss, [weight for weight in trainer.model.parameters() if weight.requires_grad])
+    assert (gradient - torch.cat([part.flatten() for part in wanted])).norm() < 1e-4 * gradient.norm()
     assert (trainer.recorder.step.alignment.granularity > 3) == (finer == "student")
 
 
@@ -103,16 +105,19 @@ def test_a_model_teaching_itself_through_aligned_groups_shows_no_gap(warm, tmp_p
     (step,) = warm.steps("bad")
     assert step.teacher_gap < 1e-9 and step.alignment.coverage == 1
     assert any(
-        "warning: the teacher scores 66.7%, no better than the student's 66.7%" in one for one in warm.heard.lines
+        "warning: the teacher scores 66.7%, no better than the student's 66.7%" in line for line in warm.heard.lines
     )
 
 
 @pytest.mark.parametrize(
     ("groups", "code"),
     [
-        (lambda own, theirs: [TokenGroup(range(len(own)), range(len(theirs)))] * bool(own), "alignment_coarse"),
-        (lambda own, theirs: [TokenGroup(range(1), range(1))] * bool(own), "alignment_sparse"),
-        (lambda own, theirs: [], "nothing_aligned"),
+        (
+            lambda student, teacher: [TokenGroup(range(len(student)), range(len(teacher)))] if student else [],
+            "alignment_coarse",
+        ),
+        (lambda student, teacher: [TokenGroup(range(1), range(1))] if student else [], "alignment_sparse"),
+        (lambda student, teacher: [], "nothing_aligned"),
     ],
     ids=["collapsed", "sparse", "empty"],
 )
@@ -141,8 +146,8 @@ def throw():
 
 
 def test_over_several_turns_the_teacher_reads_the_whole_episode(warm, tuned):
-    (warm.folder / "world.py").write_text("class Again:\n    def step(self, reply):\n        return 'find a cup'\n")
-    warm.task.update(environment="world.py:Again", max_turns=2)
+    (warm.folder / "again.py").write_text("class Again:\n    def step(self, reply):\n        return 'find a cup'\n")
+    warm.task.update(environment="again.py:Again", max_turns=2)
     warm.runs["opd"] = OPD | {"teacher": tuned, "start_from": "sft", "temperature": 0.5}
     assert warm.codes("opd") == set()
     first = warm.steps("opd")[0]
@@ -158,7 +163,7 @@ def test_demonstrations_are_what_the_grader_accepted(project, tuned):
         SFT | {"teacher": tuned, "attempts": 3, "teacher_temperature": 0.3},
     )
     assert project.run().rejected == []
-    (stage,) = {one.folder: one for one in project.plan().stages() if one.recipe.kind == "teach"}.values()
+    (stage,) = {stage.folder: stage for stage in project.plan().stages() if stage.recipe.kind == "teach"}.values()
     examples, coverage = read_examples(stage.folder), json.loads((stage.folder / "coverage.json").read_text())
     assert {example.target for example in examples} == {example.answer for example in examples} == {"red", "green"}
     assert (coverage["prompts"], coverage["solved"]) == (72, 48) and 48 + 3 * 24 <= coverage["attempts"] < 3 * 72
