@@ -63,7 +63,7 @@ def step(name: str, path: Path) -> None:
 
 
 def measure(name: str, path: Path) -> tuple[float, float, float]:
-    """Seconds on the clock, seconds on the processor, and peak GiB."""
+    """Return seconds on the clock, seconds on the processor, and peak GiB."""
     started = time.perf_counter()
     _, status, usage = os.wait4(subprocess.Popen([sys.executable, __file__, "--step", name, path]).pid, 0)
     if status:

@@ -32,8 +32,8 @@ def measure(task: str) -> Counter[str]:
     from tuneproof.workers.trl import (
         grpo,  # noqa: F401
         opd,  # noqa: F401
+        recorder,
         sft,  # noqa: F401
-        witness,
     )
     from tuneproof.workflow.prepare import with_models
 
@@ -50,13 +50,11 @@ def measure(task: str) -> Counter[str]:
         return wrapper
 
     parts = [
-        ("recording: starting model", event_log.EventLog, ["begin", "open"]),
-        ("recording: trained model", event_log.EventLog, ["close"]),
-        ("recording: steps", event_log.EventLog, ["add"]),
-        ("recording: steps", witness.Witness, ["finish_step"]),
-        ("recording: steps", witness.SftWitness, ["observe"]),
-        ("recording: steps", witness.SamplingWitness, ["observe"]),
-        ("recording: sampler check", witness, ["plain_log_probs"]),
+        ("recording: starting model", event_log.EventLog, ["rewind_to", "probe_start"]),
+        ("recording: trained model", event_log.EventLog, ["write_evidence"]),
+        ("recording: steps", recorder.EvidenceRecorder, ["record_groups", "record_batch", "on_step_end"]),
+        ("first probe", event_log.EventLog, ["probe_start"]),
+        ("recording: sampler check", recorder.EvidenceRecorder, ["check_sampler"]),
         # Loading the model and its adapter is the evaluation's work, which the proof shares.
         ("reload probe", engine, ["read_adapter", "take_probe"]),
         ("judging", prove, ["verify_training"]),
@@ -65,8 +63,8 @@ def measure(task: str) -> Counter[str]:
         for name in names:
             setattr(owner, name, timed(getattr(owner, name), part))
     load, save = engine.load_adapter, event_log.save_adapter
-    event_log.save_adapter = lambda model, at: (timed(save, "saving") if at.name == "adapter" else save)(model, at)
-    engine.load_adapter = lambda base, at: (timed(load, "reload probe") if at.name == "start" else load)(base, at)
+    event_log.save_adapter = lambda model, to: (timed(save, "saving") if to.name == "adapter" else save)(model, to)
+    engine.load_adapter = lambda base, path: (timed(load, "reload probe") if path.name == "start" else load)(base, path)
 
     with tempfile.TemporaryDirectory() as results:
         for stage in expand(PIPELINE, Path(results)).pending():
@@ -79,6 +77,7 @@ def main() -> None:
     with ProcessPoolExecutor(2) as pool:
         seconds = sum(pool.map(measure, ["sums", "backwards"]), Counter())
     seconds["recording: trained model"] -= seconds.pop("saving")  # Any training saves its adapter.
+    seconds["recording: steps"] -= seconds.pop("first probe")  # `record_batch` calls it, and it is counted above.
     proof = {part: value for part, value in seconds.items() if part not in ("data", "train", "prove")}
     training = seconds["train"] - sum(value for part, value in proof.items() if part.startswith("recording"))
     for part, value in {**proof, "the proof in all": sum(proof.values()), "training": training}.items():

@@ -38,12 +38,12 @@ def make_results(folder: Path, count: int) -> None:
         listed.append(
             ManifestEntry(**dict(entry) | stages | {"label": label, "parent": None, "record": record.publish(folder)})
         )
-    stages_used = [one for entry in listed for one in (entry.train, entry.prove, entry.eval) if one]
+    stages_used = [stage for entry in listed for stage in (entry.train, entry.prove, entry.eval) if stage]
     Manifest(split="test", weights={"intents": 1}, entries=listed, stages=stages_used).write(folder / MANIFEST)
 
 
 def run(*arguments: object) -> tuple[float, float]:
-    """Seconds and peak GiB of one command."""
+    """Return the seconds and the peak GiB of one command."""
     started = time.perf_counter()
     process = subprocess.Popen([sys.executable, "-m", "tuneproof", *map(str, arguments)], stdout=subprocess.DEVNULL)
     _, status, usage = os.wait4(process.pid, 0)

@@ -61,7 +61,7 @@ class Contender:
 
 
 def timed_job(workload: Workload, arguments: Any, folder: Path, scale: int = 1) -> Path:
-    """Runs the stages that the timed one builds on."""
+    """Run the stages that the timed one builds on."""
     plan = checked_plan(write_pipeline(workload, arguments.data, folder, arguments.model, scale), folder)[0]
     wanted = ("train", "timed") if workload.run else ("eval", "base")
     stages = [with_models(stage) for stage in plan.pending()]
@@ -86,14 +86,14 @@ def compare(job: Path, candidates: list[dict[str, Any]], steps: int) -> tuple[di
             tried.append((contender.step()["seconds"], len(tried), contender))
             for _, _, slower in sorted(tried)[1:]:
                 slower.close()
-        stock, own = min(tried)[2], stack.enter_context(closing(Contender(job, None)))
-        own.step()
-        pairs = [(stock.step(), own.step()) for _ in range(steps)]
+        stock, ours = min(tried)[2], stack.enter_context(closing(Contender(job, None)))
+        ours.step()
+        pairs = [(stock.step(), ours.step()) for _ in range(steps)]
     return stock.settings or {}, [pair[0] for pair in pairs], [pair[1] for pair in pairs]
 
 
 def product_rate() -> float:
-    """The best FLOP/s of a large square product, in the precision that the runs use."""
+    """Return the best FLOP/s of a large square product, in the precision that the runs use."""
     import torch
 
     on_gpu = torch.cuda.is_available()
@@ -109,20 +109,20 @@ def product_rate() -> float:
 
 
 def line(
-    title: str, best: dict[str, Any], stock: list[Any], own: list[Any], large: float | None, rate: float
+    title: str, best: dict[str, Any], stock: list[Any], ours: list[Any], large: float | None, rate: float
 ) -> list[str]:
-    ratios = [theirs["seconds"] / ours["seconds"] for theirs, ours in zip(stock, own, strict=True)]
+    ratios = [stock_step["seconds"] / our_step["seconds"] for stock_step, our_step in zip(stock, ours, strict=True)]
 
     def total(steps: list[Any], key: str) -> float:
         return sum(step[key] for step in steps)
 
     return [
         title,
-        *(f"{median(step['seconds'] for step in side):.1f}" for side in (stock, own)),
+        *(f"{median(step['seconds'] for step in side):.1f}" for side in (stock, ours)),
         f"{median(ratios):.1f} ({min(ratios):.1f} to {max(ratios):.1f})",
-        ", ".join(f"{memory / 2**30:.2f}" for memory in (stock[-1]["memory"], own[-1]["memory"], large) if memory),
-        ", ".join(f"{total(side, 'computed') / total(side, 'needed'):.2f}" for side in (stock, own)),
-        ", ".join(f"{total(side, 'flops') / total(side, 'seconds') / rate:.0%}" for side in (stock, own)),
+        ", ".join(f"{memory / 2**30:.2f}" for memory in (stock[-1]["memory"], ours[-1]["memory"], large) if memory),
+        ", ".join(f"{total(side, 'computed') / total(side, 'needed'):.2f}" for side in (stock, ours)),
+        ", ".join(f"{total(side, 'flops') / total(side, 'seconds') / rate:.0%}" for side in (stock, ours)),
         ", ".join(f"{key} {value}" for key, value in best.items()),
     ]
 
@@ -144,11 +144,11 @@ def main() -> None:
             # The real reward leaves the shapes as they are, so the search is not repeated for it.
             known = chosen.get(key.removesuffix("-real"))
             job = timed_job(workload, arguments, Path(name))
-            chosen[key], stock, own = compare(job, [known] if known else workload.settings, arguments.steps)
+            chosen[key], stock, ours = compare(job, [known] if known else workload.settings, arguments.steps)
             if not arguments.skip_large:
                 with closing(Contender(timed_job(workload, arguments, Path(name), 10), None)) as contender:
                     large = contender.step()["memory"]
-            print(f"| {' | '.join(line(workload.title, chosen[key], stock, own, large, rate))} |", flush=True)
+            print(f"| {' | '.join(line(workload.title, chosen[key], stock, ours, large, rate))} |", flush=True)
 
 
 if __name__ == "__main__":

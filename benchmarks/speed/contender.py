@@ -1,10 +1,9 @@
-"""One side of a comparison. Arguments: JOB SETTINGS; `null` settings mean tuneproof.
+"""Runs one side of a comparison for __main__.py. Its arguments are JOB SETTINGS, and `null` settings mean tuneproof.
 
 For each line on standard input it does one step, and answers with a line of JSON.
 """
 
 import gc
-import importlib
 import json
 import os
 import resource
@@ -26,7 +25,7 @@ def distinct_prefixes(sequences: list[list[int]]) -> int:
 
 
 class Meter(TrainerCallback):
-    """Counts a token once for each forward pass, and once more for each backward pass."""
+    """This counts a token once for each forward pass, and once more for each backward pass."""
 
     def __init__(self, answers: Any, models: list[Any]) -> None:
         self.answers, self.models = answers, models
@@ -73,16 +72,21 @@ class Meter(TrainerCallback):
         print(json.dumps(answer), file=self.answers, flush=True)
 
     def settle(self) -> None:
-        """Works out what was needed, after the clock has stopped."""
+        """Work out what was needed, after the clock has stopped."""
 
 
-def time_training(trainer: Any, method: str, answers: Any) -> None:
+def time_training(trainer: Any, method: str, answers: Any, is_ours: bool) -> None:
     teachers = list(getattr(trainer, "teacher_models", {}).values())
     meter, samples, batches = Meter(answers, [trainer.model, *teachers]), [], []
 
-    def record(name: str, found: list[Any]) -> None:
+    def record(name: str, results: list[Any]) -> None:
         original = getattr(trainer, name)
-        setattr(trainer, name, lambda *args: (found.append(result := original(*args)), result)[1])
+
+        def recording(*args: Any) -> Any:
+            results.append(original(*args))
+            return results[-1]
+
+        setattr(trainer, name, recording)
 
     def settle() -> None:
         for prompts, completions, *_ in samples:
@@ -95,8 +99,9 @@ def time_training(trainer: Any, method: str, answers: Any) -> None:
         ]
         # A model that sampled these tokens has made the forward pass already.
         meter.need(rows, 1 + len(teachers) + (method == "sft"))
-        if activations := getattr(getattr(trainer, "session", None), "tape", None):
-            meter.computed, activations.replayed = meter.computed - activations.replayed, 0
+        if is_ours:
+            meter.computed -= trainer.training.activations.replayed
+            trainer.training.activations.replayed = 0
         samples.clear()
         batches.clear()
 
@@ -125,10 +130,10 @@ def time_training(trainer: Any, method: str, answers: Any) -> None:
 
 def time_evaluation(model: Any, evaluate: Any, answers: Any) -> None:
     meter = Meter(answers, [model])
-    meter.settle = lambda: meter.need([(p + c, len(p)) for p, c in found], 1)  # type: ignore[method-assign]
+    meter.settle = lambda: meter.need([(p + c, len(p)) for p, c in generated], 1)  # type: ignore[method-assign]
     while True:
         meter.on_step_begin()
-        found = evaluate()
+        generated = evaluate()
         meter.on_step_end()
 
 
@@ -138,18 +143,21 @@ class Silent:
     def advance(self, unit: str, done: int, total: int, **values: float) -> None: ...
 
 
-def own_trainer(job: Any, stack: ExitStack) -> Any:
+def our_trainer(job: Any, stack: ExitStack) -> Any:
     from tuneproof.tasks.contract import Environment
     from tuneproof.workers.rollouts.rewards import open_reward
-    from tuneproof.workers.trl.session import TrlTraining
+    from tuneproof.workers.trl.grpo import TreeGRPOTrainer
+    from tuneproof.workers.trl.opd import TreeDistillationTrainer
+    from tuneproof.workers.trl.sft import TreeSFTTrainer
+    from tuneproof.workers.trl.training import TrlTraining
 
-    reward = [stack.enter_context(open_reward(job))] if job.recipe.reward else []
-    training = TrlTraining(job, Silent(), Environment())
+    training = TrlTraining(job, Silent(), Environment(), stack.enter_context(open_reward(job)))
     assert training.on_tree, training.notes
-    return importlib.import_module(job.worker).build(training, *reward)
+    trainers = {"sft": TreeSFTTrainer, "grpo": TreeGRPOTrainer, "opd": TreeDistillationTrainer}
+    return trainers[job.recipe.settings.method](training)
 
 
-def own_evaluator(job: Any) -> tuple[Any, Any]:
+def our_evaluator(job: Any) -> tuple[Any, Any]:
     from tuneproof.data.example import read_examples
     from tuneproof.tasks.contract import Environment
     from tuneproof.workers.rollouts.engine import LocalEngine, collector_for
@@ -162,8 +170,8 @@ def own_evaluator(job: Any) -> tuple[Any, Any]:
 
     def evaluate() -> list[tuple[list[int], list[int]]]:
         return [
-            (own[0].row.prompt, own[0].episode.ids)
-            for own in play(job, collector_for(job, engine, Environment()), examples, Silent())
+            (greedy.row.prompt, greedy.episode.ids)
+            for greedy, *_ in play(job, collector_for(job, engine, Environment()), examples, Silent())
         ]
 
     return engine.model, evaluate
@@ -177,10 +185,10 @@ def main(job: Any, settings: dict[str, Any] | None) -> None:
 
     with ExitStack() as stack:
         if job.recipe.kind == "eval":
-            time_evaluation(*(stock.evaluator(job, **settings) if settings else own_evaluator(job)), answers)
+            time_evaluation(*(stock.evaluator(job, **settings) if settings else our_evaluator(job)), answers)
         else:
-            trainer = stock.trainer(job, **settings) if settings else own_trainer(job, stack)
-            time_training(trainer, job.recipe.settings.method, answers)
+            trainer = stock.trainer(job, **settings) if settings else our_trainer(job, stack)
+            time_training(trainer, job.recipe.settings.method, answers, is_ours=not settings)
 
 
 if __name__ == "__main__":

@@ -64,7 +64,7 @@ def trainer(job: Any, batch: int, **options: Any) -> Any:
         if recipe.reward.content:
             return [random.random() for _ in completions]
         replies = (
-            Episode.replying(examples[own], turns[0]["content"]) for own, turns in zip(index, completions, strict=True)
+            Episode.replying(examples[row], turns[0]["content"]) for row, turns in zip(index, completions, strict=True)
         )
         return list(map(GRADERS[recipe.reward.name].score, replies))
 
@@ -79,18 +79,18 @@ def trainer(job: Any, batch: int, **options: Any) -> Any:
 
 
 def evaluator(job: Any, batch: int) -> tuple[Any, Callable[[], list[tuple[list[int], list[int]]]]]:
-    """The model, and a function that gives each item's prompt and completion. Batches are sorted by length."""
+    """Return the model, and a function that gives each item's prompt and completion. Batches are sorted by length."""
     (model, tokenizer), examples = load(job), list(read_examples(job.inputs["data"]))
 
     def evaluate() -> list[tuple[list[int], list[int]]]:
         chats = [[turn.as_chat() for turn in example.messages] for example in examples]
         prompts = sorted(tokenizer.apply_chat_template(chats, add_generation_prompt=True)["input_ids"], key=len)
-        found = []
-        for own in (prompts[start : start + batch] for start in range(0, len(prompts), batch)):
-            inputs = tokenizer.pad({"input_ids": own}, return_tensors="pt").to(model.device)
+        generated = []
+        for batched in (prompts[start : start + batch] for start in range(0, len(prompts), batch)):
+            inputs = tokenizer.pad({"input_ids": batched}, return_tensors="pt").to(model.device)
             output = model.generate(**inputs, max_new_tokens=job.recipe.max_new_tokens, do_sample=False)
-            for prompt, ids in zip(own, output[:, inputs["input_ids"].shape[1] :].tolist(), strict=True):
-                found.append((prompt, ids[: [*ids, tokenizer.eos_token_id].index(tokenizer.eos_token_id) + 1]))
-        return found
+            for prompt, ids in zip(batched, output[:, inputs["input_ids"].shape[1] :].tolist(), strict=True):
+                generated.append((prompt, ids[: [*ids, tokenizer.eos_token_id].index(tokenizer.eos_token_id) + 1]))
+        return generated
 
     return model, evaluate

@@ -18,7 +18,7 @@ class Workload(NamedTuple):
     run: dict[str, Any] | None
     """None is the base model's evaluation."""
     settings: list[dict[str, Any]]
-    """Those that stock trl is tried with."""
+    """These are the settings that stock trl is tried with."""
 
 
 def batches(*sizes: int, **more: Any) -> list[dict[str, Any]]:

@@ -54,8 +54,8 @@ def assert_parity(ours, batch, trls_trainer, trls_batch):
 
 def test_sft(warm, tmp_path):
     ours = on_both_paths(warm, SFT | {"start_from": "sft"})
-    config, data = trl.SFTConfig(str(tmp_path), **ARGUMENTS), Dataset.from_dict({"text": ["never read"]})
     batch = sampled_batch(ours[0])
+    config, data = trl.SFTConfig(str(tmp_path), **ARGUMENTS), Dataset.from_dict({"text": ["never read"]})
     assert_parity(ours, batch, unmodified(warm, trl.SFTTrainer, ours[0], args=config, train_dataset=data), batch)
 
 
