@@ -49,7 +49,7 @@ def test_seeds_are_averaged_and_share_one_base_evaluation(warm):
     scores = [json.loads((warm.stage("eval", "sft", seed).folder / "scores.json").read_text()) for seed in (0, 1)]
     assert scores[0]["adapter"] != scores[1]["adapter"]
     assert row.seeds == [0, 1]
-    assert row.score == pytest.approx(np.mean([list(one["items"].values()) for one in scores]), abs=1e-6)
+    assert row.score == pytest.approx(np.mean([list(seed["items"].values()) for seed in scores]), abs=1e-6)
 
 
 def test_the_validation_split_can_be_scored_without_training_again(project):
@@ -186,7 +186,7 @@ def test_records_of_a_superseded_recipe_are_listed_but_never_ranked(warm):
     (warm.folder / "test.csv").write_text("\n".join(rows[:-3]))
     board = warm.run()
     assert {row.items for row in board.rows} == {15}
-    assert {one.run: one.score for one in board.superseded}.items() >= {"sft": old}.items()
+    assert {record.run: record.score for record in board.superseded}.items() >= {"sft": old}.items()
     assert "## Superseded" in (warm.published / "leaderboard.md").read_text()
 
 

@@ -8,8 +8,7 @@ from hypothesis.extra.numpy import array_shapes, arrays
 from scipy.special import expit
 from scipy.stats import binomtest
 
-from tuneproof.leaderboard.series import shared_ranks
-from tuneproof.leaderboard.statistics import average_lift, exact_p, paired_lift
+from tuneproof.leaderboard.statistics import average_lift, exact_p, paired_lift, shared_ranks
 
 VALUES = st.sampled_from([-1, -1 / 3, 0, 0.5, 2 / 3, 1])
 DIFFERENCES = arrays(float, array_shapes(min_dims=2, max_dims=2, max_side=9), elements=VALUES)

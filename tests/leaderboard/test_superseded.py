@@ -4,8 +4,9 @@ import shutil
 
 import pytest
 
-from harness import flip_a_byte
+from harness import SFT, codes_of, flip_a_byte, invoke, verify
 from tuneproof.cli.clean import remove_unused
+from tuneproof.errors import InputError
 from tuneproof.leaderboard.records import read_manifest
 
 
@@ -43,3 +44,102 @@ def test_clean_keeps_what_a_damaged_record_may_describe(trained, capsys, has_eva
     assert former["train"].exists() and former["prove"].exists()
     assert unrecorded["train"].exists() != has_evaluation, "only the evaluation tells whose record it was"
     assert f"the record {former['record']} is damaged" in capsys.readouterr().out
+
+
+def export(project, run, *flags):
+    return invoke("export", run, project.folder / "out", "--results", project.results, *flags)
+
+
+def test_a_superseded_adapter_is_exported_with_its_own_score_and_split(warm):
+    score = next(row.score for row in warm.run().rows if row.run == "sft")
+    former = supersede(warm, "sft")
+    (warm.folder / "validation.csv").write_text("\n".join((warm.folder / "train.csv").read_text().splitlines()[:11]))
+    warm.task["validation"], warm.config["evaluate_on"] = "validation.csv", "validation"
+    assert {row.run for row in warm.run().rows} == {"base", "sft"}
+    remove_unused(warm.results, yes=True)
+
+    for path in (former["train"], former["train"] / "adapter", former["prove"], former["eval"]):
+        code, (run,) = verify(path)
+        assert (code, run["verdict"], run["task"], run["run"], run["seed"]) == (0, "proved", "colours", "sft", 0)
+        assert run["claims"][-1]["name"] == "record"
+    assert export(warm, former["train"] / "adapter").exit_code == 0
+    card = (warm.folder / "out" / "README.md").read_text()
+    assert f"| This seed | {score:.1%} |" in card and "On 18 items of the test split" in card
+    assert "Lift" not in card and "Mean of" not in card
+    assert (warm.folder / "out" / "tuneproof-record.json").read_bytes() == former["record"].read_bytes()
+
+
+def test_without_its_record_a_proved_adapter_is_exported_with_no_score(warm):
+    former = supersede(warm, "sft")
+    former["record"].unlink()
+    code, (run,) = verify(former["train"])
+    assert (code, run["verdict"], run["run"]) == (0, "proved", "sft")
+    assert export(warm, former["train"]).exit_code == 0
+    card = (warm.folder / "out" / "README.md").read_text()
+    assert "has no score" in card and "This seed" not in card and "14 of 14 modules moved" in card
+    assert '"max_new_tokens": 3' in (warm.folder / "out" / "generation_config.json").read_text()
+    shutil.rmtree(warm.folder / "out")
+    shutil.rmtree(former["prove"])
+    with pytest.raises(InputError, match="its proof or its score is not on this machine"):
+        export(warm, former["train"])
+
+
+@pytest.mark.parametrize("gone", [None, "record", "prove"])
+def test_a_superseded_rejection_stands_by_its_own_thresholds(warm, gone):
+    warm.config["proof"], warm.runs["sft"] = {"min_weight_change": 1000}, SFT | {"steps": 2}
+    warm.run()
+    former = supersede(warm, "sft")
+    del warm.config["proof"]
+    warm.run(kinds=[])
+    if gone:
+        former[gone].rename(warm.folder / "aside")
+    code, runs = verify(former["train"])
+    assert (code, codes_of(runs)) == (3, {"too_little_change"})
+    result = export(warm, former["train"])
+    assert (result.exit_code, "too_little_change" in result.stderr) == (3, True)
+
+
+def test_an_adapter_that_a_looser_threshold_proved_stays_proved(warm):
+    warm.config["proof"] = {"min_weight_change": 1000}
+    warm.run()
+    del warm.config["proof"]
+    warm.run()
+    code, (run,) = verify(supersede(warm, "sft")["train"])
+    assert (code, run["verdict"]) == (0, "proved")
+
+
+@pytest.mark.parametrize(
+    ("kind", "file", "why"),
+    [
+        ("train", "adapter/adapter_model.safetensors", "files_altered"),
+        ("train", "receipt.json", "files_altered"),
+        ("train", "reload-*.json", "files_altered"),
+        ("prove", "verdict.json", "files_altered"),
+        ("eval", "scores.json", "files_altered"),
+        ("record", None, "record_altered"),
+    ],
+)
+def test_an_altered_superseded_run_is_refused(warm, kind, file, why):
+    former = supersede(warm, "sft")
+    flip_a_byte(next(former[kind].glob(file)) if file else former[kind])
+    code, runs = verify(former["train"])
+    assert (code, codes_of(runs)) == (3, {why})
+    result = export(warm, former["train"])
+    assert (result.exit_code, why in result.stderr, (warm.folder / "out").exists()) == (3, True, False)
+
+
+def test_an_adapter_that_awaits_a_new_evaluation_keeps_its_earlier_record(warm):
+    warm.task["max_new_tokens"] = 4
+    assert [run.run for run in warm.run(kinds=[]).unfinished] == ["base", "sft"]
+    code, (run,) = verify(warm.stage("train", "sft").folder)
+    assert (code, run["verdict"]) == (0, "proved")
+
+
+def test_export_by_name_points_to_earlier_adapters(warm):
+    former = supersede(warm, "sft")
+    with pytest.raises(InputError, match=f"not on this machine.*by its folder: {former['train']}$"):
+        export(warm, "sft")
+    with pytest.raises(InputError, match=r"no current run matches 'opd'.*by its folder: \S+train-colours-opd-s0-\w+$"):
+        export(warm, "opd")
+    with pytest.raises(InputError, match="Name a finished train stage"):
+        export(warm, former["eval"])

@@ -1,4 +1,4 @@
-"""`tuneproof export`: finds a run, verifies it, and has a worker write and probe the model."""
+"""`tuneproof export` finds a run, verifies it, and has a worker write and probe the model."""
 
 import json
 import shutil
@@ -10,78 +10,120 @@ from typing import Any
 from tuneproof.errors import Exit, InputError, suggest
 from tuneproof.leaderboard.board import build_leaderboard
 from tuneproof.leaderboard.card import model_card
-from tuneproof.leaderboard.records import pipeline_folders, read_manifest
-from tuneproof.leaderboard.standing import Standing, standings
-from tuneproof.leaderboard.verification import verify_entry
+from tuneproof.leaderboard.records import Record, pipeline_folders, records_with_trainings, stored_recipe
+from tuneproof.leaderboard.runs import RunResult, current_runs, run_of_stage
+from tuneproof.leaderboard.verification import verify_run
 from tuneproof.proof.evidence import ADAPTER
+from tuneproof.proof.verdict import VERDICT, Verdict
 from tuneproof.proof.weights import CONFIG
 from tuneproof.runtime.locks import run_worker
 from tuneproof.runtime.models import fetch, folder_digest
+from tuneproof.stages.receipts import RECIPE, altered, current_receipt
 from tuneproof.stages.recipes import HubModel
-from tuneproof.stages.store import Store
+from tuneproof.stages.store import STAGES, Store, slug
+
+DEFAULT_NEW_TOKENS = 64
+"""A task has this limit by default. It serves an adapter that never sampled and whose evaluation is gone."""
 
 
-def export_run(run: str, target: Path, results: Path, merge: bool, base: Path | None, narrow: dict[str, Any]) -> int:
+def export_run(name: str, target: Path, results: Path, merge: bool, base: Path | None, narrow: dict[str, Any]) -> int:
+    """Export the run with this name or folder. `narrow` holds the task, model and seed that were asked for."""
     if target.exists() and (not target.is_dir() or any(target.iterdir())):
         raise InputError(f"{target}: it is there already and is not an empty folder. Name a new one.")
-    folder, standing = _find(run, results, narrow)
-    label, record, training = standing.entry.label, standing.record, standing.training
-    reasons = verify_entry(standing, Store(folder.resolve().parent)).reasons
-    if standing.entry.skipped:
+    stage = Path(name).resolve()
+    stage = stage.parent if stage.name == ADAPTER else stage
+    if (stage / RECIPE).exists() or (stage.is_dir() and stage.parent.name == STAGES):
+        store = Store(stage.parent.parent)
+        run = run_of_stage(stage) if stage.name.startswith("train-") else None
+        if run is None:
+            raise InputError(f"{name}: it is not a run's folder. Name a finished train stage in a results folder.")
+        if not _matches(run, narrow):
+            raise InputError(f"{name}: it holds {run.entry.label}. Leave out --task, --model and --seed.")
+        record = run.record or _record_from_proof(run, store)
+        hint = ""
+    else:
+        run, store, hint = _find_by_name(name, results, narrow)
+        record = run.record
+
+    label = run.entry.label
+    if run.entry.skipped:
         raise InputError(f"{label}: its gate skipped it, so it has no adapter. Warm-start it, or remove `gate`.")
-    if reasons or standing.entry.blocked:
+    reasons = verify_run(run, store).reasons or (record.verdict.reasons if record and record.verdict else [])
+    if reasons or run.entry.blocked:
         why = " ".join(map(str, reasons)) or "It builds on a rejected run."
         print(f"error: {label} is rejected, so it is not exported. {why}", file=sys.stderr)
         return Exit.REJECTED
-    if standing.entry.role == "candidate":
+    if run.entry.role == "candidate":
         raise InputError(f"{label}: it did not win its sweep, so it has no test score. Give it a run of its own.")
-    if not (record and record.scores and training and standing.path):
-        raise InputError(f"{label}: its adapter or its score is not on this machine. Run the pipeline first.")
-    model = _base_model(record.recipes["train"]["model"], training, base)
-    board = build_leaderboard(folder).board
-    row = next(row for row in board.rows if standing.path.name in row.records)
+    if not (record and run.training):
+        raise InputError(
+            f"{label}: its adapter, its proof or its score is not on this machine. Run the pipeline.{hint}"
+        )
+    model = _base_model(record.recipes["train"]["model"], run.training, base)
+    rows = build_leaderboard(run.record_path.parents[1]).board.rows if run.is_current and run.record_path else []
+    row = next((row for row in rows if run.record_path and run.record_path.name in row.records), None)
+    max_new_tokens = record.recipes.get("eval", record.recipes["train"])["max_new_tokens"] or DEFAULT_NEW_TOKENS
 
     target.resolve().parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".export-", dir=target.resolve().parent) as scratch:
-        draft = Path(scratch, "model")
-        arguments = [training, model, draft, record.recipes["eval"]["max_new_tokens"], "merged" if merge else "adapter"]
+        unfinished = Path(scratch, "model")
+        arguments = [run.training, model, unfinished, max_new_tokens, "merged" if merge else "adapter"]
         if code := run_worker("tuneproof.workers.commands.export", *arguments):
             return code if code in (Exit.BAD_INPUT, Exit.REJECTED) else Exit.CRASH
-        (draft / "README.md").write_text(model_card(record, row, board.split, merge), encoding="utf-8")
-        shutil.copy(standing.path, draft / "tuneproof-record.json")
-        draft.replace(target.resolve())
+        (unfinished / "README.md").write_text(model_card(record, row, merge), encoding="utf-8")
+        if run.record_path:
+            shutil.copy(run.record_path, unfinished / "tuneproof-record.json")
+        unfinished.replace(target.resolve())
     print(f"Exported {label} to {target}")
     return Exit.FINE
 
 
-def _find(run: str, results: Path, narrow: dict[str, Any]) -> tuple[Path, Standing]:
-    stage = Path(run).resolve() if Path(run, "recipe.json").exists() else None
-    folders = pipeline_folders(stage.parent.parent if stage else results)
-    trained = [
-        (folder, one) for folder in folders for one in standings(folder, read_manifest(folder)) if one.entry.train
-    ]
+def _matches(run: RunResult, narrow: dict[str, Any]) -> bool:
+    return all(value in (None, getattr(run.entry.label, key)) for key, value in narrow.items())
+
+
+def _find_by_name(name: str, results: Path, narrow: dict[str, Any]) -> tuple[RunResult, Store, str]:
+    """Return the current run of this name, the store of its stages, and a sentence that names its earlier adapters."""
+    folders = pipeline_folders(results)
+    store = Store(folders[0].resolve().parent if folders else results)
+    trained = [(folder, run) for folder in folders for run in current_runs(folder) if run.entry.train]
     # By name, a sweep means its winner.
-    matches = [
-        (folder, one)
-        for folder, one in trained
-        if (one.training == stage if stage else one.entry.label.run == run and one.entry.role != "candidate")
-        and all(value in (None, getattr(one.entry.label, key)) for key, value in narrow.items())
-    ]
+    named = [(folder, run) for folder, run in trained if run.entry.label.run == name and run.entry.role != "candidate"]
+    matches = [(folder, run) for folder, run in named if _matches(run, narrow)]
+    earlier = _adapters_named(name, store) - {run.training for _, run in trained if run.record}
+    hint = f" Or export an earlier adapter by its folder: {', '.join(sorted(map(str, earlier)))}" if earlier else ""
     if not matches:
-        raise InputError(f"{results}: no current run matches {run!r}. {_remedy(run, [one for _, one in trained])}")
-    if len({one.entry.train for _, one in matches}) > 1:
-        listed = ", ".join(f"{folder.name}: {one.entry.label}" for folder, one in matches[:6])
+        names = {str(run.entry.label.run) for _, run in trained}
+        remedy = "Check --task, --model and --seed." if name in names else suggest(name, names)
+        remedy = remedy if names else "Run a pipeline first."
+        raise InputError(f"{results}: no current run matches {name!r}. {remedy}{hint}")
+    if len({run.entry.train for _, run in matches}) > 1:
+        listed = ", ".join(f"{folder.name}: {run.entry.label}" for folder, run in matches[:6])
         raise InputError(
-            f"{run!r} matches {len(matches)} runs ({listed}). Add --task, --model or --seed, or name its folder."
+            f"{name!r} matches {len(matches)} runs ({listed}). Add --task, --model or --seed, or name its folder."
         )
-    # A sweep's winner comes after the candidates, and so stands for the folder that it shares with one of them.
-    return matches[-1]
+    return matches[-1][1], store, hint
 
 
-def _remedy(run: str, trained: list[Standing]) -> str:
-    if not (names := {str(one.entry.label.run) for one in trained}):
-        return "Run a pipeline first."
-    return "Check --task, --model and --seed." if run in names else suggest(run, names)
+def _adapters_named(name: str, store: Store) -> set[Path]:
+    """Return the train stages that have this run's name in their folder's or, after a renaming, in a record."""
+    stages = {stage for stage in store if stage.match(f"train-*-{slug(name)}-s*")}
+    for (_, record), training in records_with_trainings(store.root.parent):
+        if record and training and record.label.run == name:
+            stages.add(training)
+    return {stage for stage in stages if (stage / ADAPTER).exists()}
+
+
+def _record_from_proof(run: RunResult, store: Store) -> Record | None:
+    """Return a record without a score for a run that has none, if its prove stage is still there."""
+    proof = store.find(run.entry.prove)
+    if not (proof and run.training and current_receipt(proof, run.training)) or altered(proof):
+        return None
+    recipes = {"train": stored_recipe(run.training), "prove": stored_recipe(proof)}
+    for recipe in map(stored_recipe, store):
+        if recipe.get("kind") == "eval" and recipe.get("train") == recipes["prove"]["train"]:
+            recipes["eval"] = recipe  # It tells how many tokens a reply may take.
+    return Record(label=run.entry.label, recipes=recipes, verdict=Verdict.read(proof / VERDICT), cost={})
 
 
 def _base_model(identity: dict[str, str], training: Path, base: Path | None) -> Path:

@@ -1,19 +1,21 @@
-"""`tuneproof verify`."""
+"""`tuneproof verify` prints the verdicts that leaderboard/verification.py derives, as text or as JSON."""
 
 import json
 from collections import Counter
 from pathlib import Path
 
 from tuneproof.errors import Exit
-from tuneproof.leaderboard.verification import verify
+from tuneproof.leaderboard.verification import Finding, verify
+
+
+def _is_trained_or_faulty(finding: Finding) -> bool:
+    return not finding.label or finding.label.seed is not None or bool(finding.verdict.reasons)
 
 
 def show_verdicts(path: Path, parent: Path | None, as_json: bool) -> Exit:
     findings = verify(path, parent)
-    # The base model and the levels did not train, so they have something to show only if their record is at fault.
-    findings = [
-        one for one in findings if not one.label or one.label.seed is not None or one.verdict.reasons
-    ] or findings
+    # The base model and the baselines did not train, so they have something to show only if their record is at fault.
+    findings = list(filter(_is_trained_or_faulty, findings)) or findings
     if as_json:
         runs = [
             {

@@ -1,4 +1,4 @@
-"""The model card of an exported run, from its record."""
+"""This module writes the model card of a run for `tuneproof export`."""
 
 import json
 
@@ -7,46 +7,39 @@ from tuneproof.leaderboard.records import Record
 from tuneproof.leaderboard.schema import ScoreRow
 from tuneproof.leaderboard.tables import Cell, TextTable, lift_text
 
-LOAD = "from {0} import {1}\n\nmodel = {1}.from_pretrained(folder, dtype={2})"
 
-
-def model_card(record: Record, row: ScoreRow, split: str, is_merged: bool) -> str:
-    assert record.scores and record.verdict
-    train, scoring, label = record.recipes["train"], record.recipes["eval"], record.label
+def model_card(record: Record, row: ScoreRow | None, is_merged: bool) -> str:
+    """Return the card's Markdown. `row` is the leaderboard's row that counts this record; a superseded one has none."""
+    assert record.verdict
+    train, label = record.recipes["train"], record.label
+    method, has_images = train["settings"]["method"], train["runtime"].get("vision", False)
     library, loader = ("transformers", "AutoModelForCausalLM") if is_merged else ("peft", "AutoPeftModelForCausalLM")
-    has_images = train["runtime"].get("vision", False)
-    library, loader = ("transformers", "AutoModelForImageTextToText") if has_images else (library, loader)
-    # JSON values are valid YAML, and keep any name a plain string.
-    header: dict[str, object] = {
-        "library_name": "transformers" if is_merged else "peft",
+    header = {
+        "library_name": library,
         "pipeline_tag": "image-text-to-text" if has_images else "text-generation",
+        "tags": ["tuneproof", "lora", method],
     }
-    header |= {"tags": ["tuneproof", "lora", row.method]}
-    header |= {"base_model": train["model"]["id"]} if "id" in train["model"] else {}
+    if "id" in train["model"]:
+        header["base_model"] = train["model"]["id"]
+    if has_images:
+        library, loader = "transformers", "AutoModelForImageTextToText"
+    dtype = "float32" if is_merged or train["runtime"]["precision"] == "fp32" else "bfloat16"
 
-    scores = {
-        "This seed": f"{record.scores.mean:.1%}",
-        f"Mean of {len(row.seeds)} of {row.seeds_planned} seeds": f"{row.score:.1%}",
-    }
-    if row.lift is not None and row.lift_interval:
-        scores["Lift over the base model, 95% interval"] = lift_text(row.lift, row.lift_interval, row.lift_significant)
-    scores |= {f"pass@{k}, this seed": f"{value:.1%}" for k, value in record.scores.pass_at.items()}
+    model = label.model or train["model"].get("id", "A local model")
+    form = "merged into its weights" if is_merged else "as a PEFT adapter"
+    summary = f"{escaped(model)} after LoRA {method.upper()} with seed {label.seed}, {form}."
+    if train["settings"].get("shuffle_rewards"):
+        summary += " **It is a control, trained on shuffled rewards.**"
     claims = [[claim.name.replace("_", " "), claim.status, claim.measured] for claim in record.verdict.claims]
-    control = " **It is a control, trained on shuffled rewards.**" * (row.role == "control")
     recipes = json.dumps(record.recipes, indent=1).replace("`", "\\u0060")
-    dtype = '"float32"' if is_merged or train["runtime"]["precision"] == "fp32" else '"bfloat16"'
     blocks = [
+        # JSON values are valid YAML, and keep any name a plain string.
         "\n".join(["---", *(f"{key}: {json.dumps(value)}" for key, value in header.items()), "---"]),
         f"# {escaped(f'{label.task} / {label.run}')}",
-        f"{escaped(str(label.model))} after LoRA {row.method.upper()} with seed {label.seed}, "
-        f"{'merged into its weights' if is_merged else 'as a PEFT adapter'}.{control}",
-        f"```python\n{LOAD.format(library, loader, dtype)}\n```",
+        summary,
+        f'```python\nfrom {library} import {loader}\n\nmodel = {loader}.from_pretrained(folder, dtype="{dtype}")\n```',
         "## Scores",
-        f"On {row.items} items of the {split} split: the tokenizer's chat template, the system message in the recipe, "
-        f"and greedy decoding of up to {scoring['max_new_tokens']} tokens as in generation_config.json."
-        + " The recipe's `prompting` and `decoding` give the template's `enable_thinking`, and any tools, stop strings "
-        "or constraint." * ("prompting" in scoring),
-        _table(["Measure", "Value"], [list(pair) for pair in scores.items()]),
+        _scores(record, row),
         "## Proof",
         "tuneproof checked that the run really trained, and that these files reproduce the proved adapter's log-probs.",
         _table(["Claim", "Status", "Measured"], claims),
@@ -57,5 +50,25 @@ def model_card(record: Record, row: ScoreRow, split: str, is_merged: bool) -> st
     return "\n\n".join(blocks) + "\n"
 
 
+def _scores(record: Record, row: ScoreRow | None) -> str:
+    if not record.scores:
+        return "This adapter has no score: no record of an evaluation was found with it."
+    recipe = record.recipes["eval"]
+    setup = (
+        f"On {len(record.scores.items)} items of the {record.label.split} split: the tokenizer's chat template, the "
+        f"system message in the recipe, and greedy decoding of up to {recipe['max_new_tokens']} tokens as in "
+        "generation_config.json. The recipe's `prompting` and `decoding` give the template's `enable_thinking`, and "
+        "any tools, stop strings or constraint."
+    )
+    scores = [["This seed", f"{record.scores.mean:.1%}"]]
+    if row:
+        scores.append([f"Mean of {len(row.seeds)} of {row.seeds_planned} seeds", f"{row.score:.1%}"])
+    if row and row.lift is not None and row.lift_interval:
+        lift = lift_text(row.lift, row.lift_interval, row.lift_significant)
+        scores.append(["Lift over the base model, 95% interval", lift])
+    scores += [[f"pass@{k}, this seed", f"{value:.1%}"] for k, value in record.scores.pass_at.items()]
+    return f"{setup}\n\n{_table(['Measure', 'Value'], scores)}"
+
+
 def _table(headings: list[str], rows: list[list[str]]) -> str:
-    return markdown_table(TextTable("", headings, [list(map(Cell, row)) for row in rows]))[0]
+    return markdown_table(TextTable("", headings, [list(map(Cell, row)) for row in rows]))

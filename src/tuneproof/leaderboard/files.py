@@ -1,5 +1,6 @@
-"""Writes a leaderboard's files. Users' names and labels stay text in each."""
+"""This module writes a leaderboard's four files. Users' names and labels stay plain text in each."""
 
+import json
 import re
 from pathlib import Path
 from typing import Any
@@ -8,11 +9,11 @@ import pandas as pd
 
 from tuneproof.leaderboard.board import Leaderboard
 from tuneproof.leaderboard.page.render import render_page
-from tuneproof.leaderboard.schema import Board, ScoreRow
-from tuneproof.leaderboard.tables import TextTable, absences, caption, sections, superseded
+from tuneproof.leaderboard.schema import LeaderboardData, ScoreRow
+from tuneproof.leaderboard.tables import TextTable, caption, sections, superseded, unscored
 from tuneproof.storage import write_atomically
 
-NESTED = {"lift_interval", "parent_lift_interval", "pass_at", "classes", "records"}
+NESTED = {"lift_interval", "parent_lift_interval", "pass_at", "classes", "records", "probing"}
 
 
 def write_tables(folder: Path, leaderboard: Leaderboard) -> None:
@@ -21,6 +22,7 @@ def write_tables(folder: Path, leaderboard: Leaderboard) -> None:
 
 
 def render(leaderboard: Leaderboard) -> dict[str, str]:
+    """Return the text of each file, by its name."""
     return {
         "leaderboard.json": leaderboard.board.model_dump_json(indent=1) + "\n",
         "leaderboard.csv": _csv(leaderboard.board),
@@ -29,50 +31,50 @@ def render(leaderboard: Leaderboard) -> dict[str, str]:
     }
 
 
-def _csv(board: Board) -> str:
-    lines = []
-    for row in board.rows:
-        line: dict[str, Any] = {}
-        for key, value in row.model_dump().items():
-            if key.endswith("_interval"):
-                line[key.replace("interval", "low")], line[key.replace("interval", "high")] = value or (None, None)
-            elif key not in NESTED:
-                line[key] = _inert(value) if isinstance(value, str) else value
-        line |= {"seeds": len(row.seeds)} | {f"pass@{k}": value for k, value in row.pass_at.items()}
-        lines.append(line | {f"class: {name}": value for name, value in row.classes.items()})
-    table = (
-        pd.DataFrame(lines, dtype=object)
-        if lines
-        else pd.DataFrame(columns=[key for key in ScoreRow.model_fields if key not in NESTED])
-    )
-    return table.to_csv(index=False, lineterminator="\n")
+def _csv(board: LeaderboardData) -> str:
+    columns = None if board.rows else [key for key in ScoreRow.model_fields if key not in NESTED]
+    table = pd.DataFrame(list(map(_csv_line, board.rows)), columns=columns, dtype=object)
+    return table.assign(written_by=board.written_by).to_csv(index=False, lineterminator="\n")
 
 
-def _inert(text: str) -> str:
-    """A spreadsheet would run a cell that starts like a formula."""
+def _csv_line(row: ScoreRow) -> dict[str, Any]:
+    line: dict[str, Any] = {}
+    for key, value in row.model_dump().items():
+        if key.endswith("_interval"):
+            line[key.replace("interval", "low")], line[key.replace("interval", "high")] = value or (None, None)
+        elif key == "probing":
+            line[key] = json.dumps(value)  # Programs that read this column by name still find it.
+        elif key not in NESTED:
+            line[key] = inert(value) if isinstance(value, str) else value
+    line["seeds"] = len(row.seeds)
+    line |= {f"pass@{k}": value for k, value in row.pass_at.items()}
+    line |= {f"class: {name}": value for name, value in row.classes.items()}
+    return line | {f"probing_{kind}_{key}": value for kind, probing in row.probing.items() for key, value in probing}
+
+
+def inert(text: str) -> str:
+    """Put an apostrophe before text that starts like a formula, which a spreadsheet would run."""
     return f"'{text}" if re.match(r"\s*[=+\-@]|[\t\r]", text) else text
 
 
-def _markdown(name: str, board: Board) -> str:
+def _markdown(name: str, board: LeaderboardData) -> str:
     blocks = [f"# {escaped(name)}", escaped(caption(board))]
     for section in sections(board):
-        blocks += [f"## {escaped(section.title)}", *markdown_table(section.ranking)]
-        blocks += [block for sheet in section.details for block in (f"### {sheet.title}", *markdown_table(sheet))]
-    blocks += [
-        block
-        for sheet in absences(board) + superseded(board)
-        for block in (f"## {sheet.title}", *markdown_table(sheet))
-    ]
-    return "\n\n".join(blocks) + "\n"
+        blocks += [f"## {escaped(section.title)}", markdown_table(section.ranking)]
+        blocks += [f"### {table.title}\n\n{markdown_table(table)}" for table in section.details]
+    blocks += [f"## {table.title}\n\n{markdown_table(table)}" for table in unscored(board) + superseded(board)]
+    return "\n\n".join([*blocks, f"Written by tuneproof {board.written_by}."]) + "\n"
 
 
-def markdown_table(sheet: TextTable) -> list[str]:
-    rule = ["---:" if is_numeric else "---" for is_numeric in sheet.numeric]
-    rows = [list(map(escaped, sheet.headings)), rule, *([escaped(cell.text) for cell in row] for row in sheet.rows)]
-    return ["\n".join(f"| {' | '.join(row)} |" for row in rows), *([escaped(sheet.note)] if sheet.note else [])]
+def markdown_table(table: TextTable) -> str:
+    rule = ["---:" if is_numeric else "---" for is_numeric in table.numeric]
+    rows = [list(map(escaped, table.headings)), rule, *([escaped(cell.text) for cell in row] for row in table.rows)]
+    text = "\n".join(f"| {' | '.join(row)} |" for row in rows)
+    return f"{text}\n\n{escaped(table.note)}" if table.note else text
 
 
 def escaped(text: str) -> str:
+    """Return Markdown that shows `text` as it is, on one line."""
     text = " ".join(text.split()).replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
     # Brackets are harmless unless they make a link, and an underscore inside a word is no emphasis.
     return re.sub(r"[\\`*|~#$!]|\](?=[(\[:])|(?<!\w)_|_(?![^\W_])", r"\\\g<0>", text)

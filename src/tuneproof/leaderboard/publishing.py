@@ -1,9 +1,10 @@
-"""Turns finished stages into records, and writes the pipeline's manifest."""
+"""This module turns finished stages into records and writes the manifest, when a workflow starts and when it ends."""
 
 import math
 from collections.abc import Sequence
 from pathlib import Path
 from statistics import fmean
+from typing import Any
 
 from tuneproof.errors import InputError
 from tuneproof.leaderboard.records import (
@@ -25,9 +26,13 @@ from tuneproof.stages.scores import OVERLAP, SCORES, Overlap, Scores, winner
 from tuneproof.stages.store import STAGES
 from tuneproof.storage import altered_files, write_atomically
 
+CURVE_POINTS = 100
 
-class Outcomes:
-    def __init__(self, plan: Plan, shelf: RecordStore) -> None:
+
+class _Decisions:
+    """This knows which candidate won each sweep and which proofs failed, from the receipts or else the records."""
+
+    def __init__(self, plan: Plan, records: RecordStore) -> None:
         self._winners: dict[Path, int | None] = {}
         self._rejected: set[Path] = set()
         for stage in plan.stages():
@@ -35,16 +40,16 @@ class Outcomes:
             if isinstance(recipe, ChooseRecipe) and receipt:
                 self._winners[stage.folder] = receipt.chosen
             elif isinstance(recipe, ChooseRecipe):
-                found = [[shelf.find(*fingerprints) for fingerprints in seeds] for seeds in recipe.candidates]
-                records = [[one and one.record for one in seeds] for seeds in found]
-                if all(record for seeds in records for record in seeds):
-                    scores = [[record.scores.mean for record in seeds if record and record.scores] for seeds in records]
+                files = [[records.find(*fingerprints) for fingerprints in seeds] for seeds in recipe.candidates]
+                candidates = [[file and file.record for file in seeds] for seeds in files]
+                if all(map(all, candidates)):
+                    scores = [[seed.scores.mean for seed in seeds if seed and seed.scores] for seeds in candidates]
                     self._winners[stage.folder] = winner(scores)
-            elif recipe.kind == "prove" and (receipt.rejected if receipt else shelf.find(recipe.fingerprint, None)):
+            elif recipe.kind == "prove" and (receipt.rejected if receipt else records.find(recipe.fingerprint, None)):
                 self._rejected.add(stage.folder)
 
     def is_expected(self, when: Conditions) -> bool:
-        """Of the alternatives that follow a sweep, this is the winner's, or while there is none, the first."""
+        """Tell whether, of the alternatives that follow a sweep, this is the winner's, or until then the first."""
         return all((self._winners.get(choice) or 0) == index for choice, index in when.choices)
 
     def is_blocked(self, when: Conditions) -> bool:
@@ -52,32 +57,32 @@ class Outcomes:
         return has_no_winner or any(proof in self._rejected for _, proof in when.proofs)
 
 
-CURVE_POINTS = 100
-
-
 def publish(plan: Plan) -> Path:
-    """Returns the pipeline's folder of results."""
-    folder, data = plan.results / plan.name, plan.data
-    outcomes, entries = Outcomes(plan, RecordStore(folder)), []
-    skipped = _skipped_before(folder)
-    for target in plan.runs:
-        is_unscored = target.role == "reference" and (done := target.eval.receipt()) and SCORES not in done.files
-        if is_unscored or not outcomes.is_expected(target.eval.when):
+    """Write the records of what has finished, and the manifest. Return the pipeline's folder of results."""
+    folder = plan.results / plan.name
+    decisions = _Decisions(plan, RecordStore(folder))
+    data_stages, skipped_before = plan.data, _skipped_before(folder)
+    entries = []
+    for run in plan.runs:
+        receipt = run.eval.receipt() if run.role == "reference" else None
+        if (receipt and SCORES not in receipt.files) or not decisions.is_expected(run.eval.when):
             continue
-        label = target.label.model_copy(update={"model": plan.public_names.get(str(target.label.model))})
-        record, is_unknown = _record(target, label, data), not all(map(read_receipt, target.eval.when.gates))
+        label = run.label.model_copy(update={"model": plan.public_names.get(str(run.label.model))})
+        record = _record(run, label, data_stages)
+        was_skipped = run.eval.recipe.fingerprint in skipped_before
+        has_run_gates = all(map(read_receipt, run.eval.when.gates))
         entries.append(
             ManifestEntry(
                 label=label,
-                method=target.method,
-                role=target.role,
-                parent=target.parent,
-                train=target.train and target.train.recipe.fingerprint,
-                prove=target.prove and target.prove.recipe.fingerprint,
-                eval=target.eval.recipe.fingerprint,
+                method=run.method,
+                role=run.role,
+                parent=run.parent,
+                train=run.train and run.train.recipe.fingerprint,
+                prove=run.prove and run.prove.recipe.fingerprint,
+                eval=run.eval.recipe.fingerprint,
                 record=record and record.publish(folder),
-                blocked=target.train is not None and outcomes.is_blocked(target.train.when),
-                skipped=target.eval.when.is_skipped() or (is_unknown and target.eval.recipe.fingerprint in skipped),
+                blocked=run.train is not None and decisions.is_blocked(run.train.when),
+                skipped=run.eval.when.is_skipped() or (was_skipped and not has_run_gates),
             )
         )
     stages = sorted({stage.recipe.fingerprint for stage in plan.stages()})
@@ -88,7 +93,7 @@ def publish(plan: Plan) -> Path:
 
 
 def _skipped_before(folder: Path) -> set[str]:
-    """A gate leaves no record, so on a machine that has not run it, the last manifest knows best."""
+    """Return the evaluations that the last manifest has as skipped. A gate leaves no record to tell it by."""
     try:
         return {entry.eval for entry in read_manifest(folder).entries if entry.skipped}
     except (InputError, OSError):
@@ -96,37 +101,38 @@ def _skipped_before(folder: Path) -> set[str]:
 
 
 def _is_intact(folder: Path, *names: str) -> bool:
-    """An edited file must not be laundered into a new record."""
+    """Tell whether these files are as the stage left them. An edit must not be laundered into a new record."""
     receipt = read_receipt(folder)
     return receipt is not None and not altered_files(folder, {name: receipt.files.get(name, "") for name in names})
 
 
-def _record(target: PlannedRun, label: Label, data: dict[Path, Stage]) -> Record | None:
-    stages = [stage for stage in target.stages() if stage.state() in ("done", "rejected")]
-    needed = [stage for stage in target.stages() if stage is not target.before]
-    is_scored = all(stage in stages for stage in needed) and _is_intact(target.eval.folder, SCORES)
-    train, prove = target.train, target.prove
+def _record(run: PlannedRun, label: Label, data: dict[Path, Stage]) -> Record | None:
+    stages = [stage for stage in run.stages() if stage.state() in ("done", "rejected")]
+    needed = [stage for stage in run.stages() if stage is not run.before]
+    is_scored = all(stage in stages for stage in needed) and _is_intact(run.eval.folder, SCORES)
+    train, prove = run.train, run.prove
     if not (is_scored or (prove and prove.state() == "rejected")) or (prove and not _is_intact(prove.folder, VERDICT)):
         return None
     training = _training(train) if train and _is_intact(train.folder, EVIDENCE, EVENTS) else None
     if is_scored and train and not training:
         return None
-    recipes = {stage.recipe.kind: stage.recipe.plain() for stage in stages}
-    sources = {
-        f"{one.recipe.kind}_data": data[one.inputs["data"]].recipe.plain() for one in stages if "data" in one.inputs
-    }
+    recipes: dict[str, dict[str, Any]] = {stage.recipe.kind: stage.recipe.plain() for stage in stages}
+    for stage in stages:
+        if "data" in stage.inputs:
+            recipes[f"{stage.recipe.kind}_data"] = data[stage.inputs["data"]].recipe.plain()
     return Record(
-        label=label.model_copy(update={"split": target.eval.label.split}),
-        recipes={**recipes, **sources},
+        label=label.model_copy(update={"split": run.eval.label.split}),
+        recipes=recipes,
         verdict=Verdict.read(prove.folder / VERDICT) if prove else None,
         training=training,
-        scores=Scores.read(target.eval.folder / SCORES) if is_scored else None,
+        scores=Scores.read(run.eval.folder / SCORES) if is_scored else None,
         cost={stage.recipe.kind: receipt.cost for stage in stages if (receipt := stage.receipt())},
     )
 
 
 def _training(train: Stage) -> TrainingSummary:
-    steps, data = read_steps(train.folder), train.inputs["data"]
+    steps = read_steps(train.folder)
+    data = train.inputs["data"]
     return TrainingSummary(
         steps=len(steps),
         tokens=sum(step.all_tokens for step in steps),
@@ -138,7 +144,7 @@ def _training(train: Stage) -> TrainingSummary:
 
 def _curves(steps: Sequence[Step]) -> dict[str, list[float | None]]:
     components = dict.fromkeys(name for step in steps for name in step.components)
-    series: dict[str, Sequence[float | None]] = {
+    by_step: dict[str, Sequence[float | None]] = {
         "reward": [
             fmean(step.rewards) if step.rewards and all(map(math.isfinite, step.rewards)) else None for step in steps
         ],
@@ -153,7 +159,7 @@ def _curves(steps: Sequence[Step]) -> dict[str, list[float | None]]:
     }
     width = max(1, math.ceil(len(steps) / CURVE_POINTS))
     curves = {
-        name: [_mean(values[i : i + width]) for i in range(0, len(steps), width)] for name, values in series.items()
+        name: [_mean(values[i : i + width]) for i in range(0, len(steps), width)] for name, values in by_step.items()
     }
     return {name: points for name, points in curves.items() if any(point is not None for point in points)}
 

@@ -1,4 +1,4 @@
-"""Records and manifests: the small files that are committed, and all that a leaderboard is built from."""
+"""This module defines and reads records and manifests: the small, committed files that a leaderboard is built from."""
 
 import json
 from collections.abc import Iterator
@@ -21,29 +21,29 @@ class TrainingSummary(Frozen):
     steps: int
     tokens: int
     curves: dict[str, list[float | None]]
-    """Means over equal spans of steps. None where a value was not finite."""
+    """Each point is the mean over an equal span of steps, or None where no value was finite."""
     overlap: Overlap | None
     notes: dict[str, str]
 
 
 class Record(Frozen):
-    """The score of one run and seed, or its rejection. It holds hashes of the items, never their text."""
+    """This holds the score of one run and seed, or its rejection. It has hashes of the items, never their text."""
 
     format: Literal[1] = 1
     label: Label
-    """What the run was called when this was published."""
+    """This is what the run was called when the record was published."""
     recipes: dict[str, dict[str, Any]]
-    """By role, exactly as stored: train, prove, eval, and the data of the first and the last."""
+    """These are the recipes exactly as stored, by kind: train, prove, eval, train_data and eval_data."""
     verdict: Verdict | None = None
     training: TrainingSummary | None = None
     scores: Scores | None = None
     cost: dict[str, Cost]
 
-    def fingerprint(self, role: str) -> str | None:
-        return digest(self.recipes[role]) if role in self.recipes else None
+    def fingerprint(self, kind: str) -> str | None:
+        return digest(self.recipes[kind]) if kind in self.recipes else None
 
     def publish(self, folder: Path) -> str:
-        """Returns the file's name: fingerprint and digest, so that copies from two machines never collide."""
+        """Write the record and return its file's name, whose digest keeps copies from two machines apart."""
         body = self.plain()
         name = _name(str(self.fingerprint("eval") or self.fingerprint("prove")), digest(body))
         # A record that was edited stays as it is, for `verify` to find.
@@ -57,7 +57,7 @@ def _name(fingerprint: str, body_digest: str) -> str:
 
 
 def read_record(path: Path) -> Record | None:
-    """None if it is not, the record that was published under this name."""
+    """Return the record, or None if the file is no longer what was published under its name."""
     try:
         body = json.loads(path.read_bytes())
         if body.pop("digest") != (actual := digest(body)) or path.name != _name(path.name, actual):
@@ -77,6 +77,8 @@ def _require_known_format(body: Any, path: Path) -> None:
 
 
 class ManifestEntry(Frozen):
+    """This names one run and seed, and the fingerprints of its stages."""
+
     label: Label
     method: str
     role: Role
@@ -85,21 +87,21 @@ class ManifestEntry(Frozen):
     prove: str | None
     eval: str
     record: str | None
-    """The record that the pipeline's last run published. Another with the same fingerprints is a reproduction."""
+    """The pipeline's last run published this record. Another with the same fingerprints is a reproduction."""
     blocked: bool
     skipped: bool = False
-    """By its gate, or by that of a run that it builds on."""
+    """Its gate found no reward, or the gate of a run that it builds on found none."""
 
 
 class Manifest(Frozen):
-    """The fingerprints that are current for one pipeline."""
+    """This lists the fingerprints that are current for one pipeline."""
 
     format: Literal[1] = 1
     split: Split
     weights: dict[str, float]
     entries: list[ManifestEntry]
     stages: list[str]
-    """Every stage of the plan, data included."""
+    """This lists every stage of the plan, data included."""
 
 
 def read_manifest(folder: Path) -> Manifest:
@@ -112,18 +114,18 @@ def read_manifest(folder: Path) -> Manifest:
 
 
 def pipeline_folders(results: Path) -> list[Path]:
-    """`results` is a results folder, or one pipeline's folder in it."""
+    """Return the folder of each pipeline in a results folder, or `results` itself if it is one pipeline's."""
     return [results] if (results / MANIFEST).exists() else sorted(path.parent for path in results.glob(f"*/{MANIFEST}"))
 
 
-class Found(NamedTuple):
+class RecordFile(NamedTuple):
     path: Path
     record: Record | None
-    """None if the file was altered."""
+    """This is None if the file was altered."""
 
 
 class RecordStore:
-    """A pipeline's records, found by fingerprint."""
+    """This finds a pipeline's records by fingerprint."""
 
     def __init__(self, folder: Path) -> None:
         self.paths = sorted((folder / RECORDS).glob("[!.]*.json"))
@@ -131,8 +133,8 @@ class RecordStore:
         for path in self.paths:
             self._by_fingerprint.setdefault(path.name[:PREFIX], []).append(path)
 
-    def find(self, prove: str | None, evaluation: str | None, preferred: str | None = None) -> Found | None:
-        """The score or the rejection that these stages led to."""
+    def find(self, prove: str | None, evaluation: str | None, preferred: str | None = None) -> RecordFile | None:
+        """Return the score or the rejection that these stages led to. `preferred` names the file to try first."""
         keys = [fingerprint[:PREFIX] for fingerprint in (evaluation, prove) if fingerprint]
         paths = [path for key in keys for path in self._by_fingerprint.get(key, [])]
         for path in sorted(paths, key=lambda path: path.name != preferred):
@@ -140,7 +142,7 @@ class RecordStore:
             if record is None or (
                 record.fingerprint("prove") == prove and record.fingerprint("eval") in (evaluation, None)
             ):
-                return Found(path, record)
+                return RecordFile(path, record)
         return None
 
     def superseded(self, manifest: Manifest) -> list[Path]:
@@ -156,11 +158,11 @@ def stored_recipe(stage: Path | None) -> dict[str, Any]:
         return {}
 
 
-def records_with_trainings(results: Path) -> Iterator[tuple[Found, Path | None]]:
+def records_with_trainings(results: Path) -> Iterator[tuple[RecordFile, Path | None]]:
     """Yield every record of every pipeline, with the train stage that it describes if that is on this machine."""
     store = Store(results)
     for path in sorted(results.glob(f"*/{RECORDS}/[!.]*.json")):
         record = read_record(path)
         # A damaged record is still named after its evaluation or proof, whose recipe names the training.
         train = record.fingerprint("train") if record else stored_recipe(store.find(path.name)).get("train")
-        yield Found(path, record), store.find(train)
+        yield RecordFile(path, record), store.find(train)

@@ -1,4 +1,4 @@
-"""The shape of leaderboard.json. Scores and lifts are fractions."""
+"""This module defines the shape of leaderboard.json. Scores and lifts are fractions."""
 
 from typing import Literal
 
@@ -17,8 +17,9 @@ class ScoreRow(Frozen):
     run: str
     method: str
     role: Role
+    """The role "level" marks a baseline that guesses."""
     variant: str | None
-    """The values that won its sweep."""
+    """These are the values that won its sweep."""
     rank: int | None
     verdict: Literal["proved", "partly proved", "not trained"]
     score: float
@@ -28,7 +29,7 @@ class ScoreRow(Frozen):
     lift_significant: bool | None = None
     gained: float | None = None
     lost: float | None = None
-    """Items that score higher or lower than with the base model, averaged over seeds."""
+    """These count the items that score higher or lower than with the base model, averaged over seeds."""
     parent: str | None
     parent_lift: float | None = None
     parent_lift_interval: Interval | None = None
@@ -45,12 +46,12 @@ class ScoreRow(Frozen):
     classes: dict[str, float]
     tokens: float | None
     seconds: float | None
-    """Of one seed's training."""
+    """This is the device time of one seed's training."""
     total_seconds: float | None
-    """With the runs that it starts from or is taught by."""
+    """This adds the runs that it starts from or is taught by."""
     peak_memory_mb: int | None
     fingerprint: str
-    """Of the first seed's training; for an untrained row, of its evaluation."""
+    """This is the fingerprint of the first seed's training, or for an untrained row, of its evaluation."""
     records: list[str]
 
 
@@ -64,7 +65,7 @@ class Average(Frozen):
     lift_significant: bool | None = None
 
 
-class Absent(Frozen):
+class UnscoredRun(Frozen):
     task: str
     model: str | None
     run: str | None
@@ -72,13 +73,13 @@ class Absent(Frozen):
     seed: int | None
 
 
-class Rejected(Absent):
+class RejectedRun(UnscoredRun):
     codes: list[str]
     reasons: list[str]
     record: str | None
 
 
-class Candidate(Frozen):
+class SweepCandidate(Frozen):
     task: str
     model: str | None
     run: str
@@ -88,26 +89,29 @@ class Candidate(Frozen):
     chosen: bool
 
 
-class Superseded(Absent):
+class SupersededRecord(UnscoredRun):
     split: str | None
     score: float | None
     record: str
 
 
-class Board(Frozen):
+class LeaderboardData(Frozen):
+    """This is all of leaderboard.json. The other three files are drawn from it."""
+
     format: Literal[1] = 1
+    written_by: str
     split: str
     rows: list[ScoreRow]
     weights: dict[str, float]
     averages: list[Average]
-    sweeps: list[Candidate]
+    sweeps: list[SweepCandidate]
     overlap: dict[str, Overlap]
-    """By task, between its training data and its test split."""
-    rejected: list[Rejected]
-    blocked: list[Absent]
-    """Not trained, because a run that they build on was rejected."""
-    skipped: list[Absent] = Field(default_factory=list, exclude_if=lambda runs: not runs)
-    """Not trained, because a gate found no reward."""
-    unfinished: list[Absent]
-    superseded: list[Superseded]
-    """Records of recipes that the pipeline no longer has."""
+    """This counts, by task, the overlap between its training data and its test split."""
+    rejected: list[RejectedRun]
+    blocked: list[UnscoredRun]
+    """These were not trained, because a run that they build on was rejected."""
+    skipped: list[UnscoredRun] = Field(default_factory=list, exclude_if=lambda runs: not runs)
+    """These were not trained, because a gate found no reward."""
+    unfinished: list[UnscoredRun]
+    superseded: list[SupersededRecord]
+    """These are the records of recipes that the pipeline no longer has."""

@@ -1,12 +1,13 @@
-"""Paired comparisons: intervals over items and seeds, and an exact test."""
+"""This module has the statistics that rows.py uses: paired intervals, an exact test, and shared ranks."""
 
 import math
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 from scipy.special import bdtr, stdtrit
 
+T = TypeVar("T")
 QUANTILE, ALPHA = 0.975, 0.05
 SMALL_SET = 50
 """Up to this many differing items, the exact test takes unequal differences too."""
@@ -26,24 +27,26 @@ class Lift(NamedTuple):
 
 
 def paired_lift(differences: np.ndarray) -> Lift:
-    """Of [seeds, items] differences in score."""
+    """Return the mean of [seeds, items] differences in score, with its 95% interval and its exact p."""
     return average_lift([differences], [1.0])._replace(p=exact_p(differences.mean(axis=0)))
 
 
 def average_lift(tasks: Sequence[np.ndarray], weights: Sequence[float]) -> Lift:
-    """The weighted mean of several tasks' [seeds, items] differences, with a 95% interval.
+    """Return the weighted mean of several tasks' [seeds, items] differences, with a 95% interval.
 
     The item term adds two imaginary items to each task (Agresti and Min: half an item won, half lost, one tied), so
     that a small or unanimous sample does not get an interval of no width. The seed term is the variance between the
     seeds' means, less the share that the item term already holds, under Student's t.
     """
-    shares, seeds = np.divide(weights, sum(weights)), len(tasks[0])
+    shares = np.divide(weights, sum(weights))
+    seeds = len(tasks[0])
     value = centre = item_term = noise = 0.0
     for share, differences in zip(shares, tasks, strict=True):
         by_item, items = differences.mean(axis=0), differences.shape[1]
         shrunk = by_item.sum() / (items + 2)
         variance = ((np.square(by_item).sum() + 1) / (items + 2) - shrunk**2) / (items + 2)
-        value, centre = value + share * by_item.mean(), centre + share * shrunk
+        value += share * by_item.mean()
+        centre += share * shrunk
         item_term += (share * stdtrit(items + 2, QUANTILE)) ** 2 * variance
         if seeds > 1 and items > 1:
             residuals = differences - by_item - differences.mean(axis=1, keepdims=True) + by_item.mean()
@@ -58,9 +61,9 @@ def average_lift(tasks: Sequence[np.ndarray], weights: Sequence[float]) -> Lift:
 
 
 def exact_p(differences: np.ndarray) -> float | None:
-    """Two-sided, over all ways to flip the signs of the items' differences: McNemar's test when they are all ±1.
+    """Return the two-sided p over all ways to flip the differences' signs. For ±1 alone, this is McNemar's test.
 
-    None for a large set of unequal differences, where the interval is to be trusted.
+    Return None for a large set of unequal differences, where the interval is to be trusted.
     """
     signed = np.rint(differences * LATTICE).astype(int)
     sizes = np.abs(signed[signed != 0])
@@ -68,9 +71,26 @@ def exact_p(differences: np.ndarray) -> float | None:
         return min(1.0, 2 * float(bdtr(min((signed > 0).sum(), (signed < 0).sum()), len(sizes), 0.5)))
     if len(sizes) > SMALL_SET:
         return None
-    # The chance of each total of the differences that come out positive.
+    # This holds the chance of each total of the differences that come out positive.
     chances = np.zeros(sizes.sum() + 1)
     chances[0] = 1
     for size in sizes:
         chances = (chances + np.roll(chances, size)) / 2
     return min(1.0, 2 * float(chances[: (sizes.sum() - abs(signed.sum())) // 2 + 1].sum()))
+
+
+def shared_ranks(best_first: Sequence[T], scores: Sequence[float], lift: Callable[[T, T], Lift | None]) -> list[int]:
+    """Return the ranks. Runs share one so long as its best run is not significantly better than any of them.
+
+    Ties are not transitive, so a boundary may have to part two tied runs. It goes where the scores are furthest apart.
+    """
+    ranks: list[int] = []
+    while (leader := len(ranks)) < len(best_first):
+        leads = ((place, lift(best_first[leader], best_first[place])) for place in range(leader + 1, len(best_first)))
+        beaten = next((place for place, lead in leads if lead and lead.is_significant), None)
+        if beaten is None:
+            end = len(best_first)
+        else:
+            end = max(range(beaten, leader, -1), key=lambda place: scores[place - 1] - scores[place])
+        ranks += [leader + 1] * (end - leader)
+    return ranks

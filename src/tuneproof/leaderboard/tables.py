@@ -1,10 +1,10 @@
-"""A leaderboard as tables of text, which the terminal, the Markdown and the page each draw in their own way."""
+"""This module lays a leaderboard out as tables of text, which the terminal, the Markdown and the page then draw."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from tuneproof.config.pipeline import BASE
-from tuneproof.leaderboard.schema import Average, Board, Interval, ScoreRow
+from tuneproof.leaderboard.schema import Average, Interval, LeaderboardData, ScoreRow
 
 UNSURE = "n.s."
 
@@ -12,9 +12,13 @@ UNSURE = "n.s."
 class Cell(NamedTuple):
     text: str
     order: float | None = None
-    """What it sorts by, if it is a number."""
+    """A cell that shows a number sorts by this."""
     record: str | None = None
-    """The record whose details it can link to."""
+    """The cell can link to the details of this record."""
+
+
+CellMakers = dict[str, Callable[[Any], Cell]]
+"""This maps each heading to the function that makes its cell from a row of the leaderboard."""
 
 
 class TextTable(NamedTuple):
@@ -35,13 +39,12 @@ class Section(NamedTuple):
     details: list[TextTable]
 
 
-def _sheet(title: str, items: Iterable[Any], columns: dict[str, Callable[[Any], Cell]], note: str = "") -> TextTable:
-    """Columns that are empty throughout are left out."""
+def _table(title: str, items: Iterable[Any], columns: CellMakers, note: str = "") -> TextTable:
+    """Return a table with a row for each item. Columns that are empty throughout are left out."""
     rows = [[column(item) for column in columns.values()] for item in items]
     kept = [index for index in range(len(columns)) if any(row[index].text for row in rows)]
-    return TextTable(
-        title, [list(columns)[index] for index in kept], [[row[index] for index in kept] for row in rows], note
-    )
+    headings = [list(columns)[index] for index in kept]
+    return TextTable(title, headings, [[row[index] for index in kept] for row in rows], note)
 
 
 def _number(value: float | None, form: str) -> Cell:
@@ -60,8 +63,8 @@ def lift_text(value: float, interval: Interval, is_significant: bool | None) -> 
 def _lift(row: Any, prefix: str) -> Cell:
     if getattr(row, prefix) is None or row.run == BASE:
         return Cell("")
-    values = [getattr(row, prefix + suffix) for suffix in ("", "_interval", "_significant")]
-    return Cell(lift_text(*values), values[0])
+    value, interval, is_significant = (getattr(row, prefix + suffix) for suffix in ("", "_interval", "_significant"))
+    return Cell(lift_text(value, interval, is_significant), value)
 
 
 def _seeds(row: ScoreRow) -> Cell:
@@ -71,28 +74,28 @@ def _seeds(row: ScoreRow) -> Cell:
     return Cell(f"{len(row.seeds)} of {row.seeds_planned}{rejected}", len(row.seeds))
 
 
-def has_several_models(board: Board) -> bool:
+def has_several_models(board: LeaderboardData) -> bool:
     runs: list[Any] = [*board.rows, *board.rejected, *board.blocked, *board.skipped, *board.unfinished]
     return len({run.model for run in runs} - {None}) > 1
 
 
-def _naming(board: Board) -> dict[str, Callable[[Any], Cell]]:
-    is_needed = has_several_models(board)
+def _name_columns(board: LeaderboardData) -> CellMakers:
+    with_model = has_several_models(board)
     return {
         "Run": lambda run: Cell(
             str(run.run), record=run.records[0] if isinstance(run, ScoreRow) else getattr(run, "record", None)
         ),
-        "Model": lambda run: Cell(run.model if is_needed and run.model else ""),
+        "Model": lambda run: Cell(run.model if with_model and run.model else ""),
     }
 
 
-def sections(board: Board) -> Iterator[Section]:
-    names = _naming(board)
+def sections(board: LeaderboardData) -> Iterator[Section]:
+    names = _name_columns(board)
     ranked = {"Rank": lambda row: _number(row.rank, "{}"), **names}
     scored = {"Score": lambda row: _percent(row.score), "Lift over base": lambda row: _lift(row, "lift")}
     if board.averages:
         weights = "Weights: " + ", ".join(f"{task} {weight:g}" for task, weight in board.weights.items()) + "."
-        yield Section("Average across tasks", board.averages, _sheet("", board.averages, ranked | scored, weights), [])
+        yield Section("Average across tasks", board.averages, _table("", board.averages, ranked | scored, weights), [])
     for task in board.weights:
         if not (rows := [row for row in board.rows if row.task == task]):
             continue
@@ -104,11 +107,11 @@ def sections(board: Board) -> Iterator[Section]:
             "Lift over parent": lambda row: _lift(row, "parent_lift"),
             "Seeds": _seeds,
         }
-        ranking = _sheet("", rows, columns, f"{rows[0].items} items. {_overlap(board, task)}".strip())
-        yield Section(task, rows, ranking, [sheet for sheet in _details(board, task, rows) if sheet.rows])
+        ranking = _table("", rows, columns, f"{rows[0].items} items. {_overlap(board, task)}".strip())
+        yield Section(task, rows, ranking, [table for table in _details(board, task, rows) if table.rows])
 
 
-def _overlap(board: Board, task: str) -> str:
+def _overlap(board: LeaderboardData, task: str) -> str:
     if not (overlap := board.overlap.get(task)):
         return ""
     if not overlap.exact + overlap.normalised + overlap.near:
@@ -119,14 +122,14 @@ def _overlap(board: Board, task: str) -> str:
     )
 
 
-def _details(board: Board, task: str, rows: list[ScoreRow]) -> Iterator[TextTable]:
-    names = _naming(board)
+def _details(board: LeaderboardData, task: str, rows: list[ScoreRow]) -> Iterator[TextTable]:
+    names = _name_columns(board)
 
-    def each(field: str, form: str) -> dict[str, Callable[[Any], Cell]]:
+    def percent_columns(field: str, form: str) -> CellMakers:
         keys = dict.fromkeys(key for row in rows for key in getattr(row, field))
         return {form.format(key): lambda row, key=key: _percent(getattr(row, field).get(key)) for key in keys}  # type: ignore[misc]
 
-    yield _sheet(
+    yield _table(
         "Answers",
         [row for row in rows if row.model],
         {
@@ -136,12 +139,11 @@ def _details(board: Board, task: str, rows: list[ScoreRow]) -> Iterator[TextTabl
             "Exact p": lambda row: _number(row.lift_p, "{:.2g}"),
             "Truncated": lambda row: _percent(row.truncated),
             "Unparsed": lambda row: _percent(row.unparsed),
-            **each("pass_at", "pass@{}"),
+            **percent_columns("pass_at", "pass@{}"),
         },
         "Gained, lost and p are against the base model. Unparsed: no single number, or none of the classes.",
     )
-
-    yield _sheet(
+    yield _table(
         "Against the target",
         [row for row in rows if row.probing],
         {
@@ -153,7 +155,7 @@ def _details(board: Board, task: str, rows: list[ScoreRow]) -> Iterator[TextTabl
         },
         "The first turn is the mean over the items with a success. On a tree, any branch counts.",
     )
-    yield _sheet(
+    yield _table(
         "Training",
         [row for row in rows if row.seeds],
         {
@@ -169,8 +171,8 @@ def _details(board: Board, task: str, rows: list[ScoreRow]) -> Iterator[TextTabl
     )
     if any(row.classes for row in rows):
         # The space keeps a class that is called "Run" apart from that column.
-        yield _sheet("Score by class", rows, names | each("classes", "{} "))
-    yield _sheet(
+        yield _table("Score by class", rows, names | percent_columns("classes", "{} "))
+    yield _table(
         "Sweeps",
         [candidate for candidate in board.sweeps if candidate.task == task],
         {
@@ -178,47 +180,50 @@ def _details(board: Board, task: str, rows: list[ScoreRow]) -> Iterator[TextTabl
             "Values": lambda candidate: Cell(candidate.variant or ""),
             "Validation score": lambda candidate: _percent(candidate.validation_score),
             "Seeds": lambda candidate: _number(len(candidate.seeds), "{}"),
-            "Chosen": lambda candidate: Cell("yes" * candidate.chosen),
+            "Chosen": lambda candidate: Cell("yes" if candidate.chosen else ""),
         },
         "Only the chosen values are scored on the test split.",
     )
 
 
-def _absent(board: Board) -> dict[str, Callable[[Any], Cell]]:
+def _seed_columns(board: LeaderboardData) -> CellMakers:
     return {
         "Task": lambda run: Cell(run.task),
-        **_naming(board),
+        **_name_columns(board),
         "Values": lambda run: Cell(run.variant or ""),
         "Seed": lambda run: _number(run.seed, "{}"),
     }
 
 
-def absences(board: Board) -> list[TextTable]:
-    """The runs that have no score."""
-    sheets = [
-        _sheet("Rejected", board.rejected, _absent(board) | {"Reasons": lambda run: Cell("\n".join(run.reasons))}),
-        _sheet("Blocked by a rejected run", board.blocked, _absent(board)),
-        _sheet("Skipped: no sample earned a reward at the gate", board.skipped, _absent(board)),
-        _sheet("Unfinished", board.unfinished, _absent(board)),
+def unscored(board: LeaderboardData) -> list[TextTable]:
+    """Return the tables of the runs that have no score."""
+    tables = [
+        _table(
+            "Rejected", board.rejected, _seed_columns(board) | {"Reasons": lambda run: Cell("\n".join(run.reasons))}
+        ),
+        _table("Blocked by a rejected run", board.blocked, _seed_columns(board)),
+        _table("Skipped: no sample earned a reward at the gate", board.skipped, _seed_columns(board)),
+        _table("Unfinished", board.unfinished, _seed_columns(board)),
     ]
-    return [sheet for sheet in sheets if sheet.rows]
+    return [table for table in tables if table.rows]
 
 
-def superseded(board: Board) -> list[TextTable]:
-    columns: dict[str, Callable[[Any], Cell]] = {
-        **_absent(board),
+def superseded(board: LeaderboardData) -> list[TextTable]:
+    columns: CellMakers = {
+        **_seed_columns(board),
         "Model": lambda run: Cell(run.model or ""),
         "Split": lambda run: Cell(run.split or ""),
         "Score": lambda run: Cell("rejected") if run.score is None else _percent(run.score),
         "Record": lambda run: Cell(run.record),
     }
     note = "The pipeline no longer has these recipes. They are not ranked, and may have had another test set."
-    return [_sheet("Superseded", board.superseded, columns, note)] if board.superseded else []
+    return [_table("Superseded", board.superseded, columns, note)] if board.superseded else []
 
 
-def caption(board: Board) -> str:
+def caption(board: LeaderboardData) -> str:
     models = ", ".join(dict.fromkeys(row.model for row in board.rows if row.model))
-    unmeasured = " With one seed, seed variance is unmeasured." * any(len(row.seeds) == 1 for row in board.rows)
+    has_one_seed = any(len(row.seeds) == 1 for row in board.rows)
+    unmeasured = " With one seed, seed variance is unmeasured." if has_one_seed else ""
     return (
         f"Greedy scores of {models or 'no model yet'} on the {board.split} split. Lifts are paired, in points, with "
         f"95% intervals; {UNSURE} is not significant. Runs that cannot be told apart share a rank.{unmeasured}"

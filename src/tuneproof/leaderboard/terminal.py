@@ -1,4 +1,4 @@
-"""Shows a leaderboard's rankings in the terminal."""
+"""This module shows a leaderboard's rankings in the terminal, after `tuneproof run` and `tuneproof leaderboard`."""
 
 from typing import TextIO
 
@@ -8,7 +8,7 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from tuneproof.leaderboard.board import Leaderboard
-from tuneproof.leaderboard.tables import TextTable, absences, caption, sections
+from tuneproof.leaderboard.tables import TextTable, caption, sections, unscored
 
 UNWRAPPED = 10_000
 
@@ -23,19 +23,19 @@ def show(leaderboard: Leaderboard, stream: TextIO) -> None:
         _print(console, section.ranking)
     if board.rows:
         console.print(f"\n{caption(board)}", style="dim")
-    for sheet in absences(board):
-        console.print(f"\n{sheet.title}", style="bold red")
-        _print(console, sheet)
+    for table in unscored(board):
+        console.print(f"\n{table.title}", style="bold red")
+        _print(console, table)
 
 
-def _print(console: Console, sheet: TextTable) -> None:
+def _print(console: Console, table: TextTable) -> None:
     columns = [
         Column(Text(heading), justify="right" if is_numeric else "left", overflow="fold")
-        for heading, is_numeric in zip(sheet.headings, sheet.numeric, strict=True)
+        for heading, is_numeric in zip(table.headings, table.numeric, strict=True)
     ]
-    table = Table(*columns, box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, collapse_padding=True)
-    for row in sheet.rows:
-        table.add_row(*(Text(cell.text) for cell in row))
-    console.print(table)
-    if sheet.note:
-        console.print(sheet.note, style="dim")
+    drawn = Table(*columns, box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, collapse_padding=True)
+    for row in table.rows:
+        drawn.add_row(*(Text(cell.text) for cell in row))
+    console.print(drawn)
+    if table.note:
+        console.print(table.note, style="dim")

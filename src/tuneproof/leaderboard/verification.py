@@ -1,6 +1,5 @@
-"""`tuneproof verify`: derives verdicts again, and follows the hashes from each adapter to its record."""
+"""This module derives verdicts again and follows the hashes from each adapter to its record, for verify and export."""
 
-import json
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -12,15 +11,15 @@ from tuneproof.leaderboard.records import (
     Record,
     RecordStore,
     pipeline_folders,
-    read_manifest,
     read_record,
+    stored_recipe,
 )
-from tuneproof.leaderboard.standing import Standing, record_altered, standings
+from tuneproof.leaderboard.runs import RunResult, current_runs, record_altered, run_of_stage
 from tuneproof.proof.audit import audit, find_adapter
-from tuneproof.proof.evidence import ADAPTER, EVENTS, EVIDENCE
+from tuneproof.proof.evidence import ADAPTER, EVENTS, EVIDENCE, reload_path
 from tuneproof.proof.thresholds import Thresholds
 from tuneproof.proof.verdict import Claim, Reason, Verdict, cannot_tell, judged, reason
-from tuneproof.stages.receipts import PREFIX, RECEIPT, RECIPE, Label, altered, current_receipt, read_receipt
+from tuneproof.stages.receipts import RECEIPT, RECIPE, Label, altered, current_receipt, read_receipt
 from tuneproof.stages.scores import SCORES, Scores
 from tuneproof.stages.store import STAGES, Store
 from tuneproof.stages.verification import files_claim, verify_by_proof, verify_training
@@ -35,6 +34,7 @@ class Finding(NamedTuple):
 
 
 def verify(path: Path, parent: Path | None = None) -> list[Finding]:
+    """Return a verdict for each run at `path`: a results folder, a record, a stage, or an adapter made elsewhere."""
     if not path.exists():
         raise InputError(f"{path}: there is no such folder. {REMEDY}")
     if path.is_file():
@@ -44,14 +44,14 @@ def verify(path: Path, parent: Path | None = None) -> list[Finding]:
     if parent is None and path.resolve().name == ADAPTER and (path.resolve().parent / EVIDENCE).exists():
         path = path.resolve().parent
     is_stage = (path / RECIPE).exists() or (path / RECEIPT).exists()
-    own = next((folder for folder in (path, path / "proof") if (folder / EVIDENCE).exists()), None)
+    with_evidence = next((folder for folder in (path, path / "proof") if (folder / EVIDENCE).exists()), None)
     pipelines = pipeline_folders(path.parent if path.name == STAGES else path)
-    if parent and (is_stage or own or pipelines):
+    if parent and (is_stage or with_evidence or pipelines):
         raise InputError(f"--parent: {path} has evidence of where it started. Leave the option out.")
     if is_stage:
         return [_stage(path.resolve())]
-    if own:
-        return [Finding(own, None, verify_training(own, Thresholds()))]
+    if with_evidence:
+        return [Finding(with_evidence, None, verify_training(with_evidence, Thresholds()))]
     if pipelines:
         return [finding for folder in pipelines for finding in _pipeline(folder)]
     if adapter := find_adapter(path):
@@ -60,35 +60,39 @@ def verify(path: Path, parent: Path | None = None) -> list[Finding]:
 
 
 def _pipeline(folder: Path) -> Iterator[Finding]:
-    store, current = Store(folder.resolve().parent), set()
-    for standing in standings(folder, read_manifest(folder)):
-        current.add(standing.path)
-        if standing.path or standing.faults or (standing.training and not standing.entry.blocked):
-            yield Finding(
-                standing.training or standing.path or folder, standing.entry.label, verify_entry(standing, store)
-            )
+    store = Store(folder.resolve().parent)
+    current = set()
+    for run in current_runs(folder):
+        current.add(run.record_path)
+        if run.record_path or run.faults or (run.training and not run.entry.blocked):
+            yield Finding(run.training or run.record_path or folder, run.entry.label, verify_run(run, store))
     # Records of superseded recipes rank nowhere, but they are published all the same.
-    yield from (
-        _lone_record(path) for path in RecordStore(folder).paths if path not in current and not read_record(path)
-    )
+    for path in RecordStore(folder).paths:
+        if path not in current and not read_record(path):
+            yield _lone_record(path)
 
 
-def verify_entry(standing: Standing, store: Store) -> Verdict:
+def verify_run(run: RunResult, store: Store) -> Verdict:
+    """Judge a run again with the thresholds and the probe that it was proved with, and check its record."""
+
     def finished(fingerprint: str | None) -> Path | None:
         folder = store.find(fingerprint)
-        return folder if folder and current_receipt(folder, standing.training) else None
+        return folder if folder and current_receipt(folder, run.training) else None
 
-    entry, record = standing.entry, standing.record
-    if standing.training and record and not finished(entry.prove):
-        verdict = verify_training(standing.training, Thresholds.model_validate(record.recipes["prove"]["thresholds"]))
-    elif standing.training:
-        verdict = verify_by_proof(standing.training, finished(entry.prove))
+    entry, record = run.entry, run.record
+    if run.training and record and not finished(entry.prove):
+        recipe = record.recipes["prove"]
+        probe = reload_path(run.training, recipe["engine"])
+        thresholds = Thresholds.model_validate(recipe["thresholds"])
+        verdict = verify_training(run.training, thresholds, probe if probe.exists() else None)
+    elif run.training:
+        verdict = verify_by_proof(run.training, finished(entry.prove))
     else:
         verdict = _as_recorded(record) if entry.train else Verdict(claims=[])
-    if not record and not standing.faults:
-        return verdict.plus(cannot_tell("record", "the run has no record yet"))
-    evaluation = finished(entry.eval) if standing.training or not entry.train else None
-    return verdict.plus(_record_claim(standing.faults or _against_evaluation(record, evaluation)))
+    if not record and not run.faults:
+        return verdict.plus(cannot_tell("record", "the run has no record yet")) if run.is_current else verdict
+    evaluation = finished(entry.eval) if run.training or not entry.train else None
+    return verdict.plus(_record_claim(run.faults or _against_evaluation(record, evaluation)))
 
 
 def _against_evaluation(record: Record | None, evaluation: Path | None) -> list[Reason]:
@@ -120,20 +124,15 @@ def _lone_record(path: Path) -> Finding:
 
 
 def _stage(folder: Path) -> Finding:
-    """By the thresholds and the record of a pipeline that uses the stage, where there is one."""
+    """Verify a stage as part of its run, or by its with_evidence files if it is a copy or belongs to no run."""
     if not (folder / RECEIPT).exists():
         raise InputError(f"{folder}: this stage has not finished. Run its pipeline again.")
-    results = folder.parent.parent
-    store, receipt = Store(results), read_receipt(folder)
-    for pipeline in pipeline_folders(results) if store.find(folder.name[-PREFIX:]) == folder else []:
-        for standing in standings(pipeline, read_manifest(pipeline)):
-            entry = standing.entry
-            if receipt and receipt.fingerprint in (entry.train, entry.prove, entry.eval):
-                return Finding(folder, entry.label, verify_entry(standing, store))
+    store = Store(folder.parent.parent)
+    if read_receipt(folder) and (run := run_of_stage(folder)):
+        return Finding(folder, run.entry.label, verify_run(run, store))
     if (folder / EVENTS).exists():
         return Finding(folder, None, verify_by_proof(folder, None))
-    if not (changed := altered(folder)):
-        recipe = json.loads((folder / RECIPE).read_bytes())
-        if training := store.find(recipe.get("train")):
-            return Finding(folder, None, verify_by_proof(training, folder if recipe["kind"] == "prove" else None))
+    changed, recipe = altered(folder), stored_recipe(folder)
+    if not changed and (training := store.find(recipe.get("train"))):
+        return Finding(folder, None, verify_by_proof(training, folder if recipe["kind"] == "prove" else None))
     return Finding(folder, None, Verdict(claims=[files_claim(changed)]))

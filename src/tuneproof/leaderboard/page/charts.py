@@ -1,4 +1,4 @@
-"""The geometry of the page's charts, in percent of their box, so that they fit any screen."""
+"""This module places the marks of the page's charts, in percent of their box, so that they fit any screen."""
 
 import math
 from collections.abc import Sequence
@@ -12,11 +12,11 @@ from tuneproof.leaderboard.tables import lift_text
 TICKS = 5
 MAX_LABELS = 30
 LABEL_HEIGHT, LETTER_WIDTH = 6, 2.2
-"""In percent of the plot."""
+"""Both are in percent of the plot."""
 
 
 class Axis:
-    """Covers the values, from one round number to another."""
+    """An axis covers the values, from one round number to another."""
 
     def __init__(self, values: Sequence[float], form: str, scale: float = 1) -> None:
         low, high = min(values), max(values)
@@ -26,9 +26,9 @@ class Axis:
         first = math.floor(low / step + 1e-9)
         last = max(math.ceil(high / step - 1e-9), first + 1)
         self._low, self._span = first * step, (last - first) * step
-        self.ticks = [(self.at(i * step), form.format(round(i * step * scale, 9))) for i in range(first, last + 1)]
+        self.ticks = [(self.place(i * step), form.format(round(i * step * scale, 9))) for i in range(first, last + 1)]
 
-    def at(self, value: float) -> float:
+    def place(self, value: float) -> float:
         return round(100 * (value - self._low) / self._span, 1) + 0.0
 
 
@@ -61,7 +61,7 @@ def _name(row: ScoreRow | Average, with_model: bool) -> str:
 
 
 def lift_chart(rows: Sequence[ScoreRow | Average], with_model: bool) -> Chart | None:
-    """Each lift with its interval. Against the parent too, where there is one: that is what the method added."""
+    """Plot each lift with its interval, and also over any parent, because that is what the method added."""
     lifts = []
     for row in rows:
         if row.run != BASE and row.lift is not None and row.lift_interval:
@@ -73,17 +73,10 @@ def lift_chart(rows: Sequence[ScoreRow | Average], with_model: bool) -> Chart | 
     if not lifts:
         return None
     axis = Axis([0, *(end for *_, interval, _ in lifts for end in interval)], "{:+g}", scale=100)
-    marks = [
-        Mark(
-            name,
-            lift_text(value, span, is_sure),
-            _style(row, is_sure),
-            axis.at(value),
-            axis.at(span[0]),
-            axis.at(span[1]),
-        )
-        for row, name, value, span, is_sure in lifts
-    ]
+    marks = []
+    for row, name, value, interval, is_sure in lifts:
+        x, low, high = map(axis.place, (value, *interval))
+        marks.append(Mark(name, lift_text(value, interval, is_sure), _style(row, is_sure), x, low, high))
     return Chart(axis, marks)
 
 
@@ -99,30 +92,23 @@ def cost_chart(rows: Sequence[ScoreRow | Average], with_model: bool) -> Chart | 
     ]
     if not any(seconds for _, seconds in points):
         return None
-    x, y = (
-        Axis([0, *(seconds for _, seconds in points)], "{:,g}"),
-        Axis([0, *(row.score for row, _ in points)], "{:g}%", 100),
-    )
-    marks = [
-        Mark(
-            _name(row, with_model),
-            f"{row.score:.1%} in {seconds:,.0f} s",
-            _style(row),
-            x.at(seconds),
-            y=y.at(row.score),
-        )
-        for row, seconds in points
-    ]
+    x = Axis([0, *(seconds for _, seconds in points)], "{:,g}")
+    y = Axis([0, *(row.score for row, _ in points)], "{:g}%", scale=100)
+    marks = []
+    for row, seconds in points:
+        text = f"{row.score:.1%} in {seconds:,.0f} s"
+        marks.append(Mark(_name(row, with_model), text, _style(row), x.place(seconds), y=y.place(row.score)))
     for index in range(min(len(marks), MAX_LABELS)):
         marks[index] = _labelled(marks[index], marks[:index] + marks[index + 1 :])
     return Chart(x, marks, y)
 
 
 def _labelled(mark: Mark, others: list[Mark]) -> Mark:
-    """Finds the label a place by its point, clear of other labels and points. Failing that, the tooltip has to do."""
+    """Put the label by its point, clear of other labels and points. Failing that, the tooltip has to do."""
     for shift, is_flipped in product((0, -LABEL_HEIGHT / 2, LABEL_HEIGHT / 2), (False, True)):
         height = round(max(mark.y + shift, LABEL_HEIGHT / 2), 1)
-        left, right = (placed := mark._replace(label_y=height, is_flipped=is_flipped)).span
+        placed = mark._replace(label_y=height, is_flipped=is_flipped)
+        left, right = placed.span
         hides_point = any(left < other.x < right and abs(height - other.y) < LABEL_HEIGHT / 2 for other in others)
         hides_label = any(
             abs(height - other.label_y) < LABEL_HEIGHT and other.span[0] < right and left < other.span[1]
@@ -139,22 +125,25 @@ class Curve(NamedTuple):
     low: str
     high: str
     lines: list[str]
-    """For each seed, the points of an SVG polyline."""
+    """This holds the points of an SVG polyline for each seed."""
 
 
 def curves(seeds: Sequence[dict[str, list[float | None]]]) -> list[Curve]:
     drawn = []
     for name in dict.fromkeys(name for seed in seeds for name in seed):
-        series = [seed[name] for seed in seeds if name in seed]
-        values = [value for one in series for value in one if value is not None]
+        by_seed = [seed[name] for seed in seeds if name in seed]
+        values = [value for curve in by_seed for value in curve if value is not None]
         low, span = min(values), max(values) - min(values)
-        lines = [
-            " ".join(
-                f"{100 * index / max(len(one) - 1, 1):.0f},{100 - 100 * (value - low) / span if span else 50:.0f}"
-                for index, value in enumerate(one * (2 if len(one) == 1 else 1))
-                if value is not None
-            )
-            for one in series
-        ]
+        lines = [_polyline(curve, low, span) for curve in by_seed]
         drawn.append(Curve(name, f"{low:.3g}", f"{low + span:.3g}", lines))
     return drawn
+
+
+def _polyline(curve: list[float | None], low: float, span: float) -> str:
+    if len(curve) == 1:
+        curve = [*curve, *curve]  # A line needs two points.
+    return " ".join(
+        f"{100 * index / (len(curve) - 1):.0f},{100 - 100 * (value - low) / span if span else 50:.0f}"
+        for index, value in enumerate(curve)
+        if value is not None
+    )

@@ -22,10 +22,10 @@ function recipeOf(run) {
 }
 
 function difference(run, other) {
-  const [ours, theirs] = [run, other].map(recipeOf);
+  const [recipe, otherRecipe] = [run, other].map(recipeOf);
   const table = Object.assign(document.createElement("table"), { className: "recipe difference" });
-  const fields = [...new Set([...ours.keys(), ...theirs.keys()])].filter((field) => ours.get(field) !== theirs.get(field));
-  const lines = fields.map((field) => [field, ours.get(field) ?? "–", theirs.get(field) ?? "–"]);
+  const fields = [...new Set([...recipe.keys(), ...otherRecipe.keys()])].filter((field) => recipe.get(field) !== otherRecipe.get(field));
+  const lines = fields.map((field) => [field, recipe.get(field) ?? "–", otherRecipe.get(field) ?? "–"]);
   for (const line of [["", "this run", titleOf(other)], ...lines]) {
     const row = table.insertRow();
     line.forEach((text, column) => row.append(Object.assign(document.createElement(column ? "td" : "th"), { textContent: text })));

@@ -1,4 +1,4 @@
-"""The leaderboard as one HTML file that needs no network."""
+"""This module fills page.html for files.py. The result is one file that needs no network."""
 
 import base64
 import hashlib
@@ -14,13 +14,13 @@ from tuneproof.leaderboard import tables
 from tuneproof.leaderboard.board import Leaderboard
 from tuneproof.leaderboard.page import charts
 from tuneproof.leaderboard.records import Record
-from tuneproof.leaderboard.schema import Rejected, ScoreRow
+from tuneproof.leaderboard.schema import RejectedRun, ScoreRow
 
 FOLDER = Path(__file__).parent
 
 
 class Panel(NamedTuple):
-    """The details of one run."""
+    """This holds the details of one run, which the page shows when the run is opened."""
 
     id: str
     title: str
@@ -38,30 +38,30 @@ def render_page(leaderboard: Leaderboard) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    board, script = leaderboard.board, (FOLDER / "page.js").read_text(encoding="utf-8")
+    board = leaderboard.board
+    javascript = (FOLDER / "page.js").read_text(encoding="utf-8")
     with_model = tables.has_several_models(board)
     panels = {panel.id: panel for panel in _panels(leaderboard, with_model)}
-    return (
-        templates.get_template("page.html").render(
-            name=leaderboard.name,
-            caption=tables.caption(board),
-            sections=[
-                (section, charts.lift_chart(section.rows, with_model), charts.cost_chart(section.rows, with_model))
-                for section in tables.sections(board)
-            ],
-            absences=tables.absences(board),
-            superseded=tables.superseded(board),
-            panels=panels,
-            style=Markup((FOLDER / "page.css").read_text(encoding="utf-8")),
-            script=Markup(script),
-            script_digest=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
-        )
-        + "\n"
+    page = templates.get_template("page.html").render(
+        name=leaderboard.name,
+        caption=tables.caption(board),
+        sections=[
+            (section, charts.lift_chart(section.rows, with_model), charts.cost_chart(section.rows, with_model))
+            for section in tables.sections(board)
+        ],
+        unscored=tables.unscored(board),
+        superseded=tables.superseded(board),
+        panels=panels,
+        written_by=board.written_by,
+        style=Markup((FOLDER / "page.css").read_text(encoding="utf-8")),
+        script=Markup(javascript),
+        script_digest=base64.b64encode(hashlib.sha256(javascript.encode()).digest()).decode(),
     )
+    return page + "\n"
 
 
 def _panels(leaderboard: Leaderboard, with_model: bool) -> Iterator[Panel]:
-    runs: list[ScoreRow | Rejected] = [*leaderboard.board.rows, *leaderboard.board.rejected]
+    runs: list[ScoreRow | RejectedRun] = [*leaderboard.board.rows, *leaderboard.board.rejected]
     for run in runs:
         names = run.records if isinstance(run, ScoreRow) else [str(run.record)]
         if not (records := {name: leaderboard.records[name] for name in names if name in leaderboard.records}):
@@ -82,7 +82,7 @@ def _panels(leaderboard: Leaderboard, with_model: bool) -> Iterator[Panel]:
 
 
 def _fields(value: Any, name: str = "") -> Iterator[tuple[str, str]]:
-    """A recipe's settings under dotted names. Digests are cut short; the record has them whole."""
+    """Yield a recipe's settings under dotted names. Digests are cut short; the record has them whole."""
     if isinstance(value, dict):
         for key, inner in value.items():
             if key not in ("format", "kind"):
