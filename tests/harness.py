@@ -178,3 +178,9 @@ def finished(process):
         os.killpg(process.pid, 9)
         raise
     return subprocess.CompletedProcess(process.args, process.returncode, output, errors)
+
+
+def status(project):
+    """What `tuneproof status` says of each stage, by its kind and its run or split."""
+    stages = json.loads(invoke("status", project.file, "--results", project.results, "--json").stdout)["stages"]
+    return {f"{stage['kind']} {stage['run'] or stage['split']}": stage for stage in stages}

@@ -96,15 +96,30 @@ def check(
     """Test the tasks without training: the rendered example, the golds, and on request the signal."""
     from tuneproof.cli.check import check_tasks
 
-    raise typer.Exit(check_tasks(file, results, task, rows, prompts * sample))
+    raise typer.Exit(check_tasks(file, results, task, rows, prompts if sample else 0))
 
 
 @app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})
-def run(context: typer.Context, file: File, results: Results = RESULTS) -> None:
+def run(
+    context: typer.Context,
+    file: File,
+    results: Results = RESULTS,
+    only: Annotated[
+        list[str] | None, typer.Option(metavar="TASK/RUN", help="Only these runs and what they need. Takes globs.")
+    ] = None,
+) -> None:
     """Train, prove, evaluate and rank. Flags after FILE go to Snakemake."""
     from tuneproof.cli.run import run_workflow
 
-    raise typer.Exit(run_workflow(file, results, context.args))
+    raise typer.Exit(run_workflow(file, results, only or [], context.args))
+
+
+@app.command()
+def status(file: File, results: Results = RESULTS, as_json: AsJson = False) -> None:
+    """Show what is done, running, waiting or failed, and where each log is. Writes nothing."""
+    from tuneproof.cli.status import show_status
+
+    show_status(file, results, as_json)
 
 
 @app.command()

@@ -1,4 +1,4 @@
-"""`tuneproof run`: plans, starts Snakemake, passes signals on to the workers, and reports."""
+"""`tuneproof run` plans, starts Snakemake, passes signals on to the workers, and reports."""
 
 import json
 import os
@@ -11,39 +11,55 @@ from pathlib import Path
 from types import FrameType
 
 import psutil
+import yaml
 
 from tuneproof.errors import Exit
 from tuneproof.shipped import PACKAGE, shipped
 from tuneproof.stages.job import FAILURE
 from tuneproof.workflow.finish import finish
-from tuneproof.workflow.launch import AGAIN, REQUEST_VARIABLE, SCRATCH_VARIABLE, Launch, checked_plan, new_scratch
+from tuneproof.workflow.launch import (
+    AGAIN,
+    PREPARED,
+    REQUEST_VARIABLE,
+    SCRATCH_VARIABLE,
+    Launch,
+    checked_plan,
+    new_scratch,
+)
 
 SIGNALLED = 128
 
 
-def run_workflow(file: Path, results: Path, flags: list[str]) -> int:
+def run_workflow(file: Path, results: Path, only: list[str], flags: list[str]) -> int:
     scratch = new_scratch()
     # A profile may name another device, so then only the workflow can plan.
     if not (any(flag.startswith("--profile") for flag in flags) or "SNAKEMAKE_PROFILE" in os.environ):
         Launch(checked_plan(file, results)[0], scratch).save()
-    told = {SCRATCH_VARIABLE: str(scratch.resolve()), REQUEST_VARIABLE: json.dumps([str(file), str(results)])}
-    workflow = ["--snakefile", PACKAGE / "workflow" / "Snakefile", "--workflow-profile", shipped("profiles/default")]
-    command = [sys.executable, "-P", "-m", "snakemake", "stages", *map(str, workflow), "--cores", "all", *flags]
+    request = {"pipeline": str(file), "results": str(results)} | ({"only": only} if only else {})
+    variables = os.environ | {SCRATCH_VARIABLE: str(scratch.resolve()), REQUEST_VARIABLE: json.dumps(request)}
+    command = [sys.executable, "-P", "-m", "snakemake", "stages", "--snakefile", str(PACKAGE / "workflow/Snakefile")]
     # Snakemake's own output is progress; standard output is kept for the table.
-    snakemake = subprocess.Popen(command, env=os.environ | told, stdout=2)
-    code, received = _wait(snakemake)
+    code, received = _wait(subprocess.Popen([*command, *_default_flags(), *flags], env=variables, stdout=2))
     if (scratch / AGAIN).exists() and not received:
         shutil.rmtree(scratch)
-        return run_workflow(file, results, flags)
-    if not any((scratch / name).exists() for name in ("prepared", FAILURE)):
-        shutil.rmtree(scratch, ignore_errors=True)  # A dry run, or a flag that Snakemake refused.
-        return SIGNALLED + received if received else code if code in (Exit.FINE, Exit.BAD_INPUT) else Exit.CRASH
-    outcome = finish(scratch, is_whole=code == Exit.FINE)
-    return SIGNALLED + received if received else outcome
+        return run_workflow(file, results, only, flags)
+    if (scratch / PREPARED).exists() or (scratch / FAILURE).exists():
+        code = finish(scratch, is_whole=code == Exit.FINE)
+    else:  # It was a dry run, or the workflow refused its input.
+        shutil.rmtree(scratch, ignore_errors=True)
+        code = code if code in (Exit.FINE, Exit.BAD_INPUT) else Exit.CRASH
+    return SIGNALLED + received if received else code
+
+
+def _default_flags() -> list[str]:
+    """Return the default profile as flags, because Snakemake announces a profile before anything else is said."""
+    profile = yaml.safe_load((shipped("profiles/default") / "profile.yaml").read_text())
+    flags = [f"--{key}" if value is True else f"--{key}={value}" for key, value in profile.items()]
+    return [*flags, "--workflow-profile", "none", "--cores", "all"]
 
 
 def _wait(snakemake: subprocess.Popen) -> tuple[int, int]:
-    """Snakemake's exit code, and the first signal that arrived meanwhile, or 0."""
+    """Return Snakemake's exit code, and the first signal that arrived meanwhile, or 0."""
     received: list[int] = []
     family: set[psutil.Process] = set()
 

@@ -116,6 +116,11 @@ class Job(Frozen, Generic[R]):
     shown_model: str | None = None
     """Progress lines give this name for the model, in a pipeline that has several."""
 
+    @property
+    def title(self) -> str:
+        """Return what progress lines, errors and `tuneproof status` call the stage."""
+        return f"{self.recipe.kind} {self.label}" + (f", {self.shown_model}" if self.shown_model else "")
+
     def locate(self, recipe: CodeRecipe) -> str | UserCode:
         return self.code[recipe.key] if recipe.content else recipe.name
 
@@ -167,7 +172,7 @@ class Job(Frozen, Generic[R]):
 Stage = Job[AnyRecipe]
 
 
-FAILURE = "failure.json"
+FAILURE, LOG = "failure.json", "log.txt"
 
 
 class Failure(Frozen):

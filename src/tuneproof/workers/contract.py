@@ -1,4 +1,10 @@
-"""What a stage's `run` hands back to the runner."""
+"""The contract between the runner and a stage's module, which has one function:
+
+def run(stage: Job[MyRecipe], progress: Reporter) -> Outputs:
+    progress.say("counting")
+    (stage.folder / "count.txt").write_text("3")
+    return Outputs(["count.txt"])
+"""
 
 from typing import NamedTuple, Protocol
 
@@ -7,15 +13,15 @@ class Reporter(Protocol):
     def say(self, text: str) -> None: ...
 
     def advance(self, unit: str, done: int, total: int, **values: float) -> None:
-        """Call it once before the work starts, too: the time left is counted from the first call."""
+        """Report that `done` of `total` units are finished. Call it before the work starts too, and before a retry."""
 
 
 class Outputs(NamedTuple):
     files: list[str]
-    """Files and folders in the stage's folder that the receipt vouches for."""
+    """The receipt vouches for these files and folders in the stage's folder."""
     rejected: bool = False
     chosen: int | None = None
     earlier_seconds: float = 0.0
-    """Time that interrupted attempts spent on work that was kept."""
+    """Interrupted attempts spent this time on work that was kept."""
     peak_memory: int | None = None
-    """In bytes, where the work was done by other processes: the most that one of them held."""
+    """If other processes did the work, this is the most bytes that one of them held."""

@@ -12,7 +12,8 @@ _deferred = False
 
 def handle(number: int, frame: FrameType | None) -> None:
     global _requested
-    is_first, _requested = not _requested, True
+    is_first = not _requested
+    _requested = True
     if is_first and not _deferred:
         raise Interrupted
 
@@ -23,7 +24,7 @@ def is_requested() -> bool:
 
 @contextmanager
 def deferred() -> Iterator[None]:
-    """Within it, the caller must poll `is_requested`."""
+    """Keep a signal from ending the block. The caller must poll `is_requested` instead."""
     global _deferred
     _deferred = True
     try:

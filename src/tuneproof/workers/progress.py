@@ -16,8 +16,7 @@ class Progress:
     """This is the `Reporter` of a worker that runs as a process."""
 
     def __init__(self, stage: Stage, stream: TextIO, clock: Callable[[], float] = time.monotonic) -> None:
-        model = f", {stage.shown_model}" if stage.shown_model else ""
-        self._prefix = f"[{stage.recipe.kind} {stage.label}{model}]"
+        self._prefix = f"[{stage.title}]"
         self._stream = stream
         self._clock = clock
         self._done: int | None = None

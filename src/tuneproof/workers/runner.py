@@ -1,4 +1,4 @@
-"""Runs one stage: under its lock, at most once, on unchanged inputs, and with its receipt written last."""
+"""Runs one stage for a worker: under its lock, at most once, on unchanged inputs, with its receipt written last."""
 
 import importlib
 import os
@@ -14,6 +14,7 @@ from filelock import Timeout
 from tuneproof.errors import InputError
 from tuneproof.runtime.models import folder_digest, model_files
 from tuneproof.runtime.software import installed_version, public_version
+from tuneproof.stages.attempts import PROBE_SECONDS
 from tuneproof.stages.code_lock import code_identity
 from tuneproof.stages.job import Stage
 from tuneproof.stages.receipts import RECEIPT, RECIPE, Cost, Receipt, altered, receipt_digest, require_intact
@@ -23,13 +24,14 @@ from tuneproof.storage import file_digest, file_digests, flush_to_disk
 from tuneproof.workers.contract import Reporter
 
 UNFINISHED = ("checkpoints",)
-"""What a stage needs only until it has its receipt."""
+"""A stage needs these folders only until it has its receipt."""
 
 
-def run_stage(stage: Stage, progress: Reporter, logging: AbstractContextManager[None] | None = None) -> None:
+def run_stage(stage: Stage, progress: Reporter, attempt: AbstractContextManager[None] | None = None) -> None:
+    """Run the stage unless it is finished or blocked. `attempt` is entered around the work, if there is any."""
     lock = stage_lock(stage.folder)
     try:
-        lock.acquire(timeout=0)
+        lock.acquire(timeout=PROBE_SECONDS)
     except Timeout:
         progress.say("waiting for another process, which is running this stage")
         lock.acquire(poll_interval=0.5)
@@ -39,20 +41,21 @@ def run_stage(stage: Stage, progress: Reporter, logging: AbstractContextManager[
             if (stage.folder / RECEIPT).exists():  # It describes a training that is gone, or it cannot be read.
                 _set_aside(stage.folder.resolve())
             stage.recipe.write(stage.folder / RECIPE)
-            with logging or nullcontext():
+            with attempt or nullcontext():
                 _run(stage, progress)
     finally:
         lock.release()
 
 
 def _set_aside(folder: Path) -> None:
-    """Keeps the name's pattern, with no fingerprint's ending, so that `tuneproof clean` offers to remove it."""
+    """Give the folder a stage's name that ends in no fingerprint, so that `tuneproof clean` offers to remove it."""
     folder.rename(folder.with_name(f"{folder.name}-{time.time_ns():016x}"))
     folder.mkdir()
 
 
 def _run(stage: Stage, progress: Reporter) -> None:
-    started, software = time.monotonic(), _checked_software(stage)
+    started = time.monotonic()
+    software = _checked_software(stage)
     place = _checked_place(stage)
     print(f"Environment: {place}", flush=True)
     _check_files(stage)
@@ -78,7 +81,7 @@ def _run(stage: Stage, progress: Reporter) -> None:
         shutil.rmtree(stage.folder / name, ignore_errors=True)
 
 
-def _cost(seconds: float, software: dict[str, str], place: str, elsewhere: int | None) -> Cost:
+def _cost(seconds: float, software: dict[str, str], place: str, other_processes_memory: int | None) -> Cost:
     memory = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 2**10)
     torch = sys.modules.get("torch")
     if torch and torch.cuda.is_initialized():
@@ -87,7 +90,7 @@ def _cost(seconds: float, software: dict[str, str], place: str, elsewhere: int |
     return Cost(
         seconds=round(seconds, 2),
         threads=threads,
-        peak_memory_mb=(elsewhere or memory) // 2**20,
+        peak_memory_mb=(other_processes_memory or memory) // 2**20,
         software=software,
         environment=place,
     )
@@ -102,8 +105,9 @@ def _checked_place(stage: Stage) -> str:
 
 
 def _checked_software(stage: Stage) -> dict[str, str]:
-    """The full versions of what is installed, once they are known to be the recipe's."""
-    recipe, found = stage.recipe, {}
+    """Return the full versions of what is installed, once they are known to be the recipe's."""
+    recipe = stage.recipe
+    versions = {}
     if code_identity(stage.worker) != recipe.code:
         raise InputError("tuneproof's own code changed after this run was planned. Run the same command again.")
     for package, planned in getattr(getattr(recipe, "runtime", recipe), "software", {}).items():
@@ -113,12 +117,12 @@ def _checked_software(stage: Stage) -> dict[str, str]:
                 f"this stage needs {package} {planned}, but {sys.executable} has {version or 'none'}. "
                 "Run `make setup`, or install tuneproof with its `trl` extra."
             )
-        found[package] = version
-    return found
+        versions[package] = version
+    return versions
 
 
 def _check_files(stage: Stage) -> None:
-    """A file that was edited after planning would be stored under the wrong fingerprint."""
+    """Refuse a file that was edited after planning: the result would be stored under the wrong fingerprint."""
     for role, path in stage.files.items():
         match stage.models().get(role) or getattr(stage.recipe, role):
             case DataFile(content=content):

@@ -1,4 +1,7 @@
-"""The last job, also after a failure: publishes what finished, shows the table, and picks the exit code."""
+"""Ends a start, also after a failure: publishes what finished, shows the table, and picks the exit code.
+
+`rule all` runs it as the last job, and `tuneproof run` calls it once Snakemake has ended.
+"""
 
 import os
 import shutil
@@ -16,73 +19,80 @@ from tuneproof.proof.evidence import ADAPTER
 from tuneproof.stages.job import FAILURE, Failure
 from tuneproof.stages.receipts import require_intact
 from tuneproof.streams import tolerate_any_locale
-from tuneproof.workflow.launch import Launch
+from tuneproof.workflow.launch import Launch, title
 
 
 def finish(scratch: Path, is_whole: bool) -> Exit:
-    """`is_whole` says that Snakemake did all that it was asked to."""
+    """Report, and remove the scratch folder. `is_whole` says that Snakemake did all that it was asked to."""
     try:
-        plan = Launch.saved(scratch).plan
+        launch = Launch.saved(scratch)
         if (scratch / FAILURE).exists():
             return _report([("", Failure.read(scratch / FAILURE))])
         failures = [
-            (f"{stage.recipe.kind} {stage.label}: ", Failure.read(note))
-            for stage in plan.pending()
-            if (note := scratch / stage.folder.name / FAILURE).exists()
+            (f"{title(launch.plan, stage)}: ", Failure.read(scratch / stage.folder.name / FAILURE))
+            for stage in launch.asked.pending()
+            if (scratch / stage.folder.name / FAILURE).exists()
         ]
         try:
-            has_rejections = _show_results(plan)
-            failures += _unpublished(plan)
+            has_rejections = _show_results(launch)
+            failures += _unpublished(launch.asked)
         except InputError as error:
             return _report([*failures, ("", Failure(exit=Exit.BAD_INPUT, message=str(error)))])
         except OSError as error:
-            message = f"cannot write to {plan.results} ({error.strerror}). Mend that and run the same command again."
+            message = (
+                f"cannot write to {launch.plan.results} ({error.strerror}). Mend that and run the same command again."
+            )
             return _report([*failures, ("", Failure(exit=Exit.CRASH, message=message))])
-        return _report(failures) or (Exit.CRASH if not is_whole else Exit.REJECTED if has_rejections else Exit.FINE)
+        if failures:
+            return _report(failures)
+        if not is_whole:
+            return Exit.CRASH
+        return Exit.REJECTED if has_rejections else Exit.FINE
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
 
 
-def _show_results(plan: Plan) -> bool:
-    folder = publish(plan)
+def _show_results(launch: Launch) -> bool:
+    """Publish and show the whole pipeline. Return whether a run that was asked for is rejected."""
+    folder = publish(launch.plan)
     write_tables(folder, leaderboard := build_leaderboard(folder))
     show(leaderboard, sys.stdout)
-    places = {folder / "leaderboard.html": "Leaderboard"}
-    for target in plan.runs:
-        if target.train and target.prove and target.prove.state() == "rejected":
-            places[target.train.folder] = "Evidence"
-        elif target.train and target.role == "ranked" and target.eval.state() == "done":
-            places[target.train.folder / ADAPTER] = "Adapter"
-    print()
+    places = {}
+    for run in launch.asked.runs:
+        if run.train and run.prove and run.prove.state() == "rejected":
+            places[run.train.folder] = "Evidence"
+        elif run.train and run.role == "ranked" and run.eval.state() == "done":
+            places[run.train.folder / ADAPTER] = "Adapter"
+    print(f"\nLeaderboard  {short_path(folder / 'leaderboard.html')} (also .md, .csv and .json)")
     for path, kind in places.items():
-        print(f"{kind:<12} {_short(path)}" + " (also .md, .csv and .json)" * (kind == "Leaderboard"))
+        print(f"{kind:<12} {short_path(path)}")
     sys.stdout.flush()
-    return bool(leaderboard.board.rejected)
+    asked = {(run.label.task, run.label.run) for run in launch.asked.runs}
+    return any((run.task, run.run) in asked for run in leaderboard.board.rejected)
 
 
 def _unpublished(plan: Plan) -> list[tuple[str, Failure]]:
-    """Runs that finished but got no record, which only damaged files can cause."""
+    """Return the runs that finished but got no record, which only damaged files can cause."""
     missing = {entry.eval for entry in read_manifest(plan.results / plan.name).entries if entry.record is None}
-    unrecorded = [target for target in plan.runs if target.eval.recipe.fingerprint in missing]
-    finished = [target for target in unrecorded if all(stage.state() == "done" for stage in target.stages())]
     failures = []
-    for target in finished:
-        try:
-            for stage in target.stages():
-                require_intact(stage.folder)
-        except InputError as error:
-            failures.append((f"{target.label}: ", Failure(exit=Exit.REJECTED, message=str(error))))
+    for run in plan.runs:
+        if run.eval.recipe.fingerprint in missing and all(stage.state() == "done" for stage in run.stages()):
+            try:
+                for stage in run.stages():
+                    require_intact(stage.folder)
+            except InputError as error:
+                failures.append((f"{run.label}: ", Failure(exit=Exit.REJECTED, message=str(error))))
     return failures
 
 
-def _short(path: Path) -> str:
+def short_path(path: Path) -> str:
     return os.path.relpath(path) if path.is_relative_to(Path.cwd()) else str(path)
 
 
 def _report(failures: list[tuple[str, Failure]]) -> Exit:
     for where, failure in failures:
         print(f"error: {where}{failure.message}", file=sys.stderr)
-    return min((failure.exit for _, failure in failures), default=Exit.FINE)
+    return min(failure.exit for _, failure in failures)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,7 @@
-"""Builds or pulls the images that a plan needs, and says what a job in one must see of the host."""
+"""Builds or pulls the images that a plan needs, and says what a job in one must see of the host.
+
+`prepare` and the wiring call it, and `python -m tuneproof.workflow.images LOCK...` builds images ahead of a run.
+"""
 
 import csv
 import io
@@ -27,11 +30,11 @@ Command = Sequence[str | Path]
 
 
 class NotMade(InputError):
-    pass
+    """An image could not be built or pulled."""
 
 
 def create(image: Image, say: Callable[[str], None]) -> None:
-    """Does nothing if it is there."""
+    """Make the image's file, unless it is there."""
     if image.file.exists():
         return
     with FileLock(image.file.with_suffix(".lock")):
@@ -40,21 +43,23 @@ def create(image: Image, say: Callable[[str], None]) -> None:
         say(f"Making the image {image.file}. This takes some minutes, once.")
         log = image.file.with_suffix(".log")
         with tempfile.TemporaryDirectory(dir=image.file.parent) as scratch, log.open("w") as output:
-            draft = Path(scratch, "image.sif")
-            for step in _steps(image, draft):
+            unfinished = Path(scratch, "image.sif")
+            for step in _steps(image, unfinished):
                 if subprocess.run(list(map(str, step)), stdout=output, stderr=output).returncode:
                     failure_mark(image).touch()
                     raise NotMade(f"the image for {image.lock} could not be made. See {log}.")
-            draft.replace(image.file)
+            unfinished.replace(image.file)
         failure_mark(image).unlink(missing_ok=True)
 
 
-def _steps(image: Image, draft: Path) -> Iterator[Command]:
+def _steps(image: Image, unfinished: Path) -> Iterator[Command]:
     apptainer = shutil.which("apptainer") or "singularity"
     if image.address:
-        yield [apptainer, "build", draft, image.address]
+        yield [apptainer, "build", unfinished, image.address]
         return
-    tag, archive, secret = f"localhost/tuneproof:{image.file.stem}", draft.with_suffix(".tar"), draft.with_name("pip")
+    tag = f"localhost/tuneproof:{image.file.stem}"
+    archive = unfinished.with_suffix(".tar")
+    secret = unfinished.with_name("pip")
     arguments = {"LOCK": image.lock, "BASE_IMAGE": os.environ.get(BASE_VARIABLE)}
     options = [f"--build-arg={name}={value}" for name, value in arguments.items() if value]
     options += [f"--volume={place}:{place}:ro" for place in _lend_pip_settings(secret)]
@@ -62,15 +67,16 @@ def _steps(image: Image, draft: Path) -> Iterator[Command]:
     yield ["podman", "build", *options, "--tag", tag, "--file", containerfile(image.lock), shipped("envs").parent]
     yield ["podman", "save", "--output", archive, tag]
     yield ["podman", "rmi", tag]
-    yield [apptainer, "build", draft, f"docker-archive:{archive}"]
+    yield [apptainer, "build", unfinished, f"docker-archive:{archive}"]
 
 
 def _lend_pip_settings(secret: Path) -> set[Path]:
-    """Writes the host's mirror and certificates, for the build alone. Returns the local paths that they name."""
+    """Write the host's mirror and certificates, for the build alone. Return the local paths that they name."""
     listing = subprocess.run([sys.executable, "-m", "pip", "config", "list"], capture_output=True, text=True).stdout
     pairs = (line.partition("=") for line in sorted(listing.splitlines(), key=lambda line: line.startswith(":env:")))
     settings = {key.rpartition(".")[2]: value[1:-1].replace("\\n", " ") for key, _, value in pairs}
-    (config := RawConfigParser())["global"] = {key: value for key, value in settings.items() if key in PIP_SETTINGS}
+    config = RawConfigParser()
+    config["global"] = {key: value for key, value in settings.items() if key in PIP_SETTINGS}
     with secret.open("w") as file:
         config.write(file)
     named = [
@@ -82,31 +88,31 @@ def _lend_pip_settings(secret: Path) -> set[Path]:
 
 
 def apptainer_arguments(stages: Sequence[Stage]) -> str:
-    """tuneproof's own source, the results, and read-only the models and the user's code; on CUDA, the cards."""
+    """Return the flags that mount tuneproof's source, the results, the models and the user's code, and any cards."""
     from huggingface_hub.constants import HF_HUB_CACHE
 
     results = {stage.folder.parent for stage in stages}
-    code = [one for stage in stages for one in stage.code.values()]
-    files = {path.absolute() for one in code for path in (one.main, *one.files.values()) if path}
+    user_code = [code for stage in stages for code in stage.code.values()]
+    files = {path.absolute() for code in user_code for path in (code.main, *code.files.values()) if path}
     readable = {path if Path.cwd().is_relative_to(path.parent) else path.parent for path in files}
     models = {folder for stage in stages for folder in stage.files.values()}
     readable |= models | {path.resolve().parent for folder in models for path in folder.iterdir() if path.is_symlink()}
     if any(stage.hub_models() for stage in stages):
         readable.add(Path(HF_HUB_CACHE).absolute())
-    words = ["--env", f"PYTHONPATH={SOURCE}", *_mount(PACKAGE, f"{SOURCE}/{PACKAGE.name}", "ro")]
+    words = ["--env", f"PYTHONPATH={SOURCE}", *_mount(PACKAGE, f"{SOURCE}/{PACKAGE.name}", is_writable=False)]
     # Parents first. The working folder is Snakemake's to mount, and must stay writable.
     for path in sorted(readable | results):
         if not (Path.cwd().is_relative_to(path) or (path in files and path.parent == Path.cwd())):
-            words += _mount(path, str(path), *["ro"] * (path not in results))
-    has_gpus = any(stage.gpus for stage in stages)
-    return shlex.join([*words, *["--nv"] * has_gpus])
+            words += _mount(path, str(path), is_writable=path in results)
+    if any(stage.gpus for stage in stages):
+        words.append("--nv")
+    return shlex.join(words)
 
 
-def _mount(source: Path, target: str, *options: str) -> list[str]:
-    """As CSV, which unlike --bind can hold commas and colons."""
-    csv.writer(text := io.StringIO(), lineterminator="").writerow(
-        ["type=bind", f"src={source}", f"dst={target}", *options]
-    )
+def _mount(source: Path, target: str, is_writable: bool) -> list[str]:
+    """Return a `--mount` flag. It is CSV, which unlike `--bind` can hold commas and colons."""
+    fields = ["type=bind", f"src={source}", f"dst={target}"]
+    csv.writer(text := io.StringIO(), lineterminator="").writerow(fields if is_writable else [*fields, "ro"])
     return ["--mount", text.getvalue()]
 
 

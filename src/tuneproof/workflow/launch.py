@@ -1,18 +1,17 @@
-"""One start of the workflow: its plan, its scratch folder, and the jobs that are left to do.
+"""One start of the workflow: its plan, its folders, and the jobs that are left to do. The rules read it as `launch`.
 
-Snakemake deletes a job's outputs before it runs and after it fails. So it is given only files in a scratch folder of
-this start's own. Stage folders are written by workers alone, under a lock, and two starts can share them safely.
+Snakemake deletes a job's outputs before it runs and after it fails. So it is given only files in a scratch folder that
+is new for each start. Stage folders are written by workers alone, under a lock, and two starts can share them safely.
 """
 
-import json
-import os
+import re
 import sys
+import time
 import uuid
 from pathlib import Path
-from typing import Any
 
 from tuneproof.config.pipeline import Site
-from tuneproof.errors import Exit, InputError
+from tuneproof.errors import InputError
 from tuneproof.planning.expansion import expand
 from tuneproof.planning.plan import Plan
 from tuneproof.planning.preflight import preflight
@@ -24,18 +23,19 @@ from tuneproof.stages.receipts import RECIPE
 from tuneproof.stages.recipes import EvalRecipe, TrainRecipe
 from tuneproof.storage import Frozen
 
-DEFAULT_PIPELINE, DEFAULT_RESULTS = "pipelines/quickstart/pipeline.toml", "results"
 SCRATCH_VARIABLE = "TUNEPROOF_SCRATCH"
 REQUEST_VARIABLE = "TUNEPROOF_REQUEST"
-"""The pipeline file and the results of `tuneproof run`."""
-KEYS = ("pipeline", "results", "device")
-AGENDA = "agenda.json"
+"""`tuneproof run` puts its arguments here, as JSON with the keys of `--config`."""
+AGENDA, PREPARED = "agenda.json", "prepared"
 AGAIN = "again"
-"""In the scratch folder: an image that "auto" counted on cannot be made, so the plan must be made again."""
+"""This file in the scratch folder says that an image that "auto" counted on cannot be made, so the plan is void."""
 MAX_SIDE_BY_SIDE = 4
+MAX_NAME_BYTES = 32
+"""Slurm's executor joins all the wildcards of a job into one folder's name, which must fit in 255 bytes."""
 
 
 def checked_plan(pipeline: Path, results: Path, site: Site | None = None) -> tuple[Plan, Surveys]:
+    """Expand the pipeline file, and run every check that needs no model."""
     if results.exists() and not results.is_dir():
         raise InputError(f"{results}: this is a file. Name a folder for the results.")
     plan = expand(pipeline, results, site)
@@ -48,80 +48,81 @@ def shown_model(plan: Plan, stage: Stage) -> str | None:
     return plan.public_names.get(str(stage.label.model)) if len(plan.public_names) > 1 else None
 
 
+def title(plan: Plan, stage: Stage) -> str:
+    return stage.model_copy(update={"shown_model": shown_model(plan, stage)}).title
+
+
 def new_scratch() -> Path:
-    return Path(".snakemake", "tuneproof", uuid.uuid4().hex[:12])
+    return Path(".snakemake", "tuneproof", f"{time.strftime('%Y-%m-%dT%H%M%S')}-{uuid.uuid4().hex[:8]}")
 
 
 class Agenda(Frozen):
+    """This is a launch as it is saved in its scratch folder, for the jobs to read."""
+
     plan: Plan
+    asked: Plan | None
     pending: list[Stage]
-    """Fixed once: another command may finish a stage meanwhile, and all jobs must still agree on what there is."""
+    """It is fixed once: another command may finish a stage meanwhile, and all jobs must still agree."""
 
 
 class Launch:
-    def __init__(self, plan: Plan, scratch: Path | None = None, pending: list[Stage] | None = None) -> None:
+    """`plan` is the whole pipeline, and `asked` the part of it to run. Stages go by the names of their folders."""
+
+    def __init__(
+        self, plan: Plan, scratch: Path | None = None, asked: Plan | None = None, pending: list[Stage] | None = None
+    ) -> None:
         self.plan = plan
+        self.asked = asked or plan
         self.scratch = scratch or new_scratch()
-        self.pending = {stage.folder.name: stage for stage in (plan.pending() if pending is None else pending)}
+        self.logs = Path(".snakemake", "log", self.scratch.name)
+        self.pending = {stage.folder.name: stage for stage in (self.asked.pending() if pending is None else pending)}
         # A proof and the evaluation after it are one job, so that the model is loaded once.
-        self._together: dict[str, str] = {}
-        for target in plan.runs:
-            proof, evaluation = (
-                self.pending.get(one.folder.name) if one else None for one in (target.prove, target.eval)
-            )
+        self._evaluation_after: dict[str, str] = {}
+        for run in self.asked.runs:
+            proof = self.pending.get(run.prove.folder.name) if run.prove else None
+            evaluation = self.pending.get(run.eval.folder.name)
             if proof and evaluation and proof.sweeps() == evaluation.sweeps():
-                self._together.setdefault(proof.folder.name, evaluation.folder.name)
-        self._proofs = {evaluation: proof for proof, evaluation in self._together.items()}
+                self._evaluation_after.setdefault(proof.folder.name, evaluation.folder.name)
+        self._proof_before = {evaluation: proof for proof, evaluation in self._evaluation_after.items()}
 
     @classmethod
     def saved(cls, scratch: Path) -> "Launch":
         agenda = Agenda.read(scratch / AGENDA)
-        return cls(agenda.plan, scratch, agenda.pending)
-
-    @staticmethod
-    def inherited_scratch() -> Path:
-        """Relative, as it was when it was made: Snakemake takes a job's files by their names."""
-        return Path(os.path.relpath(os.environ[SCRATCH_VARIABLE]))
-
-    @classmethod
-    def from_config(cls, config: dict[str, Any], demands_images: bool) -> "Launch":
-        """For the Snakefile. `tuneproof run` has planned already, unless it was given a profile."""
-        try:
-            if unknown := config.keys() - set(KEYS):
-                raise InputError(f"--config: unknown key {min(unknown)!r}. Choose from: {', '.join(KEYS)}.")
-            if (device := config.get("device", "auto")) not in ("auto", "cpu", "cuda"):
-                raise InputError(f"--config: unknown device {device!r}. Choose from: auto, cpu, cuda.")
-            site = Site(device=device, demands_images=demands_images)
-            if request := os.environ.get(REQUEST_VARIABLE):
-                if site == Site() and ((scratch := cls.inherited_scratch()) / AGENDA).exists():
-                    return cls.saved(scratch)
-                file, folder = map(Path, json.loads(request))
-                return cls(checked_plan(file, folder, site)[0], cls.inherited_scratch())
-            pipeline, results = config.get("pipeline", DEFAULT_PIPELINE), config.get("results", DEFAULT_RESULTS)
-            return cls(checked_plan(Path(str(pipeline)), Path(str(results)), site)[0])
-        except InputError as error:
-            print(f"error: {error}", file=sys.stderr)
-            raise SystemExit(Exit.BAD_INPUT) from None
+        return cls(agenda.plan, scratch, agenda.asked, agenda.pending)
 
     def save(self) -> None:
-        Agenda(plan=self.plan, pending=list(self.pending.values())).write(self.scratch / AGENDA)
+        asked = None if self.asked is self.plan else self.asked
+        Agenda(plan=self.plan, asked=asked, pending=list(self.pending.values())).write(self.scratch / AGENDA)
 
     def recipe_file(self, name: str) -> str:
-        """A stage's recipe with its paths on this machine. The folder's name ends in the fingerprint."""
+        """Return the job file, which holds the stage's recipe with its paths on this machine."""
         return str(self.scratch / name / RECIPE)
 
+    def job_pattern(self, kinds: str) -> str:
+        """Return the wildcards of a rule for these kinds of stage, as a path. `-n`, `--dag` and the logs show them."""
+        stage = f"{{stage,({kinds})-[^/]+}}"
+        if kinds == "data":
+            return f"{{task}}/{{split}}/{stage}"
+        pattern = f"{{task}}/{{run}}/seed-{{seed}}/{stage}"
+        return f"{{model}}/{pattern}" if len(self.plan.public_names) > 1 else pattern
+
     def done_file(self, name: str) -> str:
-        return str(self.scratch / self._together.get(name, name) / "done")
+        """Return the output of the job that runs the stage. It is `job_pattern`, filled in."""
+        stage = self.pending[self._evaluation_after.get(name, name)]
+        names = stage.label.model_dump() | {"model": shown_model(self.plan, stage)}
+        wildcards = {key: _as_wildcard(value) for key, value in names.items()}
+        path = self.job_pattern(stage.recipe.kind).rpartition("/{stage")[0].format(**wildcards)
+        return str(self.scratch / "done" / path / stage.folder.name)
 
     def job(self, name: str) -> dict[str, list[str]]:
-        """A job's inputs: the recipes that it runs, and the jobs that it waits for."""
-        stages = [self.pending[one] for one in (self._proofs.get(name), name) if one]
-        needed = {folder.name for stage in stages for folder in stage.needs()} & self.pending.keys()
-        waits = {self.done_file(one) for one in needed} - {self.done_file(name)}
-        return {"recipes": [self.recipe_file(stage.folder.name) for stage in stages], "after": sorted(waits)}
+        """Return a job's inputs: the recipes that it runs, and the jobs that it waits for."""
+        names = [self._proof_before[name], name] if name in self._proof_before else [name]
+        needed = {folder.name for stage in names for folder in self.pending[stage].needs()} & self.pending.keys()
+        awaited = set(map(self.done_file, needed)) - {self.done_file(name)}
+        return {"recipes": list(map(self.recipe_file, names)), "after": sorted(awaited)}
 
     def image(self, name: str | None) -> str | None:
-        """A link in the scratch folder, because Snakemake takes no image whose path has a space."""
+        """Return a link in the scratch folder, because Snakemake takes no image whose path has a space."""
         image = self.pending[name].image if name else None
         return str(self.scratch / f"{image.definition[:12]}.sif") if image else None
 
@@ -129,20 +130,29 @@ class Launch:
         return "python3" if self.pending[name].image else sys.executable
 
     def threads(self, name: str, usual: int, cores: int) -> int:
-        """A training has a share for each of its GPUs. On a CPU, verl's many processes take the machine."""
+        """Return a training's threads: a share for each GPU. On a CPU, a backend on Ray takes the whole machine."""
         recipe = self.pending[name].recipe
         assert isinstance(recipe, TrainRecipe)
-        return usual * recipe.runtime.gpus or (cores if BACKENDS[recipe.backend].runs_on_ray else usual)
+        if recipe.runtime.gpus:
+            return usual * recipe.runtime.gpus
+        return cores if BACKENDS[recipe.backend].runs_on_ray else usual
+
+
+def _as_wildcard(value: str | int | None) -> str:
+    """Return a name without what a path, a shell or a cluster's command line would trip over."""
+    encoding = sys.getfilesystemencoding()
+    word = re.sub(r"[^\w.-]+", "_", "none" if value is None else str(value))
+    return word.encode(encoding, "ignore")[:MAX_NAME_BYTES].decode(encoding, "ignore").strip(".") or "_"
 
 
 def threads_per_stage(plan: Plan, cores: int) -> int:
-    """Shares the cores among the runs that can go side by side; with GPUs, that is one on each.
+    """Share the cores among the runs that can go side by side; with GPUs, that is one on each.
 
-    It looks at the whole plan, not at what is left, so a resumed run gets the threads, and thus the rounding, that it
-    had before.
+    It looks at the whole plan, not at what is left or was asked for, so a resumed run gets the threads, and thus the
+    rounding, that it had before.
     """
-    trainings = [target.train for target in plan.runs if target.train]
-    if any(isinstance(one.recipe, EvalRecipe) and one.recipe.runtime.gpus for one in plan.stages()):
+    trainings = [run.train for run in plan.runs if run.train]
+    if any(isinstance(stage.recipe, EvalRecipe) and stage.recipe.runtime.gpus for stage in plan.stages()):
         return max(1, cores // max(1, len(gpu_ids())))
     if not trainings:
         return cores

@@ -1,7 +1,8 @@
-"""The first job: fetches models and environments, so that workers can run offline, and writes each job file."""
+"""This is a start's first job. It fetches models and environments, so workers can run offline, and writes job files."""
 
 import os
 import sys
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
@@ -10,6 +11,7 @@ from tuneproof.leaderboard.publishing import publish
 from tuneproof.planning.model_checks import check_models
 from tuneproof.runtime import locks
 from tuneproof.runtime.models import fetch
+from tuneproof.stages.attempts import failure_note
 from tuneproof.stages.job import FAILURE, Failure, Image, Stage
 from tuneproof.storage import file_digest
 from tuneproof.workflow import images
@@ -27,7 +29,7 @@ _fetch_once = cache(fetch)
 
 
 def with_environment(stage: Stage, link: str | None) -> Stage:
-    """`link` is where Snakemake looks for the stage's image."""
+    """Make the image or the environment that the stage runs in. `link` is where Snakemake looks for the image."""
     if stage.image and link:
         return stage.model_copy(update={"image": _linked(stage.image, Path(link))})
     if stage.why_no_image:
@@ -53,23 +55,26 @@ def _say_once(text: str) -> None:
 def main(scratch: Path) -> Exit:
     launch = Launch.saved(scratch)
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
-    (scratch / FAILURE).unlink(missing_ok=True)  # Of an earlier attempt.
+    (scratch / FAILURE).unlink(missing_ok=True)  # An earlier attempt may have left it.
+    stage: Stage | None = None
     try:
-        for name, stage in {name: with_models(stage) for name, stage in launch.pending.items()}.items():
-            stage = stage.model_copy(update={"shown_model": shown_model(launch.plan, stage)})
-            try:
-                with_environment(stage, launch.image(name)).write(Path(launch.recipe_file(name)))
-            except images.NotMade as error:
-                if stage.image and stage.image.is_optional:
-                    _say_once(f"warning: {error}")
-                    (scratch / AGAIN).touch()
-                raise
+        located = {}
+        for name, stage in launch.pending.items():  # A model that is amiss is found before minutes go into an image.
+            located[name] = with_models(stage).model_copy(update={"shown_model": shown_model(launch.plan, stage)})
+        for name, stage in located.items():
+            with_environment(stage, launch.image(name)).write(Path(launch.recipe_file(name)))
             stage.folder.parent.mkdir(parents=True, exist_ok=True)  # An image can mount only what is there.
         # The manifest keeps `tuneproof clean` away from the stages that are about to be made.
         publish(launch.plan)
     except (InputError, OSError) as error:
         failure = Failure(exit=Exit.BAD_INPUT if isinstance(error, InputError) else Exit.CRASH, message=str(error))
         failure.write(scratch / FAILURE)
+        if isinstance(error, images.NotMade) and stage and stage.image and stage.image.is_optional:
+            _say_once(f"warning: {error}")
+            (scratch / AGAIN).touch()
+        elif stage:
+            with suppress(OSError):
+                failure.write(failure_note(stage.folder))
         return failure.exit
     return Exit.FINE
 

@@ -1,12 +1,12 @@
 # The rules behind both `snakemake` in a checkout and `tuneproof run`. The including Snakefile defines `launch`.
 import sys
 
-from tuneproof.workflow.launch import threads_per_stage
-from tuneproof.workflow.wiring import logged, on_start
+from tuneproof.workflow.launch import PREPARED, threads_per_stage
+from tuneproof.workflow.wiring import logged, on_start, reported_files
 
 CORES = workflow.global_resources["_cores"].value or 1
 THREADS = threads_per_stage(launch.plan, CORES)
-WORKER = logged("{params.python:q} -P -m tuneproof.workers {input.recipes:q} && touch {output:q}")
+INFERENCE = "prove|eval|teach|gate"
 
 
 # Only jobs that load a model have an image.
@@ -22,21 +22,22 @@ localrules:
 
 
 onstart:
-    on_start(workflow, logger, launch)
+    on_start(launch)
 
 
 rule stages:
     input:
-        launch.scratch / "prepared",
+        launch.scratch / PREPARED,
         [launch.done_file(name) for name in launch.pending],
+        lambda wildcards: [report(str(file), category="Leaderboard") for file in reported_files(launch)],
 
 
 rule prepare:
     output:
         [launch.recipe_file(name) for name in launch.pending],
-        mark=launch.scratch / "prepared",
+        mark=launch.scratch / PREPARED,
     log:
-        launch.scratch / "prepare.log",
+        launch.logs / "prepare.log",
     params:
         python=sys.executable,
         scratch=launch.scratch,
@@ -44,61 +45,44 @@ rule prepare:
         logged("{params.python:q} -P -m tuneproof.workflow.prepare {params.scratch:q} && touch {output.mark:q}")
 
 
-rule data:
-    input:
-        unpack(lambda wildcards: launch.job(wildcards.stage)),
-    output:
-        launch.scratch / "{stage,data-[^/]+}" / "done",
-    log:
-        launch.scratch / "{stage}" / "data.log",
-    priority: 2
-    params:
-        python=sys.executable,
-    shell:
-        WORKER
-
-
-rule train:
-    input:
-        unpack(lambda wildcards: launch.job(wildcards.stage)),
-    output:
-        launch.scratch / "{stage,train-[^/]+}" / "done",
-    log:
-        launch.scratch / "{stage}" / "train.log",
-    priority: 1
-    threads: lambda wildcards: launch.threads(wildcards.stage, THREADS, CORES)
-    resources:
-        gpu=lambda wildcards: launch.pending[wildcards.stage].gpus,
-    params:
-        python=lambda wildcards: launch.python(wildcards.stage),
-    shell:
-        WORKER
-
-
+# The rules below start their workers as this one does.
 rule choose:
     input:
         unpack(lambda wildcards: launch.job(wildcards.stage)),
     output:
-        launch.scratch / "{stage,choose-[^/]+}" / "done",
+        launch.scratch / "done" / launch.job_pattern("choose"),
     log:
-        launch.scratch / "{stage}" / "choose.log",
-    params:
-        python=sys.executable,
-    shell:
-        WORKER
-
-
-rule prove_and_evaluate:
-    input:
-        unpack(lambda wildcards: launch.job(wildcards.stage)),
-    output:
-        launch.scratch / "{stage,(prove|eval|teach|gate)-[^/]+}" / "done",
-    log:
-        launch.scratch / "{stage}" / "evaluate.log",
-    threads: THREADS
-    resources:
-        gpu=lambda wildcards: launch.pending[wildcards.stage].gpus,
+        f"{launch.logs / launch.job_pattern('choose')}.log",
     params:
         python=lambda wildcards: launch.python(wildcards.stage),
     shell:
-        WORKER
+        logged("{params.python:q} -P -m tuneproof.workers {input.recipes:q} && touch {output:q}")
+
+
+use rule choose as data with:
+    output:
+        launch.scratch / "done" / launch.job_pattern("data"),
+    log:
+        f"{launch.logs / launch.job_pattern('data')}.log",
+    priority: 2
+
+
+use rule choose as train with:
+    output:
+        launch.scratch / "done" / launch.job_pattern("train"),
+    log:
+        f"{launch.logs / launch.job_pattern('train')}.log",
+    priority: 1
+    threads: lambda wildcards: launch.threads(wildcards.stage, THREADS, CORES)
+    resources:
+        gpu=lambda wildcards: launch.pending[wildcards.stage].gpus,
+
+
+use rule choose as prove_and_evaluate with:
+    output:
+        launch.scratch / "done" / launch.job_pattern(INFERENCE),
+    log:
+        f"{launch.logs / launch.job_pattern(INFERENCE)}.log",
+    threads: THREADS
+    resources:
+        gpu=lambda wildcards: launch.pending[wildcards.stage].gpus,
