@@ -178,11 +178,14 @@ def export(
 def clean(
     results: Results = RESULTS,
     yes: Annotated[bool, typer.Option("--yes", help="Remove them without asking.")] = False,
+    superseded: Annotated[
+        bool, typer.Option("--superseded", help="Also remove adapters that only a superseded record describes.")
+    ] = False,
 ) -> None:
     """List the stages that no pipeline's last run used, and offer to remove them."""
     from tuneproof.cli.clean import remove_unused
 
-    remove_unused(results, yes)
+    remove_unused(results, yes, superseded)
 
 
 @app.command()
