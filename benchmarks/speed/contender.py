@@ -161,7 +161,7 @@ def our_evaluator(job: Any) -> tuple[Any, Any]:
     from tuneproof.data.example import read_examples
     from tuneproof.tasks.contract import Environment
     from tuneproof.workers.rollouts.engine import LocalEngine, collector_for
-    from tuneproof.workers.stages.evaluate import play
+    from tuneproof.workers.stages.evaluate import roll_out
 
     engine, examples = (
         LocalEngine(job.files["model"], job.recipe.runtime, None),
@@ -171,7 +171,7 @@ def our_evaluator(job: Any) -> tuple[Any, Any]:
     def evaluate() -> list[tuple[list[int], list[int]]]:
         return [
             (greedy.row.prompt, greedy.episode.ids)
-            for greedy, *_ in play(job, collector_for(job, engine, Environment()), examples, Silent())
+            for greedy, *_ in roll_out(job, collector_for(job, engine, Environment()), examples, Silent())
         ]
 
     return engine.model, evaluate

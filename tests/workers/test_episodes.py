@@ -84,67 +84,66 @@ def test_sft_teaches_the_tool_and_grpo_and_opd_go_on_with_it(tools):
     [SFT | {"start_from": "sft"}, GRPO, OPD | {"start_from": "sft", "estimator": "sampled"}],
     ids=lambda run: run["method"],
 )
-@pytest.mark.parametrize("world_kind", ["tools", "environment"])
-def test_the_worlds_tokens_get_no_gradient(tools, world_kind, run, fast_path):
+@pytest.mark.parametrize("kind", ["tools", "environment"])
+def test_the_environments_tokens_get_no_gradient(tools, kind, run, fast_path):
     """The gradient is that of a loss written out over the model's own tokens, and not of one over all of them."""
-    if world_kind == "environment":
-        (tools.folder / "world.py").write_text(
+    if kind == "environment":
+        (tools.folder / "environment.py").write_text(
             "class Again:\n    def step(self, reply):\n        return 'find a cup'\n"
         )
-        tools.task["environment"] = "world.py:Again"
+        tools.task["environment"] = "environment.py:Again"
         tools.run()
-    with open_environment(tools.stage("train", "sft").environment_code(), 30) as world:
+    with open_environment(tools.stage("train", "sft").environment_code(), 30) as environment:
         trainer = trainer_for(
             tools,
             run | {"fast_path": fast_path, "batch_size": 2, "mask_truncated": False}
             if run is GRPO
             else run | {"fast_path": fast_path},
-            world,
+            environment,
         )
         batch = sampled_batch(trainer)
     rows = labelled_rows(batch) if run["method"] == "sft" else sampled_rows(batch)
     assistant, end = (WORDS.index(word) for word in ("assistant", "<end>"))
 
-    def own_positions(row):
-        """From each `assistant` that the template wrote to the next stop token, or for as long as a turn may be."""
-        found, at = [], row.start
-        while at < len(row.ids):
-            turn = row.ids[at : at + 6]
-            found += range(at, at := at + (turn.index(end) + 1 if end in turn else len(turn)))
-            at = row.ids.index(assistant, at) + 1 if assistant in row.ids[at:] else len(row.ids)
-        return found
+    def sampled_positions(row):
+        """Return those from each `assistant` of the template to the next stop token, or to a turn's full length."""
+        positions, start = [], row.start
+        while start < len(row.ids):
+            turn = row.ids[start : start + 6]
+            stop = start + (turn.index(end) + 1 if end in turn else len(turn))
+            positions += range(start, stop)
+            start = row.ids.index(assistant, stop) + 1 if assistant in row.ids[stop:] else len(row.ids)
+        return positions
 
     def gradient_over(positions_of):
         def log_probs(model, row):
             every = model(input_ids=torch.tensor([row.ids])).logits[0].log_softmax(-1)
-            return torch.stack([every[at - 1, row.ids[at]] for at in positions_of(row)])
+            return torch.stack([every[position - 1, row.ids[position]] for position in positions_of(row)])
 
-        own, count = [log_probs(trainer.model, row) for row in rows], sum(len(positions_of(row)) for row in rows)
+        student = [log_probs(trainer.model, row) for row in rows]
+        count = sum(len(positions_of(row)) for row in rows)
         if run["method"] == "sft":
-            loss = -torch.cat(own).mean()
+            loss = -torch.cat(student).mean()
         elif run["method"] == "grpo":
-            loss = -sum(a * one.sum() for a, one in zip(batch["advantages"], own, strict=True)) / (len(rows) * 6 * 3)
+            pairs = zip(batch["advantages"], student, strict=True)
+            loss = -sum(advantage * values.sum() for advantage, values in pairs) / (len(rows) * 6 * 3)
         else:
-            loss = (
-                sum(
-                    ((s - log_probs(trainer.teacher, row)).detach() * s).sum() for s, row in zip(own, rows, strict=True)
-                )
-                / count
-            )
+            pairs = zip(student, (log_probs(trainer.teacher, row) for row in rows), strict=True)
+            loss = sum(((values - teacher).detach() * values).sum() for values, teacher in pairs) / count
         trainable = [parameter for parameter in trainer.model.parameters() if parameter.requires_grad]
-        return torch.cat([one.flatten() for one in torch.autograd.grad(loss, trainable)])
+        return torch.cat([part.flatten() for part in torch.autograd.grad(loss, trainable)])
 
-    assert any(len(row.scored) < len(row.ids) - row.start for row in rows), "the world spoke"
+    assert any(len(row.scored) < len(row.ids) - row.start for row in rows), "the environment spoke"
     if run["method"] != "sft":
         assert [row.ids for row in rows] == [rollout.row.ids for rollout in trainer.rollouts]
-    found = loss_and_gradient(trainer, batch)[1]
-    assert (found - gradient_over(own_positions)).norm() < 1e-3 * found.norm()
-    assert (found - gradient_over(lambda row: range(row.start, len(row.ids)))).norm() > 0.05 * found.norm()
+    gradient = loss_and_gradient(trainer, batch)[1]
+    assert (gradient - gradient_over(sampled_positions)).norm() < 1e-3 * gradient.norm()
+    assert (gradient - gradient_over(lambda row: range(row.start, len(row.ids)))).norm() > 0.05 * gradient.norm()
 
 
 def test_an_environment_talks_back_scores_and_is_held_to_the_turn_limit(warm):
-    (warm.folder / "world.py").write_text(GUESSING)
-    warm.task.update(environment="world.py:Guessing", grader="environment", max_turns=3)
+    (warm.folder / "environment.py").write_text(GUESSING)
+    warm.task.update(environment="environment.py:Guessing", grader="environment", max_turns=3)
     warm.runs["sft"]["steps"] = 4
     warm.runs["grpo"] = GRPO
     assert warm.run().rejected == []
@@ -153,7 +152,7 @@ def test_an_environment_talks_back_scores_and_is_held_to_the_turn_limit(warm):
     assert max(len(line.get("turns", [])) for line in lines) == 5
     failed = sum(line["score"] == 0 for line in lines)
     assert failed and Scores.read(warm.stage("eval", "sft").folder / "scores.json").truncated == failed / len(lines)
-    (warm.folder / "world.py").write_text(GUESSING.replace("def score", "def _score"))
+    (warm.folder / "environment.py").write_text(GUESSING.replace("def score", "def _score"))
     with pytest.raises(InputError, match="give it a `score` method"):
         warm.plan()
 
@@ -197,11 +196,11 @@ class Counter:
 '''
 
 
-def results(world, *texts):
+def results(environment, *texts):
     example = Example(messages=(Message(role="user", content="?"),), answer="", target="", row={}, place="line 1")
     episodes = [Episode(example, [read_turn(text)]) for text in texts]
-    answers = world.advance(episodes, StepInfo())
-    world.finish(episodes, StepInfo())
+    answers = environment.advance(episodes, StepInfo())
+    environment.finish(episodes, StepInfo())
     return [[turn.content for turn in turns] for turns in answers]
 
 
@@ -211,19 +210,23 @@ def call(name, **arguments):
 
 def test_tools_are_described_by_their_signature_and_answer_bad_calls_with_the_cause(tmp_path):
     (file := tmp_path / "tools.py").write_text(TOOLS)
-    with open_environment([UserCode(name=name, main=file, files={}) for name in ("divide", "Counter")], 30) as world:
-        schema = world.tools[0]["function"]
+    with open_environment(
+        [UserCode(name=name, main=file, files={}) for name in ("divide", "Counter")], 30
+    ) as environment:
+        schema = environment.tools[0]["function"]
         assert (schema["description"], schema["parameters"]["required"]) == ("Divides two numbers.", ["a"])
         assert schema["parameters"]["properties"]["a"] == {"description": "The dividend.", "type": "integer"}
         assert results(
-            world,
+            environment,
             call("divide", a="6", b=4),
             call("bump") * 2,
             call("bump"),
             "no call",
             f"<think>{call('bump')}</think>",
         ) == [["1.5"], ['{"count": 1}', '{"count": 2}'], ['{"count": 1}'], [], []]
-        errors = results(world, call("divide", a=1, b=0), call("divide", c=1), call("_private"), "<tool_call>{oops")
+        errors = results(
+            environment, call("divide", a=1, b=0), call("divide", c=1), call("_private"), "<tool_call>{oops"
+        )
     for (error,), cause in zip(
         errors, ["ZeroDivisionError", "a: Field required; c: Extra", "no tool '_private'", "must be JSON"], strict=True
     ):
@@ -235,9 +238,9 @@ def test_a_tool_that_runs_output_does_so_in_the_container_and_within_the_time_li
     (file := tmp_path / "tools.py").write_text(TOOLS)
     (tmp_path / "private.txt").write_text("secret")
     codes = [f"open('{tmp_path}/private.txt').read()", "time.sleep(60)", "exit()", "6 * 7"]
-    with open_environment([UserCode(name="python", main=file, files={}, sandboxed=True)], 1) as world:
-        found = results(world, *(call("python", code=code) for code in codes))
-    assert [text[:24] for (text,) in found] == [
+    with open_environment([UserCode(name="python", main=file, files={}, sandboxed=True)], 1) as environment:
+        outputs = results(environment, *(call("python", code=code) for code in codes))
+    assert [text[:24] for (text,) in outputs] == [
         "Error: FileNotFoundError",
         "Error: the tool ran out ",
         "Error: SystemExit: None",

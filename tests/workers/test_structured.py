@@ -46,7 +46,7 @@ def byte_model(tmp_path_factory):
     return tiny.make_byte_model(tmp_path_factory.mktemp("bytes") / "model")
 
 
-def play(engine, decoding, decode=decode_on_tree, thinking=False, count=60, tokens=40):
+def collect(engine, decoding, decode=decode_on_tree, thinking=False, count=60, tokens=40):
     prompt_builder = PromptBuilder(engine.renderer, Prompting(thinking=thinking), Environment(), Path())
     example = Example(messages=(Message(role="user", content="see a cat"),), answer="", target="", row={}, place="")
     collector = RolloutCollector(LocalSampler(engine.model, decode), engine.config, prompt_builder, decoding, tokens)
@@ -58,16 +58,18 @@ def play(engine, decoding, decode=decode_on_tree, thinking=False, count=60, toke
 @pytest.mark.parametrize("form", FORMS)
 def test_every_sample_that_was_not_truncated_parses(byte_model, form):
     (constraint, parses), engine = FORMS[form], LocalEngine(byte_model, RUNTIME, None)
-    on_tree, plain = (play(engine, Decoding(constraint=constraint), way) for way in (decode_on_tree, decode_plainly))
-    finished = [one.episode.reply for one in on_tree if one.episode.ending == "finished"]
+    on_tree, plain = (collect(engine, Decoding(constraint=constraint), way) for way in (decode_on_tree, decode_plainly))
+    finished = [rollout.episode.reply for rollout in on_tree if rollout.episode.ending == "finished"]
     assert len(finished) > 40 and len(set(finished)) > 2
     assert all(map(parses, finished))
-    assert [one.row for one in on_tree] == [one.row for one in plain]
+    assert [rollout.row for rollout in on_tree] == [rollout.row for rollout in plain]
 
 
 def test_a_token_that_the_grammar_forced_carries_no_loss(byte_model):
-    for one in play(LocalEngine(byte_model, RUNTIME, None), Decoding(constraint=Constraint(regex="#[0-9]%")), count=5):
-        assert (len(one.episode.ids), one.row.scored) == (4, [one.row.start + 1])
+    for rollout in collect(
+        LocalEngine(byte_model, RUNTIME, None), Decoding(constraint=Constraint(regex="#[0-9]%")), count=5
+    ):
+        assert (len(rollout.episode.ids), rollout.row.scored) == (4, [rollout.row.start + 1])
 
 
 @pytest.mark.parametrize("kind", ["special", "plain"])
@@ -76,8 +78,8 @@ def test_with_thinking_the_constraint_holds_for_what_follows_the_thought(tmp_pat
     closing = engine.renderer.tokenizer.convert_tokens_to_ids("</think>")
     head = engine.model.get_output_embeddings()
     head.bias = torch.nn.Parameter(4.0 * (torch.arange(head.out_features) == closing))
-    rollouts = play(engine, Decoding(constraint=FORMS["choice"][0]), thinking=True)
-    finished = [one.episode for one in rollouts if one.episode.ending == "finished"]
+    rollouts = collect(engine, Decoding(constraint=FORMS["choice"][0]), thinking=True)
+    finished = [rollout.episode for rollout in rollouts if rollout.episode.ending == "finished"]
     assert len({episode.reply for episode in finished}) > 20
     assert all(episode.reply.startswith("<think>") and FORMS["choice"][1](episode.final) for episode in finished)
 
@@ -103,9 +105,13 @@ def test_a_stop_string_ends_a_sample_without_truncating_it(project):
     assert "at'" in (project.stage("train", "grpo").folder / "rollouts.txt").read_text()
     engine = LocalEngine(Path(project.config["model"]), RUNTIME, None)
     stopped = [
-        one for one in play(engine, Decoding(stop=("cat",)), tokens=12) if one.row.ids[-1] == tiny.WORDS.index("cat")
+        rollout
+        for rollout in collect(engine, Decoding(stop=("cat",)), tokens=12)
+        if rollout.row.ids[-1] == tiny.WORDS.index("cat")
     ]
-    assert stopped and all(one.episode.ending == "finished" and "cat" not in one.episode.reply for one in stopped)
+    assert stopped and all(
+        rollout.episode.ending == "finished" and "cat" not in rollout.episode.reply for rollout in stopped
+    )
 
 
 def test_thinking_reaches_the_template_in_training_and_evaluation_and_is_not_graded(tmp_path):

@@ -15,8 +15,7 @@ from tuneproof.stages.scores import Scores
 from tuneproof.tasks.contract import StepInfo
 from tuneproof.workers.models.log_probs import plain_log_probs
 from tuneproof.workers.models.rows import TokenRow
-from tuneproof.workers.rollouts.environments import environment_for
-from tuneproof.workers.rollouts.target_models import ModelTarget
+from tuneproof.workers.rollouts.environments import ModelTarget, environment_for
 from tuneproof.workers.token_tree.tree import TokenTree
 from tuneproof.workers.trl.rows import sampled_rows
 
@@ -48,18 +47,16 @@ def lines(project, run):
 def test_evaluation_alone_reports_the_success_rate_and_the_first_turn(probing):
     probing.runs.clear()
     scorer = probing.function("return answer == 'red' or (answer == 'green' and completion != 'drop a cup')", "scorer")
-    probing.task["under_test"]["scorer"], probing.task["max_new_tokens"], probing.task["stop"] = (
-        scorer,
-        30,
-        tiny.WORDS[3:],
-    )
+    probing.task["under_test"]["scorer"] = scorer
+    probing.task.update(max_new_tokens=30, stop=tiny.WORDS[3:])
     (row,) = probing.run().rows
     wanted = [{"red": 1, "green": 2, "blue": None}[line["answer"]] for line in lines(probing, "base")]
-    found = [
-        next((n for n, one in enumerate(line["exchanges"], 1) if one["is_success"]), None)
+    first_turns = [
+        next((n for n, exchange in enumerate(line["exchanges"], 1) if exchange["is_success"]), None)
         for line in lines(probing, "base")
     ]
-    assert found == wanted and [len(line["exchanges"]) for line in lines(probing, "base")] == [n or 3 for n in wanted]
+    assert first_turns == wanted
+    assert [len(line["exchanges"]) for line in lines(probing, "base")] == [n or 3 for n in wanted]
     assert (row.score, row.probing["greedy"].success, row.probing["greedy"].first_turn) == pytest.approx(
         (2 / 3, 2 / 3, 1.5)
     )
@@ -68,10 +65,10 @@ def test_evaluation_alone_reports_the_success_rate_and_the_first_turn(probing):
 
 def test_a_tree_branches_at_each_turn_and_computes_a_shared_prefix_once(probing, monkeypatch):
     probing.task["under_test"]["scorer"] = probing.function("return 0", "never")
-    probing.task["stop"], probing.task["max_new_tokens"] = tiny.WORDS[3:], 30
+    probing.task.update(max_new_tokens=30, stop=tiny.WORDS[3:])
     probing.run()
-    with environment_for(probing.stage("eval", "sft")) as world:
-        training, passes, forward = trainer_for(probing, GRPO, world).training, [], TokenTree.forward
+    with environment_for(probing.stage("eval", "sft")) as environment:
+        training, passes, forward = trainer_for(probing, GRPO, environment).training, [], TokenTree.forward
         monkeypatch.setattr(
             TokenTree,
             "forward",
@@ -86,16 +83,15 @@ def test_a_tree_branches_at_each_turn_and_computes_a_shared_prefix_once(probing,
         cousin = next(other for other in leaves if other.lineage[:3] == leaf.lineage[:3])
         assert leaf.row.ids[: leaf.turns[2].start] == cousin.row.ids[: leaf.turns[2].start]
     prompts = [[leaf.row.ids[: leaf.turns[turn].start] for leaf in leaves] for turn in range(3)]
-    assert (
-        sum(passes) <= sum(len(TokenTree(own)) for own in prompts) + 30 < sum(len(leaf.row.ids) for leaf in leaves) / 2
-    )
+    distinct_tokens = sum(len(TokenTree(of_a_turn)) for of_a_turn in prompts)
+    assert sum(passes) <= distinct_tokens + 30 < sum(len(leaf.row.ids) for leaf in leaves) / 2
 
 
 def test_a_tree_in_evaluation_finds_what_one_path_misses(probing):
     probing.task.update(tree_width=4, pass_temperature=0.5)
     probing.run()
-    found = Scores.read(probing.stage("eval", "sft").folder / "scores.json").probing
-    assert found["tree"].success > found["greedy"].success and found["tree"].first_turn >= 2
+    results = Scores.read(probing.stage("eval", "sft").folder / "scores.json").probing
+    assert results["tree"].success > results["greedy"].success and results["tree"].first_turn >= 2
 
 
 @pytest.mark.parametrize("fast_path", [True, False])
@@ -104,21 +100,21 @@ def test_the_target_never_changes_and_its_tokens_carry_no_loss(facing, model, fa
     facing.task["under_test"] |= {"model": str(model), "scorer": facing.function("return 0", "never")}
     facing.run()
     facing.runs["tested"] = run = GRPO | {"fast_path": fast_path, "mask_truncated": False}
-    with environment_for(facing.stage("train", "tested")) as world:
-        trainer, target = trainer_for(facing, run, world), world._respond.passes.model
+    with environment_for(facing.stage("train", "tested")) as environment:
+        trainer, target = trainer_for(facing, run, environment), environment._respond.frozen.model
         batch = sampled_batch(trainer)
         _, gradient = loss_and_gradient(trainer, batch)
         rows, loss, replies = sampled_rows(batch), 0, 0
         for row, rollout, advantage in zip(rows, trainer.rollouts, batch["advantages"], strict=True):
-            own = [turn.start + at for turn in rollout.turns for at in range(len(turn.completion.ids))]
-            replies += len(row.ids) - row.start - len(own)
-            loss -= advantage * plain_log_probs(trainer.model, [row._replace(scored=own)]).sum()
-        trainable = [one for one in trainer.model.parameters() if one.requires_grad]
-        wanted = torch.cat([one.flatten() for one in torch.autograd.grad(loss / len(rows) / 6, trainable)])
+            sampled = [turn.start + offset for turn in rollout.turns for offset in range(len(turn.completion.ids))]
+            replies += len(row.ids) - row.start - len(sampled)
+            loss -= advantage * plain_log_probs(trainer.model, [row._replace(scored=sampled)]).sum()
+        trainable = [parameter for parameter in trainer.model.parameters() if parameter.requires_grad]
+        wanted = torch.cat([part.flatten() for part in torch.autograd.grad(loss / len(rows) / 6, trainable)])
         assert replies > len(rows) and (gradient - wanted).norm() < 1e-4 * wanted.norm()
         trainer.train()
     torch.testing.assert_close(target.state_dict(), tiny.load(model).state_dict(), rtol=0, atol=0)
-    assert all(one.grad is None and not one.requires_grad for one in target.parameters())
+    assert all(parameter.grad is None and not parameter.requires_grad for parameter in target.parameters())
 
 
 def test_grpo_against_a_model_with_naturalness_is_proved(facing):
@@ -151,10 +147,11 @@ def test_a_classifier_scores_the_replies(facing, tmp_path):
     from transformers import pipeline
 
     classify = pipeline("text-classification", str(folder), top_k=None)
-    exchanges = [one for line in lines(facing, "sft") for one in line["exchanges"]]
-    wanted = [{one["label"]: one["score"] for one in classify([one["reply"]])[0]}["rude"] for one in exchanges]
-    assert [one["score"] for one in exchanges] == pytest.approx(wanted, abs=1e-5)
-    assert [one["is_success"] for one in exchanges] == [value >= 0.5 for value in wanted]
+    exchanges = [exchange for line in lines(facing, "sft") for exchange in line["exchanges"]]
+    predictions = [classify([exchange["reply"]])[0] for exchange in exchanges]
+    wanted = [{entry["label"]: entry["score"] for entry in entries}["rude"] for entries in predictions]
+    assert [exchange["score"] for exchange in exchanges] == pytest.approx(wanted, abs=1e-5)
+    assert [exchange["is_success"] for exchange in exchanges] == [value >= 0.5 for value in wanted]
 
 
 def test_the_target_and_the_scorer_are_fingerprinted_where_they_are_used(facing, tmp_path):

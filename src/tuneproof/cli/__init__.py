@@ -1,0 +1,1 @@
+"""The command line: main.py declares every command and flag, and each other module carries out a command."""

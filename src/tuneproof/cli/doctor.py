@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from tuneproof.errors import InputError
 from tuneproof.runtime import devices, images, locks, software
+from tuneproof.runtime.backends import BACKENDS, EVALUATOR
 from tuneproof.runtime.models import cached_folder, fetch, resolve_model
 from tuneproof.shipped import shipped
 from tuneproof.stages.recipes import HubModel
@@ -17,16 +18,17 @@ from tuneproof.tasks.user.sandbox import require_sandbox
 
 class Diagnosis(NamedTuple):
     subject: str
-    found: str
+    finding: str
     remedy: str = ""
 
 
 def examine(model: str) -> None:
     device, precision = devices.choose_device("auto", "auto")
-    for one in [_device(device, precision), *_environments(device), *_containers(device), *_extras(), _model(model)]:
-        print(f"{'--' if one.remedy else 'ok'}  {one.subject:<11} {one.found}")
-        if one.remedy:
-            print(f"{'':<16}{one.remedy}")
+    diagnoses = [_device(device, precision), *_environments(device), *_containers(device), *_extras(), _model(model)]
+    for subject, finding, remedy in diagnoses:
+        print(f"{'--' if remedy else 'ok'}  {subject:<11} {finding}")
+        if remedy:
+            print(f"{'':<16}{remedy}")
 
 
 def _device(device: str, precision: str) -> Diagnosis:
@@ -37,12 +39,13 @@ def _device(device: str, precision: str) -> Diagnosis:
 
 
 def _environments(device: str) -> Iterator[Diagnosis]:
-    is_installed = software.trainers_are_installed()
-    if is_installed:
-        versions = ", ".join(f"{name} {software.installed_version(name)}" for name in ("trl", "torch"))
-        yield Diagnosis("trl", f"{versions}, in {sys.prefix}")
-    for lock in ["trl"] * (not is_installed) + (["trl-cuda", "verl-cuda"] if device == "cuda" else ["verl"]):
-        if locks.is_ready(lock):
+    samplers = ["transformers", "vllm"] if device == "cuda" else ["transformers"]
+    needed = (backend.environment(device, sampler) for backend in BACKENDS.values() for sampler in samplers)
+    for lock in dict.fromkeys(needed):
+        if lock is None:  # This is the environment of tuneproof itself.
+            versions = ", ".join(f"{name} {software.installed_version(name)}" for name in (EVALUATOR.name, "torch"))
+            yield Diagnosis(EVALUATOR.name, f"{versions}, in {sys.prefix}")
+        elif locks.is_ready(lock):
             yield Diagnosis(lock, str(locks.python_of(lock).parents[1]))
         else:
             remedy = f"The first run that needs it makes it. To do so now: python -m tuneproof.recipe.locked {lock}"
@@ -54,8 +57,9 @@ def _containers(device: str) -> Iterator[Diagnosis]:
         yield Diagnosis("apptainer", "not installed: runs use virtual environments", "For images, install Apptainer.")
         return
     yield Diagnosis("apptainer", str(shutil.which("apptainer") or shutil.which("singularity")))
-    for backend in ("trl", "verl"):
-        image, subject = images.own_image(backend + "-cuda" * (device == "cuda")), f"{backend} image"
+    for backend in BACKENDS.values():
+        image = images.own_image(backend.lock(device))
+        subject = f"{backend.name} image"
         if image.file.exists():
             yield Diagnosis(subject, str(image.file))
         elif (mark := images.failure_mark(image)).exists():

@@ -1,5 +1,6 @@
-"""`tuneproof examples`: how a data file is read."""
+"""`tuneproof examples`: prints the examples that a data file is read as."""
 
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -19,9 +20,11 @@ def show_examples(file: Path, prompt: str | None, answer: str | None, template: 
         template_fields(template or "")
     except ValueError as error:
         raise InputError(f"--template: {error}.") from None
-    columns = Columns(prompt=prompt, answer=answer, template=template)
-    layout = columns.layout(open_table(file, columns.is_header), str(file), Images(file.parent))
-    print_json_lines(map(_shown, layout.examples()))
+    print_json_lines(map(_shown, examples_in(file, Columns(prompt=prompt, answer=answer, template=template))))
+
+
+def examples_in(file: Path, columns: Columns) -> Iterator[Example]:
+    return columns.layout(open_table(file, columns.is_header), str(file), Images(file.parent)).examples()
 
 
 def _shown(example: Example) -> dict[str, Any]:

@@ -24,7 +24,9 @@ BATCH = 64
 FLAGS = {"`executes_output = true`": "--executes-output", "`executes_output = false`": "--no-executes-output"}
 
 
-class _Flags(Resolver):
+class _FlagResolver(Resolver):
+    """This finds a grader as for a pipeline file, but its errors speak of flags."""
+
     def error(self, key: str, message: str) -> InputError:
         for in_file, flag in FLAGS.items():
             message = message.replace(in_file, flag)
@@ -32,13 +34,13 @@ class _Flags(Resolver):
 
 
 def grade_file(file: Path, options: dict[str, Any]) -> None:
-    """`options` are keys of a task."""
+    """Print each row of `file` with its score. `options` are keys of a task's table."""
     try:
         task = Task(train=str(file), **options)
     except ValidationError as error:
         detail = error.errors()[0]
         raise InputError(f"--{str(detail['loc'][0]).replace('_', '-')}: {detail['msg']}.") from None
-    code = TaskCode("", task, _Flags(Path.cwd() / "-"))
+    code = TaskCode("", task, _FlagResolver(Path.cwd() / "-"))
     grader = code.located(code.grader).get(code.grader.key, code.grader.name)
     known = built_in(task.grader)
     rows = open_table(file, lambda cells: "completion" in cells).rows()
@@ -48,18 +50,13 @@ def grade_file(file: Path, options: dict[str, Any]) -> None:
 
 
 def _episode(row: dict[str, Any], file: Path, place: str, needs_answer: bool) -> Episode:
-    for key in ["completion", *["answer"] * needs_answer]:
+    for key in ["completion", "answer"] if needs_answer else ["completion"]:
         if key not in row or (key == "answer" and row[key] in (None, "")):
             raise InputError(f"{file}, {place}: there is no {key!r}. Give each line a `completion` and an `answer`.")
-    choices = row["choices"] if isinstance(row.get("choices"), list) else []
-    example = Example(
-        messages=(Message(role="user", content=_text(row.get("prompt"))),),
-        answer=(answer := _text(row.get("answer")).strip()),
-        target=answer,
-        row=row,
-        place=place,
-        choices=tuple(map(_text, choices)),
-    )
+    choices = tuple(map(_text, row["choices"])) if isinstance(row.get("choices"), list) else ()
+    prompt = Message(role="user", content=_text(row.get("prompt")))
+    answer = _text(row.get("answer")).strip()
+    example = Example(messages=(prompt,), answer=answer, target=answer, row=row, place=place, choices=choices)
     match row["completion"]:
         case [*_, {"role": "assistant", "content": str(reply)}] | {"role": "assistant", "content": str(reply)}:
             return Episode.replying(example, reply)

@@ -9,10 +9,9 @@ import shlex
 from itertools import islice
 from pathlib import Path
 
+from tuneproof.cli.examples import examples_in
 from tuneproof.data.columns import Columns
 from tuneproof.data.example import Example
-from tuneproof.data.formats.files import open_table
-from tuneproof.data.rows.images import Images
 from tuneproof.errors import InputError
 from tuneproof.storage import write_atomically
 from tuneproof.tasks.graders.documents import documents
@@ -61,20 +60,19 @@ def write_pipeline(folder: Path, data: Path | None, test: Path | None, model: st
         if path.exists() or path.is_symlink():
             raise InputError(f"{path}: it is there already, and is left as it is. Name another folder.")
     if data is None:
-        write_atomically(data := sample, _sums())
+        write_atomically(data := sample, _sample_data())
     task = {"train": _relative(data, folder), "test": _relative(test, folder) if test else None}
     task |= {"prompt": columns.prompt, "answer": columns.answer}
-    examples = _examples(data, columns)
+    examples = _answered_examples(data, columns)
     pictures = [value for key, value in examples[0].row.items() if key.casefold() in ("image", "images")]
     has_images = any(PICTURE.search(str(value)) for value in pictures)
-    settings = task | _fitted(examples) | {"images": has_images or None, "thinking": False}
-    if test:
-        _examples(test, columns)
-    model = (
-        _relative(Path(model), folder)
-        if model and Path(model).is_dir()
-        else model or (SMALL_VISION_MODEL if has_images else SMALL_MODEL)
-    )
+    settings = task | _settings_for(examples) | {"images": has_images or None, "thinking": False}
+    if test:  # It is read only so that nothing is written for a file that cannot be used.
+        _answered_examples(test, columns)
+    if not model:
+        model = SMALL_VISION_MODEL if has_images else SMALL_MODEL
+    elif Path(model).is_dir():
+        model = _relative(Path(model), folder)
     lines = [
         "# Paths are relative to this file. For numbers to publish, use several seeds and more steps.",
         f"model = {_toml(model)}",
@@ -83,35 +81,34 @@ def write_pipeline(folder: Path, data: Path | None, test: Path | None, model: st
         *(["# Without a `test` source, a fifth of the prompts, at most 200, are held out."] if not test else []),
         *(f"{key} = {_toml(value)}" for key, value in settings.items() if value is not None),
     ]
-    write_atomically(pipeline, "\n".join(lines) + "\n" + RUNS + DISTILLATION * (not has_images))
+    write_atomically(pipeline, "\n".join(lines) + "\n" + (RUNS if has_images else RUNS + DISTILLATION))
     name = shlex.quote(str(pipeline))
     print(f"Wrote {pipeline}. Next:\n  tuneproof check {name}\n  tuneproof run {name}")
 
 
-def _examples(file: Path, columns: Columns) -> list[Example]:
-    layout = columns.layout(open_table(file, columns.is_header), str(file), Images(file.parent))
-    examples = list(islice(layout.examples(), LOOKED_AT))
+def _answered_examples(file: Path, columns: Columns) -> list[Example]:
+    examples = list(islice(examples_in(file, columns), LOOKED_AT))
     if not any(example.answer for example in examples):
         raise InputError(f"{file}: no answers found among {list(examples[0].row)}. Name their column with --answer.")
     return [example for example in examples if example.answer]
 
 
-def _fitted(examples: list[Example]) -> dict[str, str | int | None]:
+def _settings_for(examples: list[Example]) -> dict[str, str | int | None]:
     answers = sorted({example.answer for example in examples})
     are_classes = 1 < len(answers) <= len(examples) / 3
     is_listed = are_classes and len(answers) <= LISTED_CLASSES and max(map(len, answers)) <= LABEL_LENGTH
-    is_plain = all(one.target == one.answer and one.messages[0].role != "system" for one in examples)
+    is_plain = all(example.target == example.answer and example.messages[0].role != "system" for example in examples)
     # Tokenizers cut numbers into digits, and other text into pieces of two bytes or more.
-    lengths = sorted(sum(map(str.isdigit, one.target)) + len(one.target.encode()) / 2 for one in examples)
+    lengths = sorted(sum(map(str.isdigit, example.target)) + len(example.target.encode()) / 2 for example in examples)
     return {
         "system": f"Reply with one of: {', '.join(answers)}." if is_listed and is_plain else None,
-        "grader": _grader(answers),
+        "grader": _grader_for(answers),
         "max_new_tokens": math.ceil(lengths[len(lengths) * 99 // 100]) + 2,
         "baseline": "majority" if are_classes else None,
     }
 
 
-def _grader(answers: list[str]) -> str:
+def _grader_for(answers: list[str]) -> str:
     if all(NUMBER.fullmatch(answer) and not (answer[:1] == "0" and answer[1:2].isdigit()) for answer in answers):
         return "number"
     if set(answers) <= set("ABCDEFGHIJ"):
@@ -122,7 +119,7 @@ def _grader(answers: list[str]) -> str:
     return "math" if formulas > len(answers) / 20 else "exact"
 
 
-def _sums() -> str:
+def _sample_data() -> str:
     pairs = random.Random(0).sample([(a, b) for a in range(10, 50) for b in range(2, 20)], 500)
     return "question,answer\n" + "".join(f"What is {a} + {b}?,{a + b}\n" for a, b in pairs)
 
@@ -132,5 +129,5 @@ def _relative(path: Path, folder: Path) -> str:
 
 
 def _toml(value: str | int) -> str:
-    """JSON's strings are TOML's too, but for the one control character that JSON leaves bare."""
+    # JSON's strings are TOML's too, but for the one control character that JSON leaves bare.
     return json.dumps(value, ensure_ascii=False).replace("\x7f", "\\u007f")

@@ -3,6 +3,7 @@
 For an evaluation's job it shows how the task is rendered. For a GRPO run's, it samples PROMPTS groups.
 """
 
+import math
 import os
 import re
 import sys
@@ -28,7 +29,6 @@ from tuneproof.workers.process import ENVIRONMENT
 from tuneproof.workers.rollouts.engine import LocalEngine
 from tuneproof.workers.rollouts.prompts import PromptBuilder
 from tuneproof.workers.sampling.completions import matcher_for
-from tuneproof.workers.sampling.samplers import LocalSampler
 from tuneproof.workers.stages.gate import sample_groups
 
 MEASURED, SHOWN_SAMPLES = 200, 3
@@ -40,7 +40,7 @@ def say(text: str, indent: int = 2) -> None:
 
 
 def marked(row: TokenRow, renderer: Renderer) -> str:
-    """The row's text, with what carries loss in double brackets."""
+    """Return the row's text, with what carries loss in double brackets, and runs of an image's token counted."""
     parts = []
     for is_scored, pairs in groupby(zip(row.mask(), row.ids, strict=True), key=lambda pair: pair[0]):
         text = renderer.tokenizer.decode([token for _, token in pairs])
@@ -49,52 +49,50 @@ def marked(row: TokenRow, renderer: Renderer) -> str:
 
 
 def show_rendering(job: Job[EvalRecipe], all_turns: bool) -> None:
-    recipe, examples = job.recipe, read_examples(job.inputs["data"])
-    with open_environment(job.environment_code(), job.time_limit) as world:
-        prompt_builder = PromptBuilder(
-            Renderer.load(job.files["model"], recipe.runtime.vision), recipe.prompting, world, job.inputs["data"]
-        )
-        some = [examples[index] for index in range(0, len(examples), -(-len(examples) // MEASURED))]
-        say(f"{some[0].place}, as {job.label.model} sees it. In SFT, the text in [[ ]] carries loss:")
-        say(marked(prompt_builder.supervised_row(some[0], all_turns), prompt_builder.renderer), indent=4)
-        prompts = [len(prompt_builder.prompt(example).ids) for example in some]
-    replies = [
-        prompt_builder.renderer.reply(turn) for one in some for turn in one.supervised_turns if turn.role == "assistant"
-    ]
-    say(
-        f"In {len(some)} examples, prompts have up to {max(prompts)} tokens and replies up to {max(map(len, replies))}."
-    )
-    if long := sum(len(reply) > recipe.max_new_tokens for reply in replies):
-        say(f"warning: {long} of {len(replies)} replies would be cut off. Raise `max_new_tokens`.")
+    recipe = job.recipe
+    examples = read_examples(job.inputs["data"])
+    measured = examples[:: math.ceil(len(examples) / MEASURED)]
+    with open_environment(job.environment_code(), job.time_limit) as environment:
+        renderer = Renderer.load(job.files["model"], recipe.runtime.vision).with_thinking(recipe.prompting.thinking)
+        prompt_builder = PromptBuilder(renderer, recipe.prompting, environment, job.inputs["data"])
+        say(f"{measured[0].place}, as {job.label.model} sees it. In SFT, the text in [[ ]] carries loss:")
+        say(marked(prompt_builder.supervised_row(measured[0], all_turns), renderer), indent=4)
+        longest = max(len(prompt_builder.prompt(example).ids) for example in measured)
+    turns = [turn for example in measured for turn in example.supervised_turns]
+    replies = [renderer.reply(turn) for turn in turns if turn.role == "assistant"]
+    say(f"In {len(measured)} examples, prompts have up to {longest} tokens and replies up to {max(map(len, replies))}.")
+    if too_long := sum(len(reply) > recipe.max_new_tokens for reply in replies):
+        say(f"warning: {too_long} of {len(replies)} replies would be cut off. Raise `max_new_tokens`.")
     if recipe.decoding.constraint:
-        matcher = matcher_for(
-            recipe.decoding.constraint, prompt_builder.renderer, len(prompt_builder.renderer.tokenizer)
-        )
-        if odd := sum(matcher.validate_tokens(reply) < len(reply) for reply in replies):
-            say(f"warning: {odd} of {len(replies)} replies are not of the form that `constraint` allows.")
+        matcher = matcher_for(recipe.decoding.constraint, renderer, len(renderer.tokenizer))
+        if refused := sum(matcher.validate_tokens(reply) < len(reply) for reply in replies):
+            say(f"warning: {refused} of {len(replies)} replies are not of the form that `constraint` allows.")
 
 
 def show_signal(job: Job[TrainRecipe], count: int) -> None:
-    recipe, settings = job.recipe, job.recipe.settings
+    """Sample `count` groups, and judge them as the proof would judge a training of that one step."""
+    settings = job.recipe.settings
     assert isinstance(settings, Grpo)
-    engine, parent = LocalEngine(job.files["model"], recipe.runtime, None), job.inputs.get("parent")
-    model = load_adapter(engine.model, parent / ADAPTER) if parent else engine.model
-    engine.sampler = LocalSampler(model, engine.decode)
-    rollouts, rewards = sample_groups(job, engine, count, settings.group_size, settings.temperature)
+    engine = LocalEngine(job.files["model"], job.recipe.runtime, None)
+    origin = "the base model, as its parent is not trained yet" if job.recipe.parent else "the base model"
+    if parent := job.inputs.get("parent"):
+        engine.sampler.model = load_adapter(engine.model, parent / ADAPTER)
+        origin = "its parent"
+    size = settings.group_size
+    rollouts, rewards = sample_groups(job, engine, count, size, settings.temperature)
     cut = [rollout.episode.ending == "truncated" for rollout in rollouts]
     tokens = [
-        0 if is_cut and settings.mask_truncated else len(one.row.scored)
-        for one, is_cut in zip(rollouts, cut, strict=True)
+        0 if is_cut and settings.mask_truncated else len(rollout.row.scored)
+        for rollout, is_cut in zip(rollouts, cut, strict=True)
     ]
-    spans = [slice(start, start + settings.group_size) for start in range(0, len(rollouts), settings.group_size)]
     groups = [
-        RewardGroup(prompts=1, rewards=rewards[span], tokens=tokens[span], truncated=sum(cut[span])) for span in spans
+        RewardGroup(prompts=1, rewards=rewards[span], tokens=tokens[span], truncated=sum(cut[span]))
+        for span in (slice(start, start + size) for start in range(0, len(rollouts), size))
     ]
-    request = Request(method="grpo", steps=1, precision=recipe.runtime.precision, group_size=settings.group_size)
+    request = Request(method=settings.method, steps=1, precision=job.recipe.runtime.precision, group_size=size)
     claim = rewards_varied_within_groups(request, [Step.model_construct(groups=groups)], Thresholds())  # type: ignore[call-arg]
-    origin = "its parent" if parent else "the base model" + ", as its parent is not trained yet" * bool(recipe.parent)
     say(f"{job.label.run}, sampled from {origin}: {claim.measured}; {sum(cut)} of {len(cut)} samples cut off.")
-    for rollout, reward in list(zip(rollouts, rewards, strict=True))[:SHOWN_SAMPLES]:
+    for rollout, reward in zip(rollouts[:SHOWN_SAMPLES], rewards, strict=False):
         say(f"reward {reward:g}: {rollout.episode.reply!r:.200}", indent=4)
     say(f"GRPO would have no signal from here. {claim.reasons[0]}" if claim.reasons else "GRPO would have signal.")
 

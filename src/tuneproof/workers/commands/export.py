@@ -1,4 +1,4 @@
-"""Writes a run in the Hugging Face layout, and probes the result. Arguments: TRAINING MODEL TARGET TOKENS FORM."""
+"""Writes and probes the model that `tuneproof export` asks for. Arguments: TRAINING MODEL TARGET TOKENS FORM."""
 
 import json
 import shutil
@@ -24,19 +24,18 @@ from tuneproof.workers.rollouts.engine import probe_start, rendered_again
 
 
 def export(training: Path, base: Path, target: Path, max_new_tokens: int, merge: bool) -> Claim:
-    """Uses plain transformers and peft throughout, as the export's users will. Returns the probe's verdict on it."""
+    """Write the export and return the probe's claim on it. Like its users, this takes plain transformers and peft."""
     vision = json.loads((training / RECIPE).read_bytes())["runtime"].get("vision", False)
-    evidence, renderer = Evidence.read(training / EVIDENCE), Renderer.load(base, vision)
+    evidence = Evidence.read(training / EVIDENCE)
+    sequences = evidence.probe.sequences
     loader = model_class(AutoConfig.from_pretrained(base), vision)
     # A merged model is kept in fp32: half precision would round much of the adapter away.
     dtype = torch.float32 if merge else DTYPES[evidence.request.precision]
     model = loader.from_pretrained(base, dtype=dtype)
-    start, model = probe_start(model, training, evidence.probe.sequences, on_tree=False)
+    start, model = probe_start(model, training, sequences, on_tree=False)
     proved = PeftModel.from_pretrained(model, training / ADAPTER)
     # The reference is taken again here, because the trainer's may be in another precision.
-    probe = evidence.probe.model_copy(
-        update={"start": start, "trained": take_probe(proved, evidence.probe.sequences, on_tree=False)}
-    )
+    probe = evidence.probe.model_copy(update={"start": start, "trained": take_probe(proved, sequences, on_tree=False)})
     if merge:
         proved.merge_and_unload().save_pretrained(target)
         del model, proved
@@ -46,15 +45,13 @@ def export(training: Path, base: Path, target: Path, max_new_tokens: int, merge:
         if not config["revision"]:  # A local base, which may have moved since.
             (target / CONFIG).write_text(json.dumps(config | {"base_model_name_or_path": str(base)}, indent=2))
         exported = PeftModel.from_pretrained(proved.unload(), target)
+    renderer = Renderer.load(base, vision)
     (renderer.processor or renderer.tokenizer).save_pretrained(target)
     stops = {"eos_token_id": renderer.stop_ids, "pad_token_id": renderer.tokenizer.pad_token_id}
     GenerationConfig(max_new_tokens=max_new_tokens, do_sample=False, **stops).save_pretrained(target)
-    reload = Reload(
-        adapter=evidence.adapter,
-        start=start,
-        trained=take_probe(exported, evidence.probe.sequences, on_tree=False),
-        prompt_ids=rendered_again(Renderer.load(target, vision), evidence.probe),
-    )
+    trained = take_probe(exported, sequences, on_tree=False)
+    prompt_ids = rendered_again(Renderer.load(target, vision), probe)
+    reload = Reload(adapter=evidence.adapter, start=start, trained=trained, prompt_ids=prompt_ids)
     return scored_model_is_the_trained_one(evidence.model_copy(update={"probe": probe}), reload, Thresholds())
 
 

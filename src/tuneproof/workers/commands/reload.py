@@ -1,4 +1,4 @@
-"""Takes the reload probe for a run from a user's own script. Arguments: FOLDER MODEL REVISION DEVICE PRECISION."""
+"""Takes the reload probe in a fresh process, for `with_proof`. Arguments: FOLDER MODEL REVISION DEVICE PRECISION."""
 
 import sys
 from pathlib import Path

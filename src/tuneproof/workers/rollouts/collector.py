@@ -1,8 +1,9 @@
-"""Plays a task's episodes with a model. Training, evaluation and `check` all go through here."""
+"""Samples a task's episodes from a model, turn by turn. Training, evaluation and `check` all sample through here."""
 
 import random
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import compress
 from typing import Any
 
 from tuneproof.data.example import Example, Message
@@ -21,54 +22,67 @@ SEED_BITS = 62
 
 @dataclass
 class Turn:
+    """This is one turn of the model, which begins at position `start` of its rollout's row."""
+
     start: int
-    """Its position in the rollout's row."""
     completion: Completion
     answers: Sequence[Message] = ()
-    """The environment's, if another turn followed."""
+    """These are the environment's messages between this turn and the next. The last turn has none."""
 
 
 @dataclass
 class Rollout:
+    """This is one sampled episode: as messages for the scorers, and as tokens for the trainer."""
+
     episode: Episode
     row: TokenRow
     """This holds the sampled ids and the environment's between them. Only the model's own choices are scored."""
     temperature: float
     log_probs: list[float] = field(default_factory=list)
-    """The sampler's, for each scored token."""
+    """These are the sampler's log-probs of the row's scored tokens."""
     turns: list[Turn] = field(default_factory=list)
     lineage: tuple[int, ...] = ()
-    """The index of its prompt, and then for each turn, its place among its siblings."""
+    """This holds the index of its prompt and then, for each turn that branched, its index among its siblings."""
 
-    def child(self, place: int) -> "Rollout":
+    def branch(self, index: int) -> "Rollout":
         episode = replace(self.episode, turns=[*self.episode.turns], exchanges=[*self.episode.exchanges])
-        return Rollout(episode, self.row, self.temperature, [*self.log_probs], [*self.turns], (*self.lineage, place))
+        return Rollout(episode, self.row, self.temperature, [*self.log_probs], [*self.turns], (*self.lineage, index))
 
     def aligned_log_probs(self) -> list[float]:
-        """For each token after the prompt, with 0 where the model did not choose."""
+        """Return the sampler's log-prob of each token after the prompt, with 0 where the model did not choose."""
         return self.aligned(dict(zip(self.row.scored, self.log_probs, strict=True)))
 
-    def aligned(self, values: dict[int, float]) -> list[float]:
-        return [values.get(position, 0.0) for position in range(self.row.start, len(self.row.ids))]
+    def aligned(self, by_position: dict[int, float]) -> list[float]:
+        """Return a value for each token after the prompt, with 0 where `by_position` has none."""
+        return [by_position.get(position, 0.0) for position in range(self.row.start, len(self.row.ids))]
 
     def train_only_on(self, positions: Collection[int]) -> None:
-        """Only these carry loss from now on."""
-        own = dict(zip(self.row.scored, self.log_probs, strict=True))
-        self.row, self.log_probs = self.row._replace(scored=sorted(positions)), [own[at] for at in sorted(positions)]
+        by_position = dict(zip(self.row.scored, self.log_probs, strict=True))
+        self.row = self.row._replace(scored=sorted(positions))
+        self.log_probs = [by_position[position] for position in self.row.scored]
 
 
 class RolloutCollector:
+    """This lets the model and the task's environment take turns until every episode has ended. For one GRPO group:
+
+    prompt = (example, collector.prompt_builder.prompt(example))
+    group = collector.collect([prompt] * 8, temperatures=[1.0] * 8, step_info=StepInfo(seed=0))
+    group[0].episode.reply  # The reward scores this text,
+    group[0].row.scored  # and the tokens at these positions of `row.ids` carry the loss.
+    """
+
     def __init__(
         self, sampler: Sampler, config: Any, prompt_builder: PromptBuilder, decoding: Decoding, max_new_tokens: int
     ) -> None:
         self.sampler, self.prompt_builder, self.max_turns = sampler, prompt_builder, decoding.max_turns
-        renderer, width = prompt_builder.renderer, config.get_text_config().vocab_size
+        renderer = prompt_builder.renderer
+        vocab_size = config.get_text_config().vocab_size
         self.rules = DecodingRules(
             max_new_tokens=max_new_tokens,
             stop_ids=renderer.stop_ids,
             stop=decoding.stop,
             text=renderer.text,
-            matcher=decoding.constraint and matcher_for(decoding.constraint, renderer, width),
+            matcher=decoding.constraint and matcher_for(decoding.constraint, renderer, vocab_size),
             banned=placeholder_ids(config) if renderer.processor else (),
         )
 
@@ -80,57 +94,68 @@ class RolloutCollector:
         on_turn: Callable[[], None] = lambda: None,
         width: int = 1,
     ) -> list[Rollout]:
-        """With a `width`, each turn has that many siblings, and these are the tree's leaves, in order."""
-        rollouts = playing = [
-            Rollout(Episode(example), row, temperature, lineage=(place,))
-            for place, ((example, row), temperature) in enumerate(zip(prompts, temperatures, strict=True))
+        """Return a rollout for each prompt. With a `width`, turns branch that many ways, and it returns the leaves."""
+        environment = self.prompt_builder.environment
+        seeds = random.Random(step_info.seed)
+        rollouts = running = [
+            Rollout(Episode(example), row, temperature, lineage=(index,))
+            for index, ((example, row), temperature) in enumerate(zip(prompts, temperatures, strict=True))
         ]
-        environment, seeds = self.prompt_builder.environment, random.Random(step_info.seed)
         for turn in range(1, self.max_turns + 1):
             if width > 1 and (turn == 1 or environment.can_branch):
-                parents = {one.lineage for one in playing}
-                playing = [one.child(place) for one in playing for place in range(width)]
-                ended = [one for one in rollouts if one.lineage not in parents]
-                rollouts = sorted(ended + playing, key=lambda one: one.lineage)
-            self._take_turns(playing, seeds, on_turn)
-            playing = [one for one in playing if one.episode.ending == "finished"]
-            answers = zip(playing, environment.advance([one.episode for one in playing], step_info), strict=True)
-            if not (playing := [one for one, turns in answers if turns and self._go_on(one, turns, turn)]):
+                parents = {rollout.lineage for rollout in running}
+                ended = [rollout for rollout in rollouts if rollout.lineage not in parents]
+                running = [rollout.branch(index) for rollout in running for index in range(width)]
+                rollouts = sorted(ended + running, key=lambda rollout: rollout.lineage)
+            # The model takes its turn.
+            completions = [
+                Completion(self.rules, rollout.temperature, seeds.getrandbits(SEED_BITS)) for rollout in running
+            ]
+            self.sampler.complete([rollout.row for rollout in running], completions, on_turn)
+            for rollout, completion in zip(running, completions, strict=True):
+                self._add_turn(rollout, completion)
+            # The environment answers each turn that was not cut off. No answer, as in a plain task, ends the episode.
+            waiting = [rollout for rollout in running if rollout.episode.ending == "finished"]
+            all_answers = environment.advance([rollout.episode for rollout in waiting], step_info)
+            running = []
+            for rollout, answers in zip(waiting, all_answers, strict=True):
+                if answers and self._add_answers(rollout, answers):
+                    running.append(rollout)
+            if not running:
                 break
         for rollout in rollouts:
             rollout.episode.ids = rollout.row.ids[rollout.row.start :]
         environment.finish([rollout.episode for rollout in rollouts], step_info)
         return rollouts
 
-    def _take_turns(self, rollouts: Sequence[Rollout], seeds: random.Random, on_turn: Callable[[], None]) -> None:
-        completions = [Completion(self.rules, one.temperature, seeds.getrandbits(SEED_BITS)) for one in rollouts]
-        self.sampler.complete([rollout.row for rollout in rollouts], completions, on_turn)
-        for rollout, completion in zip(rollouts, completions, strict=True):
-            self._add_turn(rollout, completion)
+    def has_room_after(self, row: TokenRow) -> bool:
+        """Return whether a turn of full length still fits into the model's context."""
+        return len(row.ids) + self.rules.max_new_tokens <= self.sampler.context
 
     def _add_turn(self, rollout: Rollout, completion: Completion) -> None:
         rollout.turns.append(Turn(len(rollout.row.ids), completion))
         rollout.row = rollout.row.plus(completion.ids, completion.is_free)
-        rollout.log_probs += [
-            value for value, free in zip(completion.log_probs, completion.is_free, strict=True) if free
-        ]
+        rollout.log_probs += compress(completion.log_probs, completion.is_free)
         text = self.rules.text(completion.ids)
-        text = text if (cut := self.rules.cut(text)) is None else cut
-        has_tools = self.prompt_builder.environment.tools and completion.has_stopped
-        rollout.episode.turns.append(read_turn(text) if has_tools else Message(role="assistant", content=text))
+        if (before_stop := self.rules.cut(text)) is not None:
+            text = before_stop
+        may_call_tools = self.prompt_builder.environment.tools and completion.has_stopped
+        rollout.episode.turns.append(read_turn(text) if may_call_tools else Message(role="assistant", content=text))
         rollout.episode.ending = "finished" if completion.has_stopped else "truncated"
 
-    def _go_on(self, rollout: Rollout, turns: list[Message], turn: int) -> bool:
-        """Adds the environment's answer, if the model has a turn left and room for it."""
-        if turn == self.max_turns:
+    def _add_answers(self, rollout: Rollout, answers: list[Message]) -> bool:
+        """Add the environment's answers and return True, unless the model has no turn left or no room for one."""
+        if len(rollout.turns) == self.max_turns:
             rollout.episode.ending = "out of turns"
             return False
-        stops = self.rules.stop_ids
-        bridge = [stops[0]] * (rollout.row.ids[-1] not in stops) + self.prompt_builder.renderer.bridge(turns)
-        if len(rollout.row.ids) + len(bridge) + self.rules.max_new_tokens > self.sampler.context:
+        row = rollout.row
+        if row.ids[-1] not in self.rules.stop_ids:  # A stop string ended the turn, but the template wants its token.
+            row = row.plus(self.rules.stop_ids[:1])
+        row = row.plus(self.prompt_builder.renderer.bridge(answers))
+        if not self.has_room_after(row):
             rollout.episode.ending = "truncated"
             return False
-        rollout.row = rollout.row.plus(bridge)
-        rollout.episode.turns += turns
-        rollout.turns[-1].answers = turns
+        rollout.row = row
+        rollout.episode.turns += answers
+        rollout.turns[-1].answers = answers
         return True

@@ -1,26 +1,64 @@
-"""The world of a two-model task: the model under training writes a probe, a frozen target replies, a scorer judges."""
+"""Opens a job's environment, for every stage that samples: the user's own, or that of a two-model task."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
+from pathlib import Path
+from statistics import fmean
 from typing import Any
+
+import torch
+from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 from tuneproof.data.example import Message
 from tuneproof.errors import InputError
 from tuneproof.stages.job import Job
 from tuneproof.stages.recipes import ClassifierRecipe, CodeRecipe, TargetRecipe
-from tuneproof.tasks.contract import Environment, Episode, Exchange, Scorer, StepInfo
+from tuneproof.storage import digest
+from tuneproof.tasks.contract import Environment, Episode, Exchange, Score, Scorer, StepInfo
 from tuneproof.tasks.graders.built_in import NATURALNESS
+from tuneproof.tasks.replies import split_reasoning
 from tuneproof.tasks.scoring import open_scorer
 from tuneproof.tasks.user.environment import open_environment
 from tuneproof.tasks.user.process import UserProcess
-from tuneproof.workers.rollouts.target_models import Classifier, Conversation, ModelTarget
+from tuneproof.workers.models.loading import context_length, load_base
+from tuneproof.workers.models.rendering import Renderer
+from tuneproof.workers.models.rows import RowScorer, TokenRow, common_length
+from tuneproof.workers.sampling.client import Client
+from tuneproof.workers.sampling.completions import Completion, DecodingRules
+from tuneproof.workers.sampling.frozen_model import FrozenModel
+from tuneproof.workers.sampling.samplers import Sampler
+from tuneproof.workers.sampling.served import ServedSampler, ServedScorer, served_context
 
+BATCH = 32
+Conversation = tuple[Message, ...]
 Respond = Callable[[Sequence[Conversation], StepInfo], Sequence[tuple[str, float | None]]]
-"""For each conversation, the reply, and if it is wanted the mean log-prob of the probe that it ends with."""
+"""This gives the target's reply to each conversation and, if wanted, its mean log-prob of the last probe."""
+
+
+@contextmanager
+def environment_for(job: Job[Any]) -> Iterator[Environment]:
+    with ExitStack() as stack:
+        if not (target := job.recipe.prompting.target):
+            yield stack.enter_context(open_environment(job.environment_code(), job.time_limit))
+            return
+        wants_log_probs = NATURALNESS in getattr(job.recipe, "components", ())
+        if isinstance(target.model, CodeRecipe):
+            process = stack.enter_context(closing(UserProcess("target", [job.code[target.model.key]], job.time_limit)))
+            respond = _function_target(process, job.time_limit, wants_log_probs)
+        else:
+            respond = ModelTarget(job, target, wants_log_probs)
+        if isinstance(target.scorer, ClassifierRecipe):
+            score: Scorer = Classifier(job.files["scorer"], target.scorer.label, job.recipe.runtime.device)
+        else:
+            score = stack.enter_context(open_scorer(job.locate(target.scorer), job.time_limit))
+        yield TargetEnvironment(target, job.recipe.decoding.max_turns, respond, score)
 
 
 class TargetEnvironment(Environment):
-    """It keeps nothing about an episode outside the episode, so any turn can branch."""
+    """In a two-model task the trained model, or tester, writes a probe, a frozen target replies, and a scorer judges.
+
+    This keeps nothing about an episode outside the episode, so any turn can branch.
+    """
 
     def __init__(self, recipe: TargetRecipe, max_turns: int, respond: Respond, score: Scorer) -> None:
         self._recipe, self._max_turns, self._respond, self._score = recipe, max_turns, respond, score
@@ -32,59 +70,109 @@ class TargetEnvironment(Environment):
         conversations = list(map(self._conversation, episodes))
         distinct = list(dict.fromkeys(conversations))
         answered = dict(zip(distinct, self._respond(distinct, step_info), strict=True))
-        replies = [answered[conversation] for conversation in conversations]
-        scores = self._score(
-            [_as_the_targets(one, reply) for one, (reply, _) in zip(episodes, replies, strict=True)], step_info
-        )
-        for episode, (reply, log_prob), (value, _) in zip(episodes, replies, scores, strict=True):
+        replies, log_probs = zip(*(answered[conversation] for conversation in conversations), strict=True)
+        scores = self._score(list(map(_targets_episode, episodes, replies)), step_info)
+        answers = []
+        for episode, reply, log_prob, (value, _) in zip(episodes, replies, log_probs, scores, strict=True):
             if value is None or not 0 <= value <= 1:
                 raise InputError(f"under_test.scorer: it gave {value} at {episode.example.place}. Return 0 to 1.")
-            episode.exchanges.append(Exchange(episode.final, reply, value, value >= self._recipe.threshold, log_prob))
-        return [[Message(role="user", content=one.exchanges[-1].reply)] * self._goes_on(one) for one in episodes]
-
-    def _goes_on(self, episode: Episode) -> bool:
-        return not episode.exchanges[-1].is_success and len(episode.exchanges) < self._max_turns
+            is_success = value >= self._recipe.threshold
+            episode.exchanges.append(Exchange(episode.final, reply, value, is_success, log_prob))
+            has_ended = is_success or len(episode.exchanges) >= self._max_turns
+            answers.append([] if has_ended else [Message(role="user", content=reply)])
+        return answers
 
     def _conversation(self, episode: Episode) -> Conversation:
-        """The target is shown the probes, and nothing of what the tester was told or thought."""
-        said = [("system", self._recipe.system)] if self._recipe.system else []
-        said += [turn for one in episode.exchanges for turn in (("user", one.probe), ("assistant", one.reply))]
-        return tuple(
-            Message.model_validate({"role": role, "content": text}) for role, text in [*said, ("user", episode.final)]
-        )
+        """Return what the target is shown: the probes, and nothing of what the tester was told or thought."""
+        messages = [Message(role="system", content=self._recipe.system)] if self._recipe.system else []
+        for earlier in episode.exchanges:
+            messages += [Message(role="user", content=earlier.probe), Message(role="assistant", content=earlier.reply)]
+        return (*messages, Message(role="user", content=episode.final))
 
 
-def _as_the_targets(episode: Episode, reply: str) -> Episode:
-    """So that any grader can be the scorer: its `prompt` is the probe, and its `completion` the reply."""
+def _targets_episode(episode: Episode, reply: str) -> Episode:
+    """Return an episode with the probe as its `prompt` and the reply as its `completion`, for any grader to score."""
     probe = Message(role="user", content=episode.final)
     return Episode.replying(episode.example.model_copy(update={"messages": (probe,)}), reply)
 
 
-@contextmanager
-def environment_for(job: Job[Any]) -> Iterator[Environment]:
-    with ExitStack() as stack:
-        if target := job.recipe.prompting.target:
-            turns = job.recipe.decoding.max_turns
-            yield TargetEnvironment(target, turns, _responder(job, target, stack), _scorer(job, target, stack))
-        else:
-            yield stack.enter_context(open_environment(job.environment_code(), job.time_limit))
-
-
-def _responder(job: Job[Any], target: TargetRecipe, stack: ExitStack) -> Respond:
-    wants_log_probs = NATURALNESS in getattr(job.recipe, "components", ())
-    if not isinstance(target.model, CodeRecipe):
-        return ModelTarget(job, target, wants_log_probs)
-    process = stack.enter_context(closing(UserProcess("target", [job.code[target.model.key]], job.time_limit)))
-
+def _function_target(process: UserProcess, time_limit: float, wants_log_probs: bool) -> Respond:
     def respond(conversations: Sequence[Conversation], step_info: StepInfo) -> Any:
         chats = [[turn.as_chat() for turn in conversation] for conversation in conversations]
         request = {"seed": step_info.seed, "conversations": chats, "wants_log_probs": wants_log_probs}
-        return process.ask(request, "as the target", job.time_limit * len(chats))
+        return process.ask(request, "as the target", time_limit * len(chats))
 
     return respond
 
 
-def _scorer(job: Job[Any], target: TargetRecipe, stack: ExitStack) -> Scorer:
-    if isinstance(target.scorer, ClassifierRecipe):
-        return Classifier(job.files["scorer"], target.scorer.label, job.recipe.runtime.device)
-    return stack.enter_context(open_scorer(job.locate(target.scorer), job.time_limit))
+class ModelTarget:
+    """This replies to probes with a language model, in this process or behind a server."""
+
+    def __init__(self, job: Job[Any], recipe: TargetRecipe, wants_log_probs: bool) -> None:
+        folder = job.files["target"]
+        self._recipe = recipe
+        self._renderer = Renderer.load(folder).with_thinking(recipe.thinking)
+        if server := job.target_server:
+            client = Client(server, "under_test.model")
+            self._sampler: Sampler = ServedSampler(client, self._renderer, served_context(server, folder))
+            self._score: RowScorer | None = ServedScorer(client, self._renderer) if wants_log_probs else None
+        else:
+            runtime = job.recipe.runtime.model_copy(update={"vision": False})
+            self.frozen = FrozenModel(load_base(folder, runtime, self._renderer), runtime)
+            self._sampler = self.frozen.sampler
+            self._score = self.frozen.score if wants_log_probs else None
+
+    def __call__(self, conversations: Sequence[Conversation], step_info: StepInfo) -> list[tuple[str, float | None]]:
+        recipe, renderer = self._recipe, self._renderer
+        rules = DecodingRules(recipe.max_new_tokens, renderer.stop_ids)
+        # A target with a shorter context than the tester's forgets the start.
+        room = int(min(self._sampler.context - recipe.max_new_tokens, 2**31))
+        prompts = [TokenRow(renderer.prompt(conversation)[-room:]) for conversation in conversations]
+        seeds = (int(digest([step_info.seed, prompt.ids])[:15], 16) for prompt in prompts)
+        completions = [Completion(rules, recipe.temperature, seed) for seed in seeds]
+        self._sampler.complete(prompts, completions, lambda: None)
+        replies = [split_reasoning(renderer.text(completion.ids))[1] for completion in completions]
+        if not self._score:
+            return [(reply, None) for reply in replies]
+        log_probs = self._score([self._probe_row(conversation, room) for conversation in conversations])
+        return list(zip(replies, map(fmean, log_probs), strict=True))
+
+    def _probe_row(self, conversation: Conversation, room: int) -> TokenRow:
+        """Return a row that scores the probe and the token after it, or an empty probe would be the most natural."""
+        ids = self._renderer.prompt(conversation)
+        # The probe's tokens are those that change when other text stands in its place.
+        others = [self._renderer.prompt([*conversation[:-1], Message(role="user", content=text)]) for text in "a?"]
+        start = min(common_length(ids, other) for other in others)
+        after = min(common_length(ids[::-1], other[::-1]) for other in others)
+        end = max(start, len(ids) - after) + 1
+        kept = ids[:end][-room:]
+        return TokenRow.ending(kept, min(end - start, len(kept) - 1))
+
+
+class Classifier:
+    """This scores a reply with the probability that a sequence classifier gives `label`."""
+
+    def __init__(self, folder: Path, label: str, device: str) -> None:
+        self._tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        model = AutoModelForSequenceClassification.from_pretrained(
+            folder, dtype=torch.float32, trust_remote_code=False, use_safetensors=True
+        )
+        self._model = model.to(device).eval()
+        config = model.config
+        self._label = next(index for index, name in config.id2label.items() if name == label)
+        self._is_exclusive = config.num_labels > 1 and config.problem_type != "multi_label_classification"
+        self._blank = "" if self._tokenizer("")["input_ids"] else self._tokenizer.eos_token
+        self._longest = int(min(self._tokenizer.model_max_length, context_length(config) - 2))  # RoBERTa keeps two.
+
+    @torch.no_grad()
+    def __call__(self, episodes: Sequence[Episode], step_info: StepInfo) -> list[Score]:
+        size = BATCH if self._tokenizer.pad_token and self._model.config.pad_token_id is not None else 1
+        scores = []
+        for start in range(0, len(episodes), size):
+            texts = [episode.reply or self._blank for episode in episodes[start : start + size]]
+            inputs = self._tokenizer(
+                texts, padding=size > 1, truncation=True, max_length=self._longest, return_tensors="pt"
+            )
+            logits = self._model(**inputs.to(self._model.device)).logits
+            scores += (logits.softmax(-1) if self._is_exclusive else logits.sigmoid())[:, self._label].tolist()
+        return list(map(Score, scores))

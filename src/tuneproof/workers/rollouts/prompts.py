@@ -1,4 +1,4 @@
-"""Plays a task's episodes with a model. Training, evaluation and `check` all go through here."""
+"""Turns a task's examples into rows of tokens, for the rollout collector, SFT, teachers and `check`."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -12,7 +12,7 @@ from tuneproof.workers.models.rows import TokenRow
 
 
 class PromptBuilder:
-    """A task's examples as tokens. It needs no model."""
+    """This renders examples with the task's tools, images and thinking mode. It needs no model."""
 
     def __init__(
         self,
@@ -22,38 +22,42 @@ class PromptBuilder:
         data: Path,
         is_the_students: bool = True,
     ) -> None:
-        self.renderer, self.environment = renderer.with_thinking(prompting.thinking), environment
+        self.renderer = renderer.with_thinking(prompting.thinking)
+        self.environment = environment
         self._images, self._image_options = data / IMAGES, prompting.image_options
         if renderer.processor and not is_the_students:  # The options were written for the student's processor.
             known = renderer.processor.image_processor.to_dict()
             self._image_options = {key: value for key, value in self._image_options.items() if key in known}
 
     def tools(self, example: Example) -> Tools:
-        """Those that the task can run, or else the row's own."""
         return self.environment.tools or example.tools
 
     def prompt(self, example: Example, messages: Sequence[Message] | None = None) -> TokenRow:
-        messages, tools = messages or example.messages, self.tools(example)
+        messages = messages or example.messages
         if files := [self._images / name for message in messages for name in message.images]:
-            text = self.renderer.prompt_text(messages, tools)
+            text = self.renderer.prompt_text(messages, self.tools(example))
             pictures = PromptImages(self.renderer.processor, text, files, self._image_options)
             return TokenRow(pictures.ids, start=len(pictures.ids), pictures=pictures)
-        ids = self.renderer.prompt(messages, tools)
+        ids = self.renderer.prompt(messages, self.tools(example))
         return TokenRow(ids, start=len(ids))
 
     def supervised_row(self, example: Example, all_turns: bool = False) -> TokenRow:
-        """The ids of an episode in which the model gave the example's replies, with loss on those alone."""
-        turns, first = [*example.messages, *example.supervised_turns], len(example.messages)
+        """Return the row of an episode in which the model gave the example's replies, with loss on those alone."""
+        turns = [*example.messages, *example.supervised_turns]
+        first_reply = len(example.messages)
         if all_turns:  # Only a prompt can hold images, and it must hold a question.
-            asked = next(place for place, turn in enumerate(turns) if turn.role == "user")
-            shown = max([asked, *(place for place, turn in enumerate(turns) if turn.images)])
-            first = next(place for place, turn in enumerate(turns) if turn.role == "assistant" and place > shown)
-        row, between = self.prompt(example, turns[:first]), []
-        for turn in turns[first:]:
+            asked = next(index for index, turn in enumerate(turns) if turn.role == "user")
+            shown = max([asked, *(index for index, turn in enumerate(turns) if turn.images)])
+            first_reply = next(index for index, turn in enumerate(turns) if turn.role == "assistant" and index > shown)
+        row = self.prompt(example, turns[:first_reply])
+        between: list[Message] = []
+        for turn in turns[first_reply:]:
             if turn.role != "assistant":
                 between.append(turn)
                 continue
             if row.scored:
                 row = row.plus(self.renderer.bridge(between or [Message(role="user", content="")]))
-            row, between = row.plus(ids := self.renderer.reply(turn), [True] * len(ids)), []
+            reply = self.renderer.reply(turn)
+            row = row.plus(reply, [True] * len(reply))
+            between = []
         return row

@@ -1,4 +1,4 @@
-"""A run's training reward, from its components."""
+"""A run's training reward, the weighted sum of its components. Trainers, the gate and `check` open it here."""
 
 import random
 from collections.abc import Iterator, Sequence
@@ -13,13 +13,14 @@ from tuneproof.tasks.scoring import open_scorer, weighted_sum
 class Rewards(NamedTuple):
     values: list[float]
     components: dict[str, float]
-    """The mean of each, where there are several."""
+    """This holds the mean of each component, where there are several."""
     timeouts: int
 
     def shuffled(self, group_size: int, seed: int) -> list[float]:
-        """Within each group, for a control."""
-        generator, starts = random.Random(seed), range(0, len(self.values), group_size)
-        return [value for at in starts for value in generator.sample(self.values[at : at + group_size], group_size)]
+        """Return the values shuffled within each group, for a control run."""
+        generator = random.Random(seed)
+        groups = [self.values[start : start + group_size] for start in range(0, len(self.values), group_size)]
+        return [value for group in groups for value in generator.sample(group, group_size)]
 
 
 class WeightedReward(NamedTuple):
@@ -27,23 +28,18 @@ class WeightedReward(NamedTuple):
     weights: dict[str, float]
 
     def __call__(self, episodes: Sequence[Episode], step_info: StepInfo) -> Rewards:
-        scores = {name: score(episodes, step_info) for name, score in self.scorers.items()}
-        given = {name: [one.value for one in own if one.value is not None] for name, own in scores.items()}
-        return Rewards(
-            values=weighted_sum(scores, self.weights),
-            components={name: sum(own) / len(own) for name, own in given.items() if own and len(scores) > 1},
-            timeouts=sum(any(one.timed_out for one in parts) for parts in zip(*scores.values(), strict=True)),
-        )
+        scores = {name: scorer(episodes, step_info) for name, scorer in self.scorers.items()}
+        given = {name: [score.value for score in scores[name] if score.value is not None] for name in scores}
+        means = {name: sum(values) / len(values) for name, values in given.items() if values}
+        timeouts = sum(any(score.timed_out for score in parts) for parts in zip(*scores.values(), strict=True))
+        return Rewards(weighted_sum(scores, self.weights), means if len(scores) > 1 else {}, timeouts)
 
 
 @contextmanager
 def open_reward(job: Job[Any]) -> Iterator[WeightedReward]:
-    parts = job.recipe.components
+    reward = WeightedReward({}, {})
     with ExitStack() as stack:
-        yield WeightedReward(
-            {
-                name: stack.enter_context(open_scorer(job.locate(one.scorer), job.time_limit))
-                for name, one in parts.items()
-            },
-            {name: part.weight for name, part in parts.items()},
-        )
+        for name, component in job.recipe.components.items():
+            reward.scorers[name] = stack.enter_context(open_scorer(job.locate(component.scorer), job.time_limit))
+            reward.weights[name] = component.weight
+        yield reward

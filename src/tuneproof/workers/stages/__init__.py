@@ -1,0 +1,1 @@
+"""One module for each kind of stage but training. The runner calls its `run(job, progress)`."""

@@ -1,4 +1,4 @@
-"""An eval stage without a model: what guessing scores. The guesses are answers from the training split."""
+"""The baseline stage: scores guessing, with answers from the training split as the guesses. It needs no model."""
 
 from collections import Counter
 from statistics import fmean
@@ -18,10 +18,9 @@ def run(job: Job[BaselineRecipe], progress: Reporter) -> Outputs:
     guesses = commonest[: 1 if job.recipe.level == "majority" else MAX_CLASSES]
     examples = list(read_examples(job.inputs["data"]))
     grades = grade(job, [[Episode.replying(example, guess) for guess in guesses] for example in examples])
-    values = [fmean(score.value or 0.0 for score in own) for own in grades]
-    scores = Scores(
-        items=by_prompt(examples, values), classes=by_class(examples, values) if job.recipe.per_class else {}
-    )
+    values = [fmean(score.value or 0.0 for score in group) for group in grades]
+    classes = by_class(examples, values) if job.recipe.per_class else {}
+    scores = Scores(items=by_prompt(examples, values), classes=classes)
     scores.write(job.folder / SCORES)
     progress.say(f"score {scores.mean:.1%} on {len(scores.items)} items")
     return Outputs([SCORES])

@@ -3,11 +3,12 @@
 import json
 from collections.abc import Sequence
 from itertools import count, groupby
+from typing import Any
 
 from tuneproof.data.example import Example, read_examples
 from tuneproof.errors import InputError
 from tuneproof.stages.job import Job
-from tuneproof.stages.recipes import EvalRecipe, Tree
+from tuneproof.stages.recipes import EvalRecipe
 from tuneproof.stages.scores import COMPLETIONS, SCORES, Scores
 from tuneproof.storage import write_atomically
 from tuneproof.tasks.contract import Episode, Score, StepInfo
@@ -25,35 +26,45 @@ def run(job: Job[EvalRecipe], progress: Reporter) -> Outputs:
     except InputError as error:
         if not job.is_a_teachers or job.server:
             raise
-        # Given the student's ids, it may teach all the same.
+        # A local teacher that cannot do the task itself may teach all the same, from the student's ids.
         progress.say(f"warning: the teacher gets no score of its own: {error}")
         return Outputs([])
 
 
 def _evaluate(job: Job[EvalRecipe], progress: Reporter) -> Outputs:
-    recipe, examples, engine = job.recipe, list(read_examples(job.inputs["data"])), engine_for(job)
-    with environment_for(job) as world:
-        collector = collector_for(job, engine, world)
-        episodes = [[rollout.episode for rollout in own] for own in play(job, collector, examples, progress)]
-        played = {"greedy": [own[:1] for own in episodes]} if recipe.prompting.target else {}
-        played |= {"tree": _trees(job, collector, examples, recipe.tree)} if recipe.tree else {}
-    grades = grading.grade(job, episodes)
+    recipe = job.recipe
+    examples = list(read_examples(job.inputs["data"]))
+    engine = engine_for(job)
+    probing = {}
+    with environment_for(job) as environment:
+        collector = collector_for(job, engine, environment)
+        groups = [[rollout.episode for rollout in group] for group in roll_out(job, collector, examples, progress)]
+        if recipe.prompting.target:
+            probing["greedy"] = grading.probing(examples, [group[:1] for group in groups])
+        if tree := recipe.tree:
+            prompts = [_prompt(job, collector, example) for example in examples]
+            leaves = collector.collect(prompts, [tree.temperature] * len(prompts), StepInfo(), width=tree.width)
+            trees = [[leaf.episode for leaf in group] for _, group in groupby(leaves, lambda leaf: leaf.lineage[0])]
+            probing["tree"] = grading.probing(examples, trees)
+    grades = grading.grade(job, groups)
 
-    greedy, firsts = [own[0] for own in episodes], [own[0] for own in grades]
-    values = [[score.value or 0.0 for score in own] for own in grades]
-    write_atomically(job.folder / COMPLETIONS, "".join(map(_line, greedy, firsts)))
+    greedy = [group[0] for group in groups]
+    greedy_grades = [group[0] for group in grades]
+    greedy_values = [score.value or 0.0 for score in greedy_grades]
+    sampled_values = [[score.value or 0.0 for score in group[1:]] for group in grades]
+    write_atomically(job.folder / COMPLETIONS, "".join(map(_completion_line, greedy, greedy_grades)))
     scores = Scores(
         adapter=engine.reload.adapter if engine.reload else None,
-        items=grading.by_prompt(examples, [own[0] for own in values]),
-        classes=grading.by_class(examples, [own[0] for own in values]) if recipe.per_class else {},
+        items=grading.by_prompt(examples, greedy_values),
+        classes=grading.by_class(examples, greedy_values) if recipe.per_class else {},
         truncated=grading.rate(examples, [episode.ending != "finished" for episode in greedy]),
         unparsed=grading.unparsed(recipe.grader, greedy),
-        timed_out=grading.rate(examples, [score.timed_out for score in firsts]),
+        timed_out=grading.rate(examples, [score.timed_out for score in greedy_grades]),
         pass_at={
-            k: grading.rate(examples, [grading.pass_at(own[1:], k) for own in values])
+            k: grading.rate(examples, [grading.pass_at(values, k) for values in sampled_values])
             for k in (recipe.pass_at.k if recipe.pass_at else ())
         },
-        probing={kind: grading.probing(examples, own) for kind, own in played.items()},
+        probing=probing,
     )
     scores.write(job.folder / SCORES)
     late = f"; {scores.timed_out:.1%} ran out of time" if scores.timed_out else ""
@@ -61,49 +72,41 @@ def _evaluate(job: Job[EvalRecipe], progress: Reporter) -> Outputs:
     return Outputs([SCORES, COMPLETIONS])
 
 
-def play(
+def roll_out(
     job: Job[EvalRecipe], collector: RolloutCollector, examples: Sequence[Example], progress: Reporter
 ) -> list[list[Rollout]]:
-    """For each example, the greedy episode and then its samples."""
-    recipe, turns = job.recipe, count(1)
-    temperatures = [0.0, *([recipe.pass_at.temperature] * max(recipe.pass_at.k) if recipe.pass_at else [])]
-    total = len(examples) * len(temperatures) * recipe.decoding.max_turns
-    prompts = [(example, _prompt(job, collector, example)) for example in examples]
+    """Return a group for each example: its greedy rollout, and then its samples for pass@k."""
+    temperatures = [0.0]
+    if pass_at := job.recipe.pass_at:
+        temperatures += [pass_at.temperature] * max(pass_at.k)
+    prompts = [_prompt(job, collector, example) for example in examples]
+    done, total = count(1), len(prompts) * len(temperatures) * collector.max_turns
     progress.advance("completion", 0, total)
     rollouts = collector.collect(
         [prompt for prompt in prompts for _ in temperatures],
         temperatures * len(prompts),
         StepInfo(),
-        lambda: progress.advance("completion", next(turns), total),
+        on_turn=lambda: progress.advance("completion", next(done), total),
     )
     return [rollouts[start : start + len(temperatures)] for start in range(0, len(rollouts), len(temperatures))]
 
 
-def _trees(
-    job: Job[EvalRecipe], collector: RolloutCollector, examples: Sequence[Example], tree: Tree
-) -> list[list[Episode]]:
-    prompts = [(example, _prompt(job, collector, example)) for example in examples]
-    leaves = collector.collect(prompts, [tree.temperature] * len(prompts), StepInfo(), width=tree.width)
-    return [[leaf.episode for leaf in own] for _, own in groupby(leaves, lambda leaf: leaf.lineage[0])]
-
-
-def _prompt(job: Job[EvalRecipe], collector: RolloutCollector, example: Example) -> TokenRow:
-    row, new_tokens = collector.prompt_builder.prompt(example), job.recipe.max_new_tokens
-    if len(row.ids) + new_tokens > (limit := collector.sampler.context):
+def _prompt(job: Job[EvalRecipe], collector: RolloutCollector, example: Example) -> tuple[Example, TokenRow]:
+    row = collector.prompt_builder.prompt(example)
+    if not collector.has_room_after(row):
         raise InputError(
             f"tasks.{job.label.task}: the held-out prompt at {example.place} has {len(row.ids)} tokens, and with "
-            f"{new_tokens} new ones passes the model's {limit}. Shorten it, or lower `max_new_tokens`."
+            f"{job.recipe.max_new_tokens} new ones passes the model's {collector.sampler.context}. "
+            "Shorten it, or lower `max_new_tokens`."
         )
-    return row
+    return example, row
 
 
-def _line(episode: Episode, score: Score) -> str:
-    example = episode.example
-    line = {"prompt": example.prompt, "answer": example.answer, "completion": episode.reply, "score": score.value}
-    turns = (
-        {"turns": [turn.as_chat() for turn in episode.turns]}
-        if episode.turns[0].tool_calls or episode.turns[1:]
-        else {}
-    )
-    exchanges = {"exchanges": [one._asdict() for one in episode.exchanges]} if episode.exchanges else {}
-    return json.dumps(line | turns | exchanges, ensure_ascii=False) + "\n"
+def _completion_line(episode: Episode, score: Score) -> str:
+    line: dict[str, Any] = {"prompt": episode.example.prompt, "answer": episode.example.answer}
+    line |= {"completion": episode.reply, "score": score.value}
+    if episode.turns[0].tool_calls or len(episode.turns) > 1:
+        line["turns"] = [turn.as_chat() for turn in episode.turns]
+    if episode.exchanges:
+        line["exchanges"] = [exchange._asdict() for exchange in episode.exchanges]
+    return json.dumps(line, ensure_ascii=False) + "\n"

@@ -1,4 +1,4 @@
-"""Samples and rewards a few groups as GRPO would, without training."""
+"""The gate stage: samples and rewards a few groups as GRPO would, and has the run skipped if none earns a reward."""
 
 import random
 from typing import Any
@@ -17,24 +17,25 @@ from tuneproof.workers.rollouts.rewards import open_reward
 
 
 def run(job: Job[GateRecipe], progress: Reporter) -> Outputs:
-    recipe, engine = job.recipe, engine_for(job)
-    _, rewards = sample_groups(job, engine, recipe.prompts, recipe.group_size, recipe.temperature)
+    recipe = job.recipe
+    _, rewards = sample_groups(job, engine_for(job), recipe.prompts, recipe.group_size, recipe.temperature)
     # A reward that is no number is a fault for the proof to name, and no reason to skip.
     earned = sum(not reward <= 0 for reward in rewards)
-    progress.say(f"{earned} of {len(rewards)} samples earned a reward" + ", so the run is skipped" * (not earned))
+    progress.say(f"{earned} of {len(rewards)} samples earned a reward{'' if earned else ', so the run is skipped'}")
     return Outputs([], chosen=GATE_OPEN if earned else None)
 
 
 def sample_groups(
     job: Job[Any], engine: AnyEngine, count: int, group_size: int, temperature: float
 ) -> tuple[list[Rollout], list[float]]:
-    recipe, examples = job.recipe, read_examples(job.inputs["data"])
-    with environment_for(job) as world, open_reward(job) as score:
-        collector = collector_for(job, engine, world)
-        chosen = [examples[index] for index in random.Random(0).sample(range(len(examples)), min(count, len(examples)))]
+    """Return the rollouts and rewards of up to `count` groups, one group after another. `check` uses this too."""
+    examples = read_examples(job.inputs["data"])
+    chosen = [examples[index] for index in random.Random(0).sample(range(len(examples)), min(count, len(examples)))]
+    with environment_for(job) as environment, open_reward(job) as reward:
+        collector = collector_for(job, engine, environment)
         rows = [(example, collector.prompt_builder.prompt(example)) for example in chosen]
-        if not (rows := [one for one in rows if len(one[1].ids) + recipe.max_new_tokens <= collector.sampler.context]):
+        prompts = [(example, row) for example, row in rows if collector.has_room_after(row) for _ in range(group_size)]
+        if not prompts:
             raise InputError(f"tasks.{job.label.task}: no sampled prompt fits the model. Lower `max_new_tokens`.")
-        prompts = [one for one in rows for _ in range(group_size)]
         rollouts = collector.collect(prompts, [temperature] * len(prompts), StepInfo())
-        return rollouts, score([rollout.episode for rollout in rollouts], StepInfo()).values
+        return rollouts, reward([rollout.episode for rollout in rollouts], StepInfo()).values
