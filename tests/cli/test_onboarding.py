@@ -92,3 +92,13 @@ def test_check_names_each_kind_of_row_that_the_grader_gets_wrong(project):
     assert "train.csv, line 73: its gold does not pass the grader" in done.stderr
     assert "train.csv, line 2: an empty answer passes the grader" in done.stderr
     assert "72 of 72 replies would be cut off" in done.stdout
+
+
+def test_without_the_trl_extra_check_gives_one_remedy_for_rendering_and_sampling(project, tmp_path, monkeypatch):
+    monkeypatch.setattr("tuneproof.cli.check.for_trainers", lambda: "trl")
+    monkeypatch.setenv("TUNEPROOF_ENVS", str(tmp_path / "envs"))
+    remedy = "Run `make setup`, or install tuneproof with its `trl` extra."
+    done = invoke("check", project.file, "--results", project.results)
+    assert done.exit_code == 0 and f"transformers is not installed here. {remedy}" in done.stdout
+    with pytest.raises(InputError, match=f"--sample loads the model. {remedy}"):
+        invoke("check", project.file, "--results", project.results, "--sample")

@@ -210,9 +210,8 @@ def call(name, **arguments):
 
 def test_tools_are_described_by_their_signature_and_answer_bad_calls_with_the_cause(tmp_path):
     (file := tmp_path / "tools.py").write_text(TOOLS)
-    with open_environment(
-        [UserCode(name=name, main=file, files={}) for name in ("divide", "Counter")], 30
-    ) as environment:
+    codes = [UserCode(name=name, main=file, files={}) for name in ("divide", "Counter")]
+    with open_environment(codes, 30) as environment:
         schema = environment.tools[0]["function"]
         assert (schema["description"], schema["parameters"]["required"]) == ("Divides two numbers.", ["a"])
         assert schema["parameters"]["properties"]["a"] == {"description": "The dividend.", "type": "integer"}
