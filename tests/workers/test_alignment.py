@@ -33,7 +33,7 @@ from tuneproof.workers.training.teacher import AlignedTeacher
 FETCH = """
 import sys
 from pathlib import Path
-from tuneproof.recipe.models import cached_folder, fetch, resolve_model
+from tuneproof.runtime.models import cached_folder, fetch, resolve_model
 for name in sys.argv[1:]:
     model = resolve_model(name, Path())[0]
     print(cached_folder(model, weights=False) or fetch(model, weights=False))
@@ -62,7 +62,7 @@ EXAMPLE = Example(messages=(Message(role="user", content="Say it."),), answer=""
 
 
 def sentencepiece():
-    """Built as Llama 2's and Mistral's are: a space mark, a leading space of its own, and byte fallback."""
+    """Build a tokenizer like Llama 2's and Mistral's: a space mark, a leading space of its own, and byte fallback."""
     core = Tokenizer(models.BPE())
     core.pre_tokenizer = pre_tokenizers.Metaspace()
     core.train([str(ROOT / "LICENSE")], trainers.BpeTrainer(vocab_size=600, show_progress=False))

@@ -1,5 +1,6 @@
 """DPO, on trl's DPOTrainer, which keeps the reference adapter. A variant such as ipo.py changes `preference_loss`."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -8,9 +9,6 @@ from torch import Tensor
 from trl import DPOConfig
 from trl.trainer.utils import use_adapter
 
-from tuneproof.stages.job import Job
-from tuneproof.stages.recipes import TrainRecipe
-from tuneproof.workers.contract import Outputs, Reporter
 from tuneproof.workers.models.loading import evaluating
 from tuneproof.workers.models.rows import TokenRow
 from tuneproof.workers.sampling.frozen_model import FrozenModel
@@ -100,5 +98,4 @@ class TreeDPOTrainer(TreeTrainer, DPOOverrides):
         return (slopes * (log_probs - log_probs.detach())).sum() + self._loss.item() * len(rows) / len(self.rows)
 
 
-def run(job: Job[TrainRecipe], progress: Reporter) -> Outputs:
-    return train(job, progress, TreeDPOTrainer)
+run = partial(train, trainer_class=TreeDPOTrainer)

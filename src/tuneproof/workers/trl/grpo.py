@@ -7,11 +7,11 @@ A variant's file in this folder needs no more than the following, and then runs 
             size = rewards.shape[1]
             return super().advantages(rewards, by_trl * size / (size - 1))
 
-    def run(job, progress):
-        return train(job, progress, TreeRLOOTrainer)
+    run = partial(train, trainer_class=TreeRLOOTrainer)
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -20,9 +20,6 @@ from trl import GRPOConfig
 
 from tuneproof.methods.spec import MAX_IMPORTANCE
 from tuneproof.proof.evidence import is_flat
-from tuneproof.stages.job import Job
-from tuneproof.stages.recipes import TrainRecipe
-from tuneproof.workers.contract import Outputs, Reporter
 from tuneproof.workers.models.rows import TokenRow
 from tuneproof.workers.trl.overrides import GRPOOverrides
 from tuneproof.workers.trl.rows import EXAMPLE, sampled_rows
@@ -130,5 +127,4 @@ class TreeGRPOTrainer(TreeTrainer, GRPOOverrides):
     # which the proof judges with `rewards_varied_within_groups` in methods/grpo.py, and with proof/claims.py.
 
 
-def run(job: Job[TrainRecipe], progress: Reporter) -> Outputs:
-    return train(job, progress, TreeGRPOTrainer)
+run = partial(train, trainer_class=TreeGRPOTrainer)

@@ -1,10 +1,9 @@
 """IPO, which differs from DPO in its loss alone."""
 
+from functools import partial
+
 from torch import Tensor
 
-from tuneproof.stages.job import Job
-from tuneproof.stages.recipes import TrainRecipe
-from tuneproof.workers.contract import Outputs, Reporter
 from tuneproof.workers.trl.dpo import TreeDPOTrainer
 from tuneproof.workers.trl.training import train
 
@@ -16,5 +15,4 @@ class TreeIPOTrainer(TreeDPOTrainer):
         return (margins - 1 / (2 * beta)).square().mean()
 
 
-def run(job: Job[TrainRecipe], progress: Reporter) -> Outputs:
-    return train(job, progress, TreeIPOTrainer)
+run = partial(train, trainer_class=TreeIPOTrainer)

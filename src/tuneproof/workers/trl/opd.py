@@ -1,6 +1,7 @@
 """On-policy distillation, on trl's DistillationTrainer: reverse KL to the teacher, on the student's own samples."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,9 +10,6 @@ from torch.nn.utils.rnn import pad_sequence
 from trl import DistillationConfig
 
 from tuneproof.proof.evidence import ADAPTER
-from tuneproof.stages.job import Job
-from tuneproof.stages.recipes import TrainRecipe
-from tuneproof.workers.contract import Outputs, Reporter
 from tuneproof.workers.models.loading import bare_twin, load_adapter, load_base, without_peft
 from tuneproof.workers.models.rendering import Renderer
 from tuneproof.workers.models.rows import RowScorer, TokenRow
@@ -127,5 +125,4 @@ def _load_teacher(training: TrlTraining, renderer: Renderer) -> Any:
     return load_adapter(teacher, job.inputs["teacher"] / ADAPTER) if "teacher" in job.inputs else teacher
 
 
-def run(job: Job[TrainRecipe], progress: Reporter) -> Outputs:
-    return train(job, progress, TreeDistillationTrainer)
+run = partial(train, trainer_class=TreeDistillationTrainer)

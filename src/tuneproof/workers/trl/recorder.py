@@ -27,7 +27,7 @@ SAMPLER_CHECK_TOKENS = 128
 
 @dataclass
 class StepInProgress:
-    """This gathers the fields of a `Step` while it is under way, which can span several micro-batches."""
+    """This gathers a step over its micro-batches. A field that `Step` has too is copied there when the step ends."""
 
     started: float = field(default_factory=time.monotonic)
     rows: list[TokenRow] = field(default_factory=list)
@@ -109,7 +109,7 @@ class EvidenceRecorder(TrainerCallback):
         truncated: list[bool],
         true_rewards: list[float] | None = None,
     ) -> None:
-        """Record GRPO's groups, and keep one as the step's samples. A control's `true_rewards` are its unshuffled."""
+        """Record GRPO's groups, and keep one as the step's samples. A control gives its unshuffled `true_rewards`."""
         prompts, tokens = [row.prompt for row in sampled_rows(batch)], loss_mask(batch).sum(1).tolist()
         size = self.trainer.num_generations
         spans = [slice(start, start + size) for start in range(0, len(prompts), size)]
@@ -159,17 +159,18 @@ class EvidenceRecorder(TrainerCallback):
         self.step.learning_rate = float(optimizer.param_groups[0]["lr"])
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        step, samples = self.step, []
-        if shows_samples(state.global_step, state.max_steps):
-            samples = step.samples or [sample_of(row, self.renderer) for row in step.rows[:SAMPLE_ROWS]]
+        step = self.step
+        if not shows_samples(state.global_step, state.max_steps):
+            step.samples = []
+        elif not step.samples:
+            step.samples = [sample_of(row, self.renderer) for row in step.rows[:SAMPLE_ROWS]]
         finished = Step(
             step=state.global_step,
             prompts=prompts_digest(row.prompt for row in step.rows),
             all_tokens=sum(len(row.ids) for row in step.rows) + step.tokens_beyond_rows,
             kl=None if step.kl_sum is None else step.kl_sum / max(step.tokens, 1),
-            samples=samples,
             seconds=round(time.monotonic() - step.started, 3),
-            **{name: value for name, value in vars(step).items() if name in Step.model_fields and name != "samples"},
+            **{name: value for name, value in vars(step).items() if name in Step.model_fields},
         )
         self.event_log.add(finished)
 

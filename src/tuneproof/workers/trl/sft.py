@@ -1,5 +1,6 @@
 """Supervised fine-tuning, on trl's SFTTrainer. The loss is on the replies and their stop tokens."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -7,9 +8,6 @@ from datasets import Dataset
 from torch import Tensor
 from trl import SFTConfig, SFTTrainer
 
-from tuneproof.stages.job import Job
-from tuneproof.stages.recipes import TrainRecipe
-from tuneproof.workers.contract import Outputs, Reporter
 from tuneproof.workers.models.rows import TokenRow
 from tuneproof.workers.trl.rows import EXAMPLE, IGNORED, labelled_rows
 from tuneproof.workers.trl.training import TrlTraining, train
@@ -46,5 +44,4 @@ class TreeSFTTrainer(TreeTrainer, SFTTrainer):
         return -self.log_probs(self.model, rows).sum() / (inputs["labels"][:, 1:] != IGNORED).sum()
 
 
-def run(job: Job[TrainRecipe], progress: Reporter) -> Outputs:
-    return train(job, progress, TreeSFTTrainer)
+run = partial(train, trainer_class=TreeSFTTrainer)

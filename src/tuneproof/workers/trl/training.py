@@ -1,4 +1,4 @@
-"""Runs a training stage on trl. Each method's `run` calls `train` with its trainer's class."""
+"""Runs a training stage on trl. Each method's `run(job, progress)` is `train` with its trainer's class."""
 
 from collections.abc import Callable
 from functools import cached_property, partial
