@@ -84,10 +84,10 @@ def test_planning_verifying_and_ranking_need_no_torch_and_planning_writes_nothin
     stages = json.loads(python("-m", "tuneproof", "plan", file, "--json").stdout)["stages"]
     assert snapshot(trained.folder) == before
     # The lock stands in for the missing packages, and gives the same fingerprints.
-    assert [one["fingerprint"] for one in stages] == [
-        one.recipe.fingerprint for one in expand(file, trained.results).stages()
+    assert [stage["fingerprint"] for stage in stages] == [
+        stage.recipe.fingerprint for stage in expand(file, trained.results).stages()
     ]
-    assert {one["run"] for one in stages if one["state"] == "todo"} == {"new"}
+    assert {stage["run"] for stage in stages if stage["state"] == "todo"} == {"new"}
 
     before = snapshot(trained.results)
     dry = snakemake(trained, "-n", **without_torch)

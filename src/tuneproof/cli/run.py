@@ -11,7 +11,7 @@ from pathlib import Path
 from types import FrameType
 
 import psutil
-import yaml
+import yaml  # type: ignore[import-untyped]  # Snakemake brings it.
 
 from tuneproof.errors import Exit
 from tuneproof.shipped import PACKAGE, shipped
