@@ -11,7 +11,7 @@ from itertools import permutations
 from pathlib import Path
 
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, trainers
 from transformers import PreTrainedTokenizerFast
@@ -112,11 +112,14 @@ def test_text_that_the_teachers_tokenizer_changed_is_left_out():
 
 @pytest.mark.parametrize(("students", "teachers"), PAIRS)
 @given(parts=TEXTS)
+@example(parts=[" "])
 def test_groups_tile_the_text_and_keep_the_teachers_total(renderers, students, teachers, parts):
     student, teacher, text = renderers[students], renderers[teachers], "".join(parts).replace("▁", "")
     ids = [*student.continuation(text), student.stop_ids[0]]
     targets, health, log_probs, read, values = taught(student, teacher, ids)
-    assert read[-1] == teacher.stop_ids[0] and teacher.text(read) == student.text(ids)
+    # SentencePiece's decoder drops a space at the very start, so the teacher's tokens are decoded after a line break.
+    after_a_break = teacher.text([*teacher.continuation("\n"), *read])
+    assert read[-1] == teacher.stop_ids[0] and after_a_break == "\n" + student.text(ids)
     if student.text(ids) != text:  # SmolLM2 has no token for a few bytes.
         return
     assert list(targets) == list(range(len(ids))) and health.coverage in (1, None)
