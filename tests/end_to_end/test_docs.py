@@ -67,15 +67,21 @@ def test_the_table_of_commands_has_each_one_and_only_real_flags():
     commands = typer.main.get_command(app).commands
     assert {name for name, _ in rows} == commands.keys()
     for name, usage in rows:
-        assert set(re.findall(r"--[\w-]+", usage)) <= {flag for one in commands[name].params for flag in one.opts}
+        assert set(re.findall(r"--[\w-]+", usage)) <= {flag for option in commands[name].params for flag in option.opts}
 
 
 def test_the_names_in_the_guide_to_extending_exist():
     guide = (ROOT / "docs" / "architecture.md").read_text()
-    pairs = re.findall(r"`([A-Z]\w+)` in `(\w+/[\w/]+)\.py`", guide)
-    assert len(pairs) >= 4
+    pairs = re.findall(r"`(\w+)` in `(\w+/[\w/]+)\.py`", guide)
+    assert len(pairs) >= 12
     for name, module in pairs:
         assert hasattr(importlib.import_module(f"tuneproof.{module.replace('/', '.')}"), name)
+
+
+def test_the_files_in_the_guide_to_extending_exist():
+    paths = re.findall(r"`([a-z_]+/[a-z_/.-]*)`", (ROOT / "docs" / "architecture.md").read_text())
+    roots = [ROOT, ROOT / "tests", ROOT / "src" / "tuneproof", ROOT / "src" / "tuneproof" / "workers"]
+    assert paths and [path for path in paths if not any((root / path).exists() for root in roots)] == []
 
 
 def test_every_key_and_reason_code_is_documented():

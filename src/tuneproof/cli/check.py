@@ -75,7 +75,7 @@ def _with_grpo_everywhere(pipeline: Pipeline) -> Pipeline:
 
 
 def _evaluates_a_base_model(stage: Stage) -> bool:
-    return isinstance(stage.recipe, EvalRecipe) and not stage.is_a_teachers and not stage.recipe.train
+    return isinstance(stage.recipe, EvalRecipe) and not stage.runs_a_teacher and not stage.recipe.train
 
 
 def _trainings(plan: Plan, task: str, store: Store) -> list[Stage]:

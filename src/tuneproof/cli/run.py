@@ -11,7 +11,7 @@ from pathlib import Path
 from types import FrameType
 
 import psutil
-import yaml  # type: ignore[import-untyped]  # Snakemake brings it.
+import yaml
 
 from tuneproof.errors import Exit
 from tuneproof.shipped import PACKAGE, shipped

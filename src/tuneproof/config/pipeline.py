@@ -90,7 +90,7 @@ class Task(TaskData):
         if self.image_options and not self.images:
             return "image_options: the task has no images. Set `images`, or remove this key."
         if self.baseline and self.grader == "environment":
-            return "baseline: a guess plays no episode for the environment to score. Remove it."
+            return "baseline: a guess makes no episode for the environment to score. Remove it."
         return self.data_problem()
 
 

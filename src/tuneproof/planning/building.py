@@ -232,7 +232,7 @@ class Builder:
             "runtime": runtime,
         }
         job = {"inputs": _paths(data=data, subject=train), "files": _paths(model=folder), "code": located, **placement}
-        job |= {"when": when, "server": server, "is_a_teachers": teacher is not None}
+        job |= {"when": when, "server": server, "runs_a_teacher": teacher is not None}
         label = label if train else label.model_copy(update={"seed": None})  # All seeds share an untrained model.
         return self._stage(kind, label, worker, recipe | fields, **job)
 

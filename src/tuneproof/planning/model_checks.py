@@ -15,7 +15,7 @@ def check_models(stage: Stage) -> None:
     has_images = getattr(getattr(recipe, "runtime", None), "vision", False)
     for role, folder in stage.files.items():
         if has_images and role in ("model", "teacher"):
-            _require_vision(folder, stage, is_the_student=role == "model" and not stage.is_a_teachers)
+            _require_vision(folder, stage, is_the_student=role == "model" and not stage.runs_a_teacher)
         if role == "scorer":
             _require_label(folder, stage)
     if student and isinstance(recipe, TrainRecipe) and (size := recipe.layout.sequence_parallel) > 1:

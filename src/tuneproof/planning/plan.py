@@ -51,7 +51,7 @@ class Plan(Frozen):
         return [part for part in self.sequence if isinstance(part, PlannedRun)]
 
     def stages(self) -> list[Stage]:
-        return [stage for part in self.sequence for stage in _stages_of(part)]
+        return [stage for part in self.sequence for stage in stages_of(part)]
 
     def pending(self) -> list[Stage]:
         """Return what is left to do. Runs with one recipe share their stages, which run if any of them needs it."""
@@ -66,14 +66,14 @@ class Plan(Frozen):
         seen = set()
         for part in self.sequence:
             train, prove = (part.train, part.prove) if isinstance(part, PlannedRun) else (None, None)
-            for stage in _stages_of(part):
+            for stage in stages_of(part):
                 if (stage.folder, stage.label) not in seen and not stage.when.has_lost():
                     seen.add((stage.folder, stage.label))
                     is_rejected = stage is train and prove is not None and prove.state() == "rejected"
                     yield stage, "rejected" if is_rejected else stage.state()
 
 
-def _stages_of(part: Stage | PlannedRun) -> list[Stage]:
+def stages_of(part: Stage | PlannedRun) -> list[Stage]:
     return part.stages() if isinstance(part, PlannedRun) else [part]
 
 

@@ -108,7 +108,7 @@ class Job(Frozen, Generic[R]):
     why_no_image: str | None = None
     server: Server | None = None
     target_server: Server | None = None
-    is_a_teachers: bool = False
+    runs_a_teacher: bool = False
     """If set, the job's model is a teacher and not the pipeline's model."""
     compared: tuple[Path, ...] = ()
     """These are the evaluations of a run's teacher and of the policy that the run starts from."""

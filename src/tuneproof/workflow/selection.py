@@ -7,7 +7,7 @@ from pathlib import Path
 
 from tuneproof.config.pipeline import BASE
 from tuneproof.errors import InputError
-from tuneproof.planning.plan import Plan, PlannedRun
+from tuneproof.planning.plan import Plan, PlannedRun, stages_of
 from tuneproof.stages.job import Stage
 
 
@@ -52,7 +52,7 @@ def _with_needs(runs: list[PlannedRun], plan: Plan) -> list[Stage | PlannedRun]:
     """Return the runs with all that they need, in the plan's order. A needed run is taken whole, so it gets a score."""
     makers: dict[Path, list[Stage | PlannedRun]] = defaultdict(list)
     for part in plan.sequence:
-        for stage in _stages(part):
+        for stage in stages_of(part):
             makers[stage.folder].append(part)
     scored = {(run.label.model, run.label.task) for run in runs}
     bases = [run for run in plan.runs if run.method == BASE and (run.label.model, run.label.task) in scored]
@@ -61,11 +61,7 @@ def _with_needs(runs: list[PlannedRun], plan: Plan) -> list[Stage | PlannedRun]:
     while queue:
         if id(part := queue.pop()) not in taken:
             taken.add(id(part))
-            stages = _stages(part)
+            stages = stages_of(part)
             needed = {folder for stage in stages for folder in stage.needs()} - {stage.folder for stage in stages}
             queue += [maker for folder in needed for maker in makers[folder]]
     return [part for part in plan.sequence if id(part) in taken]
-
-
-def _stages(part: Stage | PlannedRun) -> list[Stage]:
-    return part.stages() if isinstance(part, PlannedRun) else [part]

@@ -61,8 +61,9 @@ def launch_for(workflow: Any, config: dict[str, Any]) -> Launch:
 @cache
 def _arguments() -> Namespace:
     """Return Snakemake's command line. Snakemake 9.27 tells a workflow its targets only once the rules are fixed."""
+    program = Path(sys.argv[0])  # Through Snakemake's Python API, the arguments are another program's.
     with redirect_stderr(io.StringIO()):  # It would name the profiles a second time.
-        return parse_args(sys.argv[1:])[1]
+        return parse_args(sys.argv[1:] if "snakemake" in (program.name, program.parent.name) else [])[1]
 
 
 def _is_a_report() -> bool:

@@ -107,7 +107,7 @@ def _open(model: Path, runtime_json: str, training: Path | None, adapter: str | 
 
 def collector_for(job: Job[Any], engine: AnyEngine, environment: Environment) -> RolloutCollector:
     recipe = job.recipe
-    builder = PromptBuilder(engine.renderer, recipe.prompting, environment, job.inputs["data"], not job.is_a_teachers)
+    builder = PromptBuilder(engine.renderer, recipe.prompting, environment, job.inputs["data"], not job.runs_a_teacher)
     return RolloutCollector(engine.sampler, engine.config, builder, recipe.decoding, recipe.max_new_tokens)
 
 

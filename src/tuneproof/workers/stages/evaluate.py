@@ -24,7 +24,7 @@ def run(job: Job[EvalRecipe], progress: Reporter) -> Outputs:
     try:
         return _evaluate(job, progress)
     except InputError as error:
-        if not job.is_a_teachers or job.server:
+        if not job.runs_a_teacher or job.server:
             raise
         # A local teacher that cannot do the task itself may teach all the same, from the student's ids.
         progress.say(f"warning: the teacher gets no score of its own: {error}")
