@@ -22,7 +22,9 @@ def test_workers_never_hold_the_same_card_at_once():
     environment = os.environ | {"CUDA_VISIBLE_DEVICES": "4,7", "SLURM_JOB_ID": f"test-{os.getpid()}"}
     command = [sys.executable, "-c", HOLDER]
     workers = [subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, text=True) for _ in range(4)]
-    held = [(card, float(start), float(end)) for card, start, end in (one.communicate()[0].split() for one in workers)]
+    held = [
+        (card, float(start), float(end)) for card, start, end in (worker.communicate()[0].split() for worker in workers)
+    ]
     together = [(a[0], b[0]) for a, b in combinations(held, 2) if a[1] < b[2] and b[1] < a[2]]
     assert together and all({first, second} == {"4", "7"} for first, second in together)
 
