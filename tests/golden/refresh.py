@@ -1,7 +1,7 @@
 """`make code-lock`: brings the code lock up to date with the source.
 
-A worker whose source changed keeps its identity if the golden runs still give the stored results. Otherwise, or if it
-imports a module that is named as an argument, its identity becomes its new digest, and users' stages run again.
+The arguments name the modules that now compute something else. Each worker that imports one gets its digest as its
+new identity, so users' stages run again. Other edited workers keep theirs if the golden runs give the stored results.
 """
 
 import json
@@ -45,43 +45,49 @@ def agree(stored, value):
     return stored == value
 
 
-def refreshed(lock, digests, changed_modules):
-    """Return the new lock, given each worker's digest today and the modules whose computation changed."""
-    changed_files = {module_file(module) for module in changed_modules}
+def refreshed(lock, digests, named, disagreeing):
+    """Return the new lock, given today's digests, the modules that were named, and those whose golden runs differ."""
     entries = {}
     for worker, source in digests.items():
-        entry = lock.get(worker)
-        is_same = entry and (entry["source"] == source or not changed_files & source_files(worker))
-        entries[worker] = {"source": source, "identity": entry["identity"] if is_same else source}
+        entry = lock.get(worker, {"source": None, "identity": source})
+        # The cause of a difference may lie in shared code, so until it is named, every edited worker is suspect.
+        is_suspect = imports_any(worker, disagreeing) if named else bool(disagreeing)
+        is_renewed = imports_any(worker, named) or (is_suspect and entry["source"] != source)
+        entries[worker] = {"source": source, "identity": source if is_renewed else entry["identity"]}
     return entries
 
 
-def main(named_modules):
-    lock, digests = read_code_lock(), {worker: source_digest(worker) for worker in workers()}
-    if missing := [module for module in [*lock, *named_modules] if not module_file(module).exists()]:
-        sys.exit(f"error: there is no module {missing[0]}. If it moved, give it its new name in {CODE_LOCK}.")
-    stale = [worker for worker, source in digests.items() if lock.get(worker, {}).get("source") != source]
-    if not stale:
-        print("The code lock is up to date.")
-        return
+def imports_any(worker, modules):
+    return bool(source_files(worker) & set(map(module_file, modules)))
 
+
+def repeat_and_store(with_verl):
+    """Repeat the golden runs, store the results that are new or differ, and return the modules of those that differ."""
     with tempfile.TemporaryDirectory() as folder:
-        results = repeat_golden_runs(Path(folder), with_verl=any(".verl." in worker for worker in stale))
-    stored, changed_modules = json.loads(STORED.read_text()), set(named_modules)
+        results = repeat_golden_runs(Path(folder), with_verl)
+    stored, disagreeing = json.loads(STORED.read_text()), set()
     for name, (module, values) in results.items():
-        for field in differences(stored.get(name, {}), values):
+        for field in (fields := differences(stored.setdefault(name, values), values)):
             print(f"{name}: {field} was {stored[name][field]}, and is {values.get(field)}")
-            changed_modules.add(module)
-        if name not in stored or differences(stored[name], values):
+        if fields:
             stored[name] = values
-
-    entries = refreshed(lock, digests, changed_modules)
-    for worker in stale:
-        is_kept = entries[worker]["identity"] == lock.get(worker, {}).get("identity")
-        print(f"{worker}: {'keeps its identity' if is_kept else 'has a new identity, so its stages run again'}")
+            disagreeing.add(module)
     lines = [f" {json.dumps(name)}: {json.dumps(stored[name])}" for name in sorted(stored)]
     STORED.write_text("{\n" + ",\n".join(lines) + "\n}\n")
+    return disagreeing
+
+
+def main(named):
+    lock, digests = read_code_lock(), {worker: source_digest(worker) for worker in workers()}
+    if missing := [module for module in [*lock, *named] if not module_file(module).exists()]:
+        sys.exit(f"error: there is no module {missing[0]}. If it moved, give it its new name in {CODE_LOCK}.")
+    stale = [worker for worker, source in digests.items() if lock.get(worker, {}).get("source") != source]
+    disagreeing = repeat_and_store(with_verl=any(".verl." in worker for worker in stale)) if stale else set()
+    entries = refreshed(lock, digests, named, disagreeing)
     CODE_LOCK.write_text(json.dumps(entries, indent=1) + "\n")
+    for worker, entry in entries.items():
+        is_kept = entry["identity"] == lock.get(worker, {}).get("identity")
+        print(f"{worker}: {'keeps its identity' if is_kept else 'has a new identity, so its stages run again'}")
 
 
 if __name__ == "__main__":

@@ -82,9 +82,24 @@ def golden_project(folder):
     return project
 
 
+def add_tasks_with_other_keys(project):
+    plain = {key: project.task[key] for key in ("train", "test", "max_new_tokens")}
+    reward = {"exact": 1.0, project.task["reward"]: 0.5}
+    shaped = {"template": "find {text}", "limit": 40, "stop": ["cat"], "thinking": False, "baseline": "majority"}
+    target = {"model": "teacher", "scorer": "regex:red", "max_new_tokens": 4}
+    project.config["tasks"]["shaped"] = plain | shaped | {"reward": reward}
+    project.config["tasks"]["probing"] = plain | {"under_test": target, "max_turns": 2, "tree_width": 2}
+    on_shaped = {"tasks": ["shaped"], "weight_decay": 0.1, "lora_modules": ["q_proj", "v_proj"]}
+    project.runs.update({f"{run['method']}-shaped": run | on_shaped for run in (SFT, GRPO)})
+    project.runs["dpo-plain"] = ON_TRL["dpo"] | WITHOUT_THE_TREE | {"tasks": ["colours"]}
+    project.runs["opd-turns"] = OPD | {"start_from": "warm-up", "tasks": ["game"], "score_teacher": False}
+    project.runs["grpo-probing"] = GRPO | {"tasks": ["probing"], "reward": {"success": 1.0, "naturalness": 0.1}}
+
+
 def repeat_golden_runs(folder, with_verl):
     """Runs them in `folder`, and returns a result for each stage and one for the built-in graders."""
     project = golden_project(folder)
+    add_tasks_with_other_keys(project)
     project.run()
     if with_verl:
         locks.create("verl", print)

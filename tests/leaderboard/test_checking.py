@@ -148,3 +148,16 @@ def test_the_csv_has_probing_as_numbers_and_as_json(tmp_path):
     assert [float(line["probing_tree_success"]) for line in lines] == [0.68, 0.74, 0.66, 0]
     assert [line["probing_tree_first_turn"] for line in lines] == ["1.147059", "1.189189", "1.090909", ""]
     assert list(lines[0])[-1] == "written_by"
+
+
+@pytest.mark.parametrize(
+    ("file", "old", "new"),
+    [
+        ("leaderboard.html", "</html>", ""),
+        ("leaderboard.json", '"test"', '"validation"'),
+        ("leaderboard.md", "| Run |", "| R |"),
+    ],
+)
+def test_the_releases_tables_must_be_whole_and_of_its_split_and_layout(released, file, old, new):
+    replace(released / file, old, new, count=-1)
+    assert check(released).exit_code == 3

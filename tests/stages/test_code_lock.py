@@ -5,10 +5,14 @@ import shutil
 
 import pytest
 
-from golden import refresh
-from harness import ROOT, invoke
+from golden import refresh, runs
+from harness import ROOT, SFT, invoke
+from tuneproof.methods.registry import METHODS
 from tuneproof.planning import building
 from tuneproof.stages.code_lock import code_identity, read_code_lock, source_digest
+from tuneproof.storage import digest
+from tuneproof.tasks.graders.built_in import GRADERS
+from tuneproof.workers.runner import run_stage
 
 WORKERS = {
     name.removeprefix("stages."): f"tuneproof.workers.{name}"
@@ -46,20 +50,31 @@ def test_an_edit_that_the_lock_does_not_know_counts_for_the_workers_that_run_it(
 
 
 @pytest.mark.parametrize(
-    ("changed_modules", "renewed"),
+    ("named", "disagreeing", "renewed"),
     [
-        ([], set()),
-        (["tuneproof.workers.trl.opd"], {"trl.opd"}),
-        (["tuneproof.tasks.graders.numbers"], {"trl.grpo", "trl.opd", "evaluate"}),
+        ([], [], set()),
+        ([], ["workers.trl.opd"], WORKERS.keys() - {"trl.sft"}),
+        (["workers.trl.opd"], ["workers.trl.opd", "workers.stages.evaluate"], {"trl.opd", "evaluate"}),
+        (["tasks.graders.numbers"], [], {"trl.sft", "trl.grpo", "trl.opd", "evaluate"}),
     ],
+    ids=["all agree", "no cause is named", "the cause is named", "named after an earlier refresh"],
 )
-def test_a_refresh_renews_only_edited_workers_whose_computation_changed(changed_modules, renewed):
+def test_which_identities_a_refresh_renews(named, disagreeing, renewed):
+    """Every worker but SFT's was edited since the last refresh."""
     lock = {worker: {"source": "old", "identity": "first"} for worker in WORKERS.values()}
-    digests = dict.fromkeys(lock, "new") | {WORKERS["trl.sft"]: "old"}
-    entries = refresh.refreshed(lock, digests, changed_modules)
-    assert {worker: entry["source"] for worker, entry in entries.items()} == digests
-    identities = {name: entries[worker]["identity"] for name, worker in WORKERS.items()}
-    assert identities == {name: "new" if name in renewed else "first" for name in WORKERS}
+    lock[WORKERS["trl.sft"]]["source"] = "new"
+    modules = ([f"tuneproof.{name}" for name in names] for names in (named, disagreeing))
+    entries = refresh.refreshed(lock, dict.fromkeys(lock, "new"), *modules)
+    assert {name: entries[worker] for name, worker in WORKERS.items()} == {
+        name: {"source": "new", "identity": "new" if name in renewed else "first"} for name in WORKERS
+    }
+
+
+@pytest.mark.extended
+def test_the_golden_runs_have_every_method_and_every_grader_of_answers():
+    trained = {(run["method"], run.get("backend", "trl")) for run in (runs.ON_TRL | runs.ON_VERL).values()}
+    assert trained == {(name, backend) for name, method in METHODS.items() for backend in method.backends}
+    assert runs.ANSWERS.keys() == {name for name, grader in GRADERS.items() if grader.needs_answers}
 
 
 def test_golden_results_agree_within_rounding_and_no_further():
@@ -85,3 +100,18 @@ def test_plan_says_when_tuneproofs_version_is_the_reason_also_for_what_follows(t
     text = invoke(*plan).stdout
     assert "only because this version of tuneproof may compute them differently" in text
     assert "settings.group_size: 8 -> 4" in text
+
+
+def test_plan_tells_the_users_edits_from_an_upgrade(trained, monkeypatch):
+    trained.task["validation_size"] = 9
+    trained.runs.update(swept=SFT | {"steps": 2, "learning_rate": [1e-3, 2e-3]}, other=SFT | {"steps": 1})
+    trained.run()
+    monkeypatch.setattr(building, "code_identity", lambda worker: digest(code_identity(worker)))
+    trained.run(kinds=("data",))
+    run_stage(trained.stage("train", "swept"), trained.heard)  # Its sibling now differs from it in one field alone.
+    trained.runs["grpo"]["start_from"] = "other"
+
+    stages = json.loads(invoke("plan", trained.file, "--results", trained.results, "--json").stdout)["stages"]
+    assert {stage["run"] for stage in stages if stage["state"] == "todo" and not stage["because_of_version"]} == {
+        "grpo"
+    }

@@ -53,8 +53,6 @@ def export_run(name: str, target: Path, results: Path, merge: bool, base: Path |
         why = " ".join(map(str, reasons)) or "It builds on a rejected run."
         print(f"error: {label} is rejected, so it is not exported. {why}", file=sys.stderr)
         return Exit.REJECTED
-    if run.entry.role == "candidate":
-        raise InputError(f"{label}: it did not win its sweep, so it has no test score. Give it a run of its own.")
     if not (record and run.training):
         raise InputError(
             f"{label}: its adapter, its proof or its score is not on this machine. Run the pipeline.{hint}"

@@ -39,12 +39,12 @@ def show_plan(file: Path, results: Path, as_json: bool) -> None:
     plan, surveys = checked_plan(file, results)
     threads = threads_per_stage(plan, cores := os.cpu_count() or 1)
     history, estimator = History(Store(plan.results)), Estimator(surveys, threads)
-    lines = [
-        PlanLine(stage, state, *history.explain(stage), estimator.estimate(stage))
-        if state == "todo"
-        else PlanLine(stage, state)
-        for stage, state in plan.states()
-    ]
+    lines = []
+    for stage, state in plan.states():
+        why = history.explain(stage)
+        lines.append(
+            PlanLine(stage, state, *why, estimator.estimate(stage)) if state == "todo" else PlanLine(stage, state)
+        )
     expected = {line.stage.folder: line.estimate for line in lines if line.estimate and line.stage.when.is_expected()}
     total = _total(list(expected.values()), cores // threads, plan.price_per_hour)
     if as_json:
@@ -105,7 +105,7 @@ def _amounts(estimate: Estimate | Total) -> str:
 def _describe(change: Change) -> str:
     if change.field == "code":
         return "tuneproof's own version changed"
-    if _is_digest(change.before) and _is_digest(change.after):
+    if change.field == "candidates" or (_is_digest(change.before) and _is_digest(change.after)):
         return f"{change.field} changed"
     return f"{change.field}: {json.dumps(change.before)} -> {json.dumps(change.after)}"
 

@@ -26,6 +26,7 @@ def check_tables(folder: Path) -> tuple[list[str], bool]:
     stored = {path: path.read_bytes() if path.is_file() else b"" for path in tables}
     # One file is enough, so that striking the version from the others does not loosen the check.
     is_ours = any(leaderboard.board.written_by.encode() in data for data in stored.values())
+    has_writer = any(b'"written_by"' in data for data in stored.values())  # The first release named none.
     altered = [path for path in RecordStore(folder).paths if not read_record(path)]
     faults = [f"{path} does not match its digest. Restore it." for path in altered]
     board = leaderboard.board.plain()
@@ -33,23 +34,28 @@ def check_tables(folder: Path) -> tuple[list[str], bool]:
         try:
             if not data:
                 faults.append(f"{path} is missing or empty. Run `tuneproof leaderboard`.")
-            elif not (data == tables[path].encode() if is_ours else _scores_agree(path.suffix, data.decode(), board)):
+            elif is_ours and data == tables[path].encode():
+                continue
+            elif is_ours or not _scores_agree(path.suffix, data.decode(), board, has_writer):
                 faults.append(f"{path} is not what the records give. Run `tuneproof leaderboard`.")
         except (ValueError, KeyError, TypeError, AttributeError, OverflowError, RecursionError, csv.Error):
             faults.append(f"{path} is damaged, so its scores cannot be read. Run `tuneproof leaderboard`.")
     return faults, is_ours
 
 
-def _scores_agree(suffix: str, text: str, board: dict[str, Any]) -> bool:
+def _scores_agree(suffix: str, text: str, board: dict[str, Any], has_writer: bool) -> bool:
     if suffix == ".json":
         stored = json.loads(text)
-        return all(_scores(stored[key]) == _scores(board[key]) for key in ("rows", "averages"))
+        is_same_split = stored["split"] == board["split"]
+        return is_same_split and all(_scores(stored[key]) == _scores(board[key]) for key in ("rows", "averages"))
     if suffix == ".csv":
         lines = csv.DictReader(io.StringIO(text, newline=""))
         return "score" in (lines.fieldnames or []) and _scores(list(lines)) == _scores(board["rows"])
     shown = _shown_scores(_page_as_markdown(text) if suffix == ".html" else text)
     expected = [(_letters(row["run"]), f"{row['score']:.1%}") for row in board["averages"] + board["rows"]]
-    if not shown:  # The layout is unknown, so all that can be asked is that each score is there.
+    if suffix == ".html" and "</html>" not in text:
+        return False
+    if not shown and has_writer:  # The layout is unknown, so all that can be asked is that each score is there.
         return all(score in text for _, score in expected)
     # Sorting by name alone keeps one run's scores in order, which tells its tasks and models apart.
     return sorted(shown, key=lambda pair: pair[0]) == sorted(expected, key=lambda pair: pair[0])

@@ -5,7 +5,7 @@ from typing import Any, Literal, NamedTuple
 
 from tuneproof.data.survey import Survey
 from tuneproof.proof.verdict import SignalCheck
-from tuneproof.settings import Count, Name, Names, NonNegative, Positive, RewardNames, Settings
+from tuneproof.settings import Count, Name, Names, NonNegative, Positive, Settings
 from tuneproof.tasks.other_models import Served
 
 MAX_IMPORTANCE = 2.0
@@ -92,10 +92,6 @@ class Run(TrainingSettings):
         return getattr(self, "teacher", None)
 
     @property
-    def named_reward(self) -> RewardNames | None:
-        return getattr(self, "reward", None)
-
-    @property
     def learns_from_teacher_log_probs(self) -> bool:
         """Whether the teacher takes part in the training itself, and does not just write its data."""
         return bool(self.named_teacher and not self.demonstration_settings())
@@ -142,14 +138,16 @@ class Option(NamedTuple):
 class MethodSpec(NamedTuple):
     """All that tuneproof knows of a method, apart from its trainers in `workers/BACKEND/NAME.py`.
 
-    A module in this folder becomes a method by defining one as `SPEC`. A variant of GRPO needs no more than:
+    Each method's module in this folder is named after it, and defines one as `SPEC`. A key on the settings class is
+    fingerprinted and can be swept; one on the run's table is for planning only. This is all of methods/lopsided.py:
 
-        class Rloo(Grpo):
-            method: Literal["rloo"] = "rloo"
+        class Lopsided(grpo.Grpo):
+            method: Literal["lopsided"] = "lopsided"
+            negative_weight: NonNegative = 0.5
 
-        class RlooRun(Rloo, GrpoRun): ...
+        class LopsidedRun(Lopsided, grpo.GrpoRun): ...
 
-        SPEC = grpo.SPEC._replace(settings=Rloo, run_table=RlooRun, backends=("trl",))
+        SPEC = grpo.SPEC._replace(settings=Lopsided, run_table=LopsidedRun, backends=("trl",))
     """
 
     settings: type[TrainingSettings]

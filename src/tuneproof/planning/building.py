@@ -238,7 +238,7 @@ class Builder:
 
     def _reward(self, label: Label, run: Run) -> tuple[Any, list[CodeRecipe]]:
         task, code = self.pipeline.tasks[label.task], self.code[label.task]
-        reward = code.reward(f"runs.{label.run}.reward", run.named_reward or task.reward or task.grader)
+        reward = code.reward(f"runs.{label.run}.reward", getattr(run, "reward", None) or task.reward or task.grader)
         return reward, [part.scorer for part in reward] if isinstance(reward, tuple) else [reward]
 
     def baseline(self, label: Label) -> Stage:

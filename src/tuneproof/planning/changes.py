@@ -2,13 +2,13 @@
 
 import json
 from collections.abc import Iterator
-from pathlib import Path
+from contextlib import suppress
 from typing import Any
 
 from tuneproof.stages.job import Stage
 from tuneproof.stages.receipts import PREFIX, RECIPE
 from tuneproof.stages.store import Store
-from tuneproof.storage import Frozen
+from tuneproof.storage import Frozen, digest
 
 
 class Change(Frozen):
@@ -26,37 +26,34 @@ def differences(before: Any, after: Any, field: str = "") -> Iterator[Change]:
 
 
 class History:
-    """Compares stages with the earlier ones of the same name. It must be asked in the order in which they run."""
+    """Compares stages with the earlier ones of the same name in a results folder."""
 
     def __init__(self, store: Store) -> None:
-        self._recipes: dict[str, list[Path]] = {}
-        self._outdated: set[str] = set()
-        """These are the fingerprints that are new only because tuneproof's own code is."""
-        recipes = [folder / RECIPE for folder in store if (folder / RECIPE).exists()]
-        for path in sorted(recipes, key=lambda path: -path.stat().st_mtime):
-            self._recipes.setdefault(path.parent.name[:-PREFIX], []).append(path)
+        self._recipes: dict[str, list[Any]] = {}
+        self._predecessors: dict[str, set[str]] = {}
+        """For each fingerprint, these are the earlier ones that differ from it only by tuneproof's own version."""
+        paths = [folder / RECIPE for folder in store if (folder / RECIPE).exists()]
+        for path in sorted(paths, key=lambda path: -path.stat().st_mtime):
+            with suppress(ValueError):  # A damaged recipe explains nothing; `verify` reports it.
+                self._recipes.setdefault(path.parent.name[:-PREFIX], []).append(json.loads(path.read_bytes()))
 
     def explain(self, stage: Stage) -> tuple[list[Change], bool]:
-        """Return the fields that changed, and whether tuneproof's own version is the reason for all of them."""
-        changes = self._changes(stage)
-        is_by_version = bool(changes) and all(map(self._follows_from_the_version, changes))
-        if is_by_version:
-            self._outdated.add(stage.recipe.fingerprint)
-        return changes, is_by_version
+        """Return the changes from the most similar earlier stage, and whether tuneproof's version causes them all.
 
-    def _changes(self, stage: Stage) -> list[Change]:
-        """Compare with the most similar earlier stage, and of equals with the latest. A new stage has no changes."""
-        recipe, options = stage.recipe.plain(), []
-        for path in self._recipes.get(stage.folder.name[:-PREFIX], []):
-            try:
-                options.append(list(differences(json.loads(path.read_bytes()), recipe)))
-            except ValueError:
-                continue  # A damaged recipe explains nothing; `verify` reports it.
-        return min(filter(None, options), key=len, default=[])
+        Ask about every stage, finished or not, in the order in which they run. A new stage has no changes.
+        """
+        recipe = stage.recipe.plain()
+        earlier = [other for other in self._recipes.get(stage.folder.name[:-PREFIX], []) if other != recipe]
+        options = {digest(other): list(differences(other, recipe)) for other in earlier}
+        edits = {key: sum(not self._is_by_version(change) for change in options[key]) for key in options}
+        predecessors = self._predecessors.setdefault(stage.recipe.fingerprint, set())
+        predecessors.update(key for key in edits if not edits[key])
+        closest = min(options, key=lambda key: (edits[key], len(options[key])), default=None)
+        return (options[closest], not edits[closest]) if closest else ([], False)
 
-    def _follows_from_the_version(self, change: Change) -> bool:
-        """Return whether the change is in tuneproof's code, or only in the fingerprints of outdated stages."""
-        if isinstance(change.after, list) and isinstance(change.before, list):  # These are a sweep's candidates.
+    def _is_by_version(self, change: Change) -> bool:
+        """Return whether the change is in tuneproof's code, or from one stage's fingerprint to its successor's."""
+        if isinstance(change.after, list) and isinstance(change.before, list):  # These may be a sweep's candidates.
             inner = differences(dict(enumerate(change.before)), dict(enumerate(change.after)))
-            return all(map(self._follows_from_the_version, inner))
-        return change.field in ("code", "engine") or str(change.after) in self._outdated
+            return all(map(self._is_by_version, inner))
+        return change.field in ("code", "engine") or str(change.before) in self._predecessors.get(str(change.after), ())

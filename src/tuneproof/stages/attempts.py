@@ -7,7 +7,7 @@ from pathlib import Path
 
 from tuneproof.stages.store import stage_lock
 
-PROBE_SECONDS = 0.5
+LOCK_WAIT_SECONDS = 0.5
 """A lock that is free again within this time may have been held only by `is_running`."""
 
 

@@ -13,12 +13,12 @@ from tuneproof.stages.receipts import (
     current_receipt,
     read_receipt,
 )
-from tuneproof.stages.recipes import AnyModel, AnyRecipe, CodeRecipe, HubModel, ServedModel
+from tuneproof.stages.recipes import AnyModel, AnyRecipe, CodeRecipe, HubModel, Recipe, ServedModel
 from tuneproof.storage import Frozen
 from tuneproof.tasks.user.code import UserCode
 
 State = Literal["todo", "done", "rejected", "blocked"]
-R = TypeVar("R")
+R = TypeVar("R", bound=Recipe)
 
 
 class Image(Frozen):
@@ -135,7 +135,7 @@ class Job(Frozen, Generic[R]):
 
     def models(self) -> dict[str, AnyModel]:
         """Return the job's models, by the roles that their folders have in `files`."""
-        target = self.recipe.target  # type: ignore[attr-defined]
+        target = self.recipe.target
         teacher, scorer = getattr(self.recipe, "teacher", None), target.scorer if target else None
         owners = {"model": self.recipe, "teacher": teacher, "target": target, "scorer": scorer}
         models = {role: getattr(owner, "model", None) for role, owner in owners.items()}

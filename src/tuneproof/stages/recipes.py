@@ -22,6 +22,7 @@ class Recipe(Frozen):
     format: Literal[1] = 1
     code: str
     """This is the identity of the tuneproof code that the stage runs. See code_lock.py."""
+    kind: str
 
     @cached_property
     def fingerprint(self) -> str:

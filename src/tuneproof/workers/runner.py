@@ -14,7 +14,7 @@ from filelock import Timeout
 from tuneproof.errors import InputError
 from tuneproof.runtime.models import folder_digest, model_files
 from tuneproof.runtime.software import installed_version, public_version
-from tuneproof.stages.attempts import PROBE_SECONDS
+from tuneproof.stages.attempts import LOCK_WAIT_SECONDS
 from tuneproof.stages.code_lock import code_identity
 from tuneproof.stages.job import Stage
 from tuneproof.stages.receipts import RECEIPT, RECIPE, Cost, Receipt, altered, receipt_digest, require_intact
@@ -31,7 +31,7 @@ def run_stage(stage: Stage, progress: Reporter, attempt: AbstractContextManager[
     """Run the stage unless it is finished or blocked. `attempt` is entered around the work, if there is any."""
     lock = stage_lock(stage.folder)
     try:
-        lock.acquire(timeout=PROBE_SECONDS)
+        lock.acquire(timeout=LOCK_WAIT_SECONDS)
     except Timeout:
         progress.say("waiting for another process, which is running this stage")
         lock.acquire(poll_interval=0.5)

@@ -1,8 +1,4 @@
-"""Lists the built-in graders, by the names that a pipeline file gives them. `open_scorer` and planning look them up.
-
-To add one, add an entry to GRADERS (`Grader` has an example), and a row to the table in docs/tasks.md. Its name then
-serves as a task's `grader` or `reward`, as a frozen target's `scorer`, and in `tuneproof grade`.
-"""
+"""Lists the built-in graders, by the names that a pipeline file gives them, for `open_scorer` and planning."""
 
 import re
 from collections.abc import Callable

@@ -1,4 +1,4 @@
-"""The prove stage: judges a training's evidence, after having its adapter reloaded if that is still open."""
+"""The prove stage judges a training's evidence. If no claim fails, it reloads the adapter and judges again."""
 
 from tuneproof.proof.evidence import reload_path
 from tuneproof.proof.verdict import RELOAD_DIGEST, VERDICT, judged, reason

@@ -74,13 +74,13 @@ class TrainingPlan:
             sampler, self.config, self.prompt_builder, self.recipe.decoding, self.recipe.max_new_tokens
         )
 
-    def planned(self) -> list[str]:
+    def prompt_digests(self) -> list[str]:
         """Return the digest of each step's prompts."""
         size = self.recipe.settings.batch_size
         batches = [self.order[start : start + size] * self.group_size for start in range(0, len(self.order), size)]
         return [prompts_digest(self.rows[index].prompt for index in batch) for batch in batches]
 
-    def rendered(self) -> dict[str, Any]:
+    def rendered_prompt(self) -> dict[str, Any]:
         """Return the probe's fields that let the evaluator show that it renders a prompt as the trainer does."""
         example, renderer = self.examples[self.order[0]], self.prompt_builder.renderer
         tools = list(self.prompt_builder.tools(example))

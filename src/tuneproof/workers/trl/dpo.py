@@ -33,7 +33,7 @@ class TreeDPOTrainer(TreeTrainer, DPOOverrides):
             train_dataset=Dataset.from_dict({EXAMPLE: training.order}),
             data_collator=lambda rows: {EXAMPLE: torch.tensor([row[EXAMPLE] for row in rows])},
         )
-        self.recorder.samples = self.settings.samples
+        self.recorder.is_on_policy = self.settings.samples
         self._without_gradient = FrozenModel(self.model, training.recipe.runtime)
 
     @staticmethod

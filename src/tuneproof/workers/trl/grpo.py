@@ -1,13 +1,12 @@
 """GRPO, on trl's GRPOTrainer. The loss is trl's own on both paths; the fast path only supplies its log-probs.
 
-A variant's file in this folder needs no more than the following, and then runs on both paths:
+The variant that `MethodSpec` has as its example needs only this in lopsided.py, and then runs on both paths:
 
-    class TreeRLOOTrainer(TreeGRPOTrainer):
-        def advantages(self, rewards, by_trl):
-            size = rewards.shape[1]
-            return super().advantages(rewards, by_trl * size / (size - 1))
+    class LopsidedTrainer(TreeGRPOTrainer):
+        def advantages(self, rewards: Tensor, usual: Tensor) -> Tensor:
+            return super().advantages(rewards, usual.where(usual > 0, usual * self.settings.negative_weight))
 
-    run = partial(train, trainer_class=TreeRLOOTrainer)
+    run = partial(train, trainer_class=LopsidedTrainer)
 """
 
 from collections.abc import Callable
@@ -28,7 +27,7 @@ from tuneproof.workers.trl.tree_trainer import TreeTrainer
 
 
 class TreeGRPOTrainer(TreeTrainer, GRPOOverrides):
-    """The methods stand in the order in which a step calls them. Each tells `recorder` what it saw."""
+    """The methods stand in the order in which a step calls them. trl reaches some through `GRPOOverrides`."""
 
     def __init__(self, training: TrlTraining) -> None:
         config = self.trl_config(training, training.recipe.settings)
@@ -91,11 +90,14 @@ class TreeGRPOTrainer(TreeTrainer, GRPOOverrides):
         self.recorder.record_groups(batch, rewards.tolist(), completions, self.truncated, self.true_rewards)
         return batch | {"advantages": advantages.flatten(), EXAMPLE: torch.tensor(self.examples)}
 
-    def advantages(self, rewards: Tensor, by_trl: Tensor) -> Tensor:
-        """Return the advantages to train on, given the rewards and trl's advantages. Each has a row for each group."""
+    def advantages(self, rewards: Tensor, usual: Tensor) -> Tensor:
+        """Return the advantages to train on. The tensors have a row for each group.
+
+        `usual` is trl's: each reward less its group's mean, over the group's deviation unless the loss is dr_grpo.
+        """
         # In trl 1.20, rounding gives a flat group advantages near 1e-5, which Adam scales up to a full step.
-        flat_groups = torch.tensor([is_flat(group) for group in rewards.tolist()], device=by_trl.device)
-        return by_trl.masked_fill(flat_groups[:, None], 0)
+        flat_groups = torch.tensor([is_flat(group) for group in rewards.tolist()], device=usual.device)
+        return usual.masked_fill(flat_groups[:, None], 0)
 
     # 4. Take the loss. TreeTrainer cuts the learning rows into token trees, and runs trl's loss on each in turn.
 
@@ -114,7 +116,7 @@ class TreeGRPOTrainer(TreeTrainer, GRPOOverrides):
 
     def completion_log_probs(self, by_trl: Callable[[], Any], model: Any, input_ids: Tensor, width: int) -> Any:
         """Return what trl's loss needs from a forward pass: log-probs by row and token, entropies, no router loss."""
-        if not self.training.runs_forward_passes:
+        if not self.training.replaces_forward_pass:
             return by_trl()
         log_probs = torch.zeros(len(input_ids), width, device=input_ids.device)
         if rows := [row for row in self.current_rows if row.scored]:

@@ -100,7 +100,7 @@ class TreeDistillationTrainer(TreeTrainer, DistillationRolloutOverrides):
 
         With the log-probs S and T, a token's loss is stopgrad(S - T) * S. Its expected gradient is the reverse KL's.
         """
-        if self.training.runs_forward_passes:
+        if self.training.replaces_forward_pass:
             rows = sorted(self.current_rows, key=lambda row: row.place)
         else:
             rows = [row for row in sampled_rows(inputs) if row.scored]

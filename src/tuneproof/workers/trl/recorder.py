@@ -60,7 +60,7 @@ class EvidenceRecorder(TrainerCallback):
     method: str
     on_tree: bool = False
     group_size: int | None = None
-    samples: bool | None = None
+    is_on_policy: bool | None = None
     prompts: list[str] | None = None
     """This and the two fields before it go into the evidence's `Request`."""
     rendered: dict[str, Any] = field(default_factory=dict)
@@ -182,7 +182,7 @@ class EvidenceRecorder(TrainerCallback):
             steps=max(self.trainer.state.max_steps, args.max_steps),
             precision="fp32" if is_exact else "bf16",
             group_size=self.group_size,
-            samples=self.samples,
+            samples=self.is_on_policy,
             prompts=self.prompts,
         )
         self.event_log.write_evidence(request, self.stopped_early, self.rendered, self.notes)

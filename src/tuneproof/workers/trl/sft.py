@@ -33,7 +33,7 @@ class TreeSFTTrainer(TreeTrainer, SFTTrainer):
         super().__init__(training, args=config, train_dataset=Dataset.from_list(data))
         # trl 1.20 can average over the whole update's tokens for any model, but transformers only asks it to for some.
         self.model_accepts_loss_kwargs = True
-        if training.runs_forward_passes:  # They find a row's images by its example, which trl's collator drops.
+        if training.replaces_forward_pass:  # They find a row's images by its example, which trl's collator drops.
             collate: Any = vars(self)["data_collator"]
             self.data_collator = lambda rows: collate(rows) | {EXAMPLE: torch.tensor([row[EXAMPLE] for row in rows])}
 

@@ -76,7 +76,7 @@ class TrlTraining(TrainingPlan):
         return self.notes["fast_path"] == "on"
 
     @property
-    def runs_forward_passes(self) -> bool:
+    def replaces_forward_pass(self) -> bool:
         """Whether our forward passes replace trl's, which would also encode an image again for each of its samples."""
         return self.on_tree or self.recipe.runtime.vision
 
@@ -119,7 +119,7 @@ class TrlTraining(TrainingPlan):
         """Return arguments for any of trl's configs. All that shapes the result is set, whatever trl's default."""
         settings, runtime = self.recipe.settings, self.recipe.runtime
         rows = micro_batch = settings.batch_size * self.group_size
-        if not (as_one_batch or self.runs_forward_passes):
+        if not (as_one_batch or self.replaces_forward_pass):
             most = max(1, int(BUDGETS_PER_MICRO_BATCH * token_budget(self.model) / self.longest))
             micro_batch = max(size for size in range(1, most + 1) if rows % size == 0)
         return {

@@ -22,7 +22,7 @@ from tuneproof.workers.trl.training import StageCallback, TrlTraining
 class TreeTrainer(RecordedTrainer):
     """A method's trainer has this class first among its bases, and then one of trl's.
 
-    Where `training.runs_forward_passes`, a whole update comes as one batch, and the loss is taken in parts: trees
+    Where `training.replaces_forward_pass`, a whole update comes as one batch, and the loss is taken in parts: trees
     that fit the token budget, or single rows if they have images. Otherwise, as with `fast_path = false`, trl runs
     its own micro-batches and forward passes.
     """
@@ -42,13 +42,13 @@ class TreeTrainer(RecordedTrainer):
             folder,
             self.settings.method,
             on_tree=training.on_tree,
-            prompts=training.planned(),
-            rendered=training.rendered(),
+            prompts=training.prompt_digests(),
+            rendered=training.rendered_prompt(),
             notes=training.notes,
         )
         self.add_callback(StageCallback(training, self.recorder))
         self.remove_callback(PrinterCallback)
-        self._model_parameters = list(self.model.parameters())
+        self._model_parameters = list(self.model.parameters())  # Walking the modules at each step would be slow.
 
     def sample_rollouts(self, examples: list[int], width: int = 1) -> None:
         """Set `rollouts` to the current adapter's episodes on the examples with these indices."""
@@ -60,7 +60,7 @@ class TreeTrainer(RecordedTrainer):
 
     def compute_loss(self, model: Any, inputs: dict[str, Any], *args: Any, **kwargs: Any) -> Tensor:
         self.recorder.record_batch(inputs)
-        if not self.training.runs_forward_passes:
+        if not self.training.replaces_forward_pass:
             return super().compute_loss(model, inputs, *args, **kwargs)
         examples = inputs[EXAMPLE].tolist()
         rows = [

@@ -150,9 +150,9 @@ class VerlTraining(TrainingPlan):
             steps=settings.steps,
             precision=self.recipe.runtime.precision,
             group_size=settings.rows_per_prompt if isinstance(settings, RewardSettings) else None,
-            prompts=self.planned(),
+            prompts=self.prompt_digests(),
         )
-        self.event_log.write_evidence(request, stopped_early, self.rendered(), self.notes)
+        self.event_log.write_evidence(request, stopped_early, self.rendered_prompt(), self.notes)
         peak_memory = max(call_engines(group, "peak_memory"))
         return self.outputs(self.event_log.steps, self.resumed)._replace(peak_memory=peak_memory)
 
