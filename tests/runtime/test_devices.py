@@ -10,7 +10,7 @@ from tuneproof.workflow.launch import threads_per_stage
 
 HOLDER = """
 import os, time
-from tuneproof.workers.devices import lease_gpus
+from tuneproof.runtime.devices import lease_gpus
 lease_gpus(1, lambda text: None)
 start = time.time()
 time.sleep(1.5)
