@@ -12,7 +12,7 @@ from tuneproof.planning import building
 from tuneproof.stages.code_lock import code_identity, read_code_lock, source_digest
 from tuneproof.storage import digest
 from tuneproof.tasks.graders.built_in import GRADERS
-from tuneproof.workers.runner import run_stage
+from tuneproof.workers import runner
 
 WORKERS = {
     name.removeprefix("stages."): f"tuneproof.workers.{name}"
@@ -106,9 +106,11 @@ def test_plan_tells_the_users_edits_from_an_upgrade(trained, monkeypatch):
     trained.task["validation_size"] = 9
     trained.runs.update(swept=SFT | {"steps": 2, "learning_rate": [1e-3, 2e-3]}, other=SFT | {"steps": 1})
     trained.run()
-    monkeypatch.setattr(building, "code_identity", lambda worker: digest(code_identity(worker)))
+    for module in (building, runner):
+        monkeypatch.setattr(module, "code_identity", lambda worker: digest(code_identity(worker)))
     trained.run(kinds=("data",))
-    run_stage(trained.stage("train", "swept"), trained.heard)  # Its sibling now differs from it in one field alone.
+    # The sweep's other candidate now differs from this finished one in a single field.
+    runner.run_stage(trained.stage("train", "swept"), trained.heard)
     trained.runs["grpo"]["start_from"] = "other"
 
     stages = json.loads(invoke("plan", trained.file, "--results", trained.results, "--json").stdout)["stages"]
