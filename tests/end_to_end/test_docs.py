@@ -75,7 +75,9 @@ def test_the_names_in_the_guide_to_extending_exist():
     pairs = re.findall(r"`(\w+)` in `(\w+/[\w/]+)\.py`", guide)
     assert len(pairs) >= 12
     for name, module in pairs:
-        assert hasattr(importlib.import_module(f"tuneproof.{module.replace('/', '.')}"), name)
+        assert hasattr(
+            importlib.import_module(f"tuneproof/{module}".removeprefix("tuneproof/tests/").replace("/", ".")), name
+        )
 
 
 def test_the_files_in_the_guide_to_extending_exist():

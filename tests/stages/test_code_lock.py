@@ -114,6 +114,9 @@ def test_plan_tells_the_users_edits_from_an_upgrade(trained, monkeypatch):
     trained.runs["grpo"]["start_from"] = "other"
 
     stages = json.loads(invoke("plan", trained.file, "--results", trained.results, "--json").stdout)["stages"]
-    assert {stage["run"] for stage in stages if stage["state"] == "todo" and not stage["because_of_version"]} == {
-        "grpo"
-    }
+    others = [stage for stage in stages if stage["state"] == "todo" and not stage["because_of_version"]]
+    # The sweep's loser was never scored on the test split, so that stage has no predecessor to be an upgrade of.
+    assert [(stage["kind"], stage["run"], stage["split"]) for stage in others if stage["run"] != "grpo"] == [
+        ("eval", "swept", "test")
+    ]
+    assert {stage["kind"] for stage in others if stage["run"] == "grpo"} == {"train", "prove", "eval"}
