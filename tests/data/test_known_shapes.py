@@ -364,17 +364,19 @@ COLOURS = [("grass", "green"), ("snow", "white")]
     ("rows", "kept"),
     [
         ([*SUMS, ("Total", 9)], SUMS),
-        ([*SUMS, ("", ""), ("TOTAL:", "9.00"), ("Average", 3)], SUMS),
-        ([*SUMS, ("Gesamt", "")], SUMS),
-        ([*SUMS[:2], ("Small Total", 5), SUMS[2], ("Grand Total", 9)], SUMS),
+        ([*SUMS, ("", ""), ("TOTAL:", "9.00")], SUMS),
+        ([("kind", 0), ("rude", 1), ("calm", 0), ("Count", 3)], [("kind", 0), ("rude", 1), ("calm", 0)]),
+        ([("map", 3), ("sorted", 6), ("any", 3), ("sum", 3)], None),
+        ([("open", 4), ("range", 5), ("total", 2)], None),
+        ([*SUMS, ("total", 5)], None),
+        ([("kind", 0), ("rude", 1), ("total", 1)], None),
+        ([*SUMS[:2], ("Total", 5), SUMS[2]], None),
         ([*SUMS[:2], ("total", 7), SUMS[2]], None),
         ([*SUMS, ("total", 4)], None),
         ([*SUMS, ("total", "Summe")], None),
         ([*SUMS, ("Give the total", 12)], None),
         ([*COLOURS, ("Total questions", 2)], COLOURS),
         ([*SUMS, ("Total", "(9)")], SUMS),
-        ([*SUMS[:2], ("Average", 2.5)], SUMS[:2]),
-        ([*COLOURS, ("Total", 2), *COLOURS], COLOURS * 2),
         ([*SUMS[:2], ("2 cats and 3 dogs in total", 5), SUMS[2]], None),
         ([*COLOURS, ("Count", 0), *COLOURS], None),
         ([*SUMS[:2], ("Average", 5), SUMS[2]], None),
@@ -388,11 +390,6 @@ def test_a_row_of_totals_is_no_example_but_a_prompt_that_says_total_is(tmp_path,
     for path in (file, workbook(tmp_path / "a.xlsx", Sheet=[("question", "answer"), *rows])):
         assert pairs(read(path)) == [(prompt, str(answer)) for prompt, answer in kept or rows]
         assert ("as a row of totals" in str(describe(layout_of(path, Columns())))) == bool(kept)
-
-
-def test_a_total_needs_no_saved_result(tmp_path):
-    path = workbook(tmp_path / "a.xlsx", Sheet=[("question", "answer"), *SUMS, ("Total", "=SUM(B2:B4)")])
-    assert len(read(path)) == len(SUMS)
 
 
 @pytest.mark.parametrize(

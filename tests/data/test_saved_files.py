@@ -63,9 +63,9 @@ def merged(path, rows, *ranges):
 
 
 def test_a_merged_cell_counts_in_each_of_its_rows(tmp_path):
-    rows = [("context", "question", "answer"), ("c", "q1", 1), (None, "q2", 2), (None, "Total", 3), (None, "q3", "x")]
+    rows = [("context", "question", "answer"), ("c", "q1", 1), (None, "q2", 2), (None, "q", 3), (None, "q3", "x")]
     path = merged(tmp_path / "a.xlsx", [*rows, (None, "q4")], "A2:A4", "C5:C6")
-    assert pairs(read(path)) == [("c\n\nq1", "1"), ("c\n\nq2", "2"), ("q3", "x"), ("q4", "x")]
+    assert pairs(read(path)) == [("c\n\nq1", "1"), ("c\n\nq2", "2"), ("c\n\nq", "3"), ("q3", "x"), ("q4", "x")]
 
 
 def test_a_header_or_an_example_that_is_merged_over_two_rows_counts_once(tmp_path):

@@ -12,6 +12,7 @@ from tuneproof.data.columns import Columns
 from tuneproof.data.description import describe
 from tuneproof.data.example import Example, Message
 from tuneproof.data.formats.files import open_table
+from tuneproof.data.formats.prepared import read_prepared
 from tuneproof.data.layout import ColumnLayout
 from tuneproof.data.rows.cells import template_fields
 from tuneproof.data.rows.images import Images
@@ -25,12 +26,17 @@ def remedies_as_flags() -> Iterator[None]:
     try:
         yield
     except InputError as error:
-        raise InputError(re.sub(r"`(prompt|answer) = ", r"`--\1 ", str(error))) from None
+        raise InputError(re.sub(r"`(prompt|answer|prepare) = ", r"`--\1 ", str(error))) from None
 
 
 @remedies_as_flags()
 def show_examples(
-    file: Path, prompt: str | None, answer: str | None, template: str | None, encoding: str | None = None
+    file: Path,
+    prompt: str | None,
+    answer: str | None,
+    template: str | None,
+    encoding: str | None = None,
+    prepare: str | None = None,
 ) -> None:
     if template is not None and prompt is not None:
         raise InputError("--template makes the prompt, but --prompt is given. Remove one of them.")
@@ -39,7 +45,7 @@ def show_examples(
     except ValueError as error:
         raise InputError(f"--template: {error}.") from None
     columns = Columns(prompt=prompt, answer=answer, template=template, lists_are_references=True)
-    layout = layout_of(file, columns, encoding)
+    layout = layout_of(file, columns, encoding, prepared_rows(file, prepare, encoding))
     print_json_lines(map(_shown, examples := layout.examples()))
     description = describe(layout, is_read=True)
     # If the reader has left, as `head` does, only what the examples do not show is worth saying.
@@ -47,14 +53,32 @@ def show_examples(
         print(harmless(str(description)), file=sys.stderr)
 
 
-def layout_of(file: Path, columns: Columns, encoding: str | None = None) -> ColumnLayout:
+def prepared_rows(file: Path, prepare: str | None, encoding: str | None) -> Path | None:
+    """Run the function that --prepare names, if it is given, and return the file of its rows."""
+    if prepare is None:
+        return None
+    from tuneproof.config.pipeline import Task  # These would slow the start of every other call.
+    from tuneproof.planning.preparing import locate_function, prepared_file
+
+    try:
+        code = locate_function(prepare, Path.cwd())
+    except InputError as error:
+        raise InputError(f"--prepare: {error}") from None
+    table = open_table(file, Columns().is_header, encoding=encoding)
+    return prepared_file(code, table, str(file), Task.model_fields["time_limit"].default)
+
+
+def layout_of(file: Path, columns: Columns, encoding: str | None = None, prepared: Path | None = None) -> ColumnLayout:
     """Lay out a file for which there is no task yet, and so no `images` key to refuse a row's image by."""
-    layout = columns.layout(open_table(file, columns.is_header, encoding=encoding), str(file), Images(file.parent))
+    table = read_prepared(prepared) if prepared else open_table(file, columns.is_header, encoding=encoding)
+    layout = columns.layout(table, str(file), Images(file.parent))
     return replace(layout, unread_media={kind: name for kind, name in layout.unread_media.items() if kind != "image"})
 
 
-def examples_in(file: Path, columns: Columns, encoding: str | None = None) -> Iterator[Example]:
-    return layout_of(file, columns, encoding).examples()
+def examples_in(
+    file: Path, columns: Columns, encoding: str | None = None, prepared: Path | None = None
+) -> Iterator[Example]:
+    return layout_of(file, columns, encoding, prepared).examples()
 
 
 def _shown(example: Example) -> dict[str, Any]:

@@ -31,6 +31,9 @@ Answer = Annotated[str | None, typer.Option(metavar="COL", help="The answer's co
 Encoding = Annotated[
     str | None, typer.Option(metavar="NAME", callback=_encoding, help="The text's encoding. Default: detected.")
 ]
+Prepare = Annotated[
+    str | None, typer.Option(metavar="FILE.py:FUNCTION", help="Your function that rewrites each row first.")
+]
 Task = Annotated[str | None, typer.Option(help="The task, if there are several.")]
 TrainedOn = Annotated[
     str | None, typer.Option(metavar="TASK", help="For a score from `also_test`: the run's own task.")
@@ -84,11 +87,12 @@ def examples(
     answer: Answer = None,
     template: Annotated[str | None, typer.Option(metavar="TEXT", help="A prompt over {columns}.")] = None,
     encoding: Encoding = None,
+    prepare: Prepare = None,
 ) -> None:
     """Print how a data file is read, as JSON lines."""
     from tuneproof.cli.examples import show_examples
 
-    show_examples(file, prompt, answer, template, encoding)
+    show_examples(file, prompt, answer, template, encoding, prepare)
 
 
 @app.command()

@@ -46,6 +46,10 @@ def _sheets(value: Any) -> Any:
     return _name_or_one_for_each_split("a sheet", value)
 
 
+def _functions(value: Any) -> Any:
+    return _name_or_one_for_each_split("a function", value)
+
+
 def _encodings(value: Any) -> Any:
     if isinstance(_name_or_one_for_each_split("an encoding", value), dict):
         return {split: known_encoding(name) for split, name in value.items()}
@@ -67,6 +71,8 @@ class TaskData(Settings):
     sheet: Annotated[str | dict[str, str], BeforeValidator(_sheets)] | None = None
     encoding: Annotated[str | dict[str, str], BeforeValidator(_encodings)] | None = None
     """This overrules what is detected for the task's text files."""
+    prepare: Annotated[str | dict[str, str], BeforeValidator(_functions)] | None = None
+    """A function, as "rows.py:shape", that rewrites each row before the other keys apply."""
     prompt: Name | None = None
     template: Template | None = None
     answer: Name | None = None

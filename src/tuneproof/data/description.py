@@ -74,10 +74,11 @@ def describe(layout: ColumnLayout, is_read: bool = False) -> Description:
         are_golds = layout.answer_lists_references and any(map(references, structures))
         details[list(parts).index("answer")] += ", any of whose texts is right" if are_golds else ", as JSON text"
     left_out = []
-    for reason, count in Counter(layout.left_out.values()).items():
-        first = next(place for place, its_reason in layout.left_out.items() if its_reason == reason)
+    for reason, count in Counter(layout.table.left_out.values()).items():
+        first = next(place for place, its_reason in layout.table.left_out.items() if its_reason == reason)
         left_out.append(f"{first}{f' and {count - 1} more' if count > 1 else ''}, {reason}")
-    return Description(layout.source, layout.shape, details, unused, left_out, list(_warnings(layout, header, unused)))
+    shape = f"{layout.shape}, after `prepare`" if layout.table.is_prepared else layout.shape
+    return Description(layout.source, shape, details, unused, left_out, list(_warnings(layout, header, unused)))
 
 
 def cautions(layout: ColumnLayout) -> tuple[str, ...]:

@@ -1,7 +1,7 @@
 """Makes an example of each row, once `Columns.layout` has decided which column holds what."""
 
 from collections.abc import Container, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -25,7 +25,7 @@ from tuneproof.data.rows.images import Images, RowImages, without_bytes
 from tuneproof.data.rows.preferences import CHOSEN, shared_start
 from tuneproof.data.rows.turns import Opening, calls_as_text, read_turns, split_prompt, system_text, tool_schemas
 from tuneproof.data.splits import IndexEntry
-from tuneproof.data.totals import marked_rows
+from tuneproof.data.totals import without_total
 from tuneproof.errors import InputError
 
 CHOICES = "choices"
@@ -75,16 +75,14 @@ class ColumnLayout:
     rating: str | None
     """This column says whether the row's reply is a good one."""
     conditions: list[tuple[str, Condition]]
-    left_out: dict[str, str] = field(default_factory=dict, compare=False)
-    """As rows are read, this collects the place of each that is no example, with the reason."""
 
     @property
     def may_leave_out(self) -> bool:
-        return self.table.is_spreadsheet or bool(self.rating)
+        return self.table.is_spreadsheet or self.table.is_prepared or bool(self.rating)
 
     def rows(self) -> Rows:
         """Return the rows that are examples and pass the filter."""
-        rows = self._without_totals() if self.table.is_spreadsheet else self.table.rows()
+        rows = without_total(self.table)
         rows = self._well_rated(rows, self.rating) if self.rating else rows
         return self._filtered(rows) if self.conditions else rows
 
@@ -127,13 +125,6 @@ class ColumnLayout:
             except BadRow as error:
                 raise error.located(self.source, place) from None
 
-    def _without_totals(self) -> Rows:
-        for place, row, is_total in marked_rows(self.table):
-            if is_total:
-                self.left_out[place] = "as a row of totals"
-            else:
-                yield place, row
-
     def _well_rated(self, rows: Rows, rating: str) -> Rows:
         is_any_kept = False
         for place, row in rows:
@@ -143,7 +134,7 @@ class ColumnLayout:
                 is_any_kept = True
                 yield place, row
             else:
-                self.left_out[place] = f"because {rating!r} is false"
+                self.table.left_out[place] = f"because {rating!r} is false"
         if not is_any_kept:
             remedy = f'Add good replies, or set `answer = "{rating}"` if that is what the model is to tell.'
             raise InputError(f"{self.source}: {rating!r} is false in every row, so no reply is to be learnt. {remedy}")

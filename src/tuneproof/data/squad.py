@@ -1,5 +1,6 @@
 """Unfolds SQuAD's own files, where articles hold paragraphs and those hold questions, for `Columns.layout`."""
 
+from dataclasses import replace
 from typing import Any
 
 from tuneproof.data.formats.table import Row, Rows, Table
@@ -20,7 +21,7 @@ def one_row_a_question(header: Header) -> Table | None:
             for number, question in enumerate(questions, start=1):
                 yield f"{place}, question {number}", question
 
-    return Table(rows, is_ragged=True, may_hold_bytes=header.table.may_hold_bytes)
+    return replace(header.table, rows=rows, is_ragged=True)
 
 
 def _unfolded(row: Row, key: str, where: str) -> list[Row]:

@@ -15,10 +15,11 @@ from tuneproof.data.formats.sources import Source
 from tuneproof.errors import InputError
 from tuneproof.methods.spec import Run
 from tuneproof.planning.packaged import EnvironmentRows, columns_of_rows
+from tuneproof.planning.preparing import locate_function, prepared_file
 from tuneproof.planning.resolver import Resolver
 from tuneproof.planning.task_code import TaskCode
 from tuneproof.runtime import software
-from tuneproof.stages.freezing import SplitSource, open_source, source_role
+from tuneproof.stages.freezing import SplitSource, open_source, prepared_role, source_role, source_table
 from tuneproof.stages.receipts import Label
 from tuneproof.stages.recipes import DataFile, DataFolder, DataSource, Selection, Split
 from tuneproof.tasks.graders.built_in import pools_references
@@ -55,7 +56,7 @@ def training_split(run: Run) -> str:
 
 
 class TaskSources:
-    """Identifies the sources of one task. Splits that share a source hash its images once."""
+    """Identifies the sources of one task. Splits that share a source prepare it, and hash its images, once."""
 
     def __init__(self, name: str, task: Task, resolver: Resolver) -> None:
         rows = TaskCode(name, task, resolver).environment_rows() if task.library else None
@@ -65,7 +66,8 @@ class TaskSources:
         self._name, self._task, self._resolver, self._rows = name, task, resolver, rows
         opening: Opening = "first question" if task.environment else "last question" if task.tools else "last reply"
         self._columns = task.columns(opening, lists_are_references=task.grader_name in TEXT_GRADERS)
-        self._images = cache(lambda source, path: _image_files(source, path, self._columns))
+        self._images = cache(lambda source, path, prepared: _image_files(source, path, prepared, self._columns))
+        self._prepared: dict[str, Path] = {}
 
     def split_source(
         self, split: Split, earlier: tuple[str, ...], name: str | None = None, run: Run | None = None
@@ -81,11 +83,14 @@ class TaskSources:
         encoding = task.encoding.get(key) if isinstance(task.encoding, dict) else task.encoding
         identified = (_identify(table, key, source, sheet, encoding, self._resolver) for source in given)
         sources, paths = zip(*identified, strict=True)
+        function = task.prepare.get(key) if isinstance(task.prepare, dict) else task.prepare
+        prepared = [self._prepare(function, *located) for located in zip(sources, paths, strict=True)]
         columns = self._columns
         if self._rows:
             are_its_own = self._rows.are_its_own and not (run and run.train)
             if not are_its_own:
-                sources, paths = self._opened(self._rows, sources, paths)
+                sources, paths = self._opened(self._rows, sources, paths, prepared)
+                prepared = [None] * len(paths)
             columns = columns_of_rows(columns, are_its_own)
         limit = (run and run.limit) or {"train": task.limit, "test": task.test_limit}.get(split)
         selection = Selection(
@@ -97,20 +102,36 @@ class TaskSources:
             limit=limit,
             limits_prompts=bool(limit) and pools_references(task.grader_name),
             split_seed=task.split_seed if held_out or limit else 0,
-            images=self._images(sources[0], paths[0]) if task.images and paths[0] else None,
+            images=self._images(sources[0], paths[0], prepared[0]) if task.images and paths[0] else None,
             shares_source=split != "test" and task.test is None and key == "train" and task.train in given,
             software=software.own_versions([package for source in sources for package in _readers(source)]),
         )
         files = {source_role(index): path for index, path in enumerate(paths) if path}
+        files |= {prepared_role(index): path for index, path in enumerate(prepared) if path}
         return SplitSource(selection, files, Label(task=self._name, run=name, split=split), earlier)
 
+    def _prepare(self, function: str | None, source: DataSource, path: Path | None) -> Path | None:
+        if function is None:
+            return None
+        key = repr((function, source, path))
+        if key not in self._prepared:
+            with self._resolver.at(f"tasks.{self._name}.prepare"):
+                code = locate_function(function, self._resolver.folder)
+                table = source_table(source, path, Columns().is_header)
+                self._prepared[key] = prepared_file(code, table, str(path or source), self._task.time_limit)
+        return self._prepared[key]
+
     def _opened(
-        self, rows: EnvironmentRows, sources: tuple[DataSource, ...], paths: tuple[Path | None, ...]
+        self,
+        rows: EnvironmentRows,
+        sources: tuple[DataSource, ...],
+        paths: tuple[Path | None, ...],
+        prepared: list[Path | None],
     ) -> tuple[tuple[DataSource, ...], tuple[Path | None, ...]]:
         """Return the sources again, with the first observation of each row's episode added to its prompt."""
         files = []
-        for source, path in zip(sources, paths, strict=True):
-            examples = list(open_source(source, path, self._columns, str(path or source)).examples())
+        for source, path, file in zip(sources, paths, prepared, strict=True):
+            examples = list(open_source(source, path, self._columns, str(path or source), prepared=file).examples())
             with self._resolver.at(f"tasks.{self._name}.environment"):
                 files.append(rows.opened(examples, path.stem if path else self._name))
         return tuple(DataFile(suffix=file.suffix) for file in files), tuple(files)
@@ -145,8 +166,8 @@ def _identify(
     return DataFolder(config=source.config, split=split), folder
 
 
-def _image_files(source: DataSource, path: Path, columns: Columns) -> str:
-    layout = open_source(source, path, columns, str(path), decodes=False)
+def _image_files(source: DataSource, path: Path, prepared: Path | None, columns: Columns) -> str:
+    layout = open_source(source, path, columns, str(path), decodes=False, prepared=prepared)
     # Every row is read, because the layout collects the digests of the images on the way.
     if not sum(len(turn.images) for row in layout.examples() for turn in (*row.messages, *row.demonstration)):
         raise InputError(f"{path}: no row has an image. Name their column with `images = ...`, or remove that key.")

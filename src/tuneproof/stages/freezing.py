@@ -10,7 +10,9 @@ from tuneproof.data.example import IMAGES, PLACES, Example, read_examples, read_
 from tuneproof.data.formats.files import open_table
 from tuneproof.data.formats.generators import Generator
 from tuneproof.data.formats.hub import open_dataset_folder, open_hub_dataset
+from tuneproof.data.formats.prepared import read_prepared
 from tuneproof.data.formats.sources import Dataset
+from tuneproof.data.formats.table import IsHeader, Table
 from tuneproof.data.hashing import example_hash, joined, prompt_hash, row_hash
 from tuneproof.data.layout import ColumnLayout
 from tuneproof.data.mixture import Mixture
@@ -27,26 +29,41 @@ CHANGED = "changed after this run was planned. Run the same command again."
 
 
 def open_source(
-    source: DataSource, path: Path | None, columns: Columns, name: str, decodes: bool = True
+    source: DataSource,
+    path: Path | None,
+    columns: Columns,
+    name: str,
+    decodes: bool = True,
+    prepared: Path | None = None,
 ) -> ColumnLayout:
-    """Open a source, which errors will call `name`. Unless it `decodes` images, it checks their headers alone."""
-    folder = None
-    if isinstance(source, Generator):
-        table = source.table()
-    elif isinstance(source, Dataset):
-        table = open_hub_dataset(source, columns.is_header)
-    else:
-        assert path
-        if isinstance(source, DataFolder):
-            table, folder = open_dataset_folder(path, source.config, source.split, columns.is_header), path
-        else:
-            table, folder = open_table(path, columns.is_header, source.sheet, source.encoding), path.parent
+    """Open a source, which errors will call `name`. Unless it `decodes` images, it checks their headers alone.
+
+    If the task has a `prepare` function, the rows are read from the `prepared` file.
+    """
+    table = read_prepared(prepared) if prepared else source_table(source, path, columns.is_header)
+    folder = path.parent if path and not isinstance(source, DataFolder) else path
     return columns.layout(table, name, Images(folder, decodes))
+
+
+def source_table(source: DataSource, path: Path | None, is_header: IsHeader) -> Table:
+    if isinstance(source, Generator):
+        return source.table()
+    if isinstance(source, Dataset):
+        return open_hub_dataset(source, is_header)
+    assert path
+    if isinstance(source, DataFolder):
+        return open_dataset_folder(path, source.config, source.split, is_header)
+    return open_table(path, is_header, source.sheet, source.encoding)
 
 
 def source_role(index: int) -> str:
     """Return the key of a data stage's first or further source among its job's files."""
     return f"source {index + 1}" if index else "source"
+
+
+def prepared_role(index: int) -> str:
+    """Return the key of the file with what `prepare` made of that source."""
+    return f"prepared {source_role(index)}"
 
 
 class SplitSource(NamedTuple):
@@ -79,7 +96,7 @@ class SplitSource(NamedTuple):
     @property
     def reading_key(self) -> str:
         """Splits share this key if they make the same examples of the same rows."""
-        return self.name + self.selection.model_dump_json(include={"source", "mixed_with", "columns"})
+        return f"{self.name} {self.files}" + self.selection.model_dump_json(include={"source", "mixed_with", "columns"})
 
     def layout(self, decodes: bool = True) -> ColumnLayout | Mixture:
         layouts = self.layouts(decodes)
@@ -87,7 +104,10 @@ class SplitSource(NamedTuple):
 
     def layouts(self, decodes: bool = True) -> list[ColumnLayout]:
         columns = self.selection.columns
-        return [open_source(source, path, columns, name, decodes) for source, path, name in self._sources()]
+        return [
+            open_source(source, path, columns, name, decodes, self.files.get(prepared_role(index)))
+            for index, (source, path, name) in enumerate(self._sources())
+        ]
 
     def _sources(self) -> Iterator[tuple[DataSource, Path | None, str]]:
         for index, source in enumerate((self.selection.source, *self.selection.mixed_with)):

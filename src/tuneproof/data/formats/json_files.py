@@ -9,11 +9,10 @@ from typing import Any, TextIO
 from pydantic_core import from_json
 
 from tuneproof.data.formats import limits
-from tuneproof.data.formats.table import IsHeader, Row, Rows, TypedNumber
+from tuneproof.data.formats.table import DECODER, IsHeader, Row, Rows
 from tuneproof.data.formats.text import CHUNK, FENCE, lines_of, open_text
 from tuneproof.errors import InputError
 
-DECODER = json.JSONDecoder(parse_float=TypedNumber, parse_constant=TypedNumber)
 SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
 GAP = re.compile(r"(?:[\s\ufeff]+|`{3,}[\w-]*)*")
 FLAT = {str, int, bool, type(None)}

@@ -1,5 +1,6 @@
 """Defines `Table`, which every source comes down to: rows that can be read again and again, never all in memory."""
 
+import json
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -27,6 +28,9 @@ class TypedNumber(float):
         return "" if self.text == "NaN" else self.text  # Python writes NaN for a value that pandas lacks.
 
 
+DECODER = json.JSONDecoder(parse_float=TypedNumber, parse_constant=TypedNumber)
+
+
 @dataclass(frozen=True)
 class Table:
     rows: Callable[[], Rows]
@@ -34,7 +38,11 @@ class Table:
     """Rows may differ in their columns."""
     may_hold_bytes: bool = False
     is_spreadsheet: bool = False
-    """Every cell is text, and some rows may be totals."""
+    """Every cell is text, and the last row may be a total."""
+    is_prepared: bool = False
+    """The rows are those that the user's `prepare` function gave."""
+    left_out: dict[str, str] = field(default_factory=dict, compare=False)
+    """As rows are read, this collects the place of each that is no example, with the reason."""
     doubts: dict[str, str] = field(default_factory=dict, compare=False)
     """As rows are read, this collects each thing that may have been misread, with the first place that shows it."""
 

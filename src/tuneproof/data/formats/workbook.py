@@ -14,7 +14,6 @@ from typing import IO, Any
 from tuneproof.data.formats import limits
 from tuneproof.data.formats.delimited import column_names
 from tuneproof.data.formats.table import IsHeader, Rows
-from tuneproof.data.totals import total_label
 from tuneproof.errors import InputError, suggest
 
 TITLE_ROWS = 30
@@ -120,8 +119,7 @@ def _rows(page: Any, start: int, formulas: Iterator[tuple[Any, ...]], path: Path
         if header is None:
             header = column_names(texts, f"{path}, {place}")
         row = {name: text for name, text in zip(header, texts + [""] * len(header), strict=False) if name}
-        # A total is left out later, so its formulas need no saved result.
-        for index, (name, cell) in enumerate(zip(header, () if typed and total_label(row) else cells, strict=False)):
+        for index, (name, cell) in enumerate(zip(header, cells, strict=False)):
             if name and cell.data_type == "e":
                 where = f"{path}, {place}, column {name!r}"
                 raise InputError(f"{where}: the cell shows the error {cell.value}. Correct it.")
@@ -137,8 +135,7 @@ def _rows(page: Any, start: int, formulas: Iterator[tuple[Any, ...]], path: Path
                 if index < len(header) and header[index]:
                     merged[header[index]] = row[header[index]], last
             spanning = {name: text for name, (text, last) in merged.items() if number <= last}
-            # A subtotal within a merged group is known by its first filled cell.
-            yield place, row | spanning if spanning and not total_label(row) else row
+            yield place, row | spanning
 
 
 def _shown(cell: Any) -> str:

@@ -24,10 +24,16 @@ from tuneproof.tasks.user.child.adapters.adapter import Unfit
 from tuneproof.tasks.user.child.adapters.handler import PackageHandler
 from tuneproof.tasks.user.child.environments import EnvironmentHandler
 from tuneproof.tasks.user.child.package import OwnPackageFinder, outermost_folder, package_folders
+from tuneproof.tasks.user.child.preparing import PrepareHandler
 from tuneproof.tasks.user.child.rewards import RewardHandler
 from tuneproof.tasks.user.child.target import TargetHandler
 
-ROLES: dict[str, Any] = {"reward": RewardHandler, "environment": EnvironmentHandler, "target": TargetHandler}
+ROLES: dict[str, Any] = {
+    "reward": RewardHandler,
+    "environment": EnvironmentHandler,
+    "target": TargetHandler,
+    "prepare": PrepareHandler,
+}
 
 
 @cache
