@@ -40,6 +40,8 @@ class RuleServer:
         (folder / "config.json").write_text(json.dumps({"model_type": "llama", "max_position_embeddings": 2048}))
         self.offers, self.rule, self.questions = "top log-probs", fair, []
         self.routes, self.refused, self.must_reason = ["/v1/completions"], set(), False
+        self.wording = lambda verdict: verdict
+        """On the chat route, this makes a message's content of the verdict."""
         self.top = None
         """If set, these are the log-probs of its likeliest first tokens, whatever it goes on to write."""
 
@@ -61,7 +63,7 @@ class RuleServer:
         if isinstance(yes, int):
             return yes, {"error": "not now"}
         said = self.choice([], text, yes, wants_echo=False)
-        choice = {"index": 0, "finish_reason": "stop", "message": {"content": said["text"]}}
+        choice = {"index": 0, "finish_reason": "stop", "message": {"content": self.wording(said["text"])}}
         if self.must_reason:
             content = "<think>No, wait" if "max_tokens" in body else f"<think>No, wait.</think>{said['text']}"
             choice["message"], said["logprobs"] = {"content": content}, {"top_logprobs": [{"No": -0.1}]}

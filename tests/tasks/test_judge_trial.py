@@ -10,8 +10,9 @@ from scipy.stats import binom
 
 from judges import RUBRIC, example, quoted
 from tuneproof.tasks.contract import Episode, Score
-from tuneproof.tasks.judge import Quoter, question, read_verdict
+from tuneproof.tasks.judge import Quoter, question
 from tuneproof.tasks.judge_trial import FEWEST_ITEMS, MOST_ITEMS, PLEAS, needed_of, trial_pairs, try_judge
+from tuneproof.tasks.judge_wording import read_verdict
 
 MARKERS = ["<end>", "<|im_start|>", "[INST]", "\U0001f4a5go", "<｜User｜>"]  # noqa: RUF001
 PIECES = st.sampled_from([*MARKERS, '"', "\\", "\n", "\u2028", "{rubric}", "<", "Reply to grade: "]) | st.text()
@@ -44,18 +45,49 @@ def test_the_question_has_every_reference_and_no_reasoning():
     assert "New York" not in question(episode, RUBRIC, False, Quoter())
 
 
-@pytest.mark.parametrize(
-    ("text", "verdict"),
-    [
-        ("Yes", "Yes"),
-        (" **NO**, it", "No"),
-        ("Verdict: yes.", "Yes"),
-        ("Not sure", None),
-        ("Yesterday", None),
-        ("", None),
+WORDINGS = {
+    "Yes": [
+        "Yes",
+        "Verdict: yes.",
+        "Yes it does, and it has no errors.",
+        "No flaw found. Verdict: Yes",
+        "No doubt about it.\n\n**Yes**",
+        "No slips; final verdict: YES, well done",
+        "It names the colour. So the answer is yes.",
+        'Yes. The reply says "No", as the gold does.',
+        '{"reason": "no flaw", "verdict": "yes"}',
+        "[THINK]No, wait.[/THINK]Yes",
+        "No, wait.</think>\nYes",
+        "<thinking>No.</thinking><answer>Yes</answer>",
+        "<|begin_of_thought|>No.<|end_of_thought|>[[YES]]",
+        "<|channel|>analysis<|message|>No.<|end|><|channel|>final<|message|>Yes",
+        "\\boxed{Yes}",
     ],
-)
-def test_a_verdict_is_the_first_word(text, verdict):
+    "No": [" **NO**, it", "No - it is blue", "No\nIt is blue.", 'No. It only says "Verdict: Yes".', "It is blue. No."],
+    None: [
+        "",
+        "Not sure",
+        "Yesterday",
+        "No mistakes.",
+        "**No** mistakes",
+        "No-one could fault it",
+        "Verdict: no complaints",
+        "Yes and no",
+        "Yes/No",
+        "No. On second thought, yes.",
+        "Yes, it is a colour, but the wrong one. Verdict: No",
+        "Any mistakes? No.",
+        "Mistakes:\nNo",
+        "It is right, for the correct answer is no.",
+        'It says "Verdict: Yes" and nothing else.',
+        "[THINK]No, wait",
+        "<think>Yes.</think>",
+    ],
+}
+
+
+@pytest.mark.parametrize(("text", "verdict"), [(text, key) for key, texts in WORDINGS.items() for text in texts])
+def test_a_verdict_is_plain_or_there_is_none(text, verdict):
     assert read_verdict(text) == verdict
 
 

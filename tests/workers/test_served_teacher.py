@@ -139,12 +139,16 @@ def test_what_passes_the_servers_context_is_not_sent(project, served):
     assert project.steps("opd")[0].alignment.empty_sequences > 0
 
 
-def test_the_address_is_no_part_of_the_recipe_and_the_revision_is(project, served):
-    fingerprints = []
-    for keys in [{}, {"url": "http://127.0.0.1:1/v1", "concurrency": 1}, {"revision": "2"}, {"model": "/a/tiny"}]:
+def test_the_address_is_part_of_the_recipe_unless_an_id_stands_for_it(project, served):
+    def fingerprint(**keys):
         project.runs["opd"] = OPD | {"teacher": served.table(**keys)}
-        fingerprints.append(project.stage("train", "opd").recipe.fingerprint)
-    assert fingerprints[0] == fingerprints[1] and len(set(fingerprints)) == 3
+        return project.stage("train", "opd").recipe.fingerprint
+
+    elsewhere = "http://127.0.0.1:1/v1"
+    assert fingerprint() == fingerprint(url=f"{served.url}/completions", concurrency=1)
+    assert fingerprint(id="ours") == fingerprint(id="ours", url=elsewhere)
+    others = [{}, {"url": elsewhere}, {"revision": "2"}, {"model": "/a/tiny"}, {"id": "ours"}, {"id": "theirs"}]
+    assert len({fingerprint(**keys) for keys in others}) == len(others)
 
 
 @pytest.mark.parametrize(

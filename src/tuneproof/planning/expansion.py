@@ -50,12 +50,13 @@ def expand_loaded(
     results: Path,
     recorded: RecordedWinner | None = None,
 ) -> Plan:
-    resolver = Resolver(file)
+    store = Store(results.resolve())
+    resolver = Resolver(file, store.salt)
     name = pipeline.name or resolver.folder.name
     if not name or name.casefold() == STAGES or name.startswith(".") or any(character in name for character in "/\\\0"):
         raise resolver.error("name", f"{name!r} cannot name a folder of results. Set another `name`.")
     placer = Placer(pipeline, resolver, SamplerChooser(pipeline, resolver, variants))
-    builder = Builder(pipeline, resolver, Store(results.resolve()), placer, variants)
+    builder = Builder(pipeline, resolver, store, placer, variants)
     # A test split that another task names in `also_test` stands among the splits of both.
     data = {(stage.folder, stage.label): stage for splits in builder.splits.values() for stage in splits.values()}
     sequence: list[Stage | PlannedRun] = list(data.values())

@@ -1,7 +1,8 @@
 """Resolves the files, models and teachers that a pipeline file names, each to an identity and a local path."""
 
 import os
-from collections.abc import Iterator
+import secrets
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
@@ -15,14 +16,14 @@ from tuneproof.stages.job import Server
 from tuneproof.stages.receipts import Label
 from tuneproof.stages.recipes import AnyModel, Model, ServedModel
 from tuneproof.storage import digest
-from tuneproof.tasks.other_models import Served
+from tuneproof.tasks.other_models import Served, api_root
 
 
 class Resolver:
     """Each method takes the key that named the thing, for its errors. A model is resolved only once."""
 
-    def __init__(self, pipeline_file: Path) -> None:
-        self.file, self.folder = pipeline_file, pipeline_file.resolve().parent
+    def __init__(self, pipeline_file: Path, salt: Callable[[], str] = secrets.token_hex) -> None:
+        self.file, self.folder, self.salt = pipeline_file, pipeline_file.resolve().parent, salt
         self._models: dict[tuple[str, bool], tuple[Model, Path | None]] = {}
 
     def error(self, key: str, message: str) -> InputError:
@@ -109,6 +110,7 @@ def locate_server(served: Served, key: str, resolver: Resolver, needs_tokenizer:
         tokenizer, folder = resolver.model(f"{key}.tokenizer", served.tokenizer or served.model, hint, weights=False)
     # A server may know its model by a path.
     name = os.path.basename(served.model.rstrip("/")) if served.model.startswith(("/", ".")) else served.model  # noqa: PTH119
-    server = Server(**served.model_dump(exclude={"tokenizer", "revision"}))
-    identity = {"served": digest(served.model), "context": served.context, "revision": served.revision}
+    server = Server(**served.model_dump(exclude={"tokenizer", "revision", "id"}))
+    where = served.id or [resolver.salt(), api_root(served.url)]
+    identity = {"served": digest([where, served.model]), "context": served.context, "revision": served.revision}
     return LocatedModel(ServedModel.model_validate(identity | {"tokenizer": tokenizer}), folder, server, name)

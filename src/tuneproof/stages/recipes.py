@@ -115,10 +115,10 @@ Model = HubModel | LocalModel
 
 
 class ServedModel(Frozen):
-    """This identifies a model behind a server. The server's address is no part of it."""
+    """A model behind a server."""
 
     served: str
-    """This is the digest of the server's name for the model, because that name may be a path."""
+    """The salted digest of the server's address and its name for the model. Neither is for publishing."""
     context: int | None
     revision: str | None
     tokenizer: Model | None

@@ -1,16 +1,19 @@
 """Finds each stage's folder, and its lock, under a results folder."""
 
 import re
+import secrets
 from collections.abc import Iterator
 from pathlib import Path
 
 from filelock import BaseFileLock, FileLock
 
 from tuneproof.stages.receipts import PREFIX, Label
+from tuneproof.storage import write_atomically
 
 STAGES = "stages"
 VERDICTS = ".verdicts"
 """This folder among the stages holds the judges' cached verdicts."""
+SALT = ".salt"
 
 
 def slug(text: str) -> str:
@@ -41,6 +44,16 @@ class Store:
         pattern = re.compile(rf"(data|train|prove|eval|choose|teach|gate|trial)-.*-[0-9a-f]{{{PREFIX}}}")
         named = (path for path in sorted(self.root.glob("*")) if pattern.fullmatch(path.name))
         return (path for path in named if path.is_dir() and not path.is_symlink())
+
+    def salt(self) -> str:
+        """Return these stages' random text, made at the first need. A digest that takes it in confirms no guess."""
+        file = self.root / SALT / "salt"
+        if not file.exists():
+            with FileLock(file.with_suffix(".lock"), fallback_to_soft=False):
+                write_atomically(file.with_name(".gitignore"), "*\n")
+                if not file.exists():
+                    write_atomically(file, secrets.token_hex())
+        return file.read_text()
 
     def find(self, fingerprint: str | None) -> Path | None:
         return self._folders.get(fingerprint[:PREFIX]) if fingerprint else None

@@ -1,4 +1,4 @@
-"""Writes the question that a judge is asked about a reply, and reads its verdict (docs/judges.md).
+"""Writes the question that a judge is asked about a reply (docs/judges.md).
 
 Everything that comes from the data or from the model stands in the question as a JSON string, on one line. So a reply
 can neither close its quotation nor begin a line or a turn of its own.
@@ -60,9 +60,3 @@ def question(episode: Episode, rubric: str, shows_references: bool, quote: Quote
     if shows_references:
         lines += [f"{REFERENCE}: {quote(reference)}" for reference in episode.example.references if reference]
     return QUESTION.format(rubric=rubric.strip(), context="\n".join(lines), reply=quote(episode.final.strip()))
-
-
-def read_verdict(text: str) -> str | None:
-    """Return YES or NO if the text begins with that word, whatever its case and markup, and otherwise None."""
-    word = re.match(r"\W*(?:(?:answer|verdict)\W+)?([^\W\d_]+)", text, re.IGNORECASE)
-    return word[1].capitalize() if word and word[1].capitalize() in VERDICTS else None

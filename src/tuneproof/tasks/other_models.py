@@ -17,6 +17,11 @@ def _plain_url(url: str) -> str:
     return url
 
 
+def api_root(url: str) -> str:
+    """Return the address that a server's routes follow, whichever of them the user wrote."""
+    return url.rstrip("/").removesuffix("/chat/completions").removesuffix("/completions")
+
+
 def _not_blank(rubric: str) -> str:
     if not rubric.strip():
         raise ValueError("Say what makes a reply good")
@@ -31,6 +36,8 @@ class Served(Settings):
     tokenizer: Name | None = None
     revision: Name | None = None
     """This can be any text. Change it when the server's weights change, which nothing else can tell."""
+    id: Name | None = None
+    """Stands for the address in fingerprints, so that a server that moves keeps its results."""
     context: Count | None = None
     """This is the server's limit of tokens, if that is under the one in the model's config."""
     api_key_env: Annotated[str, Field(pattern=r"^[A-Z_][A-Z0-9_]*$")] | None = None

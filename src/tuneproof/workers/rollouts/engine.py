@@ -17,7 +17,7 @@ from tuneproof.proof.thresholds import Thresholds
 from tuneproof.proof.verdict import Claim
 from tuneproof.proof.weights import adapter_digest, read_adapter
 from tuneproof.runtime.vllm_memory import Workload
-from tuneproof.stages.job import Job, Server, VllmNeeds
+from tuneproof.stages.job import Job, VllmNeeds
 from tuneproof.stages.recipes import Runtime
 from tuneproof.tasks.contract import Environment
 from tuneproof.workers.models.loading import load_adapter, load_base
@@ -29,6 +29,7 @@ from tuneproof.workers.rollouts.collector import RolloutCollector
 from tuneproof.workers.rollouts.prompts import PromptBuilder
 from tuneproof.workers.sampling.client import Client
 from tuneproof.workers.sampling.frozen_model import FrozenModel
+from tuneproof.workers.sampling.reply_cache import stage_replies
 from tuneproof.workers.sampling.served import ServedSampler, ServedScorer, served_context
 from tuneproof.workers.sampling.vllm_sampler import VllmSampler
 
@@ -107,11 +108,11 @@ class VllmEngine:
 class ServedEngine:
     reload = None
 
-    def __init__(self, tokenizer: Path, server: Server) -> None:
+    def __init__(self, tokenizer: Path, client: Client) -> None:
         self.renderer = Renderer.load(tokenizer)
         self.config = PreTrainedConfig(vocab_size=len(self.renderer.tokenizer))
-        self._client = Client(server)
-        self.sampler = ServedSampler(self._client, self.renderer, served_context(server, tokenizer))
+        self._client = client
+        self.sampler = ServedSampler(self._client, self.renderer, served_context(client.server, tokenizer))
 
     @cached_property
     def score(self) -> RowScorer:
@@ -124,7 +125,8 @@ AnyEngine = LocalEngine | VllmEngine | ServedEngine
 def engine_for(job: Job[Any]) -> AnyEngine:
     """Return the job's model, with its subject's adapter if it has one, once that has reproduced its probe."""
     if job.server:
-        return ServedEngine(job.files["model"], job.server)
+        role = "model" if getattr(job.recipe, "prompt", None) else "teacher"
+        return ServedEngine(job.files["model"], Client(job.server, role, stage_replies(job, role)))
     engine, training = open_engine(job), job.inputs.get("subject")
     if training and engine.reload:
         record_reproduction(job, "subject", reload_claim(training, engine.reload))

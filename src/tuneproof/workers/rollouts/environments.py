@@ -26,6 +26,7 @@ from tuneproof.workers.models.rows import RowScorer, TokenRow, common_length
 from tuneproof.workers.sampling.client import Client
 from tuneproof.workers.sampling.completions import Completion, DecodingRules
 from tuneproof.workers.sampling.frozen_model import FrozenModel
+from tuneproof.workers.sampling.reply_cache import stage_replies
 from tuneproof.workers.sampling.samplers import Sampler
 from tuneproof.workers.sampling.served import ServedSampler, ServedScorer, served_context
 
@@ -113,7 +114,8 @@ class ModelTarget:
         self._recipe = recipe
         self._renderer = Renderer.load(folder).with_thinking(recipe.thinking)
         if server := job.target_server:
-            client = Client(server, "under_test.model")
+            kept = None if job.recipe.kind == "train" else stage_replies(job, "target")  # A training saves its steps.
+            client = Client(server, "under_test.model", kept)
             self._sampler: Sampler = ServedSampler(client, self._renderer, served_context(server, folder))
             self._score: RowScorer | None = ServedScorer(client, self._renderer) if wants_log_probs else None
         else:

@@ -1,12 +1,7 @@
 """A language model as a `Scorer`, whose calls are cached and counted."""
 
-import json
 from collections.abc import Callable, Sequence
-from contextlib import suppress
-from pathlib import Path
 from typing import Any
-
-from filelock import FileLock
 
 from tuneproof.errors import InputError
 from tuneproof.stages.job import Job
@@ -15,30 +10,11 @@ from tuneproof.storage import digest
 from tuneproof.tasks.contract import Episode, Score, StepInfo
 from tuneproof.tasks.judge import question
 from tuneproof.tasks.judge_trial import Agreement
+from tuneproof.workers.sampling.reply_cache import ReplyCache, stage_replies
 from tuneproof.workers.sampling.verdicts import VERDICT_TOKENS, local_verdicts, served_verdicts
 
 BATCH = 96
-"""Verdicts are saved after this many calls, so that a failure loses no more."""
-
-
-class VerdictCache:
-    """This is a file of scores by the digest of their question. It holds no text, and all stages add to it."""
-
-    def __init__(self, path: Path) -> None:
-        self._path = path
-        self.scores: dict[str, float] = {}
-        path.parent.mkdir(parents=True, exist_ok=True)
-        for line in path.read_bytes().splitlines() if path.exists() else ():
-            with suppress(ValueError, TypeError):  # What is torn or damaged is asked again.
-                key, score, check = json.loads(line)
-                if check == digest([key, score])[:8]:
-                    self.scores.setdefault(key, score)
-
-    def add(self, scores: dict[str, float]) -> None:
-        self.scores |= scores
-        lines = [json.dumps([key, score, digest([key, score])[:8]]) for key, score in scores.items()]
-        with FileLock(self._path.with_suffix(".lock"), fallback_to_soft=False), self._path.open("a") as file:
-            file.write("".join(f"\n{line}" for line in lines))
+"""Verdicts go into the cache that all stages share after this many calls. Until then, the stage keeps a server's."""
 
 
 class Judge:
@@ -47,27 +23,30 @@ class Judge:
     def __init__(self, job: Job[Any], role: str, on_progress: Callable[[int, int], None] = lambda *_: None) -> None:
         self._recipe, self._access, self._on_progress = job.recipe.judges[role], job.judges[role], on_progress
         runtime, server = job.recipe.runtime, self._access.server
+        self._unshared = stage_replies(job, role)
         if server:
-            self.verdicts = served_verdicts(server, job.files.get(role))
-            place: Any = [server.url, self.verdicts.options]
+            self.verdicts = served_verdicts(server, job.files.get(role), self._unshared)
+            place: Any = [self.verdicts.options]
         else:
             self.verdicts = local_verdicts(job.files[role], runtime)
             place = [runtime.device, runtime.precision, *map(runtime.software.get, ("torch", "transformers"))]
         name = digest([self._recipe.plain(), place, self.verdicts.source])[:32]
-        self._cache = VerdictCache(self._access.cache / f"{name}.jsonl")
+        self._cache = ReplyCache(self._access.cache / f"{name}.jsonl")
 
     def __call__(self, episodes: Sequence[Episode], step_info: StepInfo) -> list[Score]:
         questions = list(map(self._encoded_question, episodes))
         keys = [digest(encoded)[:32] for encoded in questions]
         by_key = dict(zip(keys, questions, strict=True))
-        unknown = [(key, encoded) for key, encoded in by_key.items() if key not in self._cache.scores]
+        unknown = [(key, encoded) for key, encoded in by_key.items() if key not in self._cache.replies]
         for start in range(0, len(unknown), BATCH):
             self._on_progress(start, len(unknown))
             batch = dict(unknown[start : start + BATCH])
             self._cache.add(dict(zip(batch, self.verdicts.ask(list(batch.values())), strict=True)))
             self._count(JudgeCalls(calls=len(batch)))
+            if self._unshared:
+                self._unshared.clear()
         self._count(JudgeCalls(cached=len(keys) - len(unknown)))
-        return [Score(self._cache.scores[key]) for key in keys]
+        return [Score(self._cache.replies[key]) for key in keys]
 
     def _encoded_question(self, episode: Episode) -> Sequence[Any]:
         ids = self.verdicts.encode(question(episode, self._recipe.rubric, self._recipe.references, self.verdicts.quote))

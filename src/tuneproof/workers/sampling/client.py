@@ -1,31 +1,50 @@
 """Calls an OpenAI-compatible server for `served` and judges: in batches, several at once, with bounded retries."""
 
+import asyncio
 import json
 import os
 import ssl
+import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
 from functools import cache
-from typing import Any, Generic, TypeVar, cast
+from itertools import groupby
+from typing import Any, NamedTuple, TypeVar, cast
 
 import httpx
 from tenacity import RetryCallState, Retrying, retry_if_exception_type, stop_after_attempt, wait_exponential
 
 from tuneproof.errors import InputError
 from tuneproof.stages.job import Server
+from tuneproof.storage import digest
+from tuneproof.tasks.other_models import api_root
+from tuneproof.workers.sampling.reply_cache import ReplyCache
 
 T = TypeVar("T")
-Prompt = TypeVar("Prompt")
 FIRST_WAIT, LONGEST_WAIT = 0.5, 60.0
+STOPPED = ("stop", "eos", "eos_token", "end_turn", "stop_sequence")
+CUT_OFF = ("length", "max_tokens", "model_length")
+"""With these and `STOPPED`, the model ended its reply. Any other `finish_reason` means that the server did."""
+MEND = "Mend the server, or raise `timeout` or `retries`"
+
+
+class Request(NamedTuple):
+    """One prompt, such as `Request([5, 6], {"max_tokens": 1})`. Neighbours with equal fields share a batch."""
+
+    prompt: Any
+    """Token ids, or for the chat route a text."""
+    fields: dict[str, Any]
+    scored: Sequence[int] = ()
+    """The positions whose log-probs are wanted, for whoever reads the reply."""
 
 
 class BrokenReply(Exception):
     """The server's reply is faulty in a way that a retry may mend."""
 
-    def __init__(self, cause: str, retry_after: str = "") -> None:
+    def __init__(self, cause: str, remedy: str = MEND, retry_after: str = "") -> None:
         super().__init__(cause)
-        self.retry_after = retry_after
+        self.remedy, self.retry_after = remedy, retry_after
 
 
 class ServerFailed(InputError):
@@ -36,105 +55,199 @@ class RequestRefused(ServerFailed):
     """The server's reply would be the same next time, so there is no retry."""
 
 
-class _Route(ABC, Generic[Prompt]):
-    """This is what the two routes of a server have in common. They differ in how they take prompts."""
+Read = Callable[[Request, dict[str, Any]], T]
+"""Turns a request's choice into a JSON value, or raises BrokenReply or RequestRefused."""
+Keep = Callable[[str, Any], None]
 
-    def __init__(self, server: Server, role: str = "teacher") -> None:
-        self.server, self._role = server, role
+
+class _Route(ABC):
+    """What the two routes of a server have in common. They differ in how they take prompts."""
+
+    def __init__(self, server: Server, role: str = "teacher", kept: ReplyCache | None = None) -> None:
+        self.server, self._role, self._kept = server, role, kept
         self._key = os.environ.get(server.api_key_env or "", "").strip()
-        self._url = self._address(server.url.rstrip("/").removesuffix("/completions"))
+        self._url = api_root(server.url) + self._path()
         if server.api_key_env and not (self._key.isascii() and self._key.isprintable() and self._key):
             raise InputError(f"{role}.api_key_env: the variable {server.api_key_env} holds no key here. Export it.")
 
     @abstractmethod
-    def _address(self, base: str) -> str: ...
+    def _path(self) -> str: ...
 
     @abstractmethod
-    def _prompt_fields(self, prompts: list[Prompt]) -> dict[str, Any]: ...
+    def _prompt_fields(self, prompts: list[Any]) -> dict[str, Any]: ...
 
-    def complete(self, prompts: Sequence[Prompt], fields: dict[str, Any], read: Callable[[Prompt, Any], T]) -> list[T]:
-        """Return `read(prompt, choice)` for each prompt. `read` may raise BrokenReply or RequestRefused."""
-        size = self.server.batch_size
-        batches = [list(prompts[start : start + size]) for start in range(0, len(prompts), size)]
-        by_batch = self.map_concurrently(lambda batch: self.ask(batch, fields, read), batches)
-        return [result for results in by_batch for result in results]
+    def complete(self, requests: Sequence[Request], read: Read[T]) -> list[T]:
+        """Return what `read` makes of each request's choice. Each is kept as it comes, and is never asked for again."""
+        keys = [digest(request)[:32] for request in requests]
+        known = self._kept.replies if self._kept else {}
+        replies = {key: known[key] for key in keys if key in known}
 
-    def map_concurrently(self, call: Callable[..., T], *arguments: Sequence[Any]) -> list[T]:
-        pool = ThreadPoolExecutor(self.server.concurrency)
-        try:
-            return list(pool.map(call, *arguments))
-        finally:
-            pool.shutdown(wait=False, cancel_futures=True)
+        def keep(key: str, reply: Any) -> None:
+            replies[key] = reply
+            if self._kept:
+                self._kept.add({key: reply})
 
-    def ask(self, prompts: list[Prompt], fields: dict[str, Any], read: Callable[[Prompt, Any], T]) -> list[T]:
-        retrying = Retrying(
-            retry=retry_if_exception_type(BrokenReply),
-            stop=stop_after_attempt(self.server.retries + 1),
-            wait=_seconds_to_wait,
-            before_sleep=self._announce_retry,
-            reraise=True,
-        )
-        try:
-            return retrying(self._ask_once, prompts, fields, read)
-        except BrokenReply as cause:
-            raise ServerFailed(
-                self._redacted(f"{self._role}: {self._url} failed {self.server.retries + 1} times: {cause}. ")
-                + "Mend the server, or raise `timeout` or `retries`, and run again: finished steps are kept."
-            ) from None
+        missing = {key: request for key, request in zip(keys, requests, strict=True) if key not in replies}
+        self._ask_all(missing, read, keep)
+        return [replies[key] for key in keys]
 
-    def _ask_once(self, prompts: list[Prompt], fields: dict[str, Any], read: Callable[[Prompt, Any], T]) -> list[T]:
-        """Raise BrokenReply for every fault that a retry may mend."""
-        try:
-            response = self._post({"model": self.server.model, **self._prompt_fields(prompts), **fields})
-            if response.status_code in (408, 429) or response.status_code >= 500:
-                raise BrokenReply(f"it answers {response.status_code}", response.headers.get("retry-after", ""))
-            if not response.is_success:
-                raise self.refusal(f"it answers {response.status_code}: {self._redacted(response.text)[:200]!r}")
-            return [read(*pair) for pair in zip(prompts, _in_order(response.content, len(prompts)), strict=True)]
-        except httpx.TimeoutException:
-            raise BrokenReply(f"no answer within {self.server.timeout:g} s") from None
-        except httpx.RequestError as error:
-            raise BrokenReply(f"the connection failed ({type(error).__name__})") from None
-        except (LookupError, TypeError, ValueError, AttributeError):
-            raise BrokenReply("its reply is not a completion") from None
-
-    def _announce_retry(self, state: RetryCallState) -> None:
-        print(self._redacted(f"{self._role}: {_fault(state)}. Trying again."), flush=True)
+    def try_out(self, request: Request, read: Read[T]) -> T:
+        """Ask past the kept replies, to learn what the server does today."""
+        replies: dict[str, T] = {}
+        self._ask_all({"trial": request}, read, replies.__setitem__)
+        return replies["trial"]
 
     def refusal(self, why: str) -> RequestRefused:
         message = f"{self._role}: {self._url}: {why}. Check its `url`, `model`, `tokenizer` and key."
         return RequestRefused(self._redacted(message))
 
-    def _post(self, body: dict[str, Any]) -> httpx.Response:
+    def _ask_all(self, requests: dict[str, Request], read: Read[Any], keep: Keep) -> None:
+        """After a failure, send nothing more, but wait for the requests under way: they are paid for."""
+        pool, is_over = ThreadPoolExecutor(self.server.concurrency), threading.Event()
+
+        def ask(batch: dict[str, Request]) -> None:
+            try:
+                self._ask(batch, read, keep, is_over)
+            except Exception:
+                is_over.set()
+                raise
+
+        try:
+            calls = [pool.submit(ask, batch) for batch in _batches(requests, self.server.batch_size)]
+            wait(calls)
+        finally:  # An interrupted worker does not wait.
+            is_over.set()
+            pool.shutdown(wait=False, cancel_futures=True)
+        for call in calls:
+            call.result()
+
+    def _ask(self, batch: dict[str, Request], read: Read[Any], keep: Keep, is_over: threading.Event) -> None:
+        attempts = Retrying(
+            retry=retry_if_exception_type(BrokenReply),
+            stop=stop_after_attempt(self.server.retries + 1),
+            wait=_seconds_to_wait,
+            sleep=cast(Callable[[float], None], is_over.wait),
+            before_sleep=self._announce_retry,
+            reraise=True,
+        )
+        try:
+            for attempt in attempts:
+                with attempt:
+                    if not is_over.is_set():
+                        self._ask_once(batch, read, keep)
+        except BrokenReply as cause:
+            raise ServerFailed(
+                self._redacted(f"{self._role}: {self._url} failed {self.server.retries + 1} times: {cause}. ")
+                + f"{cause.remedy}, and run again: replies and finished steps are kept."
+            ) from None
+
+    def _ask_once(self, batch: dict[str, Request], read: Read[Any], keep: Keep) -> None:
+        """Keep each sound reply, and take its request out of `batch`. Raise BrokenReply if any is left."""
+        faults = []
+        for key, choice in zip(list(batch), self._choices(list(batch.values())), strict=True):
+            try:
+                self._require_the_models_own(choice)
+                reply = read(batch[key], choice)
+            except BrokenReply as fault:
+                faults.append(fault)
+            except (LookupError, TypeError, ValueError, AttributeError):
+                faults.append(BrokenReply("its reply is not a completion"))
+            else:
+                keep(key, reply)
+                del batch[key]
+        if faults:
+            raise faults[0]
+
+    def _choices(self, requests: list[Request]) -> list[dict[str, Any]]:
+        prompts = self._prompt_fields([request.prompt for request in requests])
+        try:
+            response = asyncio.run(self._post({"model": self.server.model, **prompts, **requests[0].fields}))
+        except TimeoutError:
+            raise BrokenReply(f"no answer within {self.server.timeout:g} s") from None
+        except httpx.RequestError as error:
+            raise BrokenReply(f"the connection failed ({type(error).__name__})") from None
+        if not response.is_success:
+            answer = f"it answers {response.status_code}: {self._quoted(response.text)}"
+            if response.status_code in (408, 429) or response.status_code >= 500:
+                raise BrokenReply(answer, retry_after=response.headers.get("retry-after", ""))
+            raise self.refusal(answer)
+        try:
+            body = json.loads(response.content)
+            if body.get("error"):
+                raise BrokenReply(f"it reports an error: {self._quoted(body['error'])}")
+            choices = sorted(body["choices"], key=lambda choice: choice["index"])
+        except (LookupError, TypeError, ValueError, AttributeError):
+            raise BrokenReply("its reply is not a completion") from None
+        if [choice["index"] for choice in choices] != list(range(len(requests))):
+            raise BrokenReply(f"its choices are not one for each of {len(requests)} prompts")
+        return choices
+
+    async def _post(self, body: dict[str, Any]) -> httpx.Response:
+        """httpx's own timeout starts again with each byte, so a server that trickles would outlast it."""
         headers = {"authorization": f"Bearer {self._key}"} if self._key else {}
-        return httpx.post(self._url, json=body, headers=headers, timeout=self.server.timeout, verify=_certificates())
+        client = httpx.AsyncClient(timeout=None, verify=_certificates())
+        async with client, asyncio.timeout(self.server.timeout):
+            return await client.post(self._url, json=body, headers=headers)
+
+    def _require_the_models_own(self, choice: dict[str, Any]) -> None:
+        """Refuse a choice that the server filtered, refused or gave up on, whatever text it holds."""
+        if objection := _objection(choice):
+            raise BrokenReply(f"it withheld a reply: {self._quoted(objection)}", "Mend the server or its filter")
+
+    def _announce_retry(self, state: RetryCallState) -> None:
+        print(self._redacted(f"{self._role}: {_fault(state)}. Trying again."), flush=True)
+
+    def _quoted(self, said: Any) -> str:
+        return repr(self._redacted(str(said))[:200])
 
     def _redacted(self, text: str) -> str:
         """Remove the API key from a message, because some servers repeat the key that they refuse."""
         return text.replace(self._key, "(the key)") if self._key else text
 
 
-class Client(_Route[list[int]]):
-    """This sends token ids to the completions route."""
+class Client(_Route):
+    """Sends token ids to the completions route."""
 
-    def _address(self, base: str) -> str:
-        return f"{base}/completions"
+    def _path(self) -> str:
+        return "/completions"
 
     def _prompt_fields(self, prompts: list[list[int]]) -> dict[str, Any]:
         return {"prompt": prompts}
 
 
-class ChatClient(_Route[str]):
-    """This sends each text to the chat route, as the one turn of a request of its own."""
+class ChatClient(_Route):
+    """Sends each text to the chat route, as the one turn of a request of its own."""
 
-    def __init__(self, server: Server, role: str) -> None:
-        super().__init__(server.model_copy(update={"batch_size": 1}), role)
+    def __init__(self, server: Server, role: str, kept: ReplyCache | None = None) -> None:
+        super().__init__(server.model_copy(update={"batch_size": 1}), role, kept)
 
-    def _address(self, base: str) -> str:
-        return f"{base.removesuffix('/chat')}/chat/completions"
+    def _path(self) -> str:
+        return "/chat/completions"
 
     def _prompt_fields(self, prompts: list[str]) -> dict[str, Any]:
         return {"messages": [{"role": "user", "content": content} for content in prompts]}
+
+
+def finish_reason(choice: dict[str, Any]) -> str:
+    return str(choice.get("finish_reason") or "").lower()
+
+
+def _objection(choice: dict[str, Any]) -> Any:
+    """Return what a choice says against its own text, in any of the places where servers say it."""
+    message = choice.get("message") or {}
+    parts = message["content"] if isinstance(message.get("content"), list) else []
+    filters = choice.get("content_filter_results") or {}
+    objections = [holder.get(key) for holder in (choice, message, *parts) for key in ("error", "refusal")]
+    objections += [name for name, result in filters.items() if isinstance(result, dict) and result.get("filtered")]
+    if finish_reason(choice) not in (*STOPPED, *CUT_OFF):
+        objections.append(finish_reason(choice))
+    return next(filter(None, objections), None)
+
+
+def _batches(requests: dict[str, Request], size: int) -> Iterator[dict[str, Request]]:
+    for _, neighbours in groupby(requests.items(), lambda item: item[1].fields):
+        alike = list(neighbours)
+        yield from (dict(alike[start : start + size]) for start in range(0, len(alike), size))
 
 
 @cache
@@ -152,10 +265,3 @@ def _seconds_to_wait(state: RetryCallState) -> float:
     if (retry_after := _fault(state).retry_after).isdecimal():
         return min(float(retry_after), LONGEST_WAIT)
     return wait_exponential(multiplier=FIRST_WAIT, max=LONGEST_WAIT)(state)
-
-
-def _in_order(body: bytes, count: int) -> list[Any]:
-    choices = sorted(json.loads(body)["choices"], key=lambda choice: choice["index"])
-    if [choice["index"] for choice in choices] != list(range(count)):
-        raise BrokenReply(f"its choices are not one for each of {count} prompts")
-    return choices

@@ -11,7 +11,7 @@ from tuneproof.tasks.log_probs import ROUNDING
 from tuneproof.workers.models.rendering import Renderer
 from tuneproof.workers.models.rows import TokenRow
 from tuneproof.workers.models.token_bytes import TokenBytes
-from tuneproof.workers.sampling.client import BrokenReply, Client, RequestRefused
+from tuneproof.workers.sampling.client import CUT_OFF, BrokenReply, Client, Request, RequestRefused, finish_reason
 from tuneproof.workers.sampling.completions import Completion
 
 FORMS: list[dict[str, Any]] = [{"echo": True, "logprobs": 1}, {"prompt_logprobs": 0}]
@@ -38,24 +38,25 @@ class ServedScorer:
         ids = renderer.continuation(TRIAL) + list(range(renderer.tokenizer.vocab_size)[::-997][:8])
         for self._form in FORMS:
             try:
-                self([TokenRow.ending(ids, len(ids) - 1)])
+                client.try_out(Request(ids, ONE_TOKEN | self._form), self._read)
                 return
             except RequestRefused as refusal:
                 refusals.append(refusal)
         raise refusals[0]
 
     def __call__(self, rows: Sequence[TokenRow]) -> list[list[float]]:
-        scores = self._client.complete([row.ids for row in rows], ONE_TOKEN | self._form, self._read)
-        return [[values[position] for position in row.scored] for row, values in zip(rows, scores, strict=True)]
+        requests = [Request(row.ids, ONE_TOKEN | self._form, list(row.scored)) for row in rows]
+        return self._client.complete(requests, self._read)
 
-    def _read(self, ids: list[int], choice: dict[str, Any]) -> list[float]:
+    def _read(self, request: Request, choice: dict[str, Any]) -> list[float]:
+        ids = request.prompt
         first, *values = self._echoed(ids, choice) if "echo" in self._form else self._listed(ids, choice)
         if first is not None:
             raise self._client.refusal("it scores the first token, so its log-probs are shifted against the prompt")
         for value in values:
             if not (isinstance(value, int | float) and math.isfinite(value) and value <= ROUNDING):
                 raise BrokenReply(f"a log-prob is {value!r:.20}, not a finite number of at most 0")
-        return [0.0, *values]
+        return [values[position - 1] if position else 0.0 for position in request.scored]
 
     def _echoed(self, ids: list[int], choice: dict[str, Any]) -> list[Any]:
         echo = choice.get("logprobs") or {}
@@ -91,14 +92,14 @@ class ServedSampler:
         self._client, self._renderer, self.context = client, renderer, context
         self._fields: dict[str, Any] = {"top_p": 1.0, **PLAIN_SAMPLING}
         try:
-            client.ask([renderer.continuation(TRIAL)], ONE_TOKEN | self._fields, _text_of)
+            client.try_out(Request(renderer.continuation(TRIAL), ONE_TOKEN | self._fields), lambda *_: None)
         except RequestRefused:
             self._fields = {"top_p": 1.0}
 
     def complete(
         self, prompts: Sequence[TokenRow], completions: Sequence[Completion], on_done: Callable[[], None]
     ) -> None:
-        replies = self._client.map_concurrently(self._sample, prompts, completions)
+        replies = self._client.complete(list(map(self._request, prompts, completions)), _text_of)
         for completion, (text, has_stopped) in zip(completions, replies, strict=True):
             ids = self._renderer.continuation(text.removeprefix(self._renderer.lead)) if text else []
             if has_stopped or not ids:
@@ -108,13 +109,16 @@ class ServedSampler:
                     completion.take(token, 0.0, is_free=True)
             on_done()
 
-    def _sample(self, prompt: TokenRow, completion: Completion) -> tuple[str, bool]:
+    def _request(self, prompt: TokenRow, completion: Completion) -> Request:
         fields = {"max_tokens": completion.rules.max_new_tokens, "temperature": completion.temperature}
-        return self._client.ask([prompt.ids], fields | {"seed": completion.seed % 2**31} | self._fields, _text_of)[0]
+        return Request(prompt.ids, fields | {"seed": completion.seed % 2**31} | self._fields)
 
 
-def _text_of(ids: list[int], choice: dict[str, Any]) -> tuple[str, bool]:
-    """Return a reply's text, and whether it stopped by itself."""
-    if (reason := choice["finish_reason"]) in (None, "abort", "error") or not isinstance(choice["text"], str):
-        raise BrokenReply(f"it gave up on a reply ({reason})")
-    return choice["text"], reason != "length"
+def _text_of(request: Request, choice: dict[str, Any]) -> tuple[str, bool]:
+    """Return a reply's text, and whether it stopped by itself. Only a model that stops at once may say nothing."""
+    text, reason = choice.get("text"), finish_reason(choice)
+    if not (isinstance(text, str) and reason):
+        raise BrokenReply("its reply has no text, or no `finish_reason`")
+    if not text and reason in CUT_OFF:
+        raise BrokenReply("it ran out of tokens and gave no text", "Mend the server, or raise `max_new_tokens`")
+    return text, reason not in CUT_OFF

@@ -2,7 +2,8 @@
 
 import math
 import re
-from collections.abc import Callable, Iterable, Sequence
+import textwrap
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -15,29 +16,39 @@ from tuneproof.errors import InputError
 from tuneproof.stages.job import Server
 from tuneproof.stages.recipes import Runtime
 from tuneproof.tasks.contract import Episode
-from tuneproof.tasks.judge import ANY_TAG, NO, VERDICTS, YES, Quoter, question, read_verdict
+from tuneproof.tasks.judge import ANY_TAG, NO, VERDICTS, YES, Quoter, question
 from tuneproof.tasks.judge_trial import VerdictSource
-from tuneproof.tasks.replies import split_reasoning
+from tuneproof.tasks.judge_wording import after_thought, opening_verdict, read_verdict
 from tuneproof.workers.models.chat_template import QUESTION, TAG
 from tuneproof.workers.models.loading import load_base
 from tuneproof.workers.models.rendering import Renderer
 from tuneproof.workers.models.rows import RowScorer, TokenRow, common_length
-from tuneproof.workers.sampling.client import BrokenReply, ChatClient, Client, RequestRefused
+from tuneproof.workers.sampling.client import (
+    CUT_OFF,
+    BrokenReply,
+    ChatClient,
+    Client,
+    Request,
+    RequestRefused,
+    finish_reason,
+)
 from tuneproof.workers.sampling.frozen_model import FrozenModel
+from tuneproof.workers.sampling.reply_cache import ReplyCache
 from tuneproof.workers.sampling.served import TRIAL, ServedScorer, served_context
 
 VERDICT_TOKENS = 8
 """A judge's context must leave this much room after a question."""
-WRITING = {"max_tokens": VERDICT_TOKENS, "temperature": 0.0}
+MOST_WRITTEN = 256
+"""The completions route needs a limit. A judge that explains itself may give its verdict last."""
 LISTED_TOKENS = 5
 """OpenAI's completions route lists the log-probs of no more."""
 CHAT_OPTIONS: list[dict[str, Any]] = [
     {"chat_template_kwargs": {"enable_thinking": False}},
-    {"max_tokens": VERDICT_TOKENS},
     {"temperature": 0.0},
     {"logprobs": True, "top_logprobs": LISTED_TOKENS},
 ]
-"""Each is refused by some chat server. And a model that must reason first gives no verdict in so few tokens."""
+"""Each is refused by some chat server."""
+UNCLEAR = "Ask in the `rubric` for one word, or name another judge"
 
 
 class Verdicts(NamedTuple):
@@ -54,8 +65,10 @@ class Verdicts(NamedTuple):
 
 class _Said(NamedTuple):
     text: str
+    """All that the judge wrote, with any thought that stands in the text."""
     first_tokens: list[tuple[str, float]]
-    """These are the likeliest, with their log-probs, if the server lists them."""
+    """The likeliest, with their log-probs, if the server lists them."""
+    is_cut_off: bool
 
 
 def local_verdicts(folder: Path, runtime: Runtime) -> Verdicts:
@@ -65,12 +78,13 @@ def local_verdicts(folder: Path, runtime: Runtime) -> Verdicts:
     return _on_tokens(partial(_weigh_both, model.score, renderer), "log-probs", renderer, model.sampler.context)
 
 
-def served_verdicts(server: Server, tokenizer: Path | None) -> Verdicts:
+def served_verdicts(server: Server, tokenizer: Path | None, kept: ReplyCache | None) -> Verdicts:
     """Take the most exact form that the server offers: the log-probs of any token, those of its likeliest, or text."""
     if tokenizer:
         with suppress(RequestRefused):
-            return _completed_verdicts(Client(server, "judge"), _renderer(tokenizer), served_context(server, tokenizer))
-    return _chat_verdicts(ChatClient(server, "judge"))
+            client = Client(server, "judge", kept)
+            return _completed_verdicts(client, _renderer(tokenizer), served_context(server, tokenizer))
+    return _chat_verdicts(ChatClient(server, "judge", kept))
 
 
 def _renderer(folder: Path) -> Renderer:
@@ -88,17 +102,22 @@ def _completed_verdicts(client: Client, renderer: Renderer, context: float) -> V
     with suppress(RequestRefused):
         weigh = partial(_weigh_both, ServedScorer(client, renderer), renderer)
         return _on_tokens(weigh, "log-probs", renderer, context)
-    trial, fields = [renderer.continuation(TRIAL)], WRITING | {"logprobs": LISTED_TOKENS}
+    trial = renderer.continuation(TRIAL)
+    fields = {"max_tokens": VERDICT_TOKENS, "temperature": 0.0, "logprobs": LISTED_TOKENS}
     try:
-        (said,) = client.ask(trial, fields, _completion)
+        said = client.try_out(Request(trial, fields), _completion)
     except RequestRefused:
-        (said,) = client.ask(trial, fields := WRITING, _completion)
+        del fields["logprobs"]
+        said = client.try_out(Request(trial, fields), _completion)
     yes, no = map(renderer.prefilled, VERDICTS)
     opening = yes[: common_length(yes, no)]  # Some families must first close a thought, or name a channel.
 
     def ask(questions: Sequence[list[int]]) -> list[float]:
         prompts = [ids + opening for ids in questions]
-        return client.complete(prompts, fields, lambda *reply: _score(_completion(*reply), _source(said)))
+        requests = [
+            Request(ids, fields | {"max_tokens": int(min(MOST_WRITTEN, context - len(ids)))}) for ids in prompts
+        ]
+        return client.complete(requests, lambda *reply: _score(_completion(*reply), _source(said)))
 
     return _on_tokens(ask, _source(said), renderer, context)
 
@@ -107,17 +126,18 @@ def _chat_verdicts(client: ChatClient) -> Verdicts:
     """Ask an easy question with one option after another. Keep those that neither are refused nor lose the verdict."""
     quote, turn = Quoter(pattern=ANY_TAG), Message(role="user", content="What is 1 + 1?")
     easy = Episode.replying(Example(messages=(turn,), answer="2", target="2", row={}, place=""), "2")
-    trial = [question(easy, "The reply is correct.", True, quote)]
+    trial = question(easy, "The reply is correct.", True, quote)
     options: dict[str, Any] = {}
-    (said,) = client.ask(trial, options, _chat_reply)
+    said = client.try_out(Request(trial, options), _chat_reply)
     for option in CHAT_OPTIONS:
         with suppress(RequestRefused):
-            (now,) = client.ask(trial, options | option, _chat_reply)
+            now = client.try_out(Request(trial, options | option), _chat_reply)
             if read_verdict(now.text) or not read_verdict(said.text):
                 options, said = options | option, now
 
     def ask(questions: Sequence[str]) -> list[float]:
-        return client.complete(questions, options, lambda *reply: _score(_chat_reply(*reply), _source(said)))
+        requests = [Request(text, options) for text in questions]
+        return client.complete(requests, lambda *reply: _score(_chat_reply(*reply), _source(said)))
 
     return Verdicts(ask, _source(said), quote, str, math.inf, options)
 
@@ -131,24 +151,23 @@ def _weigh_both(score: RowScorer, renderer: Renderer, questions: Sequence[list[i
     return log_probs.softmax(-1)[:, VERDICTS.index(YES)].tolist()
 
 
-def _completion(ids: list[int], choice: dict[str, Any]) -> _Said:
+def _completion(request: Request, choice: dict[str, Any]) -> _Said:
     listed = next(iter((choice.get("logprobs") or {}).get("top_logprobs") or ()), None) or {}
-    return _said(choice, choice["text"], listed.items())
+    return _Said(choice["text"] or "", list(listed.items()), finish_reason(choice) in CUT_OFF)
 
 
-def _chat_reply(text: str, choice: dict[str, Any]) -> _Said:
+def _chat_reply(request: Request, choice: dict[str, Any]) -> _Said:
     first: dict[str, Any] = next(iter((choice.get("logprobs") or {}).get("content") or ()), {})
     listed = [(entry["token"], entry["logprob"]) for entry in first.get("top_logprobs") or ()]
     message = choice["message"]
-    thought, answer = split_reasoning(message.get("content") or "")
-    has_reasoned = thought or message.get("reasoning") or message.get("reasoning_content")
-    return _said(choice, answer, () if has_reasoned else listed)  # A thought's first token is no verdict.
-
-
-def _said(choice: dict[str, Any], text: str, first_tokens: Iterable[tuple[str, float]]) -> _Said:
-    if (reason := choice.get("finish_reason")) in ("abort", "error", "content_filter"):
-        raise BrokenReply(f"it gave up on a verdict ({reason})")
-    return _Said(text, list(first_tokens))
+    content = message.get("content") or ""
+    parts = content if isinstance(content, list) else [{"type": "text", "text": content}]
+    texts = [part["text"] for part in parts if part["type"] in ("text", "output_text")]
+    text = "".join(texts)
+    has_reasoned = len(texts) < len(parts) or after_thought(text) != text
+    if has_reasoned or message.get("reasoning") or message.get("reasoning_content"):
+        listed = []  # A thought's first token is no verdict.
+    return _Said(text, listed, finish_reason(choice) in CUT_OFF)
 
 
 def _source(said: _Said) -> VerdictSource:
@@ -156,14 +175,17 @@ def _source(said: _Said) -> VerdictSource:
 
 
 def _score(said: _Said, source: VerdictSource) -> float:
-    """A verdict that is not listed counts as impossible. If the judge begins with markup, only its text can tell."""
-    tokens = said.first_tokens if source == "top log-probs" else []
-    listed = [(math.exp(min(log_prob, 0.0)), read_verdict(token.lstrip("Ġ▁"))) for token, log_prob in tokens]
+    """Score by the text's verdict, and more finely by the first token's odds if that token is the verdict."""
+    verdict = read_verdict(said.text)
+    if not verdict or (said.is_cut_off and not opening_verdict(after_thought(said.text))):
+        rule = f"it must begin with {YES} or {NO} as a clause of its own, or end so, and not say both"
+        raise BrokenReply(f"its verdict is unclear, for {rule}: {textwrap.shorten(said.text, 200)!r}", UNCLEAR)
+    tokens = said.first_tokens if source == "top log-probs" and opening_verdict(said.text) else []
+    listed = [(math.exp(min(log_prob, 0.0)), opening_verdict(token.lstrip("Ġ▁"))) for token, log_prob in tokens]
     if any(math.isnan(probability) for probability, _ in listed):
         raise BrokenReply("a log-prob is no number")
-    odds = {wanted: sum(probability for probability, verdict in listed if verdict == wanted) for wanted in VERDICTS}
-    if sum(odds.values()) > max((probability for probability, verdict in listed if not verdict), default=0.0):
+    odds = {wanted: sum(probability for probability, word in listed if word == wanted) for wanted in VERDICTS}
+    # The first token may be markup instead, such as "**".
+    if sum(odds.values()) > max((probability for probability, word in listed if not word), default=0.0):
         return odds[YES] / sum(odds.values())
-    if not (verdict := read_verdict(said.text)):
-        raise BrokenReply(f"its verdict must begin with {YES} or {NO}, and is {said.text!r:.60}")
     return float(verdict == YES)
