@@ -91,12 +91,15 @@ def test_results_of_the_first_release_survive_upgrades(tmp_path, release):
         row["run"]: row["score"] for row in json.loads((project.published / "leaderboard.json").read_text())["rows"]
     }
 
-    # Today's code takes the release's tables, evidence and adapters as they are.
-    checked = invoke("leaderboard", "--results", project.results, "--check")
-    assert checked.exit_code == 0 and "rebuil" in checked.output
-    code, runs = verify(project.results)
-    assert (code, {run["run"]: run["verdict"] for run in runs}) == (0, dict.fromkeys(FINISHED, "proved"))
-    assert_exports(project, "grpo", tmp_path / "exported")
+    # Today's code takes the release's records, evidence and adapters as they are, and with the records rewritten.
+    for flags in ([], ["--upgrade"]):
+        assert invoke("leaderboard", "--results", project.results, *flags).exit_code == 0
+        assert invoke("leaderboard", "--results", project.results, "--check").exit_code == 0
+        code, runs = verify(project.results)
+        assert (code, {run["run"]: run["verdict"] for run in runs}) == (0, dict.fromkeys(FINISHED, "proved"))
+        assert_exports(project, "grpo", tmp_path / f"exported-{len(flags)}")
+        shown = invoke("show", "grpo", "--results", project.results, "--json").stdout.splitlines()
+        assert shown and all(json.loads(line)["replies"] for line in shown)
 
     project.runs["stopped"] = ON_TRL["grpo"] | STOPPED
     killed = tuneproof(release / "src", project, "run", project.file, inject=KILL_AT_A_CHECKPOINT)

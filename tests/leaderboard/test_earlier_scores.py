@@ -49,3 +49,24 @@ def test_an_edit_of_ones_own_finished_run_is_no_reproduction(warm):
     warm.runs["sft"] = SFT | {"steps": 2}
     warm.run()
     assert repeats_in(warm.published) == []
+
+
+@pytest.mark.parametrize("edit", ["also_test", "rename"])
+def test_a_new_record_of_an_evaluation_that_did_not_run_again_is_no_reproduction(warm, edit):
+    warm.run()
+    if edit == "also_test":
+        (warm.folder / "other.csv").write_text("question,answer\nfind a hat,red\nfind a cup,blue\n")
+        warm.config["tasks"]["other"] = {"test": "other.csv", "max_new_tokens": 3}
+        warm.task["also_test"] = ["other"]
+    else:
+        warm.runs["renamed"] = warm.runs.pop("sft")
+    scored = {stage.folder for stage in warm.plan().stages() if stage.recipe.kind == "eval" and stage.receipt()}
+    warm.run()
+    assert any(len(list(warm.published.glob(f"records/{stage.name[-16:]}-*"))) > 1 for stage in scored)
+    assert repeats_in(warm.published) == []
+
+
+def test_only_what_this_command_scored_counts(clone):
+    clone.run()
+    (repeat,) = repeats_in(clone.published, scored={clone.stage("eval", "base").folder})
+    assert repeat.label.run == "base"

@@ -2,8 +2,6 @@
 
 import shutil
 
-import pytest
-
 from harness import ROOT, invoke, verify
 from tuneproof.leaderboard.board import writer_version
 from tuneproof.runtime import images, locks
@@ -18,11 +16,7 @@ def with_crlf(folder):
     return folder
 
 
-@pytest.mark.parametrize("writer", ["this version", "another version"])
-def test_check_passes_and_still_sees_an_edit(trained, writer):
-    if writer == "another version":
-        for table in trained.published.glob("leaderboard.*"):
-            table.write_text(table.read_text().replace(writer_version(), "0.9.0+00000000"))
+def test_check_passes_and_still_sees_an_edit(trained):
     with_crlf(trained.published)
     assert invoke("leaderboard", "--results", trained.results, "--check").exit_code == 0
     assert verify(trained.results)[0] == 0

@@ -11,6 +11,7 @@ from tuneproof.cli.stored_runs import Rejected, StoredRun, find_run
 from tuneproof.errors import Exit, InputError
 from tuneproof.leaderboard.board import build_leaderboard
 from tuneproof.leaderboard.card import gguf_scores, model_card
+from tuneproof.leaderboard.concealing import as_published, concealed
 from tuneproof.leaderboard.schema import Conclusion, ScoreRow
 from tuneproof.runtime.locks import run_worker
 from tuneproof.stages.handover import GGUF_RECORD, LOADING, ExportOrder, GgufOrder, GgufScore, Loading
@@ -47,16 +48,16 @@ def export_run(
         if code := run_worker("tuneproof.workers.commands.export", *arguments):
             return code if code in (Exit.BAD_INPUT, Exit.REJECTED) else Exit.CRASH
         row, conclusion = _standing(run)
-        scored = GgufScore.read(unfinished / GGUF_RECORD) if gguf else None
-        text = model_card(run.record, row, merge, usage, Loading.read(order.with_name(LOADING)), conclusion, scored)
+        record, scored = concealed(run.record), _published_score(run, unfinished / GGUF_RECORD) if gguf else None
+        text = model_card(record, row, merge, usage, Loading.read(order.with_name(LOADING)), conclusion, scored)
         (card := unfinished / "README.md").write_text(text, encoding="utf-8")
         if run.result.record_path:
-            shutil.copy(run.result.record_path, unfinished / "tuneproof-record.json")
+            record.write(unfinished / "tuneproof-record.json")
         for file in filter(Path.is_file, unfinished.rglob("*")):
             shutil.copymode(card, file)  # safetensors leaves its files to their owner, whatever the umask is.
         unfinished.replace(target.resolve())
     print(f"Exported {run.result.entry.label} to {target}")
-    for measure, value in gguf_scores(run.record, scored) if scored else ():
+    for measure, value in gguf_scores(record, scored) if scored else ():
         print(f"{measure}: {value}")
     return Exit.FINE
 
@@ -71,6 +72,14 @@ def _gguf_order(run: StoredRun, kind: str, llama_cpp: Path | None, base: Path | 
         raise InputError(f"--gguf: llama-server gives no log-probs of a prompt, which `likelihood` needs. {by_hand}")
     programs = find_llama_cpp(kind, llama_cpp)
     return GgufOrder(type=kind, programs=programs, evaluation=run.evaluation(base, scratch, is_graded=True))
+
+
+def _published_score(run: StoredRun, file: Path) -> GgufScore:
+    """Give the items in a GGUF file's score the ids of the run's record, in place of the worker's plain hashes."""
+    measured = GgufScore.read(file)
+    published = measured.model_copy(update={"scores": as_published(measured.scores, run.record, run.store)})
+    published.write(file)
+    return published
 
 
 def _standing(run: StoredRun) -> tuple[ScoreRow | None, Conclusion | None]:

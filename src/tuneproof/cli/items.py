@@ -1,7 +1,7 @@
 """This module finds the run that `show` or `compare` is asked for, and reads its items and replies."""
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -9,6 +9,7 @@ import numpy as np
 
 from tuneproof.data.example import EXAMPLES, read_examples
 from tuneproof.errors import InputError, suggest
+from tuneproof.leaderboard.concealing import as_published, published_ids
 from tuneproof.leaderboard.gathering import PipelineRuns, gather_runs
 from tuneproof.leaderboard.records import MANIFEST, Record, pipeline_folders
 from tuneproof.leaderboard.run_scores import RunScores
@@ -24,6 +25,7 @@ RECORDS_ONLY = (
     "Only its record is here, and records hold no text. The replies are under stages/ on the machine that scored it. "
     "Copy that folder, or run the pipeline here."
 )
+NO_IDS = "Its replies have no ids, and the data stage that would give them is gone. Run the pipeline."
 
 
 class Wanted(NamedTuple):
@@ -168,29 +170,39 @@ def _lines(record: Record, scores: dict[str, float], store: Store) -> tuple[list
     """Return a line for each row of the test set, with the reply if the stage that was recorded is here."""
     stage = store.find(record.fingerprint("eval"))
     if stage is None or not (stage / SCORES).exists():
-        return list(_examples(record, store)), RECORDS_ONLY
+        return _examples(record, scores, store), RECORDS_ONLY
     if changed := altered(stage):
         raise InputError(
             f"{stage}: {', '.join(changed)} changed after the stage finished. Restore it, or run it again."
         )
-    if Scores.read(stage / SCORES).items != scores:
-        return list(_examples(record, store)), f"The replies in {stage} are a reproduction's, with other scores."
+    measured = as_published(Scores.read(stage / SCORES), record, store).items
+    if measured.keys() != scores.keys():  # Version 0.1 kept the key to the ids in the data stage alone.
+        return [], NO_IDS
+    if measured != scores:
+        return _examples(record, scores, store), f"The replies in {stage} are a reproduction's, with other scores."
     if not (stage / COMPLETIONS).exists():
-        return list(_examples(record, store)), "This baseline keeps no replies."
+        return _examples(record, scores, store), "This baseline keeps no replies."
     lines = list(map(json.loads, (stage / COMPLETIONS).read_bytes().splitlines()))
     if "id" in lines[0]:
-        return lines, ""
+        return _with_published_ids(lines, record, store), ""
     # Version 0.1 wrote no ids, but it wrote the lines in the order of the examples.
-    if examples := list(_examples(record, store)):
+    if examples := _examples(record, scores, store):
         return [example | line for example, line in zip(examples, lines, strict=True)], ""
-    return [], "Its replies have no ids, and the data stage that would give them is gone. Run the pipeline."
+    return [], NO_IDS
 
 
-def _examples(record: Record, store: Store) -> Iterator[dict[str, Any]]:
+def _examples(record: Record, scores: dict[str, float], store: Store) -> list[dict[str, Any]]:
     data = store.find(record.fingerprint("eval_data"))
-    if data and (data / EXAMPLES).exists() and not altered(data):
-        for example in read_examples(data):
-            yield {"id": example.id, "prompt": example.prompt, "answer": example.answer}
+    if not (data and (data / EXAMPLES).exists()) or altered(data):
+        return []
+    lines = [{"id": example.id, "prompt": example.prompt, "answer": example.answer} for example in read_examples(data)]
+    lines = _with_published_ids(lines, record, store)
+    return lines if {line["id"] for line in lines} == scores.keys() else []
+
+
+def _with_published_ids(lines: list[dict[str, Any]], record: Record, store: Store) -> list[dict[str, Any]]:
+    ids = published_ids(record, store, (line["id"] for line in lines))
+    return [line | {"id": ids[line["id"]]} for line in lines]
 
 
 def reply_text(reply: dict[str, Any]) -> str:

@@ -181,11 +181,12 @@ def verify(
 def leaderboard(
     results: Results = RESULTS,
     check: Annotated[bool, typer.Option("--check", help="Write nothing; exit 3 if a table or record is off.")] = False,
+    upgrade: Annotated[bool, typer.Option("--upgrade", help="First rewrite earlier records in format 2.")] = False,
 ) -> None:
     """Rebuild the tables from the records alone."""
     from tuneproof.cli.leaderboard import rebuild
 
-    raise typer.Exit(rebuild(results, check))
+    raise typer.Exit(rebuild(results, check, upgrade))
 
 
 @app.command()

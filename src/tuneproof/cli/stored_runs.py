@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from tuneproof.data.example import EXAMPLES, read_examples
 from tuneproof.errors import InputError, suggest
 from tuneproof.leaderboard.folders import noted_owner
-from tuneproof.leaderboard.records import Record, pipeline_folders, records_with_trainings, stored_recipe
+from tuneproof.leaderboard.records import Record, local_recipes, pipeline_folders, records_with_trainings, stored_recipe
 from tuneproof.leaderboard.runs import RunResult, current_runs, run_of_stage
 from tuneproof.leaderboard.verification import verify_run
 from tuneproof.proof.evidence import ADAPTER
@@ -93,11 +93,13 @@ class StoredRun(NamedTuple):
         label, training = self.result.entry.label, self.result.training
         if "eval" not in self.record.recipes:
             raise InputError(f"{label}: its evaluation is not on this machine. Run the pipeline.")
-        recipe = EvalRecipe.model_validate(self.record.recipes["eval"] | {"pass_at": None, "tree": None})
+        stored = local_recipes(self.record, self.store).get("eval", self.record.recipes["eval"])
+        recipe = EvalRecipe.model_validate(stored | {"pass_at": None, "tree": None})
         job = Job[EvalRecipe](recipe=recipe, label=label, folder=folder, worker=EVALUATOR)
         is_graded_by_others = recipe.grader.content or recipe.grader.judge or recipe.target
         if not training or recipe.prompting.world or (is_graded and is_graded_by_others):
             planned = self._planned(recipe)
+            recipe = recipe.model_copy(update={field: getattr(planned.recipe, field) for field in SAME_EVALUATION})
             # A judge counts its calls in a file, which must not be that of the finished stage.
             judges = {
                 role: judge.model_copy(update={"calls": folder / judge.calls.name})
@@ -116,8 +118,9 @@ class StoredRun(NamedTuple):
         results, path = self.store.root.parent, self.result.record_path
         if path and (file := noted_owner(path.parents[1])):
             for stage in checked_plan(file, results)[0].stages():
-                if isinstance(stage.recipe, EvalRecipe) and all(
-                    getattr(stage.recipe, field) == getattr(recipe, field) for field in SAME_EVALUATION
+                if isinstance(stage.recipe, EvalRecipe) and (
+                    stage.recipe.fingerprint == self.record.fingerprint("eval")
+                    or all(getattr(stage.recipe, field) == getattr(recipe, field) for field in SAME_EVALUATION)
                 ):
                     return stage
         raise InputError(

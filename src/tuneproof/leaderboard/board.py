@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from tuneproof.leaderboard.comparisons import Contest
+from tuneproof.leaderboard.concealing import concealed
 from tuneproof.leaderboard.conclusions import conclude
 from tuneproof.leaderboard.gathering import gather_runs
 from tuneproof.leaderboard.judges import judge_summaries
@@ -77,7 +78,7 @@ def build_leaderboard(folder: Path) -> Leaderboard:
     )
     for result in rejected:
         if result.record_path and result.record and not result.faults:
-            records[result.record_path.name] = result.record
+            records[result.record_path.name] = concealed(result.record)
     return Leaderboard(folder.resolve().name, board, records)
 
 

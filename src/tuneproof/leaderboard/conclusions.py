@@ -204,9 +204,12 @@ class _Findings:
         if len(self.ranked) > 1:
             differences, lift = self.leader.minus(rival := self._closest_rival()), self._lift(self.leader, rival)
         else:
-            # The rival is imagined: it has the same score, from other items. Their order is that of their hashes.
+            # The rival is imagined: it has the same score, from other items. Sorting makes the items' ids irrelevant,
+            # and multiples of the golden ratio then mix them evenly.
             scores = np.array(list(self.leader.scores.values()))
-            lift = paired_lift(differences := scores - np.roll(scores, 1, axis=1))
+            scores = scores[:, np.lexsort(scores)]
+            mixed = np.argsort(np.arange(1, self.items + 1) * (1 + 5**0.5) / 2 % 1)
+            lift = paired_lift(differences := scores - scores[:, mixed])
         assert differences is not None
         is_bound_by_exact_test = lift.low <= 0 and np.isin(differences, (-1, 0, 1)).all()
         return min(1.0, max(lift.value - lift.low, FEWEST_FLIPS / self.items if is_bound_by_exact_test else 0))

@@ -3,12 +3,13 @@
 `workflow/finish.py` prints the result as the last lines of a run.
 """
 
+from collections.abc import Container
 from pathlib import Path
 from typing import NamedTuple
 
-from tuneproof.leaderboard.records import RECORDS, RecordStore, read_manifest, read_record
-from tuneproof.stages.receipts import PREFIX, Label
-from tuneproof.stages.scores import Scores
+from tuneproof.leaderboard.records import RECORDS, Record, RecordStore, read_manifest, read_record
+from tuneproof.stages.receipts import PREFIX, Label, read_receipt
+from tuneproof.stages.scores import SCORES, Scores
 from tuneproof.stages.store import Store
 
 MOST_LISTED = 20
@@ -27,30 +28,36 @@ class Repeat(NamedTuple):
         return self.here.items == self.before.items
 
 
-def repeats_in(folder: Path) -> list[Repeat]:
-    """Return each score that this machine has published in a pipeline's folder, if it has an earlier record too.
+def repeats_in(folder: Path, scored: Container[Path] | None = None) -> list[Repeat]:
+    """Return each score that this machine has published in a pipeline's folder, if another evaluation had one before.
 
-    The earlier record is another of the same recipe. Failing that, it is one of the same run whose evaluation is not on
-    this machine: another device or version of a library makes another recipe of an unchanged pipeline file.
+    The earlier record is of the same recipe. Failing that, it is one of the same run whose evaluation is not on this
+    machine: another device or version of a library makes another recipe of an unchanged pipeline file.
+    `scored` narrows the result to these stages.
     """
     entries, store = read_manifest(folder).entries, Store(folder.parent)
     published = {entry.record for entry in entries}
-    of_recipe: dict[str, Scores] = {}
-    of_run: dict[Label, Scores] = {}
+    of_recipe: dict[str, Record] = {}
+    of_run: dict[Label, Record] = {}
     for path in RecordStore(folder).paths:
-        if path.name not in published and (record := read_record(path)) and record.scores:
-            of_recipe[path.name[:PREFIX]] = record.scores
-            if not store.find(path.name):
-                of_run[record.label] = record.scores
-    repeats: list[Repeat] = []
-    if not of_recipe:
-        return repeats
-    for entry in entries:
-        record = read_record(folder / RECORDS / entry.record) if entry.record else None
-        if record and record.scores:
-            same_recipe = of_recipe.get(entry.eval[:PREFIX])
-            if before := same_recipe or of_run.get(record.label):
-                repeats.append(Repeat(record.label, record.scores, before, is_same_recipe=same_recipe is not None))
+        if path.name in published or not (record := read_record(path)) or not record.scores:
+            continue
+        stage = store.find(path.name)
+        if not stage:
+            of_run[record.label] = record
+        # One evaluation gets a second record if its run is renamed, or if its data stage's recipe changes.
+        elif (receipt := read_receipt(stage)) and receipt.cost != record.cost["eval"]:
+            of_recipe[path.name[:PREFIX]] = record
+    repeats = []
+    for entry in entries if of_recipe or of_run else ():
+        stage = store.find(entry.eval)
+        if not (entry.record and stage and (scored is None or stage in scored)):
+            continue
+        same_recipe, record = of_recipe.get(entry.eval[:PREFIX]), read_record(folder / RECORDS / entry.record)
+        before = record and (same_recipe or of_run.get(record.label))
+        if record and record.scores and before and before.scores:
+            here = Scores.read(stage / SCORES) if before.format == 1 else record.scores
+            repeats.append(Repeat(record.label, here, before.scores, is_same_recipe=same_recipe is not None))
     return repeats
 
 
@@ -70,5 +77,5 @@ def describe(repeats: list[Repeat]) -> str:
 def _difference(repeat: Repeat) -> str:
     here, before = repeat.here.items, repeat.before.items
     changed = sum(score != before.get(item) for item, score in here.items())
-    detail = f"{changed} of {len(here)} items differ" if here.keys() == before.keys() else "the items are others"
+    detail = f"{changed} of {len(here)} items differ" if here.keys() == before.keys() else "the test data differs"
     return f"{repeat.label} scores {repeat.here.mean:.1%} here and scored {repeat.before.mean:.1%} before: {detail}."

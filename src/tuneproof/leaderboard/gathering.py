@@ -7,6 +7,7 @@ from tuneproof.leaderboard.comparisons import trace_sweeps
 from tuneproof.leaderboard.records import Manifest, read_manifest
 from tuneproof.leaderboard.run_scores import RunScores, TaskRuns
 from tuneproof.leaderboard.runs import RunResult, current_runs
+from tuneproof.leaderboard.shared_items import known_shared_items
 from tuneproof.stages.receipts import Label
 
 
@@ -31,9 +32,11 @@ def gather_runs(folder: Path) -> PipelineRuns:
     manifest = read_manifest(folder)
     runs: dict[tuple[Label, str], RunScores] = {}
     unscored: dict[Label, RunResult] = {}
+    shared = known_shared_items(folder)
     for result in current_runs(folder):
         entry = result.entry
-        runs.setdefault((entry.label.model_copy(update={"seed": None}), entry.role), RunScores(entry)).add(result)
+        first = RunScores(entry, shared=shared.get(entry.label.task, {}))
+        runs.setdefault((entry.label.model_copy(update={"seed": None}), entry.role), first).add(result)
         # A run that has no score on its own task, and never will, is listed there and not again for each transfer.
         is_listed_already = entry.role == "transfer" and (entry.blocked or entry.skipped or _failed_its_proof(result))
         if not (result.scores or is_listed_already):

@@ -8,6 +8,7 @@ from statistics import fmean
 from typing import Any
 
 from tuneproof.errors import InputError
+from tuneproof.leaderboard.concealing import concealed
 from tuneproof.leaderboard.folders import claim_folder
 from tuneproof.leaderboard.judges import judge_records
 from tuneproof.leaderboard.records import (
@@ -21,6 +22,7 @@ from tuneproof.leaderboard.records import (
     TrainingSummary,
     read_manifest,
 )
+from tuneproof.leaderboard.shared_items import shared_in_stages
 from tuneproof.planning.plan import Plan, PlannedRun
 from tuneproof.proof.evidence import EVENTS, EVIDENCE, Evidence, Step, read_steps
 from tuneproof.proof.verdict import VERDICT, Verdict
@@ -91,13 +93,15 @@ def publish(plan: Plan) -> Path:
                 train=run.train and run.train.recipe.fingerprint,
                 prove=run.prove and run.prove.recipe.fingerprint,
                 eval=run.eval.recipe.fingerprint,
-                record=record and record.publish(folder),
+                record=record and concealed(record).publish(folder),
                 blocked=run.train is not None and decisions.is_blocked(run.train.when),
                 skipped=run.eval.when.is_skipped() or (was_skipped and not has_run_gates),
             )
         )
     stages = sorted({stage.recipe.fingerprint for stage in plan.stages()})
-    Manifest(split=plan.split, weights=plan.weights, entries=entries, stages=stages).write(folder / MANIFEST)
+    shared = shared_in_stages(plan, folder)
+    manifest = Manifest(split=plan.split, weights=plan.weights, entries=entries, stages=stages, shared_items=shared)
+    manifest.write(folder / MANIFEST)
     if not (plan.results / ".gitignore").exists():
         write_atomically(plan.results / ".gitignore", f"/{STAGES}/\n")
     return folder

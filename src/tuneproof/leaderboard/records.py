@@ -1,9 +1,12 @@
 """This module defines and reads records and manifests: the small, committed files that a leaderboard is built from."""
 
 import json
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
+
+from pydantic import field_validator
 
 from tuneproof.errors import InputError
 from tuneproof.planning.plan import Role
@@ -18,6 +21,10 @@ from tuneproof.tasks.judge_trial import Agreement
 MANIFEST, RECORDS = "manifest.json", "records"
 CURVE_POINTS = 100
 """A training curve has at most this many points."""
+PRIVATE_REWARD = re.compile(r'"(command:|[/~])(?:\\.|[^"\\])*"')
+"""A command or a path, as version 0.1 wrote it into the name of a sweep's candidate."""
+SharedItems = dict[str, dict[str, int]]
+"""The number of test items that two tasks have in common, by their names. A pair that is left out has none."""
 
 
 class CurvePoint(Frozen):
@@ -55,13 +62,18 @@ class JudgeRecord(Frozen):
 
 
 class Record(Frozen):
-    """This holds the score of one run and seed, or its rejection. It has hashes of the items, never their text."""
+    """The score of one run and seed, or its rejection.
 
-    format: Literal[1] = 1
+    Format 1 has the plain hashes of the stage folders. Only format 2 is published, which concealing.py makes of it.
+    """
+
+    format: Literal[1, 2] = 1
     label: Label
     """This is what the run was called when the record was published."""
+    fingerprints: dict[str, str] = added_later({})
+    """The fingerprint of each recipe, which in format 2 cannot be computed from it."""
     recipes: dict[str, dict[str, Any]]
-    """These are the recipes exactly as stored, by kind: train, prove, eval, train_data and eval_data."""
+    """The recipes by kind: train, prove, eval, train_data and eval_data."""
     verdict: Verdict | None = None
     training: TrainingSummary | None = None
     scores: Scores | None = None
@@ -70,17 +82,44 @@ class Record(Frozen):
     """By the kind of stage and then by role, this says how each adapter that was loaded reproduced its probe."""
     judges: list[JudgeRecord] = added_later([])
 
+    @field_validator("label")
+    @classmethod
+    def _public_label(cls, label: Label) -> Label:
+        return _without_private_rewards(label, None)
+
     def fingerprint(self, kind: str) -> str | None:
+        if self.format == 2:
+            return self.fingerprints.get(kind)
         return digest(self.recipes[kind]) if kind in self.recipes else None
+
+    def write(self, path: Path) -> None:
+        body = self.plain()
+        write_atomically(path, json.dumps({"digest": digest(body), **body}, indent=1) + "\n")
 
     def publish(self, folder: Path) -> str:
         """Write the record and return its file's name, whose digest keeps copies from two machines apart."""
-        body = self.plain()
-        name = _name(str(self.fingerprint("eval") or self.fingerprint("prove")), digest(body))
+        name = _name(str(self.fingerprint("eval") or self.fingerprint("prove")), digest(self.plain()))
         # A record that was edited stays as it is, for `verify` to find.
         if not (folder / RECORDS / name).exists():
-            write_atomically(folder / RECORDS / name, json.dumps({"digest": digest(body), **body}, indent=1) + "\n")
+            self.write(folder / RECORDS / name)
         return name
+
+
+def _without_private_rewards(label: Label, seen: list[str] | None) -> Label:
+    """Replace each command or path in a label of version 0.1. With the list of those `seen` so far, number them."""
+
+    def public_name(found: re.Match[str]) -> str:
+        kind = "command" if found[1] == "command:" else "file"
+        if seen is None:
+            return f'"{kind}"'
+        if found[0] not in seen:
+            seen.append(found[0])
+        return f'"{kind} {seen.index(found[0]) + 1}"'
+
+    before, key, rewards = (label.variant or "").partition("reward = ")
+    return (
+        label.model_copy(update={"variant": before + key + PRIVATE_REWARD.sub(public_name, rewards)}) if key else label
+    )
 
 
 def _name(fingerprint: str, body_digest: str) -> str:
@@ -103,7 +142,7 @@ def read_record(path: Path) -> Record | None:
 
 
 def _require_known_format(body: Any, path: Path) -> None:
-    if isinstance(body, dict) and isinstance(version := body.get("format"), int) and version > 1:
+    if isinstance(body, dict) and isinstance(version := body.get("format"), int) and version > 2:
         raise InputError(f"{path}: format {version} is from a later version of tuneproof. Upgrade tuneproof.")
 
 
@@ -127,12 +166,20 @@ class ManifestEntry(Frozen):
 class Manifest(Frozen):
     """This lists the fingerprints that are current for one pipeline."""
 
-    format: Literal[1] = 1
+    format: Literal[1, 2] = 2
     split: Split
     weights: dict[str, float]
     entries: list[ManifestEntry]
     stages: list[str]
     """This lists every stage of the plan, data included."""
+    shared_items: SharedItems | None = added_later(None)
+    """None in format 1, where the records' ids tell it."""
+
+    @field_validator("entries")
+    @classmethod
+    def _public_labels(cls, entries: list[ManifestEntry]) -> list[ManifestEntry]:
+        seen: list[str] = []
+        return [entry.model_copy(update={"label": _without_private_rewards(entry.label, seen)}) for entry in entries]
 
 
 def read_manifest(folder: Path) -> Manifest:
@@ -187,6 +234,14 @@ def stored_recipe(stage: Path | None) -> dict[str, Any]:
         return dict(json.loads((stage / RECIPE).read_bytes())) if stage else {}
     except (OSError, ValueError, TypeError):
         return {}
+
+
+def local_recipes(record: Record, store: Store) -> dict[str, dict[str, Any]]:
+    """Return a record's recipes with their plain digests. In format 2, only those whose stages are here have them."""
+    if record.format == 1:
+        return record.recipes
+    stored = {kind: stored_recipe(store.find(fingerprint)) for kind, fingerprint in record.fingerprints.items()}
+    return {kind: recipe for kind, recipe in stored.items() if digest(recipe) == record.fingerprints[kind]}
 
 
 def records_with_trainings(results: Path) -> Iterator[tuple[RecordFile, Path | None]]:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from tuneproof.leaderboard.concealing import concealed
 from tuneproof.leaderboard.records import ManifestEntry, Record
 from tuneproof.leaderboard.runs import RunResult
 from tuneproof.storage import digest
@@ -33,9 +34,11 @@ class RunScores:
     scores: dict[int | None, np.ndarray] = field(default_factory=dict)
     """This holds each item's score, by seed. A run with neither training nor shots has the one seed None."""
     records: dict[str, Record] = field(default_factory=dict)
-    """This holds the seeds' records by file name, without their items."""
+    """This holds the seeds' records by file name, in format 2 and without their items."""
     item_ids: str = ""
     """These are joined by spaces, so that all runs on a test set can share one copy."""
+    shared: dict[str, int] = field(default_factory=dict)
+    """The number of test items that its task has in common with each other task."""
     sweeps: frozenset[Sweep] = frozenset()
     """These chose this run, or a run that it starts from or is taught by."""
 
@@ -44,12 +47,14 @@ class RunScores:
         self.planned += 1
         self.rejected += bool(result.reasons)
         if result.scores and result.record and result.record_path:
-            items, grader = result.scores.items, result.record.recipes["eval"]["grader"]
+            record = concealed(result.record)
+            assert record.scores
+            items, grader = record.scores.items, record.recipes["eval"]["grader"]
             self.scores[result.entry.label.seed] = np.array([items[key] for key in sorted(items)])
             self.item_ids = sys.intern(" ".join(sorted(items)))
             self.setup = digest([self.item_ids, grader["name"], grader.get("judge") or grader["content"]])
-            without_items = result.scores.model_copy(update={"items": {}})
-            self.records[result.record_path.name] = result.record.model_copy(update={"scores": without_items})
+            without_items = record.scores.model_copy(update={"items": {}})
+            self.records[result.record_path.name] = record.model_copy(update={"scores": without_items})
 
     def with_seeds(self, seeds: Sequence[int]) -> "RunScores":
         """Return the run with only these seeds. If none are named, or it has none, it stays whole."""
@@ -89,14 +94,9 @@ class RunScores:
 
     def shared_items(self, other: "RunScores") -> int:
         """Count the test items that this run's task has in common with the other's."""
-        ids, other_ids = (set(run.item_ids.split()) for run in (self, other))
-        data, other_data = (next(iter(run.records.values())).recipes.get("eval_data", {}) for run in (self, other))
-        # The first release's recipes name the rows by their source alone.
-        rows, other_rows = (recipe.get("rows") or recipe.get("source") for recipe in (data, other_data))
-        # An item's id covers its system message and its template, so another wording of the same rows has other ids.
-        if rows == other_rows and data.get("columns") != other_data.get("columns"):
-            return min(len(ids), len(other_ids))
-        return len(ids & other_ids)
+        size, other_size = (len(next(iter(run.scores.values()))) for run in (self, other))
+        shared = size if self.item_ids == other.item_ids else self.shared.get(other.entry.label.task, 0)
+        return min(shared, size, other_size)
 
     def _of_seed(self, seed: int | None) -> np.ndarray:
         return self.scores[None if None in self.scores else seed]

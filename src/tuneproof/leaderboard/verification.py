@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from tuneproof.errors import InputError
+from tuneproof.leaderboard.concealing import as_published, concealed
 from tuneproof.leaderboard.records import (
     MANIFEST,
     RECORDS,
@@ -92,19 +93,26 @@ def verify_run(run: RunResult, store: Store) -> Verdict:
     if not record and not run.faults:
         return verdict.plus(cannot_tell("record", "the run has no record yet")) if run.is_current else verdict
     evaluation = finished(entry.eval) if run.training or not entry.train else None
-    return verdict.plus(_record_claim(run.faults or _against_evaluation(record, evaluation)))
+    return verdict.plus(_record_claim(run.faults or _against_evaluation(record, evaluation, store)))
 
 
-def _against_evaluation(record: Record | None, evaluation: Path | None) -> list[Reason]:
+def _against_evaluation(record: Record | None, evaluation: Path | None, store: Store) -> list[Reason]:
     if not (record and record.scores and evaluation):
         return []
     if changed := altered(evaluation):
         return files_claim([f"{evaluation.name}/{name}" for name in changed]).reasons
     receipt = read_receipt(evaluation)
     # A record with another cost is from another machine's evaluation, whose rounding may have differed.
-    if receipt and receipt.cost == record.cost["eval"] and Scores.read(evaluation / SCORES) != record.scores:
-        return [reason("record_altered", "the record's scores are not those of the evaluation")]
-    return []
+    if not receipt or receipt.cost != record.cost["eval"]:
+        return []
+    measured, recorded = as_published(Scores.read(evaluation / SCORES), record, store), concealed(record).scores
+    assert recorded
+    if "examples" not in record.recipes["eval_data"] and not store.find(record.fingerprint("eval_data")):
+        # Version 0.1 kept the key to the ids in the data stage alone.
+        is_same = sorted(measured.items.values()) == sorted(recorded.items.values())
+    else:
+        is_same = measured == recorded
+    return [] if is_same else [reason("record_altered", "the record's scores are not those of the evaluation")]
 
 
 def _as_recorded(record: Record | None) -> Verdict:

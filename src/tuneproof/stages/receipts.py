@@ -1,11 +1,8 @@
 """A stage's receipt, which its worker writes last, and the checks that its folder still holds what the receipt says."""
 
 import json
-import re
 from pathlib import Path
 from typing import Literal
-
-from pydantic import field_validator
 
 from tuneproof.errors import InputError
 from tuneproof.stages.recipes import Split
@@ -29,12 +26,6 @@ class Label(Frozen):
     """In a sweep, this spells out the values that the run has."""
     trained_on: str | None = added_later(None)
     """The run belongs to this other task, which lists `task` in `also_test`."""
-
-    @field_validator("variant")
-    @classmethod
-    def _without_command_lines(cls, variant: str | None) -> str | None:
-        """Earlier versions stored a swept command whole, key and all. What is made from their records leaves it out."""
-        return variant and re.sub(r'"command:(\\.|[^"\\])*"', lambda line: f'"command {digest(line[0])[:6]}"', variant)
 
     def __str__(self) -> str:
         seed = "" if self.seed is None else f" seed {self.seed}"

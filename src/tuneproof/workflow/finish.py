@@ -16,6 +16,7 @@ from tuneproof.leaderboard.index import write_index
 from tuneproof.leaderboard.publishing import publish
 from tuneproof.leaderboard.records import read_manifest
 from tuneproof.leaderboard.terminal import show
+from tuneproof.leaderboard.upgrading import upgrade_advice
 from tuneproof.planning.plan import Plan
 from tuneproof.proof.evidence import ADAPTER
 from tuneproof.stages.job import FAILURE, Failure
@@ -71,7 +72,9 @@ def _show_results(launch: Launch) -> bool:
         print("Runs that follow a sweep are still to be planned, and are not listed. Run the same command again.")
     for path, kind in places.items():
         print(f"{kind:<12} {short_path(path)}")
-    if launch.pending and (repeats := repeats_in(folder)):
+    if advice := upgrade_advice(folder):
+        print(harmless(advice))
+    if repeats := repeats_in(folder, scored={stage.folder for stage in launch.pending.values()}):
         print(harmless("\n" + describe(repeats)))
     sys.stdout.flush()
     asked = {(run.label.task, run.label.run) for run in launch.asked.runs}
