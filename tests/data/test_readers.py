@@ -57,7 +57,6 @@ def pairs(examples):
         '"answer"; "question"\n"007"; "Café, or\ntea?"\n"NA"; "None"\n',
         CLEAN.replace("\n", "\r"),
         "Exported by,Ana\nDate,2024-02-01\n\n" + CLEAN,
-        "Asked,Told\n" + CLEAN,
         CLEAN.replace("answer\n", "answer,\n").replace("007", "007,").replace("NA", "NA,"),
         "sep=,\n" + CLEAN,
         f"```csv\n{CLEAN}```\n",

@@ -1,5 +1,6 @@
 """Files as pandas and spreadsheet programs save them are read rightly, or else get a warning or a refusal."""
 
+import gzip
 import json
 
 import openpyxl
@@ -90,12 +91,11 @@ def test_lettered_numbers_stay_unused_with_a_warning_unless_the_prompt_has_them(
     assert ('set `choices = ["a", "b", "c"]`' in warnings_of(tmp_path / "a.csv")) == is_warned
 
 
-def test_a_cell_after_the_last_named_column_gets_a_warning(tmp_path):
+def test_a_cell_after_the_last_named_column_is_refused(tmp_path):
     path = tmp_path / "a.csv"
     assert pairs(read(path, ",question,answer,\n0,q,a, \n")) == [("q", "a")]
-    assert not warnings_of(path)
-    assert pairs(read(path, "question,answer,\nq,a,\nsum,b,note\n")) == [("q", "a"), ("sum", "b")]
-    assert warnings_of(path).startswith("line 3: a cell after the last named column is not read. Put double quotes")
+    with pytest.raises(InputError, match="line 3: 3 cells under 2 column names"):
+        read(path, "question,answer,\nq,a,\nprice,2,400\n")
 
 
 @pytest.mark.parametrize(
@@ -115,11 +115,55 @@ def test_the_header_of_any_shape_is_found(tmp_path, header, row, expected):
         read(workbook(tmp_path / "a.xlsx", May=[header, row], June=[header, row]))
 
 
-def test_a_row_whose_class_is_called_question_does_not_pass_for_the_header(tmp_path):
-    path, content = tmp_path / "a.csv", "message,label\nHello,greeting\nHow?,question\nBroken,problem\n"
-    with pytest.raises(InputError, match=r"cannot tell the prompt among \['message', 'label'\]"):
-        read(path, content, answer="label")
-    assert warnings_of(path).startswith("line 3: this is read as the header")
+@pytest.mark.parametrize(
+    "rows",
+    [
+        [("message", "label"), ("Hello", "greeting"), ("How?", "question"), ("Broken", "problem")],
+        [("word", "opposite"), ("hot", "cold"), ("question", "answer"), ("up", "down")],
+        [("kind", "body", "note"), ("praise", "Good", ""), ("question", "Why?", "answer")],
+        [("", "kind", "body"), ("0", "praise", "Good"), (), ("1", "question", "Why?")],
+        [("message",), ("Hello",), ("text",), ("Bye",)],
+    ],
+)
+def test_a_row_of_data_never_passes_for_the_header(tmp_path, rows):
+    (tmp_path / "a.csv").write_text("".join(",".join(row) + "\n" for row in rows))
+    names = [name for name in rows[0] if name]
+    for path in (tmp_path / "a.csv", workbook(tmp_path / "a.xlsx", Sheet=rows)):
+        with pytest.raises(InputError, match=f"cannot tell the prompt among .*'{names[0]}'"):
+            read(path)
+        assert len(read(path, prompt=names[0])) == len(list(filter(None, rows))) - 1
+
+
+def test_of_two_header_rows_the_user_names_one(tmp_path):
+    assert pairs(read(tmp_path / "a.csv", "Asked,Told\nquestion,answer\nq,a\n", prompt="question")) == [("q", "a")]
+
+
+@pytest.mark.parametrize(
+    "texts", [['"So it began', "and went on", 'for 12"', "The end"], ['"Tidy" is a stretch', "Fine"], ['"', "Fine"]]
+)
+def test_a_quote_is_text_in_a_tsv_whose_every_line_is_a_row(tmp_path, texts):
+    rows = [(text, f"c{number}") for number, text in enumerate(texts)]
+    assert pairs(read(tmp_path / "a.tsv", "text\tlabel\n" + "".join(f"{a}\t{b}\n" for a, b in rows))) == rows
+    assert pairs(read(tmp_path / "a.tsv", "label\ttext\n" + "".join(f"{b}\t{a}\n" for a, b in rows))) == rows
+
+
+def test_a_tsv_with_quoting_keeps_it_and_one_in_doubt_is_refused(tmp_path):
+    rows = [("Write f.", "def f():\n\treturn 1"), ('"Hi", he said', "a")]
+    content = pd.DataFrame(rows, columns=["prompt", "answer"]).to_csv(sep="\t", index=False)
+    assert pairs(read(tmp_path / "a.tsv", content)) == rows
+    with pytest.raises(InputError, match="line 3: a quoted cell holds lines that could be rows"):
+        read(tmp_path / "a.tsv", 'text\tlabel\nunlabelled\n"one\ta\ntwo"\tb\n')
+
+
+@pytest.mark.parametrize("name", ["a.csv", "a.TSV", "a.json", "a.jsonl"])
+def test_a_compressed_file_reads_as_the_plain_one(tmp_path, name):
+    frame = pd.DataFrame({"question": ["Prix du café ?"], "answer": ["£3"]})
+    text = frame.to_json(orient="records", force_ascii=False) if "json" in name else frame.to_csv(index=False)
+    packed = gzip.compress(text.encode("utf-16"))
+    assert pairs(read(tmp_path / f"{name}.gz", packed)) == [("Prix du café ?", "£3")]
+    for damaged in (packed[:-12], text.encode()):
+        with pytest.raises(InputError, match="it cannot be unpacked"):
+            read(tmp_path / f"{name}.gz", damaged)
 
 
 @pytest.mark.parametrize("key", ["conversations", "segments", "items"])
@@ -144,11 +188,22 @@ def test_a_lone_example_of_lists_or_objects_is_no_table(tmp_path):
     ]
 
 
-def test_turns_that_are_read_as_text_get_a_warning(tmp_path):
-    frame = pd.DataFrame({"question": [chat("u")], "answer": [[chat("a")[0] | {"at": pd.Timestamp(0)}]]})
-    frame.to_csv(tmp_path / "a.csv")
-    for column in frame:
-        assert f"{column!r} is read as text, but looks like turns" in warnings_of(tmp_path / "a.csv")
+@pytest.mark.parametrize("as_text", [json.dumps, repr])
+@pytest.mark.parametrize("columns", [("input", "output"), ("question", "answer"), ("text", "label")])
+def test_turns_in_any_column_of_a_csv_read_as_they_do_in_json(tmp_path, as_text, columns):
+    for cells in [(chat("s u"), chat("a")[0]), (chat("u"), "a"), ("u", chat("a")), (chat("u a"), "a")]:
+        row = dict(zip(columns, cells, strict=True))
+        (clean,) = read(tmp_path / "a.jsonl", json_lines([row]))
+        frame = pd.DataFrame([{key: cell if isinstance(cell, str) else as_text(cell) for key, cell in row.items()}])
+        (saved,) = read(tmp_path / "a.csv", frame.to_csv())
+        assert (saved.messages, saved.answer, saved.target) == (clean.messages, "a", "a")
+
+
+@pytest.mark.parametrize("column", ["question", "answer"])
+def test_turns_that_cannot_be_read_are_never_taken_for_text(tmp_path, column):
+    frame = pd.DataFrame([{"question": "u", "answer": "a", column: [chat("u")[0] | {"at": pd.Timestamp(0)}]}])
+    with pytest.raises(InputError, match=f"line 2, column '{column}': .* cannot be read"):
+        read(tmp_path / "a.csv", frame.to_csv())
 
 
 @pytest.mark.parametrize(

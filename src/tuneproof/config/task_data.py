@@ -1,11 +1,12 @@
 """The keys of a task's table that say what its examples are. `Task` in pipeline.py adds the others."""
 
+from pathlib import Path
 from typing import Annotated, Any, get_args
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
 from tuneproof.data.columns import Columns, Opening
-from tuneproof.data.formats.files import TEXT_READERS, WORKBOOKS
+from tuneproof.data.formats.files import TEXT_FILES, WORKBOOKS, suffix_of
 from tuneproof.data.formats.sources import Source
 from tuneproof.data.formats.text import known_encoding
 from tuneproof.data.rows.cells import template_fields
@@ -107,7 +108,7 @@ class TaskData(Settings):
         files = [source for source in (self.train, self.test, self.validation) if isinstance(source, str)]
         if self.sheet and not any(file.lower().endswith(WORKBOOKS) for file in files):
             return "sheet: no source is an .xlsx file. Remove it."
-        if self.encoding and not any(file.lower().endswith(tuple(TEXT_READERS)) for file in files):
+        if self.encoding and not any(suffix_of(Path(file)) in TEXT_FILES for file in files):
             return "encoding: no source is a CSV or JSON file. Remove it."
         return None
 

@@ -7,18 +7,20 @@ from dataclasses import replace
 from pydantic import Field
 
 from tuneproof.data import shapes
-from tuneproof.data.formats.table import Table
+from tuneproof.data.doubts import refuse_doubts
+from tuneproof.data.formats.table import Match, Table
 from tuneproof.data.header import Header
 from tuneproof.data.layout import CHOICES, ColumnLayout, Template
 from tuneproof.data.rows.answers import reply_text
 from tuneproof.data.rows.cells import BadRow, as_text, cell, named, template_fields, unpacked
 from tuneproof.data.rows.choices import LETTER, GoldForm, gold_forms, option_series, options_of
-from tuneproof.data.rows.dialects import as_turns, earlier_turns, opening_question
+from tuneproof.data.rows.dialects import as_turns, earlier_turns, is_python_turns, opening_question
 from tuneproof.data.rows.filters import Condition, truth
 from tuneproof.data.rows.images import Images
 from tuneproof.data.rows.preferences import CHOSEN, REJECTED
-from tuneproof.data.rows.turns import Opening, final_reply, tool_schemas
+from tuneproof.data.rows.turns import Opening, differs_from_the_reply, final_reply, tool_schemas
 from tuneproof.data.shapes import CATEGORY, LABEL, MEDIA, PROMPTS, REPLIES, Shape
+from tuneproof.data.sketches import ANY_SHAPE
 from tuneproof.data.squad import one_row_a_question
 from tuneproof.errors import InputError
 from tuneproof.storage import Frozen, added_later
@@ -43,19 +45,19 @@ class Columns(Frozen):
     lists_are_references: bool = added_later(False)
     """An answer that lists texts gives several golds. Otherwise the list itself is the answer, as JSON text."""
 
-    def is_header(self, cells: list[str]) -> bool:
+    def is_header(self, cells: list[str]) -> Match:
         """Tell whether these cells name a column of the prompt, which sets a header apart from a title above it."""
         if self.template is not None:
             wanted = template_fields(self.template)
             if self.images is not False:
                 wanted += MEDIA["image"] if self.images is True else [self.images]
-            return bool(named(wanted, cells))
+            return Match.NAMED if named(wanted, cells) else Match.NONE
         if self.prompt is not None:
-            return bool(named([self.prompt], cells))
-        answers = [self.answer, self.answer.partition(".")[0], *REPLIES, LABEL] if self.answer else []
-        if answers and len(cells) > 1 and not named(answers, cells):
-            return False  # It may be a row whose class is "question".
-        return bool(named(PROMPTS, cells)) or any(shape.is_named_by(cells) for shape in shapes.SHAPES)
+            return Match.NAMED if named([self.prompt], cells) else Match.NONE
+        if not (named(PROMPTS, cells) or any(shape.is_named_by(cells) for shape in shapes.SHAPES)):
+            return Match.NONE
+        is_known = all(named([*shapes.KNOWN_NAMES, self.answer or ""], [cell]) for cell in cells if cell.strip())
+        return Match.KNOWN if is_known else Match.LIKELY
 
     def layout(self, table: Table, source: str, images: Images) -> ColumnLayout:
         """Match these settings, and then the table of shapes, to the columns. Errors call the table `source`."""
@@ -66,7 +68,7 @@ class Columns(Frozen):
             header = Header(questions, source)
         shape, prompt = self._prompt(header)
         is_detected = shape is not shapes.NAMED
-        holds_turns = isinstance(prompt, str) and _holds_turns(header, prompt)
+        holds_turns = isinstance(prompt, str) and self._holds_turns(header, shape, prompt)
         is_text = is_detected and not holds_turns
         following = header.first_of(shape.input)
         target = self._target(header)
@@ -115,6 +117,7 @@ class Columns(Frozen):
             rating=rating,
             conditions=[(header.find("filter", name), condition) for name, condition in self.filter.items()],
         )
+        refuse_doubts(layout, header, is_answer_named=self.answer is not None)
         if options and layout.answer and not self.answer_is:
             return replace(layout, gold_forms=gold_forms(layout.golds()))
         return layout
@@ -144,8 +147,20 @@ class Columns(Frozen):
                     raise InputError(f"{header.source}: {shape.name} are not read, because {shape.refusal}")
                 return shape, prompt
         header.only("prompt", rivals)
-        remedy = "Name its column with `prompt = ...`, or write a `template`."
+        remedy = f"Name its column with `prompt = ...`, or write a `template`. {ANY_SHAPE}"
         raise InputError(f"{header.source}: cannot tell the prompt among {header.names[:50]}. {remedy}")
+
+    def _holds_turns(self, header: Header, shape: Shape, column: str) -> bool:
+        if named(["messages", *shapes.SHAREGPT], [column]):
+            return True
+        values = header.values(column)
+        if named(["prompt", "contents", *CHOSEN], [column]) or not all(isinstance(value, str) for value in values):
+            return any(as_turns(value) or is_python_turns(value) for value in values)
+        if shape.input or not any(as_turns(value) or is_python_turns(value) for value in values):
+            return False
+        # As text, a finished dialogue with an answer of its own is something to classify or to summarise.
+        answer = header.first_of([self.answer] if self.answer else [*REPLIES, LABEL, CATEGORY, *shape.answer])
+        return not (answer and answer != column and differs_from_the_reply(header.sample, column, answer))
 
     def _target(self, header: Header) -> Template | None:
         if self.target is None:
@@ -249,14 +264,6 @@ def _refuse_a_table_in_one_row(header: Header) -> None:
 
 def _template(header: Header, key: str, text: str, but: str | None = None) -> Template:
     return Template(text, {field: header.find(key, field) for field in template_fields(text) if field != but})
-
-
-def _holds_turns(header: Header, column: str) -> bool:
-    if named(["messages", *shapes.SHAREGPT], [column]):
-        return True
-    # In any other column, JSON text is a text for the model to read.
-    may_be_json = named(["prompt", "contents", *CHOSEN], [column])
-    return any(as_turns(value) for value in header.values(column) if may_be_json or not isinstance(value, str))
 
 
 def _replies_in(header: Header, column: str) -> list[str | None]:

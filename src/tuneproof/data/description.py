@@ -6,17 +6,18 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from tuneproof.data import shapes
-from tuneproof.data.header import EMPTY, Header
+from tuneproof.data.header import Header
 from tuneproof.data.layout import ColumnLayout, Template
 from tuneproof.data.rows.answers import references
 from tuneproof.data.rows.cells import cell, named
 from tuneproof.data.rows.choices import option_series
-from tuneproof.data.rows.dialects import as_turns, is_python_turns
+from tuneproof.data.rows.dialects import as_turns
 from tuneproof.data.rows.preferences import CHOSEN, REJECTED
-from tuneproof.data.rows.turns import final_reply, tool_schemas
+from tuneproof.data.rows.turns import differs_from_the_reply, final_reply, tool_schemas
+from tuneproof.data.sketches import ANY_SHAPE, lookup, sketch
 
-MOST_LISTED = 30
-LIKELY_ANSWERS = ("ground_truth", "reference", "reference_answer", "reply", "assistant", "ideal", "gold", "completions")
+MOST_LISTED, FEWEST_ALIKE = 30, 10
+VERDICTS = {"accept", "accepted", "reject", "rejected", "ignore", "ignored", "skip", "skipped"}
 SYSTEM_COLUMNS = ("system", *shapes.SYSTEM_PROMPTS)
 IN_PROMPT = "To show it to the model, put it in a `template`."
 UNNAMED = "It is read by itself only in a known shape, and without `prompt` or `template`."
@@ -62,10 +63,7 @@ def describe(layout: ColumnLayout, is_read: bool = False) -> Description:
         deque(layout.rows(), maxlen=0)
     header = Header(layout.table, layout.source)
     parts = {part: columns for part, columns in _parts(layout, header).items() if columns}
-    used = {
-        column if column in header.names else column.partition(".")[0] for part in parts.values() for column in part
-    }
-    unused = [name for name in header.names if name not in used]
+    unused = unused_columns(layout, header)
     details = [f"{part}: {_listed(columns)}" for part, columns in parts.items()]
     if not layout.answer:
         ends_in_reply = layout.holds_both or (layout.prompt_holds_turns and _has_replies(layout, header))
@@ -78,7 +76,10 @@ def describe(layout: ColumnLayout, is_read: bool = False) -> Description:
         first = next(place for place, its_reason in layout.table.left_out.items() if its_reason == reason)
         left_out.append(f"{first}{f' and {count - 1} more' if count > 1 else ''}, {reason}")
     shape = f"{layout.shape}, after `prepare`" if layout.table.is_prepared else layout.shape
-    return Description(layout.source, shape, details, unused, left_out, list(_warnings(layout, header, unused)))
+    beside = [f"{key} (beside the rows)" for key in sorted(layout.table.beside)]
+    return Description(
+        layout.source, shape, details, unused + beside, left_out, list(_warnings(layout, header, unused))
+    )
 
 
 def cautions(layout: ColumnLayout) -> tuple[str, ...]:
@@ -92,12 +93,22 @@ def cautions(layout: ColumnLayout) -> tuple[str, ...]:
     return tuple(notes)
 
 
+def unused_columns(layout: ColumnLayout, header: Header) -> list[str]:
+    columns = [column for part in _parts(layout, header).values() for column in part]
+    used = {column if column in header.names else column.partition(".")[0] for column in columns}
+    return [name for name in header.names if name not in used]
+
+
+def prompt_columns(layout: ColumnLayout) -> list[str]:
+    return list(filter(None, [layout.context, *_columns(layout.prompt), layout.input]))
+
+
 def _parts(layout: ColumnLayout, header: Header) -> dict[str, list[str]]:
     has_tools = layout.tools and any(map(tool_schemas, header.values(layout.tools)))
     rejected = header.first_of(REJECTED)
     chosen = header.first_of(CHOSEN) if rejected else None
     parts: dict[str, Sequence[str | None]] = {
-        "prompt": [layout.context, *_columns(layout.prompt), layout.input],
+        "prompt": prompt_columns(layout),
         "answer": [layout.answer],
         "target": _columns(layout.target),
         "system message": [layout.system_column if layout.system is None else None],
@@ -114,7 +125,6 @@ def _parts(layout: ColumnLayout, header: Header) -> dict[str, list[str]]:
 
 
 def _warnings(layout: ColumnLayout, header: Header, unused: list[str]) -> Iterator[str]:
-    yield from (f"{place}: {doubt}" for doubt, place in layout.table.doubts.items())
     answer = layout.answer or "answer"
     for name, remedy in REMEDIES.items():
         for column in named([name], unused):
@@ -126,23 +136,46 @@ def _warnings(layout: ColumnLayout, header: Header, unused: list[str]) -> Iterat
     if not layout.choices and (series := option_series(unused)) and not _are_shown(layout, header, series):
         remedy = f"If they are options, set `choices = {json.dumps(series)}`."
         yield f"the columns {_listed(list(series))} are not used. {remedy}"
-    if not layout.answer or named([shapes.LABEL, shapes.CATEGORY], [layout.answer]):
-        for column in header.all_of(CHOSEN) if layout.answer else ():
+    if layout.answer and named([shapes.LABEL, shapes.CATEGORY], [layout.answer]):
+        for column in header.all_of(CHOSEN):
             yield f'{layout.answer!r} is the answer. To grade by the chosen reply, set `answer = "{column}"`.'
-        for column in named(LIKELY_ANSWERS, unused):
-            yield f'the column {column!r} is not used. If it holds the answer, set `answer = "{column}"`.'
-    if layout.answer and layout.prompt_holds_turns and not layout.target and _replaces_a_reply(layout, header):
+    may_replace = layout.answer and layout.prompt_holds_turns and not layout.target
+    if may_replace and differs_from_the_reply(header.sample, str(layout.prompt), answer):
         remedy = f'To teach the reply and grade by it, set `answer = "{layout.prompt}"`.'
         yield f"{layout.answer!r} takes the place of the last reply in {layout.prompt!r}. {remedy}"
-    for column in filter(None, [layout.context, *_columns(layout.prompt), layout.input]):
+    for column in prompt_columns(layout):
         if structures := _structures(header, column):
             field = next(iter(structures[0])) if isinstance(structures[0], dict) else 0
             yield f"{column!r} holds lists or objects, which are read as JSON text. '{column}.{field}' names a part."
-    is_text = isinstance(layout.prompt, str) and not layout.prompt_holds_turns
-    for column in filter(None, [str(layout.prompt) if is_text else None, layout.answer]):
-        texts = filter(is_python_turns, header.values(column))
-        if any(column == layout.prompt or not as_turns(text) for text in texts):
-            yield f"{column!r} is read as text, but looks like turns. If it is, save it as JSON Lines or Parquet."
+    for column in [] if layout.prompt_holds_turns else prompt_columns(layout):
+        if any(isinstance(value, str) and as_turns(value) for value in header.values(column)):
+            remedy = "If they are the conversation to go on with, call that column `messages`."
+            yield f"{column!r} holds turns, which the model reads as one text. {remedy}"
+    yield from _about_the_result(layout, header, unused)
+
+
+def _about_the_result(layout: ColumnLayout, header: Header, unused: list[str]) -> Iterator[str]:
+    for column in unused:
+        if not named(shapes.TOOLS, [column]) and any(tool_schemas(row.get(column)) for row in header.sample):
+            lines = sketch({"messages": lookup(next(iter(prompt_columns(layout)), "PROMPT")), "tools": lookup(column)})
+            yield f"{column!r} holds tool schemas, which are read only from a column called `tools`. {lines}"
+    for column in verdict_columns(header, unused):
+        yield f"{column!r} is not used. If it is a verdict on each row, keep the good ones with `filter`."
+    if not layout.answer:
+        if unused and not (layout.holds_both or layout.target or _has_replies(layout, header)):
+            yield f"no answer is found. If there is one, name its column with `answer = ...`. {ANY_SHAPE}"
+        return
+    if not layout.prompt_holds_turns and layout.answer in prompt_columns(layout):
+        yield f"the answer, {layout.answer!r}, is in the prompt. A pipeline is refused if copying it would score."
+    first = cell(header.sample[0], layout.answer)
+    if len(header.sample) >= FEWEST_ALIKE and all(cell(row, layout.answer) == first for _, row in layout.table.rows()):
+        yield f"{layout.answer!r} is {str(first)[:60]!r} in every row. If that is no answer, name another column."
+
+
+def verdict_columns(header: Header, among: list[str]) -> list[str]:
+    """Return the columns that say nothing but whether each row was accepted."""
+    words = {name: {str(row.get(name) or "").casefold() for row in header.sample} - {""} for name in among}
+    return [name for name, found in words.items() if found and found <= VERDICTS]
 
 
 def _are_shown(layout: ColumnLayout, header: Header, columns: Sequence[str]) -> bool:
@@ -158,14 +191,6 @@ def _structures(header: Header, column: str) -> list[Any]:
     """Return some of the column's lists and objects, unless they are turns."""
     structures = [value for value in header.values(column) if isinstance(value, list | dict)]
     return [] if any(map(as_turns, structures)) else structures
-
-
-def _replaces_a_reply(layout: ColumnLayout, header: Header) -> bool:
-    for row in header.sample:
-        reply, answer = final_reply(cell(row, str(layout.prompt))), cell(row, str(layout.answer))
-        if reply and answer not in EMPTY and reply != (final_reply(answer) or str(answer).strip()):
-            return True
-    return False
 
 
 def _has_replies(layout: ColumnLayout, header: Header) -> bool:

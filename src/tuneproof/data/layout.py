@@ -9,13 +9,14 @@ from tuneproof.data.example import Example, Message, text_key
 from tuneproof.data.formats.table import Row, Rows, Table
 from tuneproof.data.header import EMPTY
 from tuneproof.data.rows.answers import gold_in, references, reply_text
-from tuneproof.data.rows.cells import BadRow, as_text, cell, fill, named, unpacked
+from tuneproof.data.rows.cells import BadRow, as_text, cell, fill, named, unpacked, unpacked_python
 from tuneproof.data.rows.choices import GoldForm, Options, options_of
 from tuneproof.data.rows.dialects import (
     START_OF_TURNS,
     as_turns,
     earlier_turns,
     is_python_turns,
+    may_be_turns,
     opening_question,
     role_of,
     transcript_turns,
@@ -29,6 +30,9 @@ from tuneproof.data.totals import without_total
 from tuneproof.errors import InputError
 
 CHOICES = "choices"
+UNREADABLE_TURNS = (
+    "its turns are cut off, or are text that cannot be read. Mend the cell, or save the data as JSON Lines or Parquet."
+)
 
 
 class Template(NamedTuple):
@@ -172,7 +176,7 @@ class ColumnLayout:
             prompt = row.get(str(self.prompt))
             answer = cell(row, self.answer) if self.answer else ""
             is_text = isinstance(answer, str) and not (self.answer_lists_references and answer.startswith(("[", "{")))
-            if isinstance(prompt, str) and (is_text or isinstance(answer, int | float)) and not is_python_turns(answer):
+            if isinstance(prompt, str) and (is_text or isinstance(answer, int | float)) and not may_be_turns(answer):
                 prompt = prompt.strip()
                 return (prompt, reply_text(answer, prompt)) if prompt else None
         return None
@@ -271,8 +275,7 @@ class ColumnLayout:
         if self.prompt_holds_turns:
             given = as_turns(given) or unpacked(given)
             if isinstance(given, str) and START_OF_TURNS.match(given):
-                remedy = "Mend the cell, or save the data as JSON Lines or Parquet."
-                raise BadRow(f"its turns are cut off, or are text that cannot be read. {remedy}", column)
+                raise BadRow(UNREADABLE_TURNS, column)
         if isinstance(given, list) and not self.input:
             return given
         if self.holds_both:
@@ -291,13 +294,15 @@ class ColumnLayout:
         given = cell(row, self.answer) if self.answer else None
         if self._is_pair:
             return as_turns(given) or transcript_turns(given) or []
-        if not (turns := as_turns(given)) or self.prompt_holds_turns:
+        turns = as_turns(given)
+        if not turns and is_python_turns(given) and isinstance(unpacked_python(given), str):
+            raise BadRow(UNREADABLE_TURNS, self.answer)
+        if not turns or self.prompt_holds_turns:
             return turns or []
         # Otherwise the task may be to write a dialogue as JSON.
         is_reply = role_of(turns[0]) == "assistant" or (len(turns) == 1 and isinstance(given, list))
         repeats_the_prompt = opening_question(turns) == as_text(row.get(str(self.prompt)))
-        is_json_text = isinstance(given, str) and not is_python_turns(given)
-        return turns if (is_reply or repeats_the_prompt) and not is_json_text else []
+        return turns if is_reply or repeats_the_prompt else []
 
     def _answer(
         self, row: Row, row_images: RowImages | None, prompt: str

@@ -95,5 +95,9 @@ SHAPES = (
         refusal="they fit one tokenizer only. Save the text that they were made from, as `messages`.",
     ),
 )
+KNOWN_NAMES = {
+    *(name for shape in SHAPES for name in (*shape.prompt, *shape.input, *shape.context, *shape.answer, *shape.beside)),
+    *(*REPLIES, LABEL, CATEGORY, "id"),
+}
 NAMED = Shape("plain rows, with the prompt that you named", ())
 """This stands for the shape where `prompt` or `template` is given. Nothing is then added to the prompt unasked."""

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from tuneproof.data.example import Example
+from tuneproof.data.sketches import ANY_SHAPE
 from tuneproof.errors import InputError
 
 
@@ -24,6 +25,8 @@ class Survey(NamedTuple):
             blank = [example for example in blank if not (example.target or example.demonstration)]
         if len(blank) == len(self.golds):
             columns = list(self.golds[0].row)
-            raise InputError(f"{self.source}: no answers found among {columns}. Name their column with `answer`.")
+            raise InputError(
+                f"{self.source}: no answers found among {columns}. Name their column with `answer`. {ANY_SHAPE}"
+            )
         if blank:
             raise InputError(f"{self.source}, {blank[0].place}: the answer is empty. Fill it in or remove the row.")

@@ -7,7 +7,7 @@ from pathlib import Path
 from tuneproof.config.consistency import Variants
 from tuneproof.config.pipeline import Pipeline, Task
 from tuneproof.data.columns import TEXT_GRADERS, Columns, Opening
-from tuneproof.data.formats.files import TEXT_READERS, WORKBOOKS
+from tuneproof.data.formats.files import TEXT_FILES, WORKBOOKS, suffix_of
 from tuneproof.data.formats.generators import Generator
 from tuneproof.data.formats.hub import pinned_commit
 from tuneproof.data.formats.limits import check_file
@@ -152,8 +152,8 @@ def _identify(
         path = resolver.user_file(f"{table}.{key}", source)
         with resolver.at(f"{table}.{key}"):
             check_file(path)
-        suffix = path.suffix.lower()
-        sheet, encoding = sheet if suffix in WORKBOOKS else None, encoding if suffix in TEXT_READERS else None
+        suffix = suffix_of(path)
+        sheet, encoding = sheet if suffix in WORKBOOKS else None, encoding if suffix in TEXT_FILES else None
         return DataFile(suffix=suffix, sheet=sheet, encoding=encoding), path
     folder, split = (resolver.folder / Path(source.dataset).expanduser()).resolve(), source.split or key
     with resolver.at(f"{table}.{key}"):

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from tuneproof.data.formats import limits
-from tuneproof.data.formats.delimited import column_names
+from tuneproof.data.formats.headers import column_names
 from tuneproof.data.formats.table import IsHeader, Rows, TypedNumber
 from tuneproof.errors import InputError
 
@@ -52,7 +52,7 @@ def _batches(path: Path) -> Iterator[tuple[Any, Any]]:
         return
     with pq.ParquetFile(path, buffer_size=2**20, pre_buffer=False) as file:
         if sum(file.metadata.row_group(i).total_byte_size for i in range(file.num_row_groups)) > limits.FILE_BYTES:
-            raise InputError(f"{path}: it unpacks to more than {limits.FILE_BYTES // 2**30} GiB. Use a sample of it.")
+            raise limits.unpacks_too_large(path)
         schema = file.schema_arrow
         yield from ((schema, batch) for batch in file.iter_batches(BATCH, use_threads=False))
 

@@ -1,53 +1,114 @@
 """Reads CSV and TSV, as people really save them, for `open_table`."""
 
 import csv
-from collections import Counter
-from itertools import chain, islice
+import re
+from collections.abc import Iterator
+from functools import cached_property
+from itertools import islice
 from pathlib import Path
+from typing import Any
 
 from tuneproof.data.formats import limits
+from tuneproof.data.formats.headers import Line, column_names, find_header, width
 from tuneproof.data.formats.table import IsHeader, Rows
 from tuneproof.data.formats.text import FENCE, read_lines
 from tuneproof.errors import InputError
 
 SEPARATORS = ",;\t|"
 TITLE_LINES = 10
+ESCAPED_CELL = re.compile(r'(?:^|\t)"[^"\t]*(?:""[^"\t]*)+"(?:\t|$)')
+"""Only a program that quotes its cells writes one like "a ""b"" c"."""
 
 
-def read_csv(path: Path, is_header: IsHeader, encoding: str | None, doubts: dict[str, str]) -> Rows:
-    """Yield the rows, and add to `doubts` what `Table.doubts` describes."""
-    lines = read_lines(path, encoding)
-    top = list(islice(lines, TITLE_LINES))
-    csv.field_size_limit(limits.ROW_SIZE)
-    start, separator = _find_header(top, is_header)
-    # In a file that is typed with a space after each separator, a quote after that space opens a cell.
-    is_spaced = bool(top) and top[start].count(separator) == top[start].count(f"{separator} ") > 0
-    skips_spaces = is_spaced and any(f'{separator} "' in line for line in read_lines(path, encoding))
-    reader = csv.reader(chain(top[start:], lines), delimiter=separator, skipinitialspace=skips_spaces, strict=True)
-    place = f"line {start + 1}"
-    try:
-        header = column_names(next(reader, []), f"{path}, {place}")
-        above = next(csv.reader(top[start - 1 : start], delimiter=separator), [])
-        if len(above) == len(header) > 1 and all(map(str.strip, above)):
-            remedy = "If they are a title, remove them. Otherwise name the prompt's column with `prompt`."
-            doubts.setdefault(f"this is read as the header, and the lines above it are skipped. {remedy}", place)
-        width = max((index for index, name in enumerate(header, start=1) if name), default=0)
-        place = f"line {start + reader.line_num + 1}"
-        for cells in reader:
-            # Most rows are full, and start unlike a blank row, a repeated header or a fence.
-            is_usual = len(cells) == len(header) > 1 and cells[0].strip() not in ("", header[0])
-            if is_usual or _is_data(cells, header, f"{path}, {place}", separator):
-                if width < len(cells) and "".join(cells[width:]).strip():
-                    remedy = f"Put double quotes around cells that hold {separator!r}, or name the column."
-                    doubts.setdefault(f"a cell after the last named column is not read. {remedy}", place)
-                row = dict(zip(header, cells if is_usual else cells + [""] * len(header), strict=False))
-                row.pop("", None)
-                yield place, row
-            place = f"line {start + reader.line_num + 1}"
-    except csv.Error as error:
-        if "field limit" in str(error):
-            raise limits.row_too_large(f"{path}, {place}") from None
-        raise InputError(f'{path}, {place}: broken quoting ({error}). Close the quote; write " as "".') from None
+class DelimitedFile:
+    """A file of separated cells. Its header, separator and quoting are found once, however often it is read."""
+
+    def __init__(self, path: Path, is_header: IsHeader, encoding: str | None) -> None:
+        self._path, self._is_header, self._encoding = path, is_header, encoding
+
+    def rows(self) -> Rows:
+        path, start, separator = self._path, self._header.number, self._header.separator
+        reader = self._reader(self._has_quoting)
+        place = f"line {start}"
+        try:
+            header = column_names(next(reader, []), f"{path}, {place}")
+            header = header[: width(header)]
+            place = f"line {start + reader.line_num}"
+            for cells in reader:
+                # Most rows are full, and start unlike a blank row, a repeated header or a fence.
+                is_usual = len(cells) == len(header) > 1 and cells[0].strip() not in ("", header[0])
+                if is_usual or _is_data(cells, header, f"{path}, {place}", separator):
+                    row = dict(zip(header, cells if is_usual else cells + [""] * len(header), strict=False))
+                    row.pop("", None)
+                    yield place, row
+                place = f"line {start + reader.line_num}"
+        except csv.Error as error:
+            if "field limit" in str(error):
+                raise limits.row_too_large(f"{path}, {place}") from None
+            raise InputError(f'{path}, {place}: broken quoting ({error}). Close the quote; write " as "".') from None
+
+    def _reader(self, has_quoting: bool) -> Any:
+        csv.field_size_limit(limits.ROW_SIZE)
+        return csv.reader(
+            self._lines(),
+            delimiter=self._header.separator,
+            skipinitialspace=self._is_spaced,
+            quoting=csv.QUOTE_MINIMAL if has_quoting else csv.QUOTE_NONE,
+            strict=True,
+        )
+
+    def _lines(self) -> Iterator[str]:
+        return islice(read_lines(self._path, self._encoding), self._header.number - 1, None)
+
+    @cached_property
+    def _header(self) -> Line:
+        csv.field_size_limit(limits.ROW_SIZE)
+        lines = [
+            Line(number, next(csv.reader([text], delimiter=separator, skipinitialspace=True)), separator)
+            for number, text in enumerate(islice(read_lines(self._path, self._encoding), TITLE_LINES), start=1)
+            if text.strip(f"{SEPARATORS} \n")
+            for separator in sorted(SEPARATORS, key=text.count, reverse=True)
+        ]
+        return find_header(lines, self._is_header) or Line(1, [], ",")
+
+    @cached_property
+    def _is_spaced(self) -> bool:
+        """Tell whether the file is typed with a space after each separator. A quote after that space opens a cell."""
+        header, separator = next(self._lines(), ""), self._header.separator
+        has_spaces = header.count(separator) == header.count(f"{separator} ") > 0
+        return has_spaces and any(f'{separator} "' in line for line in self._lines())
+
+    @cached_property
+    def _has_quoting(self) -> bool:
+        """Tell whether a quote at the start of a cell opens it.
+
+        Many programs write TSV with no quoting. In such a file, each line is one row, and a quote is text.
+        """
+        if self._header.separator != "\t":
+            return True
+        tabs = next(self._lines(), "").count("\t")
+        reader = self._reader(has_quoting=True)
+        try:
+            merged = next((cells for cells in reader if _holds_rows(cells, tabs)), None)
+            if merged is None:
+                return True
+        except csv.Error:
+            merged = None
+        if all(line.count("\t") == tabs and not ESCAPED_CELL.search(line) for line in self._lines() if line.strip()):
+            return False
+        if merged:
+            number = self._header.number + reader.line_num - 1 - "".join(merged).count("\n")
+            raise InputError(
+                f"{self._path}, line {number}: a quoted cell holds lines that could be rows of their own. If they "
+                "are, give every line as many tabs as the header. Otherwise save the data as JSON Lines or CSV."
+            )
+        return True
+
+
+def _holds_rows(cells: list[str], tabs: int) -> bool:
+    """Tell whether a row was read from several lines that each look like a row. Indented code does not."""
+    text = "\t".join(cells)
+    return "\n" in text and "\n\t" not in text and all(line.count("\t") == tabs for line in text.split("\n") if line)
 
 
 def _is_data(cells: list[str], header: list[str], where: str, separator: str) -> bool:
@@ -55,28 +116,7 @@ def _is_data(cells: list[str], header: list[str], where: str, separator: str) ->
     bare = [cell.strip() for cell in cells]
     if any(bare[len(header) :]):
         raise InputError(
-            f"{where}: {len(cells)} cells under {len(header)} column names. "
-            f"Put double quotes around cells that hold {separator!r}."
+            f"{where}: {width(cells)} cells under {len(header)} column names. "
+            f"Put double quotes around cells that hold {separator!r}, or give the further column a name."
         )
-    return any(bare) and bare != header and not (len(cells) == 1 and FENCE.fullmatch(cells[0]))
-
-
-def _find_header(lines: list[str], is_header: IsHeader) -> tuple[int, str]:
-    """Return the index and separator of the first line that names the wanted columns, else of the first with text."""
-    candidates = [
-        (index, separator, next(csv.reader([line], delimiter=separator, skipinitialspace=True)))
-        for index, line in enumerate(lines)
-        if line.strip()
-        for separator in sorted(SEPARATORS, key=line.count, reverse=True)
-    ]
-    headers = [(index, separator, cells) for index, separator, cells in candidates if is_header(cells)]
-    # A title such as "Question" names a column too, but alone.
-    best = [(index, separator, cells) for index, separator, cells in headers if len(cells) > 1] or headers or candidates
-    return best[0][:2] if best else (0, ",")
-
-
-def column_names(cells: list[str], where: str) -> list[str]:
-    names = [cell.strip() for cell in cells]
-    if repeated := [name for name, count in Counter(names).items() if name and count > 1]:
-        raise InputError(f"{where}: two columns are called {repeated[0]!r}. Rename one.")
-    return names
+    return any(bare) and bare[: len(header)] != header and not (len(cells) == 1 and FENCE.fullmatch(cells[0]))

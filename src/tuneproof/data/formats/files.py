@@ -1,31 +1,27 @@
 """Opens a data file with the reader for its suffix. Planning, the data stage and the commands all start here."""
 
-from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
 from tuneproof.data.formats.arrow import read_arrow
-from tuneproof.data.formats.delimited import read_csv
+from tuneproof.data.formats.delimited import DelimitedFile
 from tuneproof.data.formats.json_files import read_json, read_json_lines
-from tuneproof.data.formats.table import IsHeader, Rows, Table
+from tuneproof.data.formats.table import IsHeader, Table
+from tuneproof.data.formats.text import is_compressed
 from tuneproof.data.formats.workbook import read_workbook
 from tuneproof.errors import InputError
 
-WORKBOOKS = (".xlsx", ".xlsm")
+DELIMITED, JSON_LINES = (".csv", ".tsv"), (".jsonl", ".ndjson")
+TEXT_FILES = (*DELIMITED, ".json", *JSON_LINES)
+ARROW_FILES, WORKBOOKS = (".parquet", ".arrow"), (".xlsx", ".xlsm")
+SUFFIXES = (*TEXT_FILES, *ARROW_FILES, *WORKBOOKS)
 OTHER_SPREADSHEETS = (".xls", ".xlsb", ".ods", ".numbers")
-TEXT_READERS: dict[str, Callable[..., Rows]] = {
-    ".csv": read_csv,
-    ".tsv": read_csv,
-    ".json": read_json,
-    ".jsonl": read_json_lines,
-    ".ndjson": read_json_lines,
-}
-READERS: dict[str, Callable[..., Rows]] = {
-    **TEXT_READERS,
-    ".parquet": read_arrow,
-    ".arrow": read_arrow,
-    **dict.fromkeys(WORKBOOKS, read_workbook),
-}
+
+
+def suffix_of(path: Path) -> str:
+    """Return the suffix that says how a file is read. For a compressed text file, that is the one before ".gz"."""
+    inner = Path(path.stem).suffix.lower()
+    return inner if is_compressed(path) and inner in TEXT_FILES else path.suffix.lower()
 
 
 def open_table(path: Path, is_header: IsHeader, sheet: str | None = None, encoding: str | None = None) -> Table:
@@ -33,18 +29,18 @@ def open_table(path: Path, is_header: IsHeader, sheet: str | None = None, encodi
 
     `sheet` names a workbook's sheet, and `encoding` overrules what is detected for a text file.
     """
-    suffix = path.suffix.lower()
+    suffix = suffix_of(path)
     if suffix in WORKBOOKS:
         return Table(partial(read_workbook, path, is_header, sheet), is_spreadsheet=True)
+    if suffix in DELIMITED:
+        return Table(DelimitedFile(path, is_header, encoding).rows, is_spreadsheet=True)
+    if suffix in ARROW_FILES:
+        return Table(partial(read_arrow, path, is_header), may_hold_bytes=True)
+    if suffix in TEXT_FILES:
+        beside: set[str] = set()
+        reader = read_json_lines if suffix in JSON_LINES else read_json
+        return Table(partial(reader, path, is_header, encoding, beside), is_ragged=True, beside=beside)
     if suffix in OTHER_SPREADSHEETS:
         raise InputError(f"{path}: {suffix} files are not read. Open it and save it as .xlsx or .csv.")
-    if not (reader := READERS.get(suffix)):
-        raise InputError(f"{path}: unknown kind of data file. Save it as one of: {', '.join(READERS)}.")
-    if reader is read_csv:
-        doubts: dict[str, str] = {}
-        return Table(partial(read_csv, path, is_header, encoding, doubts), is_spreadsheet=True, doubts=doubts)
-    return Table(
-        partial(reader, path, is_header, encoding) if suffix in TEXT_READERS else partial(reader, path, is_header),
-        is_ragged=reader in (read_json, read_json_lines),
-        may_hold_bytes=reader is read_arrow,
-    )
+    remedy = f"Save it as one of: {', '.join(SUFFIXES)}. The name of a compressed CSV or JSON file adds .gz."
+    raise InputError(f"{path}: unknown kind of data file. {remedy}")

@@ -9,7 +9,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from tuneproof.data.formats.files import READERS, open_table
+from tuneproof.data.formats.files import SUFFIXES, open_table, suffix_of
 from tuneproof.data.formats.sources import Dataset
 from tuneproof.data.formats.table import IsHeader, Rows, Table
 from tuneproof.data.notes import note_path, write_note
@@ -101,7 +101,7 @@ def _is_plain_text(builder: Any, files: Any) -> bool:
     if builder.name not in ("csv", "json") or builder.info.features or not builder.config.data_files:
         return False
     has_options = any(getattr(builder.config, key, None) for key in options)
-    return not has_options and all(Path(file).suffix in READERS for file in files)
+    return not has_options and all(suffix_of(Path(file)) in SUFFIXES for file in files)
 
 
 def _unresolved(source: Dataset, error: Exception) -> InputError:

@@ -21,12 +21,12 @@ AS_LINES = "Correct the line. If objects take several lines each, name the file 
 AS_ARRAY = "Write an array of objects."
 
 
-def read_json_lines(path: Path, is_header: IsHeader, encoding: str | None = None) -> Rows:
+def read_json_lines(path: Path, is_header: IsHeader, encoding: str | None, beside: set[str]) -> Rows:
     """Read an object from each line. Many a file of this name holds one array of them, which is read as JSON."""
     with open_text(path, encoding) as file:
         is_array = _Cursor(file, path).peek() == "["
         file.seek(0)
-        yield from _document_rows(file, path, is_header) if is_array else _line_rows(file, path)
+        yield from _document_rows(file, path, is_header, beside) if is_array else _line_rows(file, path)
 
 
 def _line_rows(file: TextIO, path: Path) -> Rows:
@@ -54,13 +54,13 @@ def _flat_row(line: str) -> Row | None:
     return row if type(row) is dict and FLAT.issuperset(map(type, row.values())) else None
 
 
-def read_json(path: Path, is_header: IsHeader, encoding: str | None = None) -> Rows:
+def read_json(path: Path, is_header: IsHeader, encoding: str | None, beside: set[str]) -> Rows:
     """Read an array of objects, an object that holds one such array, or one object after another."""
     with open_text(path, encoding) as file:
-        yield from _document_rows(file, path, is_header)
+        yield from _document_rows(file, path, is_header, beside)
 
 
-def _document_rows(file: TextIO, path: Path, is_header: IsHeader) -> Rows:
+def _document_rows(file: TextIO, path: Path, is_header: IsHeader, beside: set[str]) -> Rows:
     wrapped = _wrapped_list(_Cursor(file, path), is_header)
     file.seek(0)
     cursor = _Cursor(file, path)
@@ -68,8 +68,8 @@ def _document_rows(file: TextIO, path: Path, is_header: IsHeader) -> Rows:
         for key in cursor.keys():  # noqa: SIM118
             if key == wrapped:
                 yield from cursor.rows()
-            else:
-                cursor.value()
+            elif isinstance(cursor.value()[0], str):
+                beside.add(key)
     elif cursor.peek() == "[":
         yield from cursor.rows()
         if cursor.peek():

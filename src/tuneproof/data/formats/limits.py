@@ -27,6 +27,10 @@ def check_file(path: Path) -> None:
         raise InputError(f"{path}: it is larger than {FILE_BYTES // 2**30} GiB. Use a sample of it.")
 
 
+def unpacks_too_large(path: Path) -> InputError:
+    return InputError(f"{path}: it unpacks to more than {FILE_BYTES // 2**30} GiB. Use a sample of it.")
+
+
 def row_too_large(where: str) -> InputError:
     return InputError(f"{where}: this row is larger than {ROW_SIZE // 2**20} MiB. Shorten it, or close its quotes.")
 

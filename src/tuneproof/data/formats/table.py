@@ -3,6 +3,7 @@
 import json
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from enum import IntEnum
 from functools import cached_property
 from itertools import islice
 from typing import Any, Self
@@ -10,7 +11,21 @@ from typing import Any, Self
 Row = dict[str, Any]
 Rows = Iterator[tuple[str, Row]]
 """Each row comes with its place in the source, such as "line 12"."""
-IsHeader = Callable[[list[str]], bool]
+
+
+class Match(IntEnum):
+    """How surely some cells are a header."""
+
+    NONE = 0
+    LIKELY = 1
+    """One of them is a usual name for the prompt's column."""
+    KNOWN = 2
+    """Each of them is a usual name for a column."""
+    NAMED = 3
+    """They hold the columns that the user named."""
+
+
+IsHeader = Callable[[list[str]], Match | bool]
 """A reader asks this whether some cells are the header. It is usually `Columns.is_header`."""
 
 
@@ -43,8 +58,8 @@ class Table:
     """The rows are those that the user's `prepare` function gave."""
     left_out: dict[str, str] = field(default_factory=dict, compare=False)
     """As rows are read, this collects the place of each that is no example, with the reason."""
-    doubts: dict[str, str] = field(default_factory=dict, compare=False)
-    """As rows are read, this collects each thing that may have been misread, with the first place that shows it."""
+    beside: set[str] = field(default_factory=set, compare=False)
+    """As rows are read, this collects the keys of the texts that stand beside them in a JSON file, and are not read."""
 
     @cached_property
     def names(self) -> list[str] | None:

@@ -1,14 +1,16 @@
 """Opens users' text files, in the encoding that the user names or chardet finds, and announces any but Unicode's."""
 
 import codecs
+import gzip
 import io
 import re
 import sys
+import zlib
 from collections.abc import Iterator
 from functools import cache, partial
 from itertools import islice
 from pathlib import Path
-from typing import BinaryIO, TextIO
+from typing import BinaryIO, TextIO, cast
 
 from tuneproof.data.formats import limits
 from tuneproof.errors import InputError
@@ -48,6 +50,10 @@ def read_text(path: Path) -> str:
     return _as_text(io.BytesIO(content), path, None, SAVE_AS_UTF8).read()
 
 
+def is_compressed(path: Path) -> bool:
+    return path.suffix.lower() == ".gz"
+
+
 def read_lines(path: Path, encoding: str | None = None) -> Iterator[str]:
     with open_text(path, encoding) as file:
         yield from lines_of(file, path)
@@ -56,12 +62,15 @@ def read_lines(path: Path, encoding: str | None = None) -> Iterator[str]:
 def open_text(path: Path, encoding: str | None = None) -> TextIO:
     """Open a data file. Every kind of line ending reads as a line feed."""
     limits.check_file(path)
-    file = path.open("rb")
+    file = cast(BinaryIO, gzip.open(path)) if is_compressed(path) else path.open("rb")  # noqa: SIM115
     try:
         return _as_text(file, path, encoding, NAME_THE_ENCODING)
     except InputError:
         file.close()
         raise
+    except (gzip.BadGzipFile, EOFError, zlib.error) as error:  # The check of its text unpacks all of it.
+        file.close()
+        raise InputError(f"{path}: it cannot be unpacked ({error}). Download or compress it again.") from None
 
 
 def lines_of(file: TextIO, path: Path) -> Iterator[str]:
@@ -107,6 +116,8 @@ def _check_text(file: BinaryIO, encoding: str, path: Path, remedy: str) -> None:
                 line += text.count("\n", 0, text.index("\0"))
                 raise InputError(f"{path}, line {line}: as {encoding}, it holds NUL bytes. Remove them, or {remedy}.")
             line += text.count("\n")
+            if file.tell() > limits.FILE_BYTES:
+                raise limits.unpacks_too_large(path)
     except UnicodeError as error:
         line += error.object.count(b"\n", 0, error.start) if isinstance(error, UnicodeDecodeError) else 0
         raise InputError(f"{path}, line {line}: this is not valid {encoding} text. To mend that, {remedy}.") from None

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from tuneproof.data.formats import limits
-from tuneproof.data.formats.delimited import column_names
+from tuneproof.data.formats.headers import Line, column_names, find_header
 from tuneproof.data.formats.table import IsHeader, Rows
 from tuneproof.errors import InputError, suggest
 
@@ -94,19 +94,19 @@ def _find_header(book: Any, sheet: str | None, is_header: IsHeader, path: Path) 
     pages = [page for page in book.worksheets if (page.title == sheet if sheet else page.sheet_state == "visible")]
     if not pages:
         raise InputError(f"{path}: there is no sheet {sheet!r}. {suggest(sheet or '', book.sheetnames)}")
-    candidates = []
+    found = []
     for page in pages:
-        for index, cells in enumerate(islice(_cells(page), TITLE_ROWS)):
-            if names := [text for text in map(_shown, cells) if text.strip()]:
-                candidates.append((page, index, names))
-    headers = [(page, index, names) for page, index, names in candidates if is_header(names)]
-    likely = headers or candidates
-    best = [(page, index, names) for page, index, names in likely if len(names) > 1] or likely
-    titles = list(dict.fromkeys(page.title for page, _, _ in best))
-    if headers and len(titles) > 1:
+        top = enumerate(islice(_cells(page), TITLE_ROWS), start=1)
+        if line := find_header([Line(number, list(map(_shown, cells))) for number, cells in top], is_header):
+            found.append((page, line))
+    headers = [(page, line) for page, line in found if is_header(line.cells)]
+    likely = headers or found
+    best = [(page, line) for page, line in likely if line.filled > 1] or likely
+    if headers and len(best) > 1:
+        titles = [page.title for page, _ in best]
         remedy = 'Name one with `sheet`, or one for each split: `sheet = { train = "...", test = "..." }`.'
         raise InputError(f"{path}: any of the sheets {titles} could hold the examples. {remedy}")
-    return best[0][:2] if best else (pages[0], 0)
+    return (best[0][0], best[0][1].number - 1) if best else (pages[0], 0)
 
 
 def _rows(page: Any, start: int, formulas: Iterator[tuple[Any, ...]], path: Path) -> Rows:

@@ -21,12 +21,18 @@ START_OF_TURNS = re.compile(r"""\s*\[\s*\{\s*(?P<quote>['"])(?:role|content|from
 
 def as_turns(value: Any) -> list[Any] | None:
     """Return the turns in a cell, which may be one turn, a list of them, or that as text. Else return None."""
-    given = unpacked_python(value) if is_python_turns(value) else unpacked(value)
+    given = unpacked_python(value) if may_be_turns(value) else value
     if _is_turn(given):
         return [given]
     if isinstance(given, list) and given and (_is_turn(given[0]) or _is_exchange(given[0])):
         return in_common_form(given)
     return None
+
+
+def may_be_turns(value: Any) -> bool:
+    """Tell quickly whether a text is worth parsing for turns."""
+    is_structured = isinstance(value, str) and value.lstrip().startswith(("[", "{"))
+    return is_structured and ("role" in value or "from" in value or "human" in value)
 
 
 def is_python_turns(value: Any) -> bool:

@@ -4,10 +4,12 @@ import json
 from typing import Any, Literal
 
 from tuneproof.data.example import THOUGHT_END, Message, ToolCall
+from tuneproof.data.formats.table import Row
 from tuneproof.data.rows.answers import reply_text
-from tuneproof.data.rows.cells import BadRow, as_text, unpacked
+from tuneproof.data.rows.cells import BadRow, as_text, cell, unpacked
 from tuneproof.data.rows.dialects import ROLES, as_turns, in_common_form, role_of, transcript_turns
 from tuneproof.data.rows.images import RowImages
+from tuneproof.data.sketches import ANY_SHAPE
 
 Opening = Literal["last reply", "last question", "first question"]
 """The prompt is all of a conversation before its last reply, or all up to its last or its first user turn."""
@@ -83,6 +85,15 @@ def final_reply(given: Any) -> str | None:
     return calls_as_text(turn.tool_calls) if turn.tool_calls else reply_text(turn.content)
 
 
+def differs_from_the_reply(rows: list[Row], column: str, answer_column: str) -> bool:
+    """Tell whether some conversation in the column ends in a reply, and has another answer beside it."""
+    for row in rows:
+        reply, answer = final_reply(cell(row, column)), cell(row, answer_column)
+        if reply and answer not in (None, "", [], {}) and reply != (final_reply(answer) or str(answer).strip()):
+            return True
+    return False
+
+
 def system_text(given: Any) -> str:
     """Return the text in a cell for the system message, which Anthropic and Gemini write as turns or blocks."""
     if turns := as_turns(given):
@@ -94,11 +105,13 @@ def system_text(given: Any) -> str:
 
 
 def _turn(given: Any, row_images: RowImages | None) -> Message:
-    speaker = given.get("role", given.get("from")) if isinstance(given, dict) else None
+    if not isinstance(given, dict):
+        raise BadRow(f"{NOT_TURNS}: it holds {given!r:.60}, which is no object. {GIVE_TURNS} {ANY_SHAPE}")
+    speaker = given.get("role", given.get("from"))
     if not isinstance(speaker, str):
-        raise BadRow(f"{NOT_TURNS}. {GIVE_TURNS}")
+        raise BadRow(f"{NOT_TURNS}: one has only {list(given)[:10]}. {GIVE_TURNS} {ANY_SHAPE}")
     if not (role := ROLES.get(speaker.lower())):
-        raise BadRow(f"{NOT_TURNS}: the role {speaker[:60]!r} is unknown. {GIVE_TURNS}")
+        raise BadRow(f"{NOT_TURNS}: the role {speaker[:60]!r} is unknown. {GIVE_TURNS} {ANY_SHAPE}")
     content, calls = given.get("content", given.get("value")), None
     if speaker.lower() == "function_call":
         content, calls = "", _tool_calls(content)
