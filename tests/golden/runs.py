@@ -57,6 +57,7 @@ class Game:
 """
 ANSWERS = {"exact": "42", "number": "42", "math": "42", "choice": "B", "regex": r"\d+", "json": '{"a": 42}'}
 ANSWERS |= dict.fromkeys(("f1", "rouge_l", "chrf"), "It is 42 or B.") | {"json_fields": '{"a": 42, "b": [1]}'}
+ANSWERS["labels"] = '["b", "42"]'
 REPLIES = [
     *("42", " 42.\n", "42.0", "41", "42 or 43", "It is $42.", "#### 42", r"\boxed{\frac{84}{2}}", "4.2e1", ""),
     *("B", "b", "(B) two", "The answer is B.", "A or B", "<think>41</think>42", '{"a":42}', '```json\n{"a": 4}\n```'),

@@ -10,7 +10,9 @@ from tuneproof.tasks.graders.documents import same_fields, same_json
 from tuneproof.tasks.graders.overlap import chrf, f1, rouge_l
 
 WORDS = ["the", "A", "an", "Mill", "mill's", "naïve", "café", "£20-25", "3.5", "by", "river,", "(cheap)", "", "\n", "—"]
-LATIN = st.lists(st.sampled_from(WORDS), max_size=12).map(" ".join)
+ENGLISH = st.lists(st.sampled_from([word for word in WORDS if word not in ("naïve", "café")]), max_size=12).map(
+    " ".join
+)
 ANY_TEXT = st.lists(st.sampled_from([*WORDS, "река", "河边"]), max_size=12).map(" ".join) | st.text(max_size=20)
 DOCUMENTS = st.recursive(
     st.sampled_from([None, True, 1, 2.5, "1", "x"]),
@@ -25,13 +27,8 @@ DOCUMENTS = st.recursive(
         ("the old mill", "An Old Mill.", 1),
         ("mill by the river", "the mill", 1 / 2),
         ("very very cheap", "very cheap", 4 / 5),
-        ("£20-25", "£2025", 1),
-        ("mill\u2019s owner", "mill's owner", 1 / 2),
         ("theatre", "the atre", 0),
-        ("the—end", "— end", 0),
-        ("3.5 stars", "35", 2 / 3),
         ("Река Волга", "волга", 2 / 3),
-        ("河边", "在河边", 0),
         ("A", "a", 1),
         ("mill", "the", 0),
     ],
@@ -41,8 +38,40 @@ def test_f1_agrees_with_squads(completion, answer, score):
     assert f1(completion, answer) == pytest.approx(score)
 
 
-@given(ANY_TEXT, LATIN.map("{} mill".format))
-def test_rouge_l_agrees_with_rouge_score_on_answers_in_latin_letters(completion, answer):
+@pytest.mark.parametrize(
+    ("same", "different"),
+    [
+        (["नई दिल्ली।", "नई दिल्ली"], "नई दिल्लि"),
+        (["„Köln“", "«köln»", "¿Köln?", "KÖLN…", "Ko\u0308ln"], "Kiln"),
+        (["İstanbul", "istanbul", "İSTANBUL"], "stanbul"),
+        (["gül", "GÜL!"], "göl"),
+        (["Straße", "STRASSE"], "stra e"),
+        (["بيروت؟", "بيروت"], "بروت"),
+        (["「東京」、大阪。", "東京大阪"], "名古屋"),
+        (["mill\u2019s", "mill's"], "mile"),
+        (["-40", "\u221240", "(-40)", "\uff0d\uff14\uff10"], "40"),
+        (["2.5", "2.5.", "$2.5"], "75"),
+        (["A", "a."], "."),
+        (["?"], "!"),
+    ],
+)
+@pytest.mark.parametrize("grader", [f1, rouge_l])
+def test_words_are_the_same_without_the_case_and_punctuation_of_any_script(grader, same, different):
+    assert [grader(text, same[0]) for text in same] == [1] * len(same)
+    assert grader(different, same[0]) <= 0.5
+
+
+@pytest.mark.parametrize(
+    ("first", "second"),
+    [("4.5", "45"), ("1/2", "12"), ("2:30", "230"), ("20-25", "2025"), (".5", "5"), ("C++", "C#"), ("<5", ">5"), ("A",
+        "the")],
+)  # fmt: skip
+def test_f1_keeps_the_marks_that_make_another_answer(first, second):
+    assert (f1(first, second), f1("1,200", "1200"), f1("U.S.", "US")) == (0, 1, 1)
+
+
+@given(ENGLISH, ENGLISH.map("{} mill".format))
+def test_rouge_l_agrees_with_rouge_score_on_english(completion, answer):
     from rouge_score.rouge_scorer import RougeScorer
 
     assert rouge_l(completion, answer) == RougeScorer(["rougeL"]).score(answer, completion)["rougeL"].fmeasure

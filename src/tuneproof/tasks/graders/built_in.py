@@ -11,9 +11,11 @@ from typing import NamedTuple
 from tuneproof.data.example import Example
 from tuneproof.errors import InputError
 from tuneproof.tasks.contract import Episode
-from tuneproof.tasks.graders.choices import choice, final_letters
+from tuneproof.tasks.graders.choices import choice, gold_letters, picked_letters
 from tuneproof.tasks.graders.documents import documents, same_fields, same_json
 from tuneproof.tasks.graders.formulas import formulas, same_formula
+from tuneproof.tasks.graders.labels import given_labels, same_labels
+from tuneproof.tasks.graders.notation import composed
 from tuneproof.tasks.graders.numbers import final_numbers, number
 from tuneproof.tasks.graders.overlap import chrf, chrf_metric, f1, rouge_l, rouge_scorer
 from tuneproof.tasks.judge import JUDGE
@@ -21,6 +23,7 @@ from tuneproof.tasks.replies import written
 
 PATTERN = "regex:"
 ENVIRONMENT = "environment"
+LABELS = "labels"
 OUT_OF_RANGE = "For OpenEnv or verifiers, give the lowest and the highest reward as `reward_range = [LOW, HIGH]`."
 LIKELIHOOD = "likelihood"
 """An evaluation with this grader samples nothing: the reply is the letter of the likeliest option."""
@@ -55,9 +58,9 @@ class Grader(NamedTuple):
 def on_text(compare: Callable[[str, str], float]) -> Callable[[Episode], float]:
     """Make a grader's `score` from a function of two texts: the reply without its reasoning, and a gold answer.
 
-    Of several references, the best match counts.
+    Both come in one Unicode form. Of several references, the best match counts.
     """
-    return lambda episode: max(compare(episode.final, reference) for reference in episode.example.references)
+    return lambda episode: max(compare(composed(episode.final), composed(gold)) for gold in episode.example.references)
 
 
 def exact(completion: str, answer: str) -> float:
@@ -79,7 +82,7 @@ def extracts_answer(pattern: re.Pattern[str], completion: str, answer: str) -> f
 
 
 def _extracted(pattern: re.Pattern[str], episode: Episode) -> object:
-    match = pattern.search(episode.final)
+    match = pattern.search(composed(episode.final))
     return match and (match.groups() or episode.final)
 
 
@@ -89,6 +92,17 @@ def _json_text(episode: Episode) -> str | None:
 
     values = documents(episode.final)
     return " ".join(json.dumps(value, ensure_ascii=False, default=as_number) for value in values) or None
+
+
+def _letters(episode: Episode) -> str | None:
+    answer, options = episode.example.answer, episode.example.choices
+    takes_several = len(gold_letters(answer, options)) > 1
+    return ", ".join(sorted(picked_letters(episode.final, options, answer, takes_several))) or None
+
+
+def _labels(episode: Episode) -> str | None:
+    labels = given_labels(episode.final, episode.example)
+    return None if labels is None else ", ".join(sorted(labels))
 
 
 def _only(answers: Collection[object]) -> object:
@@ -115,8 +129,9 @@ GRADERS = {
     "number": Grader(score=on_text(number), read=lambda episode: _only(final_numbers(episode.final))),
     "choice": Grader(
         score=lambda episode: choice(episode.final, episode.example.answer, episode.example.choices),
-        read=lambda episode: _only(final_letters(episode.final, episode.example.choices, episode.example.answer)),
+        read=_letters,
     ),
+    LABELS: Grader(score=lambda episode: same_labels(episode.final, episode.example), read=_labels),
     "regex": Grader(score=on_text(matches_answer), gold=None),
     "json": Grader(score=on_text(same_json), read=lambda episode: documents(episode.final) or None),
     "math": Grader(
@@ -152,7 +167,7 @@ def built_in(name: str) -> Grader | None:
     if not name.startswith(PATTERN):
         return GRADERS.get(name)
     try:
-        pattern = re.compile(name.removeprefix(PATTERN))
+        pattern = re.compile(composed(name.removeprefix(PATTERN)))
     except (re.error, OverflowError) as error:
         raise InputError(f"{name!r} is no regular expression ({error}). Correct it.") from None
     return Grader(

@@ -1,11 +1,12 @@
-"""Implements the `choice` grader, which finds the one option that a completion picks."""
+"""Implements the `choice` grader, which finds the options that a completion picks."""
 
 import re
-import unicodedata
 from collections.abc import Sequence
+from functools import partial
 from string import ascii_uppercase
 
-from tuneproof.tasks.graders.notation import BOX
+from tuneproof.tasks.graders.marks import Mark, last_marked, marks
+from tuneproof.tasks.graders.notation import narrow
 
 UNLISTED = 10
 """Without the options, a letter may be one of this many, since later ones are mostly initials and variables."""
@@ -17,84 +18,134 @@ LATE_LETTER = re.compile(
 """A later letter in one of these places shows that there are more options than that."""
 # Other languages' words are put into English, so that one set of rules serves all.
 TRANSLATIONS = {
-    re.compile(
-        r"(?:答案|正确选项|正確選項|答え|正解|解答|정답|답)\s*(?:[:是为為は은]|应该是|应为)+|故选|故選|应选"
-        r"|\b(?:réponse|respuesta|resposta|risposta|antwort|antwoord|ответ)(?: corre[ct]+[ae])?[ *]*"
-        r"(?::|—|(?:est|es|é|è|ist|lautet|is)\b(?: la\b)?)",
-        re.IGNORECASE,
-    ): " answer: ",
     re.compile(r"(?<=[A-Z)]) ?(?:或者?|还是|還是|または|か|또는| (?:ou|o|oder|или) ) ?(?=\(?[A-Z](?![a-z]))"): " or ",
     re.compile(r"(?<=[A-Z)]) ?(?:[、和与與と]| (?:et|y|e|und|en|и) ) ?(?=\(?[A-Z](?![a-z]))"): " and ",
-    re.compile("选项|選項|[【】「」]"): " ",
+    re.compile("(?<!正确)选项|(?<!正確)選項|[【】「」]"): " ",
     re.compile("。"): ".",
     # At the start of a line, a letter may be a part of a word, as in B细胞, or an option that is being ruled out.
     re.compile(r"(?<=.[A-Z])(?=[\u3040-\ud7af])|(?<=[A-Z])(?=です|입니다|是?正确)"): " ",
 }
-# Ways to mark the final answer, the most deliberate first. Each finds the text that starts with the letter.
-MARKERS = [
-    BOX,
-    re.compile(r"####[ \t]*([^\n#]*)"),
-    re.compile(
-        r"(?:answer|(?:correct|right|best) (?:option|choice))\b[ \t*\"]*(?:is\b|:|=|>)[\s:*\"]*"
-        r"((?:(?!answer\b)[^\n])*)",
-        re.IGNORECASE,
-    ),
-]
-OPENING = r"[\s*_$(\[]{0,9}(?:\\text\w*\{)?(?:(?i:option|choice) )?\(?"
+OPENING = r"[\s*_$(\[]{0,9}(?:\\text\w*\{)?(?:(?i:options?|choices?|both) )?[(\"']?"
 # A small letter counts only where it cannot be a word.
-LETTER = re.compile(OPENING + r"(?P<letter>[a-z](?=[.)\]]|[\s}*_$\"]*$)|[A-Z](?![\w'-]|\.[A-Z]\.))[.):\]}*_$]*")
+LETTER = re.compile(OPENING + r"(?P<letter>[a-z](?=[.)\]]|[\s}*_$\"]*$)|[A-Z](?![\w-]|'\w|\.[A-Z]\.))[.):\]}*_$\"']*")
 BETWEEN = re.compile(r"\s*[,;/&]?\s*(?:and\s+)?")
 A_WORD = re.compile(r"(?<=[AI]) (?!(?:or|and|is|because|since|as|given)\b)[a-z]")
 HEDGE = re.compile(r"\b(?i:or|maybe|perhaps)\s+\(?([A-Z])(?![\w'-])(?!(?<=[AI]) [a-z])")
-LISTED = re.compile(r"^[ \t*(]*([A-Z])[.)]", re.MULTILINE)
+ALSO = re.compile(r"(?:[,;&]|\band) +[*(]*([A-Z])(?=[):]|\.(?! [a-z])| \(|$)")
+A_SUBJECT = re.compile(r"(?<=[A-Z]) (?!(?:or|and|because|since|as|given)\b)[a-z]")
+APPROVED = re.compile(r" (?:is|are) (?:the |both |all )?(?:correct|right|best|true|answer)")
+DENIED = re.compile(r" \w+(?:n't| not| wrong| incorrect| false)\b|(?: cannot)\b")
+ALONE = re.compile(r"\b[A-Z]\b(?!'|(?<=I) [a-z]|(?<=A) (?!is\b)[a-z])")
+LISTED = re.compile(r"^[- \t*(#]*(?:(?:Option|Choice) )?([A-Z])(?:[.):]|[ *]*$(?<=\w [A-Z]))", re.MULTILINE)
+WALK = re.compile(r"[-\s*(]*(?:Option )?A[.):].*?\s[*(]*(?:Option )?B[.):]", re.DOTALL)
+"""The start of a walk through the options."""
+WIDEST_LABEL = len("- **Option B:")
 LAST = re.compile(r"(?<!not)(?<!n't) [*(]*([A-Z])[*).!]*$")
+TOGETHER = re.compile(r"\b[A-Z]{2,}\b")
+UNDECIDED = "?"
+"""Among a reply's letters, this says that they are offered as alternatives, as in "B or C"."""
 
 
 def choice(completion: str, answer: str, options: Sequence[str] = ()) -> float:
-    """Score 1 if the completion picks one option, by its letter or by its whole text, and it is the answer's."""
-    given = final_letters(completion, options, answer)
-    return float(len(given) == 1 and given == final_letters(answer, options, answer))
+    """Score 1 if the completion picks the answer's options and no other, by their letters or by one's whole text."""
+    gold = gold_letters(answer, options)
+    return float(bool(gold) and picked_letters(completion, options, answer, len(gold) > 1) == gold)
 
 
-def final_letters(text: str, options: Sequence[str] = (), answer: str = "") -> set[str]:
-    """Return the letter of every option that `text` offers. Without `options`, the gold `answer` hints at how many."""
+def gold_letters(answer: str, options: Sequence[str] = ()) -> set[str]:
+    """Return the letters of the right options. Several are written as "B, D", as "BD" or as a list."""
+    return picked_letters(answer, options, answer, takes_several=True)
+
+
+def picked_letters(text: str, options: Sequence[str], answer: str, takes_several: bool) -> set[str]:
+    """Return the letters of the options that `text` picks, or none if it is ambiguous.
+
+    Without `options`, the gold `answer` hints at how many there are.
+    """
     text = _in_english(text)
     count = len(ascii_uppercase) if LATE_LETTER.search(text) or LATE_LETTER.search(answer.upper()) else UNLISTED
     valid = dict(zip(ascii_uppercase, map(_in_english, options or [""] * count), strict=False))
-    for marker in MARKERS:
-        if marked := {letter for span in marker.findall(text) for letter in _picked(span, valid)}:
-            return marked
-    lines = text.strip().splitlines() or [""]
-    closing = set(LAST.findall(lines[-1]))
-    if closing:
-        closing.update(HEDGE.findall(lines[-1]), re.findall(r"\b([A-Z]),? (?:or|and)\b", lines[-1]))
-    picked = _picked(lines[0], valid) or _picked(lines[-1], valid) or closing
-    # Repeating the list of options picks them all.
-    return (picked | set(LISTED.findall(text))) & valid.keys()
+    if takes_several:
+        text = TOGETHER.sub(partial(_spelt_out, valid), text)
+    found = marks(text)
+    if len({mark.text for mark in found if mark.kind == "hashes"}) > 1:  # They are headings.
+        found = [mark for mark in found if mark.kind != "hashes"]
+    picked = last_marked(text, found, partial(_marked, text, valid, takes_several)) or _unmarked(text, valid)
+    is_ambiguous = UNDECIDED in picked or (len(picked) > 1 and not takes_several)
+    return set() if is_ambiguous else picked
 
 
 def _in_english(text: str) -> str:
-    # Only full-width forms are made plain: NFKC would also make an option's 10² the same as 102.
-    text = re.sub("[\uff01-\uff5e]", lambda match: unicodedata.normalize("NFKC", match[0]), text)
+    text = narrow(text)
     for words, english in TRANSLATIONS.items():
         text = words.sub(english, text)
     return text
 
 
-def _picked(span: str, options: dict[str, str]) -> set[str]:
-    """Return the letters at the start of `span` and any that it hedges with, or else the option whose text it is."""
+def _spelt_out(options: dict[str, str], word: re.Match[str]) -> str:
+    """Return BD as "B, D", unless it is an option's text."""
+    letters = set(word[0])
+    are_letters = len(letters) == len(word[0]) and letters <= options.keys() and word[0] not in options.values()
+    return ", ".join(word[0]) if are_letters else word[0]
+
+
+def _marked(text: str, options: dict[str, str], takes_several: bool, mark: Mark) -> set[str]:
+    """Return the letters at a mark, or none if it only leads into a walk through the options."""
+    if mark.is_enclosed:
+        return _picked(mark.text.strip(), options)
+    is_on_its_own_line = "\n" in text[mark.start : mark.text_start]
+    next_line = text[mark.text_start + len(mark.text) :].partition("\n")[2].partition("\n")[0]
+    if WALK.match(text[mark.text_start :] if is_on_its_own_line else f"{mark.text}\n{next_line[:WIDEST_LABEL]}"):
+        return set()
+    letters = _picked(mark.text.removeprefix("- "), options, "" if mark.kind == "statement" else text)
+    if letters and (is_on_its_own_line or takes_several):
+        for line in text[mark.text_start :].splitlines()[1:]:
+            if not (listed := LISTED.match(line)):
+                break
+            letters.add(listed[1])
+    return letters
+
+
+def _unmarked(text: str, options: dict[str, str]) -> set[str]:
+    lines = text.strip().splitlines() or [""]
+    closing = set(LAST.findall(lines[-1]))
+    if closing:
+        closing.update(_hedges(lines[-1], options), re.findall(r"\b([A-Z])(?:,? and\b|,(?= [A-Z]\b))", lines[-1]))
+        closing.update([UNDECIDED] if re.search(r"\b[A-Z],? or\b", lines[-1]) else [])
+    last = _picked(lines[-1], options, text) or closing & {*options, UNDECIDED}
+    listed = set(LISTED.findall(text)) & options.keys()
+    if len(listed) > 1 and last and not LISTED.match(lines[-1]):  # It concludes a walk through the options.
+        return last
+    # Repeating the list of options picks them all.
+    return (_picked(lines[0], options, text) or last) | listed
+
+
+def _picked(span: str, options: dict[str, str], reply: str = "") -> set[str]:
+    """Return the letters at the start of `span` and any that it adds or hedges with, or the option whose text it is.
+
+    A letter that a sentence is about, as in "A is too small", is not picked if the `reply` speaks of others too.
+    """
     letters = set()
-    offset = 0
+    offset = end = 0
     while (match := LETTER.match(span, offset)) and not A_WORD.match(span, match.end()):  # As in "A cat" or "I think".
-        letter = match["letter"].upper()
+        letter, end = match["letter"].upper(), match.end()
         letters.add(letter)
-        if options.get(letter) and _plain(span[match.end() :]) == _plain(options[letter]):
+        if options.get(letter) and _plain(span[end:]) == _plain(options[letter]):
             return letters  # The option's own text may be "A and B".
-        offset = BETWEEN.match(span, match.end()).end()  # type: ignore[union-attr]
-    named = {letter for letter, option in options.items() if _plain(span) and _plain(option) == _plain(span)}
+        offset = BETWEEN.match(span, end).end()  # type: ignore[union-attr]
+    plain = _plain(span)
+    named = {letter for letter, option in options.items() if plain and _plain(option) == plain}
     if named and not (len(span.strip()) == 1 and letters & options.keys()):
         return named
-    return (letters | set(HEDGE.findall(span))) & options.keys() if letters else set()
+    if letters and reply and A_SUBJECT.match(span, end) and not APPROVED.match(span, end):
+        others = set(ALONE.findall(reply)) & options.keys() - letters
+        letters = set() if others or DENIED.match(span, end) else letters
+    letters &= options.keys()
+    return letters | set(ALSO.findall(span)) & options.keys() | _hedges(span, options) if letters else set()
+
+
+def _hedges(span: str, options: dict[str, str]) -> set[str]:
+    return {UNDECIDED} if options.keys() & HEDGE.findall(span) else set()
 
 
 def _plain(text: str) -> list[str]:

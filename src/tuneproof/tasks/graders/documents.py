@@ -7,6 +7,7 @@ from contextlib import suppress
 from decimal import Decimal
 from typing import Any
 
+from tuneproof.tasks.graders.notation import composed
 from tuneproof.tasks.graders.overlap import f_measure
 
 OPENING = re.compile(r"[{\[]")
@@ -49,18 +50,27 @@ def fields(document: Any) -> Iterator[tuple[Any, ...]]:
 def documents(text: str) -> list[Any]:
     """Return the text as one JSON value, or else the objects and arrays that stand in it."""
     with suppress(ValueError, ArithmeticError, RecursionError):
-        return [DECODER.decode(text.strip())]
+        return [_composed(DECODER.decode(text.strip()))]
     values = []
     offset = 0
     while opening := OPENING.search(text, offset):
         try:
             value, offset = DECODER.raw_decode(text, opening.start())
-            values.append(value)
+            values.append(_composed(value))
         except json.JSONDecodeError as error:
             offset = max(error.pos, opening.end())  # What stands inside a broken document is no answer.
         except (ValueError, ArithmeticError, RecursionError):
             return []
     return values
+
+
+def _composed(value: Any) -> Any:
+    """Return the value with its texts in one Unicode form. Escapes hid theirs until they were parsed."""
+    if isinstance(value, dict):
+        return {composed(key): _composed(child) for key, child in value.items()}
+    if isinstance(value, list):
+        return list(map(_composed, value))
+    return composed(value) if isinstance(value, str) else value
 
 
 def _equal(first: Any, second: Any) -> bool:

@@ -3,31 +3,40 @@
 import re
 from decimal import Decimal
 from fractions import Fraction
+from functools import partial
 
-from tuneproof.tasks.graders.notation import ANSWER_TAG, BOX, EXPONENT, plain_notation, space_after_a_digit
+from tuneproof.tasks.graders.marks import OR, Mark, last_marked, marks
+from tuneproof.tasks.graders.notation import (
+    EXPONENT,
+    plain_digits,
+    plain_notation,
+    space_after_a_digit,
+    with_decimal_points,
+)
 
-# A minus is a sign only where it cannot be a subtraction or a hyphen.
+# A minus is a sign only where it cannot be a subtraction or a hyphen. Scripts from Thai on put no space before one.
 NUMBER = re.compile(
-    r"(?P<sign>(?<![\w)])-)?[$€£]?"
+    r"(?P<sign>(?:(?<![\w)])|(?<=[\u0e00-\ud7af]))-)?[$€£¥₹]?"
     r"(?P<digits>(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+)(?:[eE](?P<exponent>[-+]?\d{1,3})(?!\d))?"
     r"(?:/(?P<denominator>[1-9]\d*))?"
 )
-# Ways to mark a final answer, the most deliberate first.
-MARKERS = [
-    BOX,
-    ANSWER_TAG,
-    re.compile(r"####[ \t]*([-$€£.]*\d[^\n#]*)"),
-    re.compile(r"answer\b[ \t*]*(?:is\b|:|=)[\s:*]*((?:(?!answer\b|\.\s)[^\n])*)", re.IGNORECASE),
-]
+DIGIT = re.compile(r"\d")
 # What stands between two numbers that are offered side by side.
-ALTERNATIVE = re.compile(r"[\s,;|]*(?:and\s+)?|\D{0,30}\b(?:or|maybe|perhaps)\b\D{0,30}", re.IGNORECASE)
-SENTENCE = re.compile(r"\s*[A-Z][a-z]*[ ,']")
-CIRCUMSTANCE = re.compile(
-    r"\b(?:after|before|in|within|during|over|across|for|on|at|by|with|from|per|each|every|all|the|his|her|their"
-    r"|out of|[a-z]{2,}ing) $",
-    re.IGNORECASE,
+ALTERNATIVE = re.compile(rf"[\s,;|]*(?:and\s+)?|\D{{0,30}}{OR}\D{{0,30}}| o |か")
+BEFORE_A_VALUE = re.compile(r"\W*(?:(?!not )[a-z]+,? )?\W*(?:[A-Za-z] ?= ?\W*)?")
+"""As in "about $18" or "x = 18"."""
+AFTER_A_VALUE = re.compile(
+    r"[^\w\s,(=]*(?:[^\W\d]{1,4}| [A-Z]{1,3})?(?: [^\W\dA-Z]+){0,2}(?:(?: per |/)\w+)?"
+    r"[^\w,(=]*(?:$|,(?!.*=)|[;—]|(?<= )\(|[-\N{EN DASH}] [A-Za-z]{2}|,? ?\b(?:because|since|as)\b)"
 )
-"""In a sentence, a number after one of these words restates the question, as the 3 does in "after 3 days"."""
+"""A value that stands alone has at most a unit before its clause ends."""
+EQUATION = re.compile(r"(?:(?:[^A-Za-z,=]|,\d|\b[a-z]\b|\\[a-z]+)*=)+")
+ASSIGNMENT = re.compile(r"\W*[A-Za-z] ?=")
+FIRST_STEP = re.compile(r"(?<=\n)[ *]*1[.)][ *]+\S|1[.)]\s.*\s2[.)]\s", re.DOTALL)
+HEADING = re.compile(r"\d+(?:\.\d+)*(?:[.):][ *]+\S| +[A-Z][a-z])")
+FINAL = re.compile(r"(?:^|[.\n])\W*(?:the )?final \Z", re.IGNORECASE)
+EXPLANATION = re.compile(r"\W*(?:explanation|reason(?:ing)?|solution|check|verification)\W{0,3}[:\n]", re.IGNORECASE)
+ASIDE = re.compile(r"\([^()]*\)")
 
 LATEX_TEXT = re.compile(r"\\(?:text|math)(?:bf|rm|it)?\{([^{}]*)\}")
 LATEX_FRACTION = re.compile(r"\\[cdt]?frac ?(?:\{ ?(-?[\d.,]+) ?\}|(\d)) ?(?:\{ ?(\d+) ?\}|(\d))")
@@ -36,20 +45,20 @@ UNIT_POWER = re.compile(
 )
 POWER = re.compile(rf"(?<![\w.,^])([1-9]\d{{0,3}}){EXPONENT}(?!\^)")
 
-# A number with one of these next to it is only a part of a formula.
+# A number with one of these next to it is only a part of a formula or of a time, or is denied.
 FUNCTION = r"(?:\\?sqrt|√|\\(?:[cdt]?frac|binom|overline|log|ln|exp|sin|cos|tan))"
 CONSTANT = r"(?:\\(?:pi|theta|alpha|infty)|π|\bpi\b)"
 OPERATOR = r"(?:[+*/÷·\N{MULTIPLICATION SIGN}]|\\(?:times|cdot|div|pm))"
 FORMULA_BEFORE = re.compile(
     rf"(?:\^[{{(]?|[A-Za-z]_\{{?|{FUNCTION}(?:\[\d\])? ?[{{(]?|\\[cdt]?frac\{{.*\}}\{{"
-    rf"|(?:[\d)}}]|\b[a-z]|{CONSTANT}) ?{OPERATOR} ?)$"
+    rf"|(?:[\d)}}]|\b[a-z]|{CONSTANT}) ?{OPERATOR} ?|\d:|\bnot )$"
 )
 FORMULA_AFTER = re.compile(
-    rf"\)?\^|\.?(?:\\,| )?(?:{FUNCTION}|{CONSTANT})|(?:[xyzi]|pi)\b(?! [a-z]{{2}})"
+    rf":(?!00)\d|\)?\^|\.?(?:\\,| )?(?:{FUNCTION}|{CONSTANT})|(?:[xyzi]|pi)\b(?! [a-z]{{2}})"
     rf"| ?{OPERATOR} ?(?:[\d(]|{FUNCTION}|{CONSTANT})"
 )
 # Only a marked answer is held to this, since elsewhere a dash is as often a hyphen.
-DIFFERENCE_BEFORE, DIFFERENCE_AFTER = re.compile(r"\b[a-z] ?- ?$"), re.compile(r" ?- ?[\d\\]")
+DIFFERENCE_BEFORE, DIFFERENCE_AFTER = re.compile(r"\b[a-z] ?- ?$"), re.compile(r" ?[-~\N{EN DASH}] ?[\d\\]| to \d")
 BOXED_FORMULA = re.compile(r"[<>≤≥±]|\\(?:[lgn]eq?|pm)\b|\d ?: ?\d|\d[a-z] ?[-+] ?\d|\d!")
 """A bound, a ratio or a factorial is no number. Outside a box, these signs are as often punctuation."""
 CONTEXT = 60
@@ -64,43 +73,107 @@ def number(completion: str, answer: str) -> float:
 
 
 def final_numbers(text: str) -> set[Fraction | None]:
-    r"""Return every value that `text` offers as its final answer: the marked ones, or else the last number.
+    r"""Return every value that `text` offers as its final answer: the last marked one, or else the last number.
 
     None stands for a formula that is no plain number, such as 5\sqrt{2}.
     """
     text = _without_markup(text)
-    for marker in MARKERS:
-        # "The answer is 3 + 4 = 7" offers 7.
-        spans = [span.rpartition("=")[2] for span in marker.findall(text)]
-        if marked := {value for span in spans for value in _marked(span, is_boxed=marker is BOX)}:
-            return marked
-    runs = _runs(text)
-    return set(map(_value, runs[-1])) if runs else set()
+    found = marks(text)
+    marked = last_marked(text, found, partial(_stated, text)) or last_marked(text, found, partial(_closing, text))
+    if marked or not (runs := _runs(text)):
+        return marked
+    last_sentence = max(text.rfind(end, 0, runs[-1][0].start()) for end in (". ", "\n"))
+    bold = [run for run in runs if run[0].start() > last_sentence and _is_bold(run)]
+    return set(map(_value, bold[0] if len(bold) == 1 else runs[-1]))
+
+
+def opens_the_working(text: str, mark: Mark) -> bool:
+    """Tell whether a mark is a heading, or leads into steps that go on after its sentence."""
+    if mark.is_enclosed:
+        return False
+    if FIRST_STEP.match(text, mark.text_start) or (mark.kind == "hashes" and HEADING.match(mark.text)):
+        return True
+    goes_on = DIGIT.search(text, mark.end) and not EXPLANATION.match(text, mark.end)
+    is_a_step = mark.kind == "label" and ASSIGNMENT.match(mark.text) and "=" in text[mark.end :]
+    return bool(goes_on and (is_a_step or not _starts_with_its_value(mark)) and not _is_called_final(text, mark))
 
 
 def _without_markup(text: str) -> str:
     text = LATEX_TEXT.sub(r"\1", text.replace("\\$", "$").replace("\\left", "").replace("\\right", ""))
-    text = LATEX_FRACTION.sub(
-        lambda match: f"{space_after_a_digit(match)}{match[1] or match[2]}/{match[3] or match[4]}", plain_notation(text)
-    )
-    text = UNIT_POWER.sub(lambda match: match[1] or "", plain_notation(text))
-    return POWER.sub(lambda match: str(Fraction(match[1]) ** int(match[2] or match[3])), text)
+    text = plain_notation(with_decimal_points(plain_digits(text)))
+    if "frac" in text:
+        text = plain_notation(LATEX_FRACTION.sub(_with_a_slash, text))
+    if "^" in text:
+        text = UNIT_POWER.sub(lambda match: match[1] or "", text)
+        text = POWER.sub(lambda match: str(Fraction(match[1]) ** int(match[2] or match[3])), text)
+    return text
 
 
-def _marked(span: str, is_boxed: bool) -> set[Fraction | None]:
-    """Return what a marked answer offers. That is its first number, unless the answer is a whole sentence."""
-    if not (runs := _runs(span)):
+def _with_a_slash(match: re.Match[str]) -> str:
+    return f"{space_after_a_digit(match)}{match[1] or match[2]}/{match[3] or match[4]}"
+
+
+def _stated(text: str, mark: Mark) -> set[Fraction | None]:
+    """Return the value that a mark encloses or starts with, or that of a sentence which is labelled as the answer."""
+    if mark.is_enclosed:
+        span = mark.text.rpartition("=")[2]
+        is_formula = mark.kind == "box" and BOXED_FORMULA.search(span) and DIGIT.search(span)
+        return {None} if is_formula else _first(span) if _starts_with_a_number(span) else _only(span)
+    if opens_the_working(text, mark):
         return set()
-    run = _main_number(runs) if SENTENCE.match(span) else runs[0]
-    is_difference = DIFFERENCE_BEFORE.search(_before(run[0])) or DIFFERENCE_AFTER.match(span, run[-1].end())
-    return {None} if is_difference or (is_boxed and BOXED_FORMULA.search(span)) else set(map(_value, run))
+    if _starts_with_its_value(mark):
+        return _first(_after_an_equation(mark.sentence))
+    # "To check the answer: ..." and "This answer is right, since ..." do not overrule an earlier mark.
+    is_labelled = mark.kind == "label" and not text[mark.start].islower()
+    return _only(mark.sentence) if is_labelled or _is_called_final(text, mark) else set()
 
 
-def _main_number(runs: list[Run]) -> Run:
-    """Return a sentence's number in bold, or else its first that does not restate the question."""
-    bold = [run for run in runs if _before(run[0]).endswith("**")]
-    stated = [run for run in runs if not CIRCUMSTANCE.search(_before(run[0]))]
-    return (bold or stated or runs)[0]
+def _closing(text: str, mark: Mark) -> set[Fraction | None]:
+    return set() if opens_the_working(text, mark) else _only(mark.sentence)
+
+
+def _is_called_final(text: str, mark: Mark) -> bool:
+    return mark.kind == "label" and bool(FINAL.search(text[max(0, mark.start - CONTEXT) : mark.start]))
+
+
+def _starts_with_its_value(mark: Mark) -> bool:
+    """Anything may follow "The answer is 7". But "Answer: 7 cars are parked" may well be a first step."""
+    if mark.kind == "statement":
+        return _starts_with_a_number(_after_an_equation(mark.sentence))
+    span = mark.sentence
+    return _starts_with_a_number(span) and bool(AFTER_A_VALUE.match(span, _runs(span)[0][-1].end()))
+
+
+def _starts_with_a_number(span: str) -> bool:
+    first = NUMBER.search(span)
+    return bool(first and BEFORE_A_VALUE.fullmatch(span, 0, first.start()))
+
+
+def _after_an_equation(span: str) -> str:
+    equation = EQUATION.match(span)
+    return span[equation.end() :] if equation else span
+
+
+def _first(span: str) -> set[Fraction | None]:
+    runs = _runs(span)
+    return _values(runs[0]) if runs else set()
+
+
+def _only(sentence: str) -> set[Fraction | None]:
+    """Return a sentence's number in bold, or else all that follow its last "=", since any of them may be meant."""
+    result = sentence.rpartition("=")[2]
+    runs = list(filter(_is_bold, _runs(sentence))) or _runs(ASIDE.sub("", result)) or _runs(result)
+    return {value for run in runs for value in _values(run)}
+
+
+def _is_bold(run: Run) -> bool:
+    text, start = run[0].string, run[0].start()
+    return text.endswith("**", 0, start) and text.count("**", 0, start) % 2 == 1
+
+
+def _values(run: Run) -> set[Fraction | None]:
+    is_difference = DIFFERENCE_BEFORE.search(_before(run[0])) or DIFFERENCE_AFTER.match(run[0].string, run[-1].end())
+    return {None} if is_difference else set(map(_value, run))
 
 
 def _runs(text: str) -> list[Run]:

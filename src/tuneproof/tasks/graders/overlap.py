@@ -9,14 +9,20 @@ from functools import cache
 from types import SimpleNamespace
 from typing import Any
 
-PUNCTUATION = str.maketrans("", "", string.punctuation)
-ARTICLE = re.compile(r"\b(?:a|an|the)\b")
+from tuneproof.tasks.graders.notation import narrow
+
+ARTICLES = ("a", "an", "the")
+LOOK_ALIKES = str.maketrans("\u2018\u2019\u02bc\u2010\u2011\u2013\u2212\u066b\u066c", "'''----.,")
+"""Other apostrophes, hyphens, minus signs and separators of digits, with the ASCII ones that they stand for."""
+SIGN = r"(?<![^\s(\[=$€£])-(?=[$€£]?\.?\d)"
+THOUSANDS = re.compile(r"(?<=\d),(?=\d{3}(?!\d))")
+F1_MARK = re.compile(rf"({SIGN}|(?<=\d)[-+.,:/^*](?=\d)|(?<!\S)[.<>](?=\d)|(?<=\b[a-z])(?:\+\+|[+#])(?!\w))|[^\w\s]|_")
+ROUGE_MARK = re.compile(rf"({SIGN})|[^\w\s]|_")
+"""These two match each character that is no letter or digit. Their group holds those that change a word's meaning."""
 UNSPACED = re.compile(
     "[\u0e00-\u0fff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff\uf900-\ufaff\U00020000-\U0003ffff]"
 )
 """These scripts put no spaces between words: Thai, Lao, Tibetan, Burmese, Khmer, Japanese and Chinese."""
-LAST_LATIN = "\u02ff"
-"""Western and Central European languages need no letter that comes after this one."""
 
 
 def f_measure(given: Iterable[Hashable], gold: Iterable[Hashable]) -> float:
@@ -27,43 +33,48 @@ def f_measure(given: Iterable[Hashable], gold: Iterable[Hashable]) -> float:
 
 
 def f1(completion: str, answer: str) -> float:
-    """Return SQuAD's F1 over words, without case, ASCII punctuation and English articles."""
-    given, gold = (ARTICLE.sub(" ", text.lower().translate(PUNCTUATION)).split() for text in (completion, answer))
-    if not (given or gold):  # An answer such as "A" has no words left.
-        return float(bool(completion.strip()))
-    return f_measure(given, gold)
+    """Return the F1 over words, without case, punctuation and English articles, as SQuAD does for English."""
+    return f_measure(_f1_words(completion), _f1_words(answer))
 
 
 def rouge_l(completion: str, answer: str) -> float:
-    """Return the F-measure of the longest common subsequence of words, without stemming.
-
-    The tokenizer of rouge-score 0.1.2 keeps only a to z and digits. It serves for answers in Latin letters, so that
-    scores compare with published ones. Any other answer would lose its words, and so is cut by `words_of_any_script`.
-    """
-    has_other_letters = any(character > LAST_LATIN and character.isalpha() for character in answer)
-    is_latin = not has_other_letters and bool(re.search("[a-z0-9]", answer.lower()))
-    return float(rouge_scorer(is_latin).score(answer, completion)["rougeL"].fmeasure)
+    """Return the F-measure of the longest common subsequence of words, without stemming."""
+    return float(rouge_scorer().score(answer, completion)["rougeL"].fmeasure)
 
 
-def words_of_any_script(text: str) -> list[str]:
-    """Return the words of `text`. A symbol is a word too, and so is each character of a script without spaces."""
+def caseless(text: str) -> str:
+    """Return the text without case. Python would keep the dot of a Turkish İ as a character of its own."""
+    return narrow(narrow(text).casefold().replace("i\N{COMBINING DOT ABOVE}", "i"))
 
-    def spaced(character: str) -> str:
-        kind = unicodedata.category(character)[0]
-        if kind in "PZC":  # These are punctuation, separators and control characters.
-            return " "
-        return f" {character} " if kind == "S" or UNSPACED.match(character) else character
 
-    return "".join(map(spaced, unicodedata.normalize("NFKC", text).casefold())).split()
+def _f1_words(text: str) -> list[str]:
+    words = _words(THOUSANDS.sub("", text), F1_MARK, ascii_mark="")
+    return [word for word in words[:-1] if word not in ARTICLES] + words[-1:]  # "Vitamin A" ends in no article.
+
+
+def _words(text: str, marks: re.Pattern[str], ascii_mark: str) -> list[str]:
+    """Return the words of any script. A symbol such as an emoji is one, and so is each character of UNSPACED."""
+
+    def replacement(match: re.Match[str]) -> str:
+        if match[1]:
+            return match[1]
+        kind = unicodedata.category(match[0])
+        if match[0] in string.punctuation:
+            return ascii_mark
+        if kind[0] == "M" or kind == "Cf":  # An accent or a vowel sign belongs to its letter, and Cf is invisible.
+            return "" if kind == "Cf" else match[0]
+        return f" {match[0]} " if kind in ("So", "Sm") else " "
+
+    text = caseless(text).translate(LOOK_ALIKES)
+    return UNSPACED.sub(r" \g<0> ", marks.sub(replacement, text)).split() or text.split()
 
 
 @cache
-def rouge_scorer(is_latin: bool = True) -> Any:
+def rouge_scorer() -> Any:
+    """Return the scorer with a tokenizer of ours, because that of rouge-score 0.1.2 keeps only a to z and digits."""
     from rouge_score.rouge_scorer import RougeScorer  # It imports nltk, which takes seconds.
-    from rouge_score.tokenizers import DefaultTokenizer
 
-    tokenizer = DefaultTokenizer(use_stemmer=False) if is_latin else SimpleNamespace(tokenize=words_of_any_script)
-    return RougeScorer(["rougeL"], tokenizer=tokenizer)
+    return RougeScorer(["rougeL"], tokenizer=SimpleNamespace(tokenize=lambda text: _words(text, ROUGE_MARK, " ")))
 
 
 def chrf(completion: str, answer: str) -> float:

@@ -19,6 +19,7 @@ from tuneproof.stages.scores import COMPLETIONS, ClassScore, Commonest, Probing
 from tuneproof.storage import write_atomically
 from tuneproof.tasks.contract import Episode, Score, Scorer, StepInfo
 from tuneproof.tasks.graders.built_in import ENVIRONMENT, OUT_OF_RANGE, built_in
+from tuneproof.tasks.graders.notation import composed
 from tuneproof.tasks.judge import PASS_MARK
 from tuneproof.workers.rollouts.scorers import open_stage_scorer
 
@@ -72,15 +73,15 @@ def class_labels(examples: Sequence[Example]) -> list[str]:
     """Return the answers, if they are few and short and each comes up often. Otherwise there are no classes."""
     if any(example.alternatives for example in examples):
         return []
-    labels = sorted({example.answer for example in examples})
+    labels = sorted({composed(example.answer) for example in examples})
     are_few = 1 < len(labels) <= min(MAX_CLASSES, len({example.id for example in examples}) / ITEMS_PER_CLASS)
     return labels if are_few and all(0 < len(label) <= MAX_LABEL_LENGTH for label in labels) else []
 
 
 def by_class(examples: Sequence[Example], values: Sequence[float]) -> dict[str, ClassScore]:
-    scores = {}
+    scores, answers = {}, [composed(example.answer) for example in examples]
     for label in class_labels(examples):
-        is_member = [example.answer == label for example in examples]
+        is_member = [answer == label for answer in answers]
         items = by_prompt(compress(examples, is_member), compress(values, is_member))
         scores[label] = ClassScore(items=len(items), score=fmean(items.values()))
     return scores
@@ -95,15 +96,16 @@ def read_answers(grader: CodeRecipe, episodes: Sequence[Episode]) -> list[object
     if known and known.read:
         return list(map(known.read, episodes))
     labels = class_labels([episode.example for episode in episodes]) if known and grader.name == "exact" else []
-    return [reply if (reply := episode.final.strip()) in labels else None for episode in episodes] if labels else None
+    replies = (composed(episode.final.strip()) for episode in episodes)
+    return [reply if reply in labels else None for reply in replies] if labels else None
 
 
 def commonest(episodes: Sequence[Episode], answers: Sequence[object] | None) -> Commonest:
     """Return how alike the answers are, and the gold ones. Where no answer was read, the whole reply stands for it."""
     given, gold = {}, {}
     for episode, answer in zip(episodes, answers or [None] * len(episodes), strict=True):
-        given[episode.example.id] = episode.final.strip() if answer is None else str(answer)
-        gold[episode.example.id] = episode.example.answer or episode.example.id
+        given[episode.example.id] = composed(episode.final.strip()) if answer is None else str(answer)
+        gold[episode.example.id] = composed(episode.example.answer) or episode.example.id
     return Commonest(
         given=max(Counter(given.values()).values()) / len(given), gold=max(Counter(gold.values()).values()) / len(gold)
     )

@@ -1,5 +1,6 @@
 """The baseline stage: scores guesses, which are answers from the training split. It needs no language model."""
 
+import unicodedata
 from collections import Counter
 from collections.abc import Sequence
 from statistics import fmean
@@ -12,8 +13,14 @@ from tuneproof.stages.recipes import BaselineRecipe
 from tuneproof.stages.scores import COMPLETIONS, SCORES, Scores
 from tuneproof.tasks.contract import Episode
 from tuneproof.tasks.graders.built_in import pools_references
+from tuneproof.tasks.graders.notation import composed
+from tuneproof.tasks.graders.overlap import UNSPACED, caseless
 from tuneproof.workers.contract import Outputs, Reporter
 from tuneproof.workers.rollouts.grading import MAX_CLASSES, by_class, by_prompt, grade, read_answers, write_completions
+
+SIGNS = "".join(sign for sign in map(chr, range(0x2000)) if unicodedata.category(sign).startswith("M"))
+WORD = rf"[\w{SIGNS}]+"
+"""Python's word characters leave out the vowel signs and tone marks of scripts such as Hindi and Thai."""
 
 
 def run(job: Job[BaselineRecipe], progress: Reporter) -> Outputs:
@@ -23,7 +30,7 @@ def run(job: Job[BaselineRecipe], progress: Reporter) -> Outputs:
     if level == "words":
         guesses = [[answer] for answer in _by_words(job, training, examples)]
     else:
-        counts = Counter(example.answer for example in training)
+        counts = Counter(composed(example.answer) for example in training)
         commonest = sorted(counts, key=lambda answer: (-counts[answer], answer))
         guesses = [commonest[: 1 if level == "majority" else MAX_CLASSES]] * len(examples)
     groups = [
@@ -41,17 +48,24 @@ def run(job: Job[BaselineRecipe], progress: Reporter) -> Outputs:
 
 
 def _by_words(job: Job[BaselineRecipe], training: Sequence[Example], examples: Sequence[Example]) -> list[str]:
-    """Return the answers of a linear support vector machine, on the tf-idf of words and of pairs of words."""
+    """Return the answers of a linear support vector machine, on the tf-idf of words and of pairs of words.
+
+    In a script without spaces, each character is a word.
+    """
     from sklearn.feature_extraction.text import TfidfVectorizer
     from sklearn.svm import LinearSVC
 
-    words = TfidfVectorizer(token_pattern=r"\w+", ngram_range=(1, 2), sublinear_tf=True)
+    words = TfidfVectorizer(preprocessor=_spaced, token_pattern=WORD, ngram_range=(1, 2), sublinear_tf=True)
     try:
         features = words.fit_transform(map(_text, training))
     except ValueError:
         raise InputError(f"tasks.{job.label.task}.baseline: the prompts have no words. Remove 'words'.") from None
-    classifier = LinearSVC(random_state=0).fit(features, [example.answer for example in training])
+    classifier = LinearSVC(random_state=0).fit(features, [composed(example.answer) for example in training])
     return classifier.predict(words.transform(map(_text, examples))).tolist()
+
+
+def _spaced(text: str) -> str:
+    return UNSPACED.sub(r" \g<0> ", caseless(text))
 
 
 def _text(example: Example) -> str:
