@@ -8,6 +8,7 @@ from harness import SFT, codes_of, flip_a_byte, invoke, verify
 from tuneproof.cli.clean import remove_unused
 from tuneproof.errors import InputError
 from tuneproof.leaderboard.records import read_manifest
+from tuneproof.workflow.named_stages import note_borrower
 
 
 def supersede(project, run):
@@ -145,3 +146,20 @@ def test_export_by_name_points_to_earlier_adapters(warm):
         export(warm, "opd")
     with pytest.raises(InputError, match="Name a finished train stage"):
         export(warm, former["eval"])
+
+
+@pytest.mark.parametrize("how", ["as it is", "by a link", "in a file that never ran", "half edited", "from afar"])
+def test_clean_keeps_a_stage_that_a_pipeline_names_as_an_input(trained, tmp_path, how):
+    named, unnamed = supersede(trained, "opd")["train"], supersede(trained, "grpo")["train"]
+    (trained.folder / "best").symlink_to(named / "adapter")
+    path = "best" if how == "by a link" else named / "adapter"
+    file = {"in a file that never ran": trained.folder / "next.toml", "from afar": tmp_path / "far" / "pipeline.toml"}
+    file = file.get(how, trained.file)
+    file.parent.mkdir(exist_ok=True)
+    with file.open("a") as lines:
+        lines.write(f'[runs.old]\nmethod = "import"\nadapter = "{path}"\n' + "[runs." * (how == "half edited"))
+    if how == "from afar":
+        note_borrower(file)
+    output = invoke("clean", "--results", trained.results, "--yes", "--superseded").stdout
+    assert (named / "adapter").exists() and not unnamed.exists()
+    assert f"{file} names it" in output

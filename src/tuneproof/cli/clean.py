@@ -18,6 +18,7 @@ from tuneproof.leaderboard.records import (
 from tuneproof.proof.evidence import ADAPTER
 from tuneproof.stages.receipts import PREFIX, RECEIPT
 from tuneproof.stages.store import Store, stage_lock
+from tuneproof.workflow.named_stages import named_stages
 
 
 def remove_unused(results: Path, yes: bool, superseded: bool = False) -> None:
@@ -31,6 +32,8 @@ def remove_unused(results: Path, yes: bool, superseded: bool = False) -> None:
     unused = _unused_stages(results)
     kept = {} if superseded else _described_adapters(results, unused)
     sizes = {folder: _megabytes(folder) for folder in unused if folder not in kept}
+    for folder, file in named_stages(results).items():
+        print(f"Kept {folder}: {file} names it as an input.")
     for folder, why in kept.items():
         print(f"Kept {folder}: {why}.")
     if kept:
@@ -49,13 +52,15 @@ def remove_unused(results: Path, yes: bool, superseded: bool = False) -> None:
 def _unused_stages(results: Path) -> list[Path]:
     manifests = [read_manifest(folder) for folder in pipeline_folders(results)]
     used = {fingerprint[:PREFIX] for manifest in manifests for fingerprint in manifest.stages}
-    return [folder for folder in Store(results) if folder.name[-PREFIX:] not in used]
+    named = named_stages(results)
+    return [folder for folder in Store(results) if folder.name[-PREFIX:] not in used and folder not in named]
 
 
 def _described_adapters(results: Path, unused: list[Path]) -> dict[Path, str]:
     """Return the unused stages that `verify` and `export` need for a recorded adapter, each with why it is kept."""
     store = Store(results)
     adapters = {folder for folder in unused if (folder / ADAPTER).exists()}
+    named = set(named_stages(results))
     kept: dict[Path | None, str] = {}
     for (path, record), training in records_with_trainings(results):
         if record is None:
@@ -63,7 +68,7 @@ def _described_adapters(results: Path, unused: list[Path]) -> dict[Path, str]:
             suspects = adapters & {training} if training else adapters
             stages = [stage for stage in unused if store.find(stored_recipe(stage).get("train")) in suspects]
             kept |= dict.fromkeys([*suspects, *stages], f"the record {path} is damaged, and may describe this run")
-        elif training in adapters:
+        elif training in adapters | named:
             kept[training] = f"the record {path} describes its adapter"
             for kind in ("prove", "eval"):
                 kept[store.find(record.fingerprint(kind))] = f"it is needed to verify {record.label}"

@@ -17,6 +17,7 @@ from tuneproof.stages.job import FAILURE, Failure, Image, Stage
 from tuneproof.storage import file_digest
 from tuneproof.workflow import images
 from tuneproof.workflow.launch import AGAIN, Launch, shown_model
+from tuneproof.workflow.named_stages import note_borrower
 
 
 def with_models(stage: Stage) -> Stage:
@@ -72,6 +73,7 @@ def main(scratch: Path) -> Exit:
             renumber(data[folder])
         # The manifest keeps `tuneproof clean` away from the stages that are about to be made.
         publish(launch.plan)
+        note_borrower(launch.plan.file)
     except (InputError, OSError) as error:
         failure = Failure(exit=Exit.BAD_INPUT if isinstance(error, InputError) else Exit.CRASH, message=str(error))
         failure.write(scratch / FAILURE)
