@@ -1,6 +1,8 @@
 """The errors that users see without a traceback, and the exit codes."""
 
 import difflib
+import errno
+import os
 from collections.abc import Iterable
 from enum import IntEnum
 
@@ -28,6 +30,14 @@ def is_out_of_memory(error: BaseException | None) -> bool:
     signs = ("memoryerror", "out of memory", "allocate memory", "bad_alloc", "alloc_failed")
     text = f"{type(error).__name__} {error}".lower()
     return error is not None and (any(sign in text for sign in signs) or is_out_of_memory(error.__context__))
+
+
+def is_out_of_room(error: object) -> bool:
+    """Tell whether an error or a message is about a full disk. torch and safetensors keep only the system's text."""
+    signs = [os.strerror(number).lower() for number in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)]
+    if any(sign in str(error).lower() for sign in [*signs, "file write failed", "unexpected pos"]):
+        return True
+    return isinstance(error, BaseException) and is_out_of_room(error.__context__)
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:

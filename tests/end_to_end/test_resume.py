@@ -217,3 +217,16 @@ def test_a_full_disk(warm, uninterrupted):
     assert any(line.startswith("error: train") and "is full. Make room" in line for line in result.stderr.splitlines())
     assert "Traceback" not in result.stderr
     assert_recovers(warm, uninterrupted, "sft", step=4)
+
+
+@pytest.mark.extended
+@pytest.mark.parametrize("moment", ["snakemake.dag", "tuneproof.workers.stages.data"])
+def test_a_full_disk_that_holds_snakemakes_files_too_gives_one_message(project, tmp_path, moment):
+    (small := tmp_path / "small").mkdir()
+    script = f'mount -t tmpfs -o size=8m none {small} && cp -a . {small} && cd {small} && "$@"'
+    fill = {"in": moment, "run": f"__import__('os').system('head -c 9000000 /dev/zero >> {small}/filler 2>/dev/null')"}
+    project.runs.update(sft=SFT)
+    prefix = ["unshare", "--map-root-user", "--mount", "sh", "-c", script, "sh"]
+    result = project.command(*ONE_CORE, prefix=prefix, inject=fill)
+    assert result.returncode == 1
+    assert result.stderr.count("is full. Make room") == 1 and "Traceback" not in result.stderr, result.stderr

@@ -13,6 +13,7 @@ from harness import GRPO, SFT, injection, verify
 from tuneproof.stages.backlog import BACKLOG, Backlog
 from tuneproof.stages.job import Stage
 from tuneproof.stages.scores import REPRODUCTIONS, SCORES
+from tuneproof.stages.stopping import mark_stopped
 from tuneproof.workflow.launch import Launch, plan_to_run
 
 LIST_ATTEMPTS = """
@@ -106,3 +107,36 @@ def test_one_process_evaluates_several_adapters_each_with_its_own_probe(trained)
     assert names == ("eval sft", "eval grpo", "eval opd") and len(set(processes)) == 1
     assert {run: stored(trained, run) for run in before} == before
     assert trained.todo() == {"eval base", "train new", "prove new", "eval new"}
+
+
+def test_no_stage_begins_once_the_start_is_stopped(project):
+    launch, _ = prepared(project)
+    mark_stopped(launch.scratch)
+    before = project.todo()
+    job_file = launch.recipe_file(project.stage("data", "test").folder.name)
+    result = subprocess.run([sys.executable, "-m", "tuneproof.workers", job_file], capture_output=True, text=True)
+    assert "interrupted" in result.stderr and project.todo() == before
+
+
+SIGTERM_BETWEEN_JOBS = """
+import os, signal
+
+def _finish_jobs(self, finish=JobScheduler._finish_jobs):
+    is_between = any(job.name == "data" for job in self._tofinish)
+    finish(self)
+    if is_between:
+        os.kill(os.getpid() if ALONE else os.getppid(), signal.SIGTERM)
+        __import__("time").sleep(1)
+
+JobScheduler._finish_jobs = _finish_jobs
+"""
+
+
+@pytest.mark.extended
+@pytest.mark.parametrize("snakemake_alone", [False, True])
+def test_sigterm_between_two_jobs_ends_the_run_and_starts_no_other(project, snakemake_alone):
+    order = {"in": "snakemake.scheduling.job_scheduler", "run": f"ALONE = {snakemake_alone}\n{SIGTERM_BETWEEN_JOBS}"}
+    result = project.command("--cores", "1", inject=order, prefix=["timeout", "--foreground", "--signal=KILL", "90"])
+    assert result.returncode == (1 if snakemake_alone else 143), result.stderr
+    assert "Traceback" not in result.stderr
+    assert "data test" not in project.todo() and "eval base" in project.todo()

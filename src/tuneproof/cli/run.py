@@ -7,6 +7,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import time
 from contextlib import suppress
 from pathlib import Path
 from types import FrameType
@@ -17,6 +18,7 @@ import yaml
 from tuneproof.errors import Exit
 from tuneproof.shipped import PACKAGE, shipped
 from tuneproof.stages.job import FAILURE
+from tuneproof.stages.stopping import mark_stopped
 from tuneproof.workflow.launch import (
     AGAIN,
     PREPARED,
@@ -39,16 +41,18 @@ def run_workflow(file: Path, results: Path, only: list[str], flags: list[str]) -
     variables = os.environ | {SCRATCH_VARIABLE: str(scratch.resolve()), REQUEST_VARIABLE: json.dumps(request)}
     command = [sys.executable, "-P", "-m", "snakemake", "stages", "--snakefile", str(PACKAGE / "workflow/Snakefile")]
     # Snakemake's own output is progress; standard output is kept for the table.
-    code, received = _wait(subprocess.Popen([*command, *_default_flags(), *flags], env=variables, stdout=2))
+    code, received = _run_snakemake([*command, *_default_flags(), *flags], variables, scratch)
+    from tuneproof.workflow.finish import finish, report_full_disk
+
     is_outdated = (scratch / PREPARED).exists() and Launch.saved(scratch).plan.is_outdated()
     if (is_outdated or (scratch / AGAIN).exists()) and not received:
         shutil.rmtree(scratch)
         return run_workflow(file, results, only, flags)
     if (scratch / PREPARED).exists() or (scratch / FAILURE).exists():
-        from tuneproof.workflow.finish import finish
-
         code = finish(scratch, is_whole=code == Exit.FINE)
     else:  # It was a dry run, or the workflow refused its input.
+        if code != Exit.FINE:
+            report_full_disk(Path(), results)
         shutil.rmtree(scratch, ignore_errors=True)
         code = code if code in (Exit.FINE, Exit.BAD_INPUT) else Exit.CRASH
     return SIGNALLED + received if received else code
@@ -61,29 +65,50 @@ def _default_flags() -> list[str]:
     return [*flags, "--workflow-profile", "none", "--cores", "all"]
 
 
-def _wait(snakemake: subprocess.Popen) -> tuple[int, int]:
+def _run_snakemake(command: list[str], variables: dict[str, str], scratch: Path) -> tuple[int, int]:
     """Return Snakemake's exit code, and the first signal that arrived meanwhile, or 0."""
     received: list[int] = []
     family: set[psutil.Process] = set()
+    snakemake: subprocess.Popen | None = None
+
+    def signal_family(number: int) -> None:
+        if snakemake and snakemake.returncode is None:
+            with suppress(psutil.Error):
+                process = psutil.Process(snakemake.pid)
+                family.update([process, *process.children(recursive=True)])
+        for member in filter(_is_a_job if number == signal.SIGTERM else None, family):
+            with suppress(psutil.Error):
+                member.send_signal(number)
 
     def pass_on(number: int, frame: FrameType | None) -> None:
-        with suppress(psutil.Error):
-            process = psutil.Process(snakemake.pid)
-            family.update([process, *process.children(recursive=True)])
-        if not received:
-            os.write(2, b"\nStopping: running steps are finished and saved first. Interrupt again to stop at once.\n")
-        # On SIGTERM Snakemake starts no further job, and a worker saves its step.
-        for member in family:
-            with suppress(psutil.Error):
-                member.send_signal(signal.SIGKILL if received else signal.SIGTERM)
+        is_first = not received
         received.append(number)
+        mark_stopped(scratch)
+        # On SIGTERM Snakemake starts no further job, and a worker saves its step.
+        signal_family(signal.SIGTERM if is_first else signal.SIGKILL)
+        if is_first:
+            os.write(2, b"\nStopping: running steps are finished and saved first. Interrupt again to stop at once.\n")
 
     usual = {number: signal.signal(number, pass_on) for number in (signal.SIGINT, signal.SIGTERM)}
+    snakemake = subprocess.Popen(command, env=variables, stdout=2)
+    if received:  # It came while Snakemake was being started.
+        signal_family(signal.SIGTERM)
     # This import takes a second, and Snakemake's start leaves a core idle.
     importlib.import_module("tuneproof.workflow.finish")
     code = snakemake.wait()
-    psutil.wait_procs(list(family))
+    while any(map(_is_a_job, list(family))):
+        time.sleep(0.1)
+    signal_family(signal.SIGKILL)
     if not received:  # If the workflow is planned again, that can be interrupted.
         for number, handler in usual.items():
             signal.signal(number, handler)
     return code, received[0] if received else 0
+
+
+def _is_a_job(process: psutil.Process) -> bool:
+    """Tell whether it is alive and in our session. Users' code has its own, and must score the step that is saved."""
+    try:
+        is_alive = process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+        return is_alive and os.getsid(process.pid) == os.getsid(0)
+    except (psutil.Error, OSError):
+        return False

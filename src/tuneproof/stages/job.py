@@ -248,5 +248,13 @@ class Failure(Frozen):
     message: str
 
 
+KEPT = "Finished stages and checkpoints are kept: run the same command again."
+DISK_IS_FULL = "is full. Make room; `tuneproof clean` may help."
+
+
+def full_disk(folder: Path) -> Failure:
+    return Failure(exit=Exit.CRASH, message=f"the disk that holds {folder} {DISK_IS_FULL} {KEPT}")
+
+
 def failure_path(job_file: Path) -> Path:
     return job_file.with_name(FAILURE)

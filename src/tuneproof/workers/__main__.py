@@ -5,6 +5,7 @@ import gc
 import sys
 from pathlib import Path
 
+from tuneproof.errors import Exit, Interrupted, is_out_of_room
 from tuneproof.workers.further_jobs import run_and_go_on
 from tuneproof.workers.process import run_stages, set_up
 
@@ -15,7 +16,12 @@ if __name__ == "__main__":
     parser.add_argument("jobs", nargs="*", type=Path)
     parser.add_argument("--then", type=Path, metavar="BACKLOG")
     arguments = parser.parse_args()
-    set_up()
-    code = run_and_go_on(arguments.jobs, arguments.then) if arguments.then else run_stages(arguments.jobs)
+    code: int = Exit.CRASH
+    try:
+        set_up()
+        code = run_and_go_on(arguments.jobs, arguments.then) if arguments.then else run_stages(arguments.jobs)
+    except (Interrupted, OSError) as error:  # It came between two stages. The workflow's end reports it.
+        if isinstance(error, OSError) and not is_out_of_room(error):
+            raise
     gc.freeze()  # So does the last collection, at exit.
     sys.exit(code)

@@ -1,7 +1,6 @@
 """Runs job files in this process for `python -m tuneproof.workers`: sets up its environment, libraries, log and
 signals, and explains a failure."""
 
-import errno
 import gc
 import importlib
 import os
@@ -14,20 +13,20 @@ from functools import cache
 from pathlib import Path
 from typing import TextIO
 
-from tuneproof.errors import Exit, InputError, Interrupted, is_out_of_memory
+from tuneproof.errors import Exit, InputError, Interrupted, is_out_of_memory, is_out_of_room
 from tuneproof.runtime import locks
 from tuneproof.runtime.backends import BACKENDS
 from tuneproof.runtime.devices import lease_gpus
 from tuneproof.stages.attempts import failure_note
 from tuneproof.stages.code_lock import code_identity
-from tuneproof.stages.job import LOG, Failure, Stage, failure_path
+from tuneproof.stages.job import KEPT, LOG, Failure, Stage, failure_path, full_disk
 from tuneproof.stages.recipes import TrainRecipe
+from tuneproof.stages.stopping import is_stopped
 from tuneproof.workers import interruption
 from tuneproof.workers.progress import Progress
 from tuneproof.workers.runner import run_stage
 
 MOVED = "TUNEPROOF_ENVIRONMENT"
-KEPT = "Finished stages and checkpoints are kept: run the same command again."
 NO_MEMORY = "Free some memory, run fewer stages at once with `--cores 1`, or lower `max_new_tokens`."
 KILLED = Failure(exit=Exit.CRASH, message=f"the worker was killed, most likely for lack of memory. {NO_MEMORY} {KEPT}")
 """A process that is killed cannot say so, so it writes this beforehand."""
@@ -62,7 +61,7 @@ def run_stages(job_files: list[Path], progress_file: Path | None = None) -> int:
         progress = Progress(stage, _terminal(), copy=progress_file)
         try:
             KILLED.write(failure_path(job_file))
-            if interruption.is_requested():  # It came before this process was forked.
+            if interruption.is_requested() or is_stopped(job_file):  # The signal came before this process began.
                 raise Interrupted
             if _needs_a_model(stage):
                 _settle(stages[index:], progress)
@@ -72,7 +71,7 @@ def run_stages(job_files: list[Path], progress_file: Path | None = None) -> int:
             failure = _note(error, stage, failure_path(job_file))
             if not isinstance(error, Interrupted):  # It may have failed before it had the lock.
                 _note(error, stage, failure_note(stage.folder))
-            progress.say(f"stopped: {failure.message}")
+            progress.say(f"stopped: {'the disk is full' if is_out_of_room(error) else failure.message}")
             return failure.exit
     return Exit.FINE
 
@@ -140,16 +139,9 @@ def explain(error: BaseException, stage: Stage) -> Failure:
         return Failure(exit=Exit.BAD_INPUT, message=str(error))
     if isinstance(error, Interrupted) or interruption.is_requested():  # Ray's processes may get it first.
         return Failure(exit=Exit.CRASH, message=f"it was interrupted. {KEPT}")
-    # torch and safetensors wrap the system's errors in their own, so only the text is left.
-    text = ""
-    cause: BaseException | None = error
-    while cause:
-        text += f" {type(cause).__name__} {cause}".lower()
-        cause = cause.__context__
-    no_room = [os.strerror(number).lower() for number in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)]
-    if any(words in text for words in [*no_room, "file write failed", "unexpected pos"]):
-        message = f"the disk that holds {stage.folder.parent} is full. Make room; `tuneproof clean` may help. {KEPT}"
-    elif is_out_of_memory(error):
+    if is_out_of_room(error):
+        return full_disk(stage.folder.parent)
+    if is_out_of_memory(error):
         message = f"the worker ran out of memory. {NO_MEMORY} {KEPT}"
     else:
         summary = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"

@@ -6,9 +6,10 @@
 import os
 import shutil
 import sys
+import tempfile
 from pathlib import Path
 
-from tuneproof.errors import Exit, InputError
+from tuneproof.errors import Exit, InputError, is_out_of_room
 from tuneproof.leaderboard.board import build_leaderboard
 from tuneproof.leaderboard.earlier_scores import describe, repeats_in
 from tuneproof.leaderboard.files import write_tables
@@ -19,10 +20,12 @@ from tuneproof.leaderboard.terminal import show
 from tuneproof.leaderboard.upgrading import upgrade_advice
 from tuneproof.planning.plan import Plan
 from tuneproof.proof.evidence import ADAPTER
-from tuneproof.stages.job import FAILURE, Failure
+from tuneproof.stages.job import DISK_IS_FULL, FAILURE, Failure, full_disk
 from tuneproof.stages.receipts import require_intact
 from tuneproof.streams import harmless, tolerate_any_locale
 from tuneproof.workflow.launch import Launch, title
+
+SPARE_BYTES = 2**20
 
 
 def finish(scratch: Path, is_whole: bool) -> Exit:
@@ -32,16 +35,20 @@ def finish(scratch: Path, is_whole: bool) -> Exit:
         if (scratch / FAILURE).exists():
             return _report([("", Failure.read(scratch / FAILURE))])
         failures = [
-            (f"{title(launch.plan, stage)}: ", Failure.read(scratch / stage.folder.name / FAILURE))
+            (f"{title(launch.plan, stage)}: ", _failure_in(scratch / stage.folder.name))
             for stage in launch.asked.pending()
             if (scratch / stage.folder.name / FAILURE).exists()
         ]
+        if not is_whole:
+            failures += _full_disks(scratch, launch.plan.results)
         try:
             has_rejections = _show_results(launch)
             failures += _unpublished(launch.asked)
         except InputError as error:
             return _report([*failures, ("", Failure(exit=Exit.BAD_INPUT, message=str(error)))])
         except OSError as error:
+            if is_out_of_room(error):
+                return _report([*failures, ("", full_disk(launch.plan.results))])
             message = (
                 f"cannot write to {launch.plan.results} ({error.strerror}). Mend that and run the same command again."
             )
@@ -53,6 +60,30 @@ def finish(scratch: Path, is_whole: bool) -> Exit:
         return Exit.REJECTED if has_rejections else Exit.FINE
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
+
+
+def report_full_disk(*folders: Path) -> None:
+    if failures := _full_disks(*folders):
+        _report(failures)
+
+
+def _full_disks(*folders: Path) -> list[tuple[str, Failure]]:
+    """Try to write to each folder, because a job on a full disk may have had no room to say why it failed."""
+    for folder in folders:
+        try:
+            with tempfile.TemporaryFile(dir=folder) as file:
+                file.write(bytes(SPARE_BYTES))
+        except OSError as error:
+            if is_out_of_room(error):
+                return [("", full_disk(folder.resolve()))]
+    return []
+
+
+def _failure_in(folder: Path) -> Failure:
+    try:
+        return Failure.read(folder / FAILURE)
+    except ValueError:  # The note is written in place, and there was no room for all of it.
+        return full_disk(Path.cwd())
 
 
 def _show_results(launch: Launch) -> bool:
@@ -100,8 +131,11 @@ def short_path(path: Path) -> str:
 
 
 def _report(failures: list[tuple[str, Failure]]) -> Exit:
-    for where, failure in failures:
-        print(f"error: {where}{failure.message}", file=sys.stderr)
+    """Print each failure, but a full disk only once: it fails every job that follows."""
+    repeats = [index for index, (_, failure) in enumerate(failures) if DISK_IS_FULL in failure.message][1:]
+    for index, (where, failure) in enumerate(failures):
+        if index not in repeats:
+            print(f"error: {where}{failure.message}", file=sys.stderr)
     return min(failure.exit for _, failure in failures)
 
 

@@ -6,14 +6,14 @@ from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
-from tuneproof.errors import Exit, InputError
+from tuneproof.errors import Exit, InputError, is_out_of_room
 from tuneproof.leaderboard.publishing import publish
 from tuneproof.planning.model_checks import check_models
 from tuneproof.runtime import locks
 from tuneproof.runtime.models import fetch
 from tuneproof.stages.attempts import failure_note
 from tuneproof.stages.freezing import renumber
-from tuneproof.stages.job import FAILURE, Failure, Image, Stage
+from tuneproof.stages.job import FAILURE, Failure, Image, Stage, full_disk
 from tuneproof.storage import file_digest
 from tuneproof.workflow import images
 from tuneproof.workflow.launch import AGAIN, Launch, shown_model
@@ -76,7 +76,10 @@ def main(scratch: Path) -> Exit:
         note_borrower(launch.plan.file)
     except (InputError, OSError) as error:
         failure = Failure(exit=Exit.BAD_INPUT if isinstance(error, InputError) else Exit.CRASH, message=str(error))
-        failure.write(scratch / FAILURE)
+        if is_out_of_room(error):
+            failure = full_disk(Path(getattr(error, "filename", None) or launch.plan.results))
+        with suppress(OSError):  # The workflow's end notices a full disk by itself.
+            failure.write(scratch / FAILURE)
         if isinstance(error, images.NotMade) and stage and stage.image and stage.image.is_optional:
             _say_once(f"warning: {error}")
             (scratch / AGAIN).touch()

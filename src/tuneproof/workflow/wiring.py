@@ -10,11 +10,14 @@ import json
 import logging
 import os
 import shutil
+import signal
 import sys
+import threading
 from argparse import Namespace
 from contextlib import redirect_stderr
 from functools import cache
 from pathlib import Path
+from queue import SimpleQueue
 from typing import Any
 
 from snakemake.cli import parse_args
@@ -23,8 +26,9 @@ from snakemake.logging import logger
 from snakemake.settings.types import DeploymentMethod
 
 from tuneproof.config.pipeline import RUN_TABLES, Site
-from tuneproof.errors import Exit, InputError
+from tuneproof.errors import Exit, InputError, is_out_of_room
 from tuneproof.leaderboard.records import MANIFEST
+from tuneproof.stages.stopping import mark_stopped
 from tuneproof.workflow.images import apptainer_arguments
 from tuneproof.workflow.launch import AGAIN, AGENDA, REQUEST_VARIABLE, SCRATCH_VARIABLE, Launch, plan_to_run
 from tuneproof.workflow.selection import select
@@ -36,6 +40,7 @@ REPORTED = Path(".snakemake", "report")
 
 def launch_for(workflow: Any, config: dict[str, Any]) -> Launch:
     atexit.register(gc.freeze)  # The last search for cycles among Snakemake's modules only delays the end.
+    logging.raiseExceptions = False  # On a full disk, each line for Snakemake's log would print its tracebacks.
     if not workflow.is_main_process:  # This is a job on a cluster, which is passed the settings below.
         return Launch.saved(_inherited_scratch())
     deployment = workflow.deployment_settings
@@ -122,7 +127,7 @@ def reported_files(launch: Launch) -> list[Path]:
 
 def logged(command: str) -> str:
     """Return the command, with its progress copied to the job's log. A worker's other output is in its stage's log."""
-    return "exec 2> >(trap '' INT TERM; tee -a {log:q} >&2); " + command
+    return "exec 2> >(trap '' INT TERM; tee -a {log:q} >&2 2>/dev/null); " + command
 
 
 def on_start(workflow: Any, launch: Launch) -> None:
@@ -130,11 +135,28 @@ def on_start(workflow: Any, launch: Launch) -> None:
         # Under its limit on jobs a second, Snakemake 9.27 adds a timer for each finished job, and each one wakes the
         # scheduler every second for the rest of the run. After 200 jobs, that took a quarter of a core.
         workflow.scheduler.job_rate_limiter = None
+    _stop_on_sigterm(workflow.scheduler, launch.scratch)
     launch.save()
     if _jobs_are_alike():
         launch.save_backlog()
     os.environ[SCRATCH_VARIABLE] = str(launch.scratch.resolve())
     _leave_the_terminal_to_the_workers()
+
+
+def _stop_on_sigterm(scheduler: Any, scratch: Path) -> None:
+    """Run Snakemake's handler in a thread of its own.
+
+    In Snakemake 9.27 it takes a lock that the interrupted thread holds between two jobs, and then waits for good.
+    """
+    signals: SimpleQueue[int] = SimpleQueue()
+
+    def handle(number: int, frame: object) -> None:
+        mark_stopped(scratch)
+        signals.put(number)
+
+    threading.Thread(target=lambda: scheduler.exit_gracefully(signals.get()), daemon=True).start()
+    if threading.current_thread() is threading.main_thread():
+        signal.signal(signal.SIGTERM, handle)
 
 
 def _runs_on_this_machine() -> bool:
@@ -181,4 +203,4 @@ def _leave_the_terminal_to_the_workers() -> None:
 def _is_news(record: logging.LogRecord) -> bool:
     # A worker that fails has said why in one line, which a dump of its shell command would bury.
     is_a_dump = getattr(record, "event", None) == "job_error" or "CalledProcessError" in str(record.msg)
-    return record.levelno >= logging.WARNING and not is_a_dump
+    return record.levelno >= logging.WARNING and not is_a_dump and not is_out_of_room(record.msg)
