@@ -1,4 +1,4 @@
-"""Finds the stages that pipeline files name by their paths, as an adapter, a model or data, so that `clean` spares them.
+"""Finds the stages that pipeline files name by path, as an adapter, a model or data, so that `clean` spares them.
 
 The files are read as they are now, and not planned: one that is half edited, or has never run, still needs its inputs.
 """
