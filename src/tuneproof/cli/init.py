@@ -15,7 +15,7 @@ from tuneproof.data.columns import TEXT_GRADERS, Columns
 from tuneproof.data.description import describe
 from tuneproof.data.example import THOUGHT_END, Example
 from tuneproof.data.references import taught_replies
-from tuneproof.data.splits import TEST_SHARE, USUAL_TEST_SIZE
+from tuneproof.data.splits.drawing import TEST_SHARE, USUAL_TEST_SIZE
 from tuneproof.errors import InputError
 from tuneproof.planning.preflight import MOST_CLASSES
 from tuneproof.runtime.models import text_config

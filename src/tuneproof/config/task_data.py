@@ -13,7 +13,7 @@ from tuneproof.data.rows.cells import template_fields
 from tuneproof.data.rows.choices import GoldForm
 from tuneproof.data.rows.filters import Condition
 from tuneproof.settings import MOST_LISTED, Count, DataSeed, Name, Settings
-from tuneproof.stages.recipes import Split
+from tuneproof.stages.recipes import NearDuplicates, Split
 
 
 def _template(text: str) -> str:
@@ -66,6 +66,9 @@ class TaskData(Settings):
     validation: Source | None = None
     validation_size: Count | None = None
     split_seed: DataSeed = 0
+    group: Name | None = None
+    """Rows with one value in this column stay on one side of every split."""
+    near_duplicates: NearDuplicates = "remove"
     limit: Count | None = None
     test_limit: Count | None = None
     filter: dict[Name, Annotated[Any, AfterValidator(_condition)]] = Field(default_factory=dict)

@@ -1,1 +1,1 @@
-"""This folder turns files, hub datasets and generators into examples, splits them, and finds near-duplicates."""
+"""This folder turns files, hub datasets and generators into examples, and splits them."""

@@ -62,6 +62,8 @@ class Example(Frozen):
     """The source gave the prompt as turns, not as text."""
     alternatives: tuple[str, ...] = ()
     """These are further golds beside `answer`, any of which is right."""
+    counts_as: str | None = None
+    """The id that a held-out example shares with its copies, if they are spelt otherwise."""
 
     @property
     def references(self) -> tuple[str, ...]:
@@ -79,7 +81,11 @@ class Example(Frozen):
 
     @property
     def id(self) -> str:
-        """Return a hash that names the prompt in records without revealing it."""
+        """Return the name of the item that this example is scored as."""
+        return self.counts_as or self.prompt_id
+
+    @property
+    def prompt_id(self) -> str:
         turns = [[message.role, message.content, *_extras(message)] for message in self.messages]
         return digest([*turns, {"tools": self.tools}] if self.tools else turns)[:16]
 

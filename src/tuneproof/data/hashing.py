@@ -1,15 +1,13 @@
 """Hashes examples by what was read of them. Planning keys stages by these hashes, and the data stage checks them."""
 
 import hashlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from pydantic_core import to_json
 from xxhash import xxh3_128_digest
 
 from tuneproof.data.example import Example
-
-HASH_BYTES = 16
 
 
 def row_hash(example: Example, source: Path | None) -> bytes:
@@ -26,12 +24,12 @@ def example_hash(example: Example, of_its_row: bytes) -> bytes:
     return xxh3_128_digest(fields + of_its_row)
 
 
-def prompt_hash(example: Example, content_key: str) -> bytes:
-    """Return a hash of the prompt alone, which is all that a report of the overlap between splits depends on."""
-    return xxh3_128_digest(to_json([content_key, *(message.content for message in example.messages)]))
+def examples_digest(hashes: Iterable[bytes], copies: Mapping[int, str]) -> str:
+    """Return what stands for a split in recipes. `copies` says which of its rows count as one item."""
+    return joined([*hashes, *(item.encode() for item in copies.values())])
 
 
-def joined(hashes: Iterable[bytes | bytearray]) -> str:
+def joined(hashes: Iterable[bytes]) -> str:
     whole = hashlib.sha256()
     for part in hashes:
         whole.update(part)

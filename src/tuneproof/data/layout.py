@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from tuneproof.data.example import Example, Message, text_key
+from tuneproof.data.example import Example, Message
 from tuneproof.data.formats.table import Row, Rows, Table
 from tuneproof.data.header import EMPTY
 from tuneproof.data.rows.answers import gold_in, references, reply_text
@@ -25,7 +25,6 @@ from tuneproof.data.rows.filters import Condition, truth
 from tuneproof.data.rows.images import Images, RowImages, without_bytes
 from tuneproof.data.rows.preferences import CHOSEN, shared_start
 from tuneproof.data.rows.turns import Opening, calls_as_text, read_turns, split_prompt, system_text, tool_schemas
-from tuneproof.data.splits import IndexEntry
 from tuneproof.data.totals import without_total
 from tuneproof.errors import InputError
 
@@ -103,16 +102,6 @@ class ColumnLayout:
             return self._example(row, place)
         except BadRow as error:
             raise error.located(self.source, place) from None
-
-    def entries(self) -> Iterator[IndexEntry]:
-        """Yield what splitting needs of each row. This checks the rows as `examples` does, and is faster."""
-        for place, row in self.rows():
-            if plain := self._plain(row):
-                prompt, target = plain
-                yield IndexEntry(text_key(prompt), gold_in(target), place, row)
-            else:
-                example = self.example(place, row)
-                yield IndexEntry(example.content_key, example.answer, place, row)
 
     def lists_references(self, row: Row) -> bool:
         """Tell whether the row's answer is read as a list of golds."""

@@ -6,7 +6,6 @@ from typing import NamedTuple
 from tuneproof.data.example import Example
 from tuneproof.data.formats.table import Row
 from tuneproof.data.layout import ColumnLayout
-from tuneproof.data.splits import IndexEntry
 
 
 class Mixture(NamedTuple):
@@ -22,9 +21,6 @@ class Mixture(NamedTuple):
         for position, (number, layout, place, row) in enumerate(self._rows()):
             if wanted is None or position in wanted:
                 yield layout.example(place, row).model_copy(update={"place": _in_source(place, number)})
-
-    def entries(self) -> Iterator[IndexEntry]:
-        return (entry for layout in self.layouts for entry in layout.entries())
 
     def lists_references(self, row: Row) -> bool:
         return any(layout.lists_references(row) for layout in self.layouts)

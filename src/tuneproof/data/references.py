@@ -44,7 +44,7 @@ def read_prompts(folder: Path, pools_references: bool) -> Sequence[Example]:
         return examples
     rows: dict[str, list[int]] = {}
     for row, example in enumerate(examples):
-        rows.setdefault(example.id, []).append(row)
+        rows.setdefault(example.prompt_id, []).append(row)
     groups = list(rows.values())
     return _View(len(groups), lambda index: pooled(examples[row] for row in groups[index]))
 

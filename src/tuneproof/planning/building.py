@@ -183,9 +183,9 @@ class Builder:
         found = dict(zip(splits, outlines(splits), strict=True))
         stages: dict[str, Stage] = {}
         for key, source in splits.items():
-            without = {earlier: found[earlier].prompts for earlier in source.earlier}
-            digests = found[key].model_dump(include={"examples", "rows", "removed"})
-            inputs = {earlier: stages[earlier].folder for earlier in source.earlier}
+            without = {role: found[earlier].prompts for role, earlier in source.earlier.items()}
+            digests = found[key].model_dump(include={"examples", "rows", "removed", "overlap"})
+            inputs = {role: stages[earlier].folder for role, earlier in source.earlier.items()}
             job = {"inputs": inputs, "files": source.files, "outline": found[key]}
             recipe = dict(source.selection, without=without, **digests)
             if not found[key].lists_references:

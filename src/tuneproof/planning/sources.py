@@ -32,15 +32,14 @@ def splits_by_task(
 ) -> Iterator[tuple[str, dict[str, SplitSource]]]:
     """Yield each task's name and its splits, in the order in which they claim their prompts.
 
-    Beside the task's own, there are the test splits of `also_test`, and one for each run that has its own rows.
+    Beside the task's own, there are the held-out splits of `also_test`, and one for each run that has its own rows.
     """
     sources = {name: TaskSources(name, task, resolver) for name, task in pipeline.tasks.items()}
     for name, task in pipeline.tasks.items():
-        splits: dict[str, SplitSource] = {}
-        for split in [split for split in task.splits if split != "train"]:
-            splits[split] = sources[name].split_source(split, earlier=tuple(splits))
-        splits |= {f"{other} test": sources[other].split_source("test", ()) for other in task.also_test or ()}
-        held_out = tuple(splits)
+        splits = sources[name].held_out_splits(prefix="")
+        for other in task.also_test or ():
+            splits |= sources[other].held_out_splits(prefix=f"{other} ")
+        held_out = {key: key for key in splits}
         if task.train:
             splits["train"] = sources[name].split_source("train", held_out)
         for run_name in [run for run in pipeline.trainings if name in pipeline.tasks_of(run)]:
@@ -69,8 +68,15 @@ class TaskSources:
         self._images = cache(lambda source, path, prepared: _image_files(source, path, prepared, self._columns))
         self._prepared: dict[str, Path] = {}
 
+    def held_out_splits(self, prefix: str) -> dict[str, SplitSource]:
+        """Return the test split and any validation split, each under its name after the `prefix`."""
+        splits = {f"{prefix}test": self.split_source("test", {})}
+        if "validation" in self._task.splits:
+            splits[f"{prefix}validation"] = self.split_source("validation", {"test": f"{prefix}test"})
+        return splits
+
     def split_source(
-        self, split: Split, earlier: tuple[str, ...], name: str | None = None, run: Run | None = None
+        self, split: Split, earlier: dict[str, str], name: str | None = None, run: Run | None = None
     ) -> SplitSource:
         """`earlier` names the splits that claim their prompts first. The `run` of that `name` has rows of its own."""
         task = self._task
@@ -103,7 +109,8 @@ class TaskSources:
             limits_prompts=bool(limit) and pools_references(task.grader_name),
             split_seed=task.split_seed if held_out or limit else 0,
             images=self._images(sources[0], paths[0], prepared[0]) if task.images and paths[0] else None,
-            shares_source=split != "test" and task.test is None and key == "train" and task.train in given,
+            group=task.group,
+            near_duplicates=task.near_duplicates,
             software=software.own_versions([package for source in sources for package in _readers(source)]),
         )
         files = {source_role(index): path for index, path in enumerate(paths) if path}

@@ -1,31 +1,27 @@
-"""Reads a split's source and selects its examples. Planning and the data worker both do, and must agree."""
+"""Opens a split's source, for planning, and reads the rows that planning chose, for the data stage."""
 
 import json
-from collections.abc import Container, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 from tuneproof.data.columns import Columns
-from tuneproof.data.example import IMAGES, PLACES, Example, read_examples, read_places
+from tuneproof.data.example import IMAGES, PLACES, Example, read_places
 from tuneproof.data.formats.files import open_table
 from tuneproof.data.formats.generators import Generator
 from tuneproof.data.formats.hub import open_dataset_folder, open_hub_dataset
 from tuneproof.data.formats.prepared import read_prepared
 from tuneproof.data.formats.sources import Dataset
 from tuneproof.data.formats.table import IsHeader, Table
-from tuneproof.data.hashing import example_hash, joined, prompt_hash, row_hash
+from tuneproof.data.hashing import example_hash, examples_digest, row_hash
 from tuneproof.data.layout import ColumnLayout
 from tuneproof.data.mixture import Mixture
 from tuneproof.data.rows.images import Images
-from tuneproof.data.splits import Index, contenders
 from tuneproof.errors import InputError
 from tuneproof.stages.job import Job
 from tuneproof.stages.receipts import Label
 from tuneproof.stages.recipes import DataFolder, DataRecipe, DataSource, Selection
 from tuneproof.storage import digest, write_atomically
-
-ExamplesWithKept = Iterator[tuple[Example, bool]]
-CHANGED = "changed after this run was planned. Run the same command again."
 
 
 def open_source(
@@ -73,12 +69,12 @@ class SplitSource(NamedTuple):
     files: dict[str, Path]
     """These are the sources that lie on this machine, by their `source_role`."""
     label: Label
-    earlier: tuple[str, ...]
-    """These splits claim their prompts first."""
+    earlier: dict[str, str]
+    """The splits that claim their items first: what this one calls each, and its key among all that are planned."""
 
     @classmethod
     def of(cls, job: Job[DataRecipe]) -> Self:
-        return cls(job.recipe, job.files, job.label, tuple(job.recipe.without))
+        return cls(job.recipe, job.files, job.label, {role: role for role in job.recipe.without})
 
     @property
     def path(self) -> Path | None:
@@ -96,7 +92,9 @@ class SplitSource(NamedTuple):
     @property
     def reading_key(self) -> str:
         """Splits share this key if they make the same examples of the same rows."""
-        return f"{self.name} {self.files}" + self.selection.model_dump_json(include={"source", "mixed_with", "columns"})
+        return f"{self.name} {self.files}" + self.selection.model_dump_json(
+            include={"source", "mixed_with", "columns", "group", "near_duplicates"}
+        )
 
     def layout(self, decodes: bool = True) -> ColumnLayout | Mixture:
         layouts = self.layouts(decodes)
@@ -114,49 +112,36 @@ class SplitSource(NamedTuple):
             path = self.files.get(source_role(index))
             yield source, path, str(path or f"tasks.{self.label.task}: {source}")
 
-    def select(self, index: Index, taken: Container[str]) -> list[int]:
-        """Return the rows that make the split. `taken` holds the content keys of the earlier splits."""
-        selection, rows = self.selection, [row for row, key in enumerate(index.keys) if key not in taken]
-        if not rows:
-            raise InputError(
-                f"{self.name}: every prompt is in the {' or '.join(self.earlier)} split too, so none is left for "
-                f"{self.label.split}. Give each split its own prompts, or leave `test` out and set a small `test_size`."
-            )
-        if selection.held_out:
-            rows = index.hold_out(rows, selection.held_out_size, selection.split_seed)
-        if not selection.limit:
-            return rows
-        if selection.limits_prompts:
-            return index.sample_prompts(rows, selection.limit, selection.split_seed)
-        # What a limit leaves of the held-out rows goes to training, so their answers must have no say in the draw.
-        return index.sample(rows, selection.limit, selection.split_seed, by_prompt=selection.held_out)
-
     def changed(self) -> InputError:
-        return InputError(f"{self.name} {CHANGED}")
+        what = f"{self.name} or one of its images" if self.selection.images else self.name
+        return InputError(f"{what} changed after this run was planned. Run the same command again.")
 
 
-def freeze(job: Job[DataRecipe], taken: Container[str]) -> ExamplesWithKept:
-    """Yield the split's examples with True, and those that another split has taken with False. Images are copied.
+def freeze(job: Job[DataRecipe]) -> Iterator[tuple[int, Example, bool]]:
+    """Yield the split's examples with True, and the repeats to report with False, each after its row in the source.
 
-    At the end, it refuses them unless they are those that planning read.
+    Images are copied. At the end, it refuses the examples unless they are those that planning read.
     """
-    recipe, split = job.recipe, SplitSource.of(job)
-    layout = split.layout()
-    if layout.images or (recipe.limit and not recipe.held_out):
-        examples = _in_two_passes(split, layout, taken, job.folder / IMAGES)
-    elif recipe.held_out and isinstance(layout, ColumnLayout):
-        examples = _held_out(split, layout, taken)
-    else:
-        examples = ((example, example.content_key not in taken) for example in layout.examples())
-    kept, removed, places = bytearray(), bytearray(), []
-    for example, is_kept in examples:
-        if is_kept:
-            kept += example_hash(example, row_hash(example, split.path))
+    assert job.outline
+    split, outline = SplitSource.of(job), job.outline
+    layout, kept = split.layout(), set(outline.positions())
+    rows = sorted(kept | {row for row, _, _ in outline.repeats})
+    examples = layout.examples(set(rows))
+    if layout.images:
+        (job.folder / IMAGES).mkdir(exist_ok=True)
+    hashes, places = [], []
+    for row in rows:
+        if layout.images:
+            layout.images.copy_to = job.folder / IMAGES if row in kept else None
+        if (example := next(examples, None)) is None:
+            raise split.changed()
+        if row in kept:
+            hashes.append(example_hash(example, row_hash(example, split.path)))
             places.append(example.place)
-        else:
-            removed += prompt_hash(example, example.content_key)
-        yield example, is_kept
-    if (joined([kept]), joined([removed])) != (recipe.examples, recipe.removed):
+        if row in outline.copies:
+            example = example.model_copy(update={"counts_as": outline.copies[row]})
+        yield row, example, row in kept
+    if examples_digest(hashes, outline.copies) != job.recipe.examples:
         raise split.changed()
     write_atomically(job.folder / PLACES, json.dumps(places))
 
@@ -165,37 +150,7 @@ def renumber(job: Job[Any]) -> None:
     """Tell a finished data stage where its rows stand today, if they have moved, as after a new blank line."""
     if not (job.outline and job.receipt()) or digest(read_places(job.folder)) == job.outline.places:
         return
-    split = SplitSource.of(job)
-    layout = split.layout(decodes=False)
-    taken = {example.content_key for folder in job.inputs.values() for example in read_examples(folder)}
-    rows = set(split.select(Index.of(layout.entries()), taken))
-    places = [place for row, (place, _) in enumerate(layout.rows()) if row in rows]
+    rows = set(job.outline.positions())
+    places = [place for row, (place, _) in enumerate(SplitSource.of(job).layout(decodes=False).rows()) if row in rows]
     if digest(places) == job.outline.places:
         write_atomically(job.folder / PLACES, json.dumps(places))
-
-
-def _held_out(split: SplitSource, layout: ColumnLayout, taken: Container[str]) -> ExamplesWithKept:
-    entries = contenders(layout.entries(), taken, split.selection.held_out_size, split.selection.split_seed)
-    kept = set(split.select(Index.of(entries), taken))
-    for row, entry in enumerate(entries):
-        if row in kept or entry.key in taken:
-            yield layout.example(entry.place, entry.row), row in kept
-
-
-def _in_two_passes(
-    split: SplitSource, layout: ColumnLayout | Mixture, taken: Container[str], images: Path
-) -> ExamplesWithKept:
-    index = Index.of(layout.entries())
-    if layout.images and split.selection.images not in (None, layout.images.content()):
-        raise InputError(f"{split.name}: one of its images {CHANGED}")
-    kept = set(split.select(index, taken))
-    rows = [row for row, key in enumerate(index.keys) if row in kept or key in taken]
-    examples = layout.examples(set(rows))
-    if layout.images:
-        images.mkdir(exist_ok=True)
-    for row in rows:
-        if layout.images:
-            layout.images.copy_to = images if row in kept else None
-        if (example := next(examples, None)) is None:
-            raise split.changed()
-        yield example, row in kept

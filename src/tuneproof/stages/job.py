@@ -1,5 +1,7 @@
 """The job file: all that planning tells a worker about one stage, and the note that a worker leaves if it fails."""
 
+from collections.abc import Iterable, Iterator
+from itertools import chain, starmap
 from pathlib import Path
 from typing import Generic, Literal, TypeVar, cast
 
@@ -14,6 +16,7 @@ from tuneproof.stages.receipts import (
     read_receipt,
 )
 from tuneproof.stages.recipes import AnyModel, AnyRecipe, CodeRecipe, EvalRecipe, HubModel, Recipe, ServedModel
+from tuneproof.stages.scores import Overlap
 from tuneproof.storage import Frozen
 from tuneproof.tasks.user.code import UserCode
 
@@ -81,6 +84,13 @@ class Outline(Frozen):
     removed: str
     places: str
     """This is the digest of where the examples stand in their source."""
+    spans: list[tuple[int, int]]
+    """The positions of the split's rows in the source, as ranges."""
+    copies: dict[int, str]
+    """For a held-out row whose item has several spellings, the id under which they count as one."""
+    overlap: Overlap | None
+    repeats: list[tuple[int, str, int]]
+    """Each row that nearly repeats a held-out example, with the name of that split and the example's index there."""
     size: int
     sample: list[int]
     golds: list[int]
@@ -94,9 +104,21 @@ class Outline(Frozen):
     cautions: tuple[tuple[str, ...], ...] = ()
     """For each of the split's sources, these say which rows are left out, and which unused columns may matter."""
 
+    def positions(self) -> Iterator[int]:
+        return chain.from_iterable(starmap(range, self.spans))
+
     def items(self, pools_references: bool) -> int:
         """Count the examples that a stage samples from."""
         return self.distinct if pools_references else self.size
+
+
+def spans_of(rows: Iterable[int]) -> list[tuple[int, int]]:
+    """Return rising numbers as ranges."""
+    spans: list[tuple[int, int]] = []
+    for row in rows:
+        start = spans.pop()[0] if spans and spans[-1][1] == row else row
+        spans.append((start, row + 1))
+    return spans
 
 
 class Conditions(Frozen):

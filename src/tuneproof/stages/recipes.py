@@ -11,6 +11,7 @@ from tuneproof.data.formats.sources import Dataset
 from tuneproof.methods.registry import AnySettings
 from tuneproof.proof.thresholds import Thresholds
 from tuneproof.settings import Precision
+from tuneproof.stages.scores import Overlap
 from tuneproof.storage import Frozen, added_later, digest
 from tuneproof.tasks.constraints import Constraint
 from tuneproof.tasks.prompting import PromptRecipe
@@ -18,6 +19,7 @@ from tuneproof.tasks.user.child.reward_input import RewardInput
 from tuneproof.tasks.user.code import Hiding
 
 Split = Literal["train", "validation", "test"]
+NearDuplicates = Literal["remove", "keep"]
 GRADING, REWARDING = "judge", "reward judge"
 """These are the roles that a judge can have in a stage."""
 
@@ -80,8 +82,8 @@ class Selection(Frozen):
     split_seed: int = 0
     images: str | None = None
     """This is the digest of the image files that the source's rows name."""
-    shares_source: bool = False
-    """If set, the test split is held out of this split's source."""
+    group: str | None = added_later(None)
+    near_duplicates: NearDuplicates = added_later("remove")
     software: dict[str, str]
 
 
@@ -92,9 +94,10 @@ class DataRecipe(Selection, Recipe):
     rows: str
     """This is the digest of their rows alone, which tasks with other templates or system messages can share."""
     without: dict[str, str]
-    """This holds the digest of each earlier split's prompts. Rows with those prompts are removed."""
+    """The digest of each earlier split's prompts. Rows that repeat those are removed."""
     removed: str
-    """This is the digest of the removed rows' prompts, which the report of the overlap counts."""
+    """The digest of the examples together with the near repeats, which the stage lists."""
+    overlap: Overlap | None
 
 
 SamplerName = Literal["transformers", "vllm"]

@@ -15,14 +15,38 @@ REPRODUCTIONS, AGREEMENT = "reproductions.json", "agreement.json"
 
 
 class Overlap(Frozen):
-    """This counts what a split's source has in common with a held-out split."""
+    """What a split's source had in common with the held-out splits. All counts but `near` are of removed rows."""
 
     format: Literal[1] = 1
     exact: int
     normalised: int
-    """These rows were removed: they had the same prompt, or the same but for case, spacing or Unicode form."""
+    """They had a held-out prompt, or the same but for case, spacing, Unicode form or its last stop."""
+    repeats: int = added_later(0)
+    """They contained or nearly repeated a held-out item, with its answer."""
+    grouped: int = added_later(0)
+    """They had a held-out row's value in the `group` column."""
     near: int
-    """This many held-out prompts nearly equal a remaining row. Those rows stay."""
+    """This many held-out items have a near repeat that was kept."""
+
+    @property
+    def removed(self) -> int:
+        return self.exact + self.normalised + self.repeats + self.grouped
+
+    def sentences(self, split: str = "training") -> list[str]:
+        """Say what was removed from the `split`, and what was kept. There is nothing to say of a clean one."""
+        counts = {
+            "exactly": self.exact,
+            "but for case or spacing": self.normalised,
+            "nearly or within a longer text": self.repeats,
+            "by sharing its group": self.grouped,
+        }
+        how = ", ".join(f"{count:,} {why}" for why, count in counts.items() if count)
+        rows = f"{self.removed:,} {split} row was" if self.removed == 1 else f"{self.removed:,} {split} rows were"
+        items = "1 held-out item has" if self.near == 1 else f"{self.near:,} held-out items have"
+        sentences = [f"{rows} removed for repeating a held-out item: {how}."] if self.removed else []
+        if self.near:
+            sentences.append(f"{items} a near-duplicate that stayed in {split}, which can inflate scores.")
+        return sentences
 
 
 class ClassScore(Frozen):

@@ -87,12 +87,18 @@ def _work_seconds(stage: Stage, estimator: Estimator) -> int | None:
 
 def warn_of_data(pending: Iterable[Job[Any]]) -> None:
     """Say what is passed over in each source that has yet to be frozen, so that later runs do not say it again."""
+    stages: list[Any] = [stage for stage in pending if stage.outline]
     lines = [
         f"warning: {name}: {caution}"
-        for stage in pending
-        if stage.outline
+        for stage in stages
         for name, cautions in zip(SplitSource.of(stage).names, stage.outline.cautions, strict=True)
         for caution in cautions
+    ]
+    lines += [
+        f"note: {SplitSource.of(stage).name}: {sentence}"
+        for stage in stages
+        if stage.outline.overlap
+        for sentence in stage.outline.overlap.sentences("training" if stage.label.split == "train" else "validation")
     ]
     for line in dict.fromkeys(lines):
         print(harmless(line), file=sys.stderr)

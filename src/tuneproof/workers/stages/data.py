@@ -1,63 +1,37 @@
-"""The data stage: freezes one split of a task as JSON Lines, and reports its overlap with the held-out ones."""
+"""The data stage: freezes the rows that planning chose for one split, and lists the near repeats that it found."""
 
 import json
-from collections import Counter
-from collections.abc import Iterator
 
-from tuneproof.data.example import EXAMPLES, IMAGES, Example, read_examples
-from tuneproof.data.near_duplicates import Prompt, near_duplicates
+from tuneproof.data.example import EXAMPLES, IMAGES, read_examples
 from tuneproof.stages.freezing import freeze
 from tuneproof.stages.job import Job
 from tuneproof.stages.recipes import DataRecipe
-from tuneproof.stages.scores import NEAR_DUPLICATES, OVERLAP, Overlap
+from tuneproof.stages.scores import NEAR_DUPLICATES, OVERLAP
 from tuneproof.storage import write_atomically
 from tuneproof.workers.contract import Outputs, Reporter
 
 
 def run(job: Job[DataRecipe], progress: Reporter) -> Outputs:
+    assert job.outline
     held_out = {split: read_examples(folder) for split, folder in job.inputs.items()}
-    taken_by = {example.content_key: split for split in reversed(held_out) for example in held_out[split]}
-    # Beside the task's own test split, there is one for each task in its `also_test`.
-    tests = {split: examples for split, examples in held_out.items() if split.endswith("test")}
-    test_ids = {example.id for examples in tests.values() for example in examples}
-    test_prompts = list(dict.fromkeys(_prompt(example) for examples in tests.values() for example in examples))
-    unmet = Counter(example.id for example in held_out["test"]) if job.recipe.shares_source else Counter()
-    counts: Counter[str] = Counter()
-
-    def write_and_yield_prompts() -> Iterator[Prompt]:
-        with (job.folder / EXAMPLES).open("wb", buffering=2**20) as file:
-            for example, is_kept in freeze(job, taken_by):
-                counts["kept" if is_kept else "removed"] += 1
-                if is_kept:
-                    file.write(example.line())
-                    yield _prompt(example)
-                elif unmet[example.id]:  # An item that was held out of this very source did not leak into it.
-                    unmet[example.id] -= 1
-                elif taken_by[example.content_key] in tests:
-                    counts["exact" if example.id in test_ids else "normalised"] += 1
-
-    # The search for near-duplicates takes the prompts as they are written, so that the source is read only once.
-    written = write_and_yield_prompts()
-    pairs = near_duplicates(test_prompts, written, job.folder) if test_prompts else {}
-    for _ in written:  # This writes whatever the search did not take.
-        pass
-    others = f"; {counts['removed']} more belong to the {' or '.join(job.inputs)} split" if counts["removed"] else ""
-    progress.say(f"{counts['kept']} examples{others}")
+    repeated = {row: (split, index) for row, split, index in job.outline.repeats}
+    pairs = []
+    with (job.folder / EXAMPLES).open("wb", buffering=2**20) as file:
+        for row, example, is_kept in freeze(job):
+            if is_kept:
+                file.write(example.line())
+            if row in repeated:
+                split, index = repeated[row]
+                pairs.append(
+                    {split: held_out[split][index].prompt, job.label.split: example.prompt, "place": example.place}
+                )
+    progress.say(f"{job.outline.size} examples")
     files = [EXAMPLES, IMAGES] if job.recipe.columns.images else [EXAMPLES]
-    if not test_prompts:
+    if not job.recipe.overlap:
         return Outputs(files)
-    kept = read_examples(job.folder)
-    lines = [
-        {"test": test_prompts[test_index].text, job.label.split: kept[index].prompt, "place": kept[index].place}
-        for test_index, index in pairs.items()
-    ]
+    job.recipe.overlap.write(job.folder / OVERLAP)
     report = job.folder / NEAR_DUPLICATES
-    write_atomically(report, "".join(json.dumps(line, ensure_ascii=False) + "\n" for line in lines))
-    Overlap(exact=counts["exact"], normalised=counts["normalised"], near=len(pairs)).write(job.folder / OVERLAP)
+    write_atomically(report, "".join(json.dumps(pair, ensure_ascii=False) + "\n" for pair in pairs))
     if pairs:
-        progress.say(f"{len(pairs)} test prompts have a near-duplicate here: see {report}")
+        progress.say(f"{len(pairs)} rows contain or nearly repeat a held-out item: see {report}")
     return Outputs([*files, OVERLAP, NEAR_DUPLICATES])
-
-
-def _prompt(example: Example) -> Prompt:
-    return Prompt(example.prompt, tuple([image for message in example.messages for image in message.images]))

@@ -1,0 +1,52 @@
+"""Holds out and samples rows by their content, so that their order in the source has no say."""
+
+import hashlib
+import heapq
+from collections import defaultdict
+
+from tuneproof.data.splits.index import Index
+
+USUAL_TEST_SIZE, TEST_SHARE = 200, 5
+
+
+def hold_out(index: Index, rows: list[int], size: int | None, seed: int) -> list[int]:
+    """Return the rows of whole groups that have `size` items, or just over. The default is a fifth, at most 200."""
+    size = size or min(USUAL_TEST_SIZE, max(1, len({index.items[row] for row in rows}) // TEST_SHARE))
+    groups: dict[str, set[int]] = defaultdict(set)
+    for row in rows:
+        groups[index.groups[row]].add(index.items[row])
+    held_groups: set[str] = set()
+    held_items: set[int] = set()
+    for group in sorted(groups, key=lambda group: _draw(f"{seed} {group}") if seed else group):
+        if len(held_items) >= size:
+            break
+        if len(held_items) + len(groups[group]) <= 2 * size:  # One large customer must not become the test set.
+            held_groups.add(group)
+            held_items |= groups[group]
+    held_groups = held_groups or {min(groups, key=lambda group: (len(groups[group]), group))}
+    return [row for row in rows if index.groups[row] in held_groups]
+
+
+def sample(index: Index, rows: list[int], size: int, seed: int, by_prompt: bool = False) -> list[int]:
+    """Return `size` of the rows, in their own order. A larger sample holds the smaller.
+
+    If it is drawn `by_prompt`, an answer only decides among the rows of one prompt.
+    """
+
+    def rank(row: int) -> tuple[str, str, int]:
+        key = index.content_keys[row]
+        prompt = _draw(f"{seed} {key} limit") if by_prompt else ""
+        return prompt, _draw(f"{seed} {key} {index.answers[row]}"), index.prompts[row]
+
+    return sorted(heapq.nsmallest(size, rows, key=rank))
+
+
+def sample_prompts(index: Index, rows: list[int], size: int, seed: int) -> list[int]:
+    """Return all rows of `size` prompts, in their own order. A larger sample holds the smaller."""
+    names = {index.keys[row]: index.content_keys[row] for row in sorted(rows, key=index.content_keys.__getitem__)}
+    kept = set(heapq.nsmallest(size, names, key=lambda key: (_draw(f"{seed} {names[key]} limit"), key)))
+    return [row for row in rows if index.keys[row] in kept]
+
+
+def _draw(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()

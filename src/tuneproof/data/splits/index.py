@@ -1,0 +1,158 @@
+"""Finds out which rows of a source are one item, and which must stay on one side of a split."""
+
+import unicodedata
+from array import array
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+from xxhash import xxh3_64_intdigest
+
+from tuneproof.data.example import Example, Message
+from tuneproof.data.splits.passages import Kind, Passages
+from tuneproof.data.splits.repeats import SUBSTANTIAL, word_shares, word_weights
+from tuneproof.data.splits.words import Vocabulary
+from tuneproof.storage import digest
+
+QUOTES = "\"'“”‘’«»„「」"  # noqa: RUF001
+STOPS = " .!?…。؟।"
+LARGEST_CONVERSATION = 50
+"""An opening that more prompts share than this, or more than a fifth of them, is a stock one, such as "Hello"."""
+
+
+def text_hash(text: str, seed: int = 0) -> int:
+    return xxh3_64_intdigest(text.encode(), seed)
+
+
+class Index:
+    """All that is kept in memory of a source's rows. Call `add` for each and then `close`.
+
+    Each of its sequences has an entry for each row. From the narrowest to the widest, rows are joined by `prompts`,
+    `keys`, `items` and `groups`.
+    """
+
+    def __init__(self, vocabulary: Vocabulary, has_own_system: bool, is_strict: bool) -> None:
+        """`has_own_system` says that the system message is the task's. If `is_strict`, near copies are one item."""
+        self._has_own_system, self._is_strict = has_own_system, is_strict
+        self.passages = Passages(vocabulary)
+        self.content_keys: list[str] = []
+        self.answers = array("Q")
+        self.prompts = array("Q")
+        """The prompt exactly as the model gets it."""
+        self.keys = array("Q")
+        """The prompt but for case, spacing and its last stop. The system message counts where it holds the item."""
+        self.items: Sequence[int] = ()
+        """The same as `keys`, but copies of a text under other ids or dates share one."""
+        self.groups: list[str] = []
+        """The name of the rows that stay on one side of a split, by which they are drawn."""
+        self.named_groups: list[str | None] = []
+        """The name that the task's `group` column gives."""
+        self._systems, self._dialogues = array("Q"), array("Q")
+        self._openings: dict[int, list[int]] = {}
+        """For a conversation, the hash of its turns up to each earlier reply."""
+        self._seen: set[tuple[int, int]] = set()
+        self._system_counts, self._opening_counts = Counter[int](), Counter[int]()
+
+    def add(self, example: Example, group: str = "") -> None:
+        row, turns, system = len(self.answers), example.messages, 0
+        if turns[0].role == "system":
+            system = 0 if self._has_own_system else text_hash(self._plain(turns[0].content))
+        *openings, dialogue = self._hashes(example)
+        self.content_keys.append(example.content_key)
+        self.answers.append(text_hash(example.answer))
+        self.prompts.append(text_hash("\0".join([turn.content for turn in turns]), dialogue))
+        self.named_groups.append(digest(self._plain(group)) if group else None)
+        self._systems.append(system)
+        self._dialogues.append(dialogue)
+        if openings:
+            self._openings[row] = openings
+        is_new = (system, dialogue) not in self._seen
+        if is_new:
+            self._seen.add((system, dialogue))
+            self._system_counts[system] += 1
+            for opening in (*openings, dialogue):
+                self._opening_counts[opening] += 1
+        self.passages.add(row, example, turns[1:] if turns[0].role == "system" and not system else turns, is_new)
+
+    def close(self) -> None:
+        self.passages.close()
+        rows = range(len(self.answers))
+        self._stock = min(LARGEST_CONVERSATION, len(self._seen) // 5)
+        self._seen.clear()
+        self.keys = array("Q", (self._subject(row) ^ self._dialogues[row] for row in rows))
+        copies = self._numbered_copies() if self._is_strict else {}
+        self.items = array("Q", (copies.get(key, key) for key in self.keys))
+        families = [self._conversation(row) or self.items[row] for row in rows]
+        # A family is drawn by the content key of one of its rows, which is chosen by an unrelated hash.
+        names = {families[row]: self.content_keys[row] for row in sorted(rows, key=self.prompts.__getitem__)}
+        self.groups = [
+            self.named_groups[row] or (digest(family) if self._subject(row) else names[family])
+            for row, family in enumerate(families)
+        ]
+
+    def spellings(self, row: int) -> tuple[int, int]:
+        """Return the keys that the row's prompt may have in another source: without its system message, and with it."""
+        return self._dialogues[row], self._systems[row] ^ self._dialogues[row]
+
+    def earlier_keys(self, row: int) -> list[int]:
+        """Return the keys of the prompts that the row's conversation answers on its way, but for stock openings."""
+        subject, openings = self._subject(row), self._openings.get(row, ())
+        return [subject ^ opening for opening in openings if subject or self._opening_counts[opening] <= self._stock]
+
+    def _subject(self, row: int) -> int:
+        """Return the system message's hash if it holds the item, as when it is rarer than the question, or else 0."""
+        system = self._systems[row]
+        if (
+            system
+            and self._system_counts[system] < self._opening_counts[self._openings.get(row, self.spellings(row))[0]]
+        ):
+            return system
+        return 0
+
+    def _conversation(self, row: int) -> int | None:
+        """Return the hash of the earliest part of the row that ties it to others without being a stock opening."""
+        subject = self._subject(row)
+        if subject and self._system_counts[subject] <= self._stock:
+            return subject
+        if row in self._openings or self._opening_counts[self._dialogues[row]] > 1:
+            return next(iter(self.earlier_keys(row)), self.keys[row])
+        return None
+
+    def _numbered_copies(self) -> dict[int, int]:
+        """Map the keys of prompts to one of theirs, if they differ only in numbers that do not decide the answer."""
+        passages = np.flatnonzero(self.passages.kinds == Kind.PROMPT)
+        wordings = self.passages.wordings[passages]
+        ordered = np.sort(wordings)
+        families: dict[int, dict[int, int]] = defaultdict(dict)
+        for row in np.flatnonzero(np.isin(wordings, ordered[1:][ordered[1:] == ordered[:-1]])).tolist():
+            families[wordings[row]][self.keys[row]] = row
+        weights = word_weights(word_shares([self.passages])) * ~self.passages.vocabulary.numbers
+        copies = {}
+        for rows in (list(family.values()) for family in families.values() if len(family) > 1):
+            ((answer, count),) = Counter(self.answers[row] for row in rows).most_common(1)
+            # With their pairs, words weigh half as much again.
+            weight = 1.5 * weights[list(set(self.passages.words(passages[rows[0]]).tolist()))].sum()
+            if 3 * count > 2 * len(rows) and weight >= SUBSTANTIAL:
+                keys = [self.keys[row] for row in rows if self.answers[row] == answer]
+                copies |= dict.fromkeys(keys, min(keys))
+        return copies
+
+    def _hashes(self, example: Example) -> Iterator[int]:
+        """Yield a hash of the turns up to each earlier reply, and last of them all, but for the system message."""
+        so_far = text_hash(digest(example.tools)) if example.tools else 0
+        for turn in example.messages:
+            if turn.role == "assistant":
+                yield so_far
+            if turn.role != "system":
+                so_far = text_hash(self._plain(turn.content) + _attachments(turn), so_far)
+        yield so_far
+
+    def _plain(self, text: str) -> str:
+        text = " ".join(unicodedata.normalize("NFKC", text).casefold().split())
+        bare = text.lstrip(QUOTES).rstrip(QUOTES + STOPS)
+        # Marks that follow no word may be the item itself, as in Morse code.
+        return bare if self._is_strict and bare and unicodedata.category(bare[-1])[0] in "LMN" else text
+
+
+def _attachments(turn: Message) -> str:
+    return digest([turn.images, [call.plain() for call in turn.tool_calls]]) if turn.images or turn.tool_calls else ""
