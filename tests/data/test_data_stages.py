@@ -14,7 +14,6 @@ from test_readers import json_lines, read
 
 from harness import Heard
 from tuneproof.data.example import read_examples
-from tuneproof.data.near_duplicates import ROWS_AT_ONCE, Prompt, near_duplicates
 from tuneproof.errors import InputError
 from tuneproof.planning import outlines, survey
 from tuneproof.planning.expansion import expand
@@ -131,17 +130,6 @@ def test_a_survey_finds_a_late_empty_answer_beyond_its_golds(tmp_path, monkeypat
     (tmp_path / "test.csv").write_text("text,label\nother,1\n")
     plan = planned(tmp_path, [*ROWS, {"text": "blank"}], test="test.csv")
     assert [example.answer for example in survey.Surveys(plan)[list(plan.data)[-1]].golds] == ["0", "1", "2", ""]
-
-
-def test_near_duplicates_are_found_across_batches_and_only_with_the_same_images():
-    text = "please tell me why my new card has still not arrived after two whole weeks"
-    training = [*(f"filler {n}" for n in range(ROWS_AT_ONCE + 5)), Prompt(text, ("a.png",)), f"«{text.upper()}» now"]
-    held = ["nothing alike", text, Prompt(text, ("a.png",)), Prompt(text, ("b.png",))]
-    assert near_duplicates(held, iter(training)) == {1: len(training) - 1, 2: len(training) - 2}
-
-
-def test_prompts_without_words_are_no_near_duplicates():
-    assert near_duplicates(["?"], ["!", ""]) == near_duplicates(["a word"], []) == {}
 
 
 def test_images_in_every_form_are_copied_by_content(tmp_path):

@@ -9,10 +9,12 @@ import pytest
 import tomli_w
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from test_data_stages import png
 from test_readers import json_lines
 
 from harness import SFT, Heard, invoke
 from tuneproof.data.example import read_examples
+from tuneproof.data.splits.passages import AT_ONCE
 from tuneproof.errors import InputError
 from tuneproof.planning.expansion import expand
 from tuneproof.workers.runner import run_stage
@@ -118,6 +120,21 @@ def test_an_option_is_the_same_answer_under_another_letter(tmp_path):
         return {"question": text, "choices": options, "answer": "ABCD"[options.index(LABELS[text])]}
 
     assert len(Splits(tmp_path, [asked(t, 1) for t in TEXTS], [asked(t, -1) for t in HELD])["train"]) == 170
+
+
+def test_repeats_are_found_across_batches(tmp_path):
+    train = [{"text": f"filler {number}", "label": "up"} for number in range(AT_ONCE - 10)]
+    assert (
+        Splits(tmp_path, train + [row(t, "Re: {}".format) for t in TEXTS], list(map(row, HELD))).overlap.repeats == 30
+    )
+
+
+def test_a_repeat_must_have_the_same_images(tmp_path):
+    for name, colour in {"a.png": "red", "b.png": "blue"}.items():
+        (tmp_path / name).write_bytes(png(colour))
+    train = [row(text, "Re: {}".format, image="ab"[place % 2] + ".png") for place, text in enumerate(TEXTS)]
+    splits = Splits(tmp_path, train, [row(text, image="a.png") for text in HELD], images=True)
+    assert splits.texts("train") == set(TEXTS) - set(HELD[::2])
 
 
 def test_a_near_copy_with_another_answer_stays(tmp_path):

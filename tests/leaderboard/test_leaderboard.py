@@ -8,7 +8,6 @@ import pytest
 import harness
 import tiny
 from harness import GRPO, SFT, Project, invoke
-from tuneproof.data.near_duplicates import near_duplicates
 
 
 def test_rows_give_each_score_with_its_paired_lift(trained):
@@ -201,38 +200,3 @@ def test_records_from_two_machines_merge_by_copying(tmp_path, model):
     board = json.loads((here.published / "leaderboard.json").read_text())
     assert {row["run"]: row["seeds"] for row in board["rows"]} == {"sft": [0, 1], "base": []}, "a repeat is no seed"
     assert (board["unfinished"], board["superseded"]) == ([], [])
-
-
-def test_overlap_with_the_test_set_is_removed_and_reported(project):
-    words = "please tell me why my new card has still not arrived after two whole weeks"
-    test = [f"{words},red", "see a red cat,red", "drop blue hat,blue"]
-    train = [
-        f"{words} now!,red",
-        "see a red cat,red",
-        "Drop  BLUE hat,blue",
-        "find green cup,green",
-        "want green box,green",
-    ]
-    (project.folder / "test.csv").write_text("\n".join(["text,category", *test]))
-    (project.folder / "train.csv").write_text(
-        "\n".join(["text,category", *train, *(f"word {n},red" for n in range(50))])
-    )
-    project.runs["sft"] = SFT
-    overlap = project.run().overlap["colours"]
-    assert (overlap.exact, overlap.normalised, overlap.near) == (1, 1, 1)
-    data = project.stage("data", "train").folder
-    assert "hat" not in (data / "examples.jsonl").read_text()
-    assert json.loads((data / "near-duplicates.jsonl").read_text()) == {
-        "test": words,
-        "train": f"{words} now!",
-        "place": "line 2",
-    }
-    assert "1 exactly, 1 but for case or spacing" in (project.published / "leaderboard.md").read_text()
-
-
-def test_a_shared_template_makes_no_near_duplicates():
-    prompts = [
-        f"State the final answer to the following problem: {a} plus {b}" for a in range(20) for b in range(20, 40)
-    ]
-    assert near_duplicates(prompts[::7], [prompt for index, prompt in enumerate(prompts) if index % 7]) == {}
-    assert near_duplicates(["?"], ["!"]) == {}

@@ -44,6 +44,7 @@ def build_leaderboard(folder: Path) -> Leaderboard:
     records = {name: record for run in (*runs.candidates, *runs.own_runs) for name, record in run.records.items()}
     trainings = {str(record.fingerprint("train")): record for record in records.values() if record.training}
     transfer = [transfer_row(run, tasks[run.entry.label.task]) for run in runs.transfers]
+    overlaps = _overlaps(records.values())
     rows: list[ScoreRow] = []
     comparisons: list[Comparison] = []
     conclusions = []
@@ -53,7 +54,7 @@ def build_leaderboard(folder: Path) -> Leaderboard:
         rows += task_rows.values()
         comparisons += filter(None, (comparison(a, b, contest) for a, b in contest.pairs()))
         unscored = [run for run in runs.unscored if (run.entry.label.task, run.entry.role) == (task, "ranked")]
-        conclusions.append(conclude(task, contest, task_rows, transfer, unscored))
+        conclusions.append(conclude(task, contest, task_rows, transfer, unscored, overlaps.get(task)))
     rejected = [result for result in runs.unscored if result.reasons]
     waiting = [result.entry for result in runs.unscored if not result.reasons]
     board = LeaderboardData(
@@ -66,7 +67,7 @@ def build_leaderboard(folder: Path) -> Leaderboard:
         weights=manifest.weights,
         averages=list(averages(tasks, manifest.weights)),
         sweeps=[_candidate(run, tasks[run.entry.label.task]) for run in runs.candidates],
-        overlap=_overlaps(trainings.values()),
+        overlap=overlaps,
         judges=judge_summaries(
             [*records.values(), *(record for run in runs.transfers for record in run.records.values())]
         ),
@@ -100,10 +101,8 @@ def _names(label: Label) -> dict[str, Any]:
 
 def _overlaps(records: Iterable[Record]) -> dict[str, Overlap]:
     """Return each task's overlap. Where runs have training data of their own, it is the largest."""
-    found = [
-        (record.label.task, overlap) for record in records if record.training and (overlap := record.training.overlap)
-    ]
-    return dict(sorted(found, key=lambda pair: (pair[0], pair[1].exact + pair[1].normalised + pair[1].near)))
+    found = [(record.label.task, record.training_overlap) for record in records if record.training_overlap]
+    return dict(sorted(found, key=lambda pair: (pair[0], pair[1].removed + pair[1].near)))
 
 
 def _candidate(run: RunScores, task_runs: TaskRuns) -> SweepCandidate:

@@ -177,7 +177,9 @@ def _scores(record: Record, row: ScoreRow | None) -> str:
         escaped(f"The judge {judge.model}, as the {judge.use}, passed its trial: {judge.agreement}.")
         for judge in record.judges
     ]
-    return "\n\n".join([setup, _table(["Measure", "Value"], scores), *dict.fromkeys(judges), *caveat, *warnings])
+    overlap = record.training_overlap.sentences() if record.training_overlap else []
+    table = _table(["Measure", "Value"], scores)
+    return "\n\n".join([setup, table, *overlap, *dict.fromkeys(judges), *caveat, *warnings])
 
 
 def _table(headings: list[str], rows: list[list[str]]) -> str:

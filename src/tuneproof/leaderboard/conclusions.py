@@ -16,6 +16,7 @@ from tuneproof.leaderboard.runs import RunResult
 from tuneproof.leaderboard.schema import Conclusion, ScoreRow, Transfer
 from tuneproof.leaderboard.statistics import FEWEST_FLIPS, Lift, paired_lift
 from tuneproof.leaderboard.tables import WORDS, interval_end, seconds_text
+from tuneproof.stages.scores import Overlap
 
 MOST_NAMED = 4
 """A sentence names no more than this many runs."""
@@ -33,6 +34,7 @@ def conclude(
     rows: dict[RunScores, ScoreRow],
     transfer: Sequence[Transfer],
     unscored: Sequence[RunResult],
+    overlap: Overlap | None,
 ) -> Conclusion:
     """Return a task's conclusion. `unscored` holds the seeds that would be ranked if they had a score."""
     best = [row for row in rows.values() if row.rank == 1]
@@ -42,11 +44,12 @@ def conclude(
         recommended = rows[findings.cheapest() or findings.leader] if len(findings.ranked) > 1 else None
     else:
         topics, detectable, recommended = [["No run is ranked, so there is none to recommend."]], None, None
+    topics += [overlap.sentences() if overlap else [], list(_absences(unscored))]
     return Conclusion(
         task=task,
         best=[row.run for row in best],
         best_models=[row.model for row in best],
-        text="\n".join(" ".join(sentences) for sentences in (*topics, list(_absences(unscored))) if sentences),
+        text="\n".join(" ".join(sentences) for sentences in topics if sentences),
         detectable=detectable,
         recommended=recommended.run if recommended else None,
         recommended_model=recommended.model if recommended else None,

@@ -140,10 +140,13 @@ def _record(run: PlannedRun, label: Label, data: dict[Path, Stage]) -> Record | 
     for stage in stages:
         if "data" in stage.inputs:
             recipes[f"{stage.recipe.kind}_data"] = data[stage.inputs["data"]].recipe.plain()
+    learnt_from = run.eval.inputs.get("shots") or run.eval.inputs.get("answers")
+    outline = data[learnt_from].outline if learnt_from else None
     return Record(
         label=label.model_copy(update={"split": run.eval.label.split}),
         recipes=recipes,
         judges=judges,
+        overlap=outline.overlap if outline else None,
         verdict=Verdict.read(prove.folder / VERDICT) if prove else None,
         training=training,
         scores=Scores.read(run.eval.folder / SCORES) if is_scored else None,

@@ -81,6 +81,12 @@ class Record(Frozen):
     reproductions: dict[str, dict[str, Claim]] = added_later({})
     """By the kind of stage and then by role, this says how each adapter that was loaded reproduced its probe."""
     judges: list[JudgeRecord] = added_later([])
+    overlap: Overlap | None = added_later(None)
+    """What was removed from the rows that its shots or its guesses come from. A training has its own."""
+
+    @property
+    def training_overlap(self) -> Overlap | None:
+        return self.training.overlap if self.training else self.overlap
 
     @field_validator("label")
     @classmethod

@@ -197,7 +197,7 @@ class LeaderboardData(Frozen):
     averages: list[Average]
     sweeps: list[SweepCandidate]
     overlap: dict[str, Overlap]
-    """This counts, by task, the overlap between its training data and its test split."""
+    """This counts, by task, the overlap between its training data and the held-out splits."""
     judges: list[JudgeSummary] = added_later([])
     rejected: list[RejectedRun]
     blocked: list[UnscoredRun]

@@ -193,12 +193,7 @@ def conclusions(board: LeaderboardData) -> list[tuple[str, list[str]]]:
 def _overlap(board: LeaderboardData, task: str) -> str:
     if not (overlap := board.overlap.get(task)):
         return ""
-    if not overlap.exact + overlap.normalised + overlap.near:
-        return "No test prompt was found in the training data."
-    return (
-        f"Training rows removed for repeating a test prompt: {overlap.exact} exactly, {overlap.normalised} but for "
-        f"case or spacing. Test prompts with a near-duplicate left in training: {overlap.near}."
-    )
+    return " ".join(overlap.sentences()) or "No test prompt was found in the training data."
 
 
 def _judges(board: LeaderboardData, task: str) -> Iterator[str]:

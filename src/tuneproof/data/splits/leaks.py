@@ -47,10 +47,9 @@ def find_leaks(index: Index, rows: Sequence[int], row_hashes: Sequence[bytes], h
             leaks[row] = Leak("exact" if index.prompts[row] in prompts else "normalised", *found)
         elif found := marks.get(index.named_groups[row]):
             leaks[row] = Leak("grouped", *found)
-        elif found := marks.get(row_hashes[row]):  # Another task puts the same row in other words.
-            leaks[row] = Leak("repeats", *found)
-        # One of the two conversations goes on from the other.
-        elif found := passed.get(index.keys[row]) or next(filter(None, map(marks.get, index.earlier_keys(row))), None):
+        elif (found := marks.get(row_hashes[row])) or (
+            found := passed.get(index.keys[row]) or next(filter(None, map(marks.get, index.earlier_keys(row))), None)
+        ):  # Another task puts the same row in other words.
             leaks[row] = Leak("repeats", *found)
 
     others = Side(index.passages, [row for row in rows if row not in leaks])

@@ -24,7 +24,7 @@ RARE_WORD = float(np.log(COMMON / RARE))
 SUBSTANTIAL = 5 * RARE_WORD
 """Text that weighs less than this, such as "please refund me", may be said by many who never met."""
 NEAR, CONTAINED = 0.75, 0.9
-"""Substantial passages look alike if what they share makes up the first share of both, or the second share of either."""
+"""Substantial passages look alike if they share the first part of both, or the second part of either."""
 SAME = 0.95
 """Shorter ones must have this much in common, or be quoted whole."""
 SAME_ANSWER = 0.8
@@ -64,7 +64,7 @@ def word_shares(sources: Sequence[Passages]) -> np.ndarray:
     overall = sum(counts) / sum(source.prompt_count for source in sources)
     # In a small source, an item's own words must not be taken for a template.
     own = [(count - FEW) / source.prompt_count for count, source in zip(counts, sources, strict=True)]
-    return np.max([overall, *own], axis=0)
+    return np.max([overall, *(np.where(share > COMMON / 2, share, 0) for share in own)], axis=0)
 
 
 def word_weights(shares: np.ndarray) -> np.ndarray:
