@@ -63,7 +63,7 @@ def test_init_fits_the_task_to_the_users_file(tmp_path, answers, grader):
         (lambda n: [f"mill {n}"] if n % 2 else f"barn {n}", "f1", "Any text of a list counts"),
         (lambda n: {"value": f"mill {n}", "aliases": [f"old mill {n}"]}, "f1", "Any text of a list counts"),
         (lambda n: json.dumps([f"mill {n}", f"barn {n}"]), "json_fields", "JSON"),
-        (lambda n: [f"tag {n % 3}", f"tag {3 + n % 4}"], "json_fields", "JSON"),
+        (lambda n: [f"tag {n % 3}", f"tag {3 + n % 4}"], "labels", "sets of labels"),
         (lambda n: [f"name {n}"] if n else [], "json_fields", "JSON"),
         (lambda n: [n, n + 1], "json_fields", "JSON"),
     ],

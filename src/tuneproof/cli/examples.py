@@ -13,7 +13,9 @@ from tuneproof.data.description import describe
 from tuneproof.data.example import Example, Message
 from tuneproof.data.formats.files import open_table
 from tuneproof.data.formats.prepared import read_prepared
+from tuneproof.data.header import Header
 from tuneproof.data.layout import ColumnLayout
+from tuneproof.data.rows.answers import hold_labels
 from tuneproof.data.rows.cells import template_fields
 from tuneproof.data.rows.images import Images
 from tuneproof.errors import InputError
@@ -46,6 +48,8 @@ def show_examples(
         raise InputError(f"--template: {error}.") from None
     columns = Columns(prompt=prompt, answer=answer, template=template, lists_are_references=True)
     layout = layout_of(file, columns, encoding, prepared_rows(file, prepare, encoding))
+    if layout.answer and hold_labels(Header(layout.table, layout.source).values(layout.answer), layout.answer):
+        layout = replace(layout, answer_lists_references=False)
     print_json_lines(map(_shown, examples := layout.examples()))
     description = describe(layout, is_read=True)
     # If the reader has left, as `head` does, only what the examples do not show is worth saying.

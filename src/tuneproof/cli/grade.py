@@ -3,8 +3,9 @@
 import json
 import math
 import re
+import sys
 from collections.abc import Iterator
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
@@ -14,17 +15,19 @@ from tuneproof.config.pipeline import Task
 from tuneproof.data.columns import TEXT_GRADERS
 from tuneproof.data.example import Example, Message
 from tuneproof.data.formats.files import open_table
-from tuneproof.data.rows.answers import references
+from tuneproof.data.formats.table import Rows
+from tuneproof.data.rows.answers import hold_labels, references
+from tuneproof.data.rows.cells import unpacked
 from tuneproof.errors import InputError
 from tuneproof.planning.resolver import Resolver
 from tuneproof.planning.task_code import TaskCode
-from tuneproof.streams import print_json_lines
+from tuneproof.streams import harmless, print_json_lines
 from tuneproof.tasks.contract import Episode, Scorer, StepInfo
 from tuneproof.tasks.graders.built_in import built_in
 from tuneproof.tasks.judge import JUDGE
 from tuneproof.tasks.scoring import open_scorer
 
-BATCH = 64
+BATCH, LOOKED_AT = 64, 200
 FLAGS = {"`executes_output = true`": "--executes-output", "`executes_output = false`": "--no-executes-output"}
 
 NO_JUDGE = (
@@ -45,7 +48,8 @@ class _FlagResolver(Resolver):
 
 def grade_file(file: Path, options: dict[str, Any], encoding: str | None) -> None:
     """Print each row of `file` with its score. `options` are keys of a task's table."""
-    if re.match(rf"\s*(\{{|{JUDGE}\s*($|[:=]))", options["grader"]):
+    options = {key: value for key, value in options.items() if value is not None}
+    if re.match(rf"\s*(\{{|{JUDGE}\s*($|[:=]))", options.get("grader", "")):
         raise InputError(NO_JUDGE)
     try:
         task = Task(train=str(file), **options)
@@ -56,10 +60,27 @@ def grade_file(file: Path, options: dict[str, Any], encoding: str | None) -> Non
     grader = code.located(code.grader).get(code.grader.key, code.grader.name)
     known = built_in(task.grader_name)
     rows = open_table(file, lambda cells: "completion" in cells, encoding=encoding).rows()
+    if "grader" not in options:
+        rows = _doubting_lists(rows, file)
     needs_answer, takes_lists = bool(known and known.needs_answers), task.grader_name in TEXT_GRADERS
     episodes = (_episode(row, file, place, needs_answer, takes_lists) for place, row in rows)
     with open_scorer(grader, task.time_limit) as score:
         print_json_lines(_scored(episodes, score, file))
+
+
+def _doubting_lists(rows: Rows, file: Path) -> Rows:
+    """Refuse lists that look like sets of labels, since the default grader takes any one text of a list for right."""
+    first = list(islice(rows, LOOKED_AT))
+    listed = [
+        row for _, row in first if isinstance(row.get("answer"), list) and len(references(row["answer"]) or ()) > 1
+    ]
+    has_listed_replies = any(isinstance(unpacked(_text(row.get("completion"))), list) for row in listed)
+    remedy = "Give `--grader labels` if a reply must have them all, or `--grader exact` if any one is right."
+    if has_listed_replies or hold_labels((row.get("answer") for _, row in first), None):
+        raise InputError(f"{file}: the lists in 'answer' look like sets of labels. {remedy}")
+    if listed:
+        print(harmless(f"warning: {file}: any one text of a list in 'answer' counts. {remedy}"), file=sys.stderr)
+    return chain(first, rows)
 
 
 def _episode(row: dict[str, Any], file: Path, place: str, needs_answer: bool, takes_lists: bool) -> Episode:

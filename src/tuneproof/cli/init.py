@@ -11,6 +11,7 @@ from pathlib import Path
 
 from tuneproof.cli.examples import examples_in, layout_of, remedies_as_flags
 from tuneproof.cli.plan import as_duration, estimated_plan
+from tuneproof.cli.skeletons import FILE, SKELETONS
 from tuneproof.data.columns import TEXT_GRADERS, Columns
 from tuneproof.data.description import describe
 from tuneproof.data.example import THOUGHT_END, Example
@@ -21,8 +22,10 @@ from tuneproof.planning.preflight import MOST_CLASSES
 from tuneproof.runtime.models import text_config
 from tuneproof.storage import write_atomically
 from tuneproof.streams import harmless
-from tuneproof.tasks.graders.built_in import is_partial
-from tuneproof.tasks.graders.suggestion import has_classes, suggest_grader
+from tuneproof.tasks.graders.built_in import LABELS, is_partial
+from tuneproof.tasks.graders.notation import composed
+from tuneproof.tasks.graders.structures import items
+from tuneproof.tasks.graders.suggestion import CODE, has_classes, suggest_grader
 
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct@12fd25f77366fa6b3b4b768ec3050bf629380bac"
 SMALL_VISION_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct@d039ab0d4b9311b617e8ffec1d06c8464364aeb3"
@@ -80,8 +83,7 @@ def write_pipeline(
     if folder.exists() and not folder.is_dir():
         raise InputError(f"{folder}: this is a file. Name a folder, and give your data with --data.")
     for path in [pipeline] if data else [pipeline, sample]:
-        if path.exists() or path.is_symlink():
-            raise InputError(f"{path}: it is there already, and is left as it is. Name another folder.")
+        _require_new(path)
     if data is None:
         write_atomically(data := sample, _sample_data())
     task = {"train": _relative(data, folder), "test": _relative(test, folder) if test else None}
@@ -90,10 +92,15 @@ def write_pipeline(
     pictures = [value for key, value in examples[0].row.items() if key.casefold() in ("image", "images")]
     has_images = any(PICTURE.search(str(value)) for value in pictures)
     grader, why = suggest_grader(examples, layout_of(data, columns, encoding).answer)
+    executes_output = grader == CODE or None
+    if skeleton := SKELETONS.get(grader):
+        _require_new(folder / FILE)
+        grader = f"{FILE}:score"
     as_written = columns.model_copy(update={"lists_are_references": grader in TEXT_GRADERS})
     examples = _answered_examples(data, as_written, encoding)
     thinks = any(THOUGHT_END in example.target for example in examples)  # A closed thought would drop the reasoning.
     settings = task | _settings_for(examples, grader, has_images) | {"images": has_images or None, "thinking": thinks}
+    settings["executes_output"] = executes_output
     prompts = len({example.content_key for example in examples})
     held_out = 0 if test else min(USUAL_TEST_SIZE, max(1, prompts // TEST_SHARE))
     settings["validation_size"] = validation = min(MOST_VALIDATION_ITEMS, max(1, prompts // 10))
@@ -134,7 +141,17 @@ def write_pipeline(
     write_atomically(pipeline, "\n".join(lines) + "\n" + "".join(runs))
     name = shlex.quote(str(pipeline))
     print(f"The grader is `{grader}`. {why}")
-    print(f"Wrote {pipeline}. {_duration(pipeline)} Next:\n  tuneproof check {name}\n  tuneproof run {name}")
+    if skeleton:
+        write_atomically(folder / FILE, skeleton)
+        wrote = f"Wrote {pipeline}, and a skeleton in {folder / FILE}. Write its function `score`, and then:"
+    else:
+        wrote = f"Wrote {pipeline}. {_duration(pipeline)} Next:"
+    print(f"{wrote}\n  tuneproof check {name}\n  tuneproof run {name}")
+
+
+def _require_new(path: Path) -> None:
+    if path.exists() or path.is_symlink():
+        raise InputError(f"{path}: it is there already, and is left as it is. Name another folder.")
 
 
 def _shots_that_fit(examples: list[Example], model: Path) -> int:
@@ -165,20 +182,34 @@ def _answered_examples(file: Path, columns: Columns, encoding: str | None) -> li
 
 
 def _settings_for(examples: list[Example], grader: str, has_images: bool) -> dict[str, str | int | list[str] | None]:
-    answers = sorted({example.answer for example in examples})
-    are_classes = has_classes(examples) and not is_partial(grader)
-    is_listed = are_classes and len(answers) <= LISTED_CLASSES and max(map(len, answers)) <= LABEL_LENGTH
+    answers = {composed(example.answer) for example in examples}
+    are_classes = has_classes(examples) and not is_partial(grader) and not grader.startswith(FILE)
     are_words_enough = are_classes and len(answers) <= min(MOST_CLASSES, len(examples) / 4) and not has_images
     is_plain = all(example.target == example.answer and example.messages[0].role != "system" for example in examples)
     # Tokenizers cut numbers into digits, and other text into pieces of two bytes or more.
     replies = [reply for example in examples for reply in taught_replies(example)]
     lengths = sorted(sum(map(str.isdigit, reply)) + len(reply.encode()) / 2 for reply in replies)
     return {
-        "system": f"Reply with one of: {', '.join(answers)}." if is_listed and is_plain else None,
+        "system": _instruction(examples, grader) if is_plain and (are_classes or grader == LABELS) else None,
         "grader": grader,
         "max_new_tokens": math.ceil(lengths[len(lengths) * 99 // 100]) + 2,
         "baseline": ["majority", "words"] if are_words_enough else "majority" if are_classes else None,
     }
+
+
+def _instruction(examples: list[Example], grader: str) -> str | None:
+    """Return a system message that lists the classes or the labels, if they are few and short."""
+    answers = {composed(example.answer) for example in examples}
+    if grader == LABELS and any(example.choices for example in examples):
+        return "Reply with the letters of all right options, separated by commas."
+    names = sorted({label for answer in answers for label in items(answer)} if grader == LABELS else answers)
+    if len(names) > LISTED_CLASSES or max(map(len, names)) > LABEL_LENGTH:
+        return None
+    if grader != LABELS:
+        return f"Reply with one of: {', '.join(names)}."
+    if any(answer.startswith("[") for answer in answers):
+        return f"Reply with a JSON list of all that apply: {json.dumps(names, ensure_ascii=False)}."
+    return f"Reply with all that apply: {', '.join(names)}."
 
 
 def _sample_data() -> str:

@@ -98,7 +98,7 @@ def examples(
 @app.command()
 def grade(
     file: Annotated[Path, typer.Argument(metavar="FILE", help="A data file with `completion` and `answer`.")],
-    grader: Annotated[str, typer.Option(metavar="NAME", help="As in a pipeline file.")] = "exact",
+    grader: Annotated[str | None, typer.Option(metavar="NAME", help="As in a pipeline file. Default: exact.")] = None,
     time_limit: Annotated[float, typer.Option(metavar="SECONDS", help="For one completion.")] = 30.0,
     executes_output: Annotated[bool | None, typer.Option(help="Run the grader in a container.")] = None,
     thinking: Annotated[bool, typer.Option("--thinking", help="Hide the reasoning from your own grader.")] = False,

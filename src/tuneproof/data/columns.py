@@ -96,8 +96,8 @@ class Columns(Frozen):
             input=following,
             history=_history(header) if is_detected and not named(["history"], taught) else None,
             answer=None if holds_turns and answer == prompt else answer,
-            answer_lists_references=self.lists_are_references
-            or (not self.answer and bool(named(["answers"], [str(answer)]))),
+            answer_lists_references=not options  # A list of options means them all.
+            and (self.lists_are_references or (not self.answer and bool(named(["answers"], [str(answer)])))),
             target=target,
             system=self.system,
             system_column=self._system_column(header, shape, answer),
@@ -333,5 +333,6 @@ def _are_options(header: Header, columns: str | tuple[str, ...], prompt: str, an
             is_named = options.readings(gold) and (LETTER.fullmatch(gold) or not needs_letter)
             is_plain_list = isinstance(columns, str) and not any(text.startswith("{") for text in options.texts)
             fitting += bool(is_named if gold else is_plain_list)
-            shown += all(text in str(cell(row, prompt)) or text in as_text(cell(row, prompt)) for text in options.texts)
+            texts = options.lettered or options.texts
+            shown += all(text in str(cell(row, prompt)) or text in as_text(cell(row, prompt)) for text in texts)
     return fitting > len(rows) / 2 and shown < fitting

@@ -68,7 +68,7 @@ def describe(layout: ColumnLayout, is_read: bool = False) -> Description:
     if not layout.answer:
         ends_in_reply = layout.holds_both or (layout.prompt_holds_turns and _has_replies(layout, header))
         details.insert(1, f"answer: the last reply in {layout.prompt}" if ends_in_reply else "answer: none")
-    elif structures := _structures(header, layout.answer):
+    elif not layout.choices and (structures := _structures(header, layout.answer)):
         are_golds = layout.answer_lists_references and any(map(references, structures))
         details[list(parts).index("answer")] += ", any of whose texts is right" if are_golds else ", as JSON text"
     left_out = []
@@ -89,7 +89,7 @@ def cautions(layout: ColumnLayout) -> tuple[str, ...]:
     if layout.answer and layout.answer_lists_references:
         answers = Header(layout.table, layout.source).values(layout.answer)
         if any(isinstance(answer, list) and len(references(answer) or ()) > 1 for answer in answers):
-            notes.append(f"any one text of a list in {layout.answer!r} is right. For whole lists, grade with `json`.")
+            notes.append(f"any one text of a list in {layout.answer!r} is right. For sets, grade with `labels`.")
     return tuple(notes)
 
 

@@ -184,8 +184,6 @@ class ColumnLayout:
             column = f" in column {self.prompt!r}" if isinstance(self.prompt, str) else ""
             raise BadRow(f"the prompt{column} is empty. Fill it in or remove the row.")
         answer, target, demonstration = self._supervision(row, answer_text, rest, options, messages[-1].content)
-        if options:
-            alternatives = tuple(options.letter(text, self.gold_forms) for text in alternatives)
         if options and self.lists_choices:
             last = max(index for index, turn in enumerate(messages) if turn.role == "user")
             listed = f"{messages[last].content}\n{options.listed()}".strip()

@@ -78,6 +78,7 @@ def expand_loaded(
         public_names=resolver.public_names(pipeline.model),
         weights={task_name: task.weight for task_name, task in pipeline.tasks.items()},
         price_per_hour=pipeline.price_per_hour,
+        given_keys={task_name: task.model_fields_set for task_name, task in pipeline.tasks.items()},
         sequence=sequence,
         guesses=Conditions(choices=tuple(guesses.items())),
     )

@@ -10,7 +10,7 @@ from tuneproof.data.rows.cells import unpacked
 from tuneproof.data.survey import Survey
 from tuneproof.errors import InputError
 from tuneproof.tasks.contract import Environment, Episode, Scorer, StepInfo
-from tuneproof.tasks.graders.built_in import built_in
+from tuneproof.tasks.graders.built_in import LABELS, LIKELIHOOD, built_in
 from tuneproof.tasks.user.code import UserCode
 
 USER_TRIALS, COMMAND_TRIALS, FORMULA_TRIALS = 20, 3, 300
@@ -38,6 +38,16 @@ def try_grader(grader: str | UserCode, score: Scorer, survey: Survey) -> None:
             )
     if grader in ONE_VALUE:
         _refuse_lists(grader, score, examples, survey.source)
+    if grader == LABELS and any(example.alternatives for example in (*examples, *survey.sample)):
+        raise InputError(
+            f"{survey.source}: each list in `answers` is read as texts of which any one is right, but the {grader!r} "
+            'grader takes a set. To read it as one, set `answer = "answers"`.'
+        )
+    if grader == LIKELIHOOD and (several := [example for example in examples if len(example.answer) > 1]):
+        raise InputError(
+            f"{survey.source}, {several[0].place}: the options {several[0].answer} are all right, but the "
+            f"{grader!r} grader picks one. Use `labels` or `choice`."
+        )
 
 
 def _refuse_lists(grader: str, score: Scorer, examples: Sequence[Example], source: str) -> None:
@@ -48,7 +58,8 @@ def _refuse_lists(grader: str, score: Scorer, examples: Sequence[Example], sourc
         if len(replies) > 1 and any(value != 1 for value, _ in score(replies, StepInfo())):
             raise InputError(
                 f"{source}, {example.place}: the answer {example.answer[:60]!r} is a list, but the {grader!r} grader "
-                'takes one value. Name one item, as in `answer = "answer.0"`, or use `exact`, which accepts any.'
+                'takes one value. Name one item, as in `answer = "answer.0"`, or use `labels` for a set, '
+                "or `exact`, which accepts any."
             )
 
 

@@ -47,6 +47,8 @@ class Plan(Frozen):
     """These are in an order in which they can run."""
     guesses: Conditions
     """Some runs are planned only for the case that these candidates win their sweeps."""
+    given_keys: dict[str, set[str]] = Field(default_factory=dict)
+    """The keys that each task sets. A default that does not suit the data is refused, and a choice is not."""
     work_seconds: dict[Path, int] = Field(default_factory=dict)
     """For a plan that is about to run, this estimates the pending stages whose time can be told, without start-up."""
 

@@ -10,6 +10,7 @@ from typing import Any
 from tuneproof.data.rows.cells import template_fields
 from tuneproof.data.survey import Survey
 from tuneproof.errors import InputError, suggest
+from tuneproof.planning.default_checks import require_a_grader_for_labels
 from tuneproof.planning.grader_checks import try_grader
 from tuneproof.planning.judges import require_golds, require_references, require_room
 from tuneproof.planning.model_checks import check_models
@@ -57,7 +58,7 @@ def preflight(plan: Plan, surveys: Surveys) -> None:
         scorers: list[CodeRecipe] = []
         match recipe:
             case DataRecipe():
-                surveys[folder]  # Making the survey reads and checks every row.
+                require_a_grader_for_labels(plan, stage, surveys[folder])  # Making the survey checks every row.
             case EvalRecipe() | BaselineRecipe() | TeachRecipe():
                 scorers = [recipe.grader]
             case TrialRecipe():

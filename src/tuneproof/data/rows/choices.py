@@ -1,17 +1,21 @@
-"""Reads a multiple-choice row for `ColumnLayout`: its options, and the letter that its gold stands for."""
+"""Reads a multiple-choice row for `ColumnLayout`: its options, and the letters that its gold stands for."""
 
 import re
 from collections.abc import Iterable
 from string import ascii_uppercase as LETTERS
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, get_args
 
 from tuneproof.data.formats.table import Row
+from tuneproof.data.rows.answers import references
 from tuneproof.data.rows.cells import BadRow, as_text, cell, unpacked
 
 GoldForm = Literal["letter", "text", "index0", "index1"]
 LETTER = re.compile(r"\(?([A-Za-z])[.):]?")
 INDEX = re.compile(r"([0-9]{1,2})(?:\.0+)?")
 OPTION_COLUMN = re.compile(r"((?:option|choice|ending|answer|op)[ _]?|)([a-z0-9])")
+OWN_LETTER = re.compile(r"[(\uff08]?([A-Za-z])(?:[):\uff09\uff0e\uff1a、]|\.(?![A-Za-z]\.))\s*(\S.*)", re.DOTALL)
+BETWEEN_GOLDS = re.compile(r"\s*(?:[,;|、\uff0c]\s*(?:and )?|\band\b)\s*")
+RUN_OF_LETTERS = re.compile(r"[A-Z](?: ?[A-Z])+")
 NUMBERINGS = (LETTERS.lower(), "0123456789", "123456789")
 SAY_WHICH = 'Say which with `answer_is`: "letter", "text", "index0" (the first option is 0) or "index1".'
 
@@ -20,12 +24,23 @@ class Options(NamedTuple):
     texts: tuple[str, ...]
     labels: tuple[str, ...] = ()
     """These are the source's own names for the options, which stand in for letters."""
+    lettered: tuple[str, ...] = ()
+    """The options as the source has them, if it starts each with its letter."""
 
     def listed(self) -> str:
         return "\n".join(f"{letter}. {text}" for letter, text in zip(LETTERS, self.texts, strict=False))
 
     def readings(self, gold: str) -> dict[GoldForm, str]:
-        """Return the letter that `gold` means, for each form that it could be in."""
+        """Return the letter that `gold` means, for each form that it could be in. Several are joined as "B, D"."""
+        if readings := self._readings_of_one(gold):
+            return readings
+        names = _several(gold)
+        is_a_mask = len(names) == len(self.texts) and set(names) <= {"0", "1"}
+        parts = [] if is_a_mask else list(map(self._readings_of_one, names))
+        forms = [form for form in get_args(GoldForm) if parts and all(form in part for part in parts)]
+        return {form: ", ".join(sorted({part[form] for part in parts})) for form in forms}
+
+    def _readings_of_one(self, gold: str) -> dict[GoldForm, str]:
         positions: dict[GoldForm, int] = {}
         if gold in self.labels:
             positions["letter"] = self.labels.index(gold)
@@ -37,6 +52,8 @@ class Options(NamedTuple):
         alike = [position for position, text in enumerate(self.texts) if text.casefold() == gold.casefold()]
         if gold in self.texts or len(alike) == 1:
             positions["text"] = self.texts.index(gold) if gold in self.texts else alike[0]
+        elif gold in self.lettered:
+            positions["text"] = self.lettered.index(gold)
         return {form: LETTERS[position] for form, position in positions.items() if 0 <= position < len(self.texts)}
 
     def letter(self, gold: str, forms: tuple[GoldForm, ...]) -> str:
@@ -81,7 +98,20 @@ def options_of(row: Row, columns: str | tuple[str, ...]) -> Options:
         texts.pop()
     if not 2 <= len(texts) <= len(LETTERS) or not all(texts):
         raise BadRow(f"it needs 2 to {len(LETTERS)} options, with no empty one between them. Correct the row.", column)
+    lettered = [match for match in map(OWN_LETTER.fullmatch, texts) if match]
+    if "".join(match[1] for match in lettered).upper() == LETTERS[: len(texts)]:  # They are not to get a second letter.
+        return Options(tuple(match[2] for match in lettered), tuple(map(as_text, labels)), tuple(texts))
     return Options(tuple(texts), tuple(map(as_text, labels)))
+
+
+def _several(gold: str) -> list[str]:
+    """Return the parts of a gold that names several right options: a list, "B, D" or "BD"."""
+    if isinstance(listed := unpacked(gold), list | dict):
+        return list(references(listed) or map(as_text, listed if isinstance(listed, list) else ()))
+    if RUN_OF_LETTERS.fullmatch(gold):
+        letters = list(gold.replace(" ", ""))
+        return letters if letters == sorted(set(letters)) else []  # "CAB" is an order, or a word.
+    return [part.strip("'") for part in BETWEEN_GOLDS.split(gold.strip("[]"))]
 
 
 def gold_forms(items: Iterable[tuple[Options, str]]) -> tuple[GoldForm, ...]:

@@ -30,7 +30,7 @@ def same_labels(completion: str, example: Example) -> float:
 
 
 def gold_labels(example: Example) -> set[str] | None:
-    if _are_letters(example):
+    if names_options(example):
         return gold_letters(example.answer, example.choices) or None
     if example.answer.startswith(("[", "{")) and len(values := documents(example.answer)) == 1:
         return _of_json(values[0])
@@ -39,7 +39,7 @@ def gold_labels(example: Example) -> set[str] | None:
 
 def given_labels(completion: str, example: Example) -> set[str] | None:
     """Return the labels in the reply's last marked answer or else in all of it, or None if it gives no one set."""
-    if _are_letters(example):
+    if names_options(example):
         return picked_letters(completion, example.choices, example.answer, takes_several=True) or None
     text, gold = narrow(completion), gold_labels(example) or set()
     if _plain(text) in gold:
@@ -55,7 +55,7 @@ def given_labels(completion: str, example: Example) -> set[str] | None:
     return first if all(other == first for other in others) else None
 
 
-def _are_letters(example: Example) -> bool:
+def names_options(example: Example) -> bool:
     """Tell whether the gold names options. DE may be a country, so a prompt without `choices` must show them."""
     if example.choices:
         return True
