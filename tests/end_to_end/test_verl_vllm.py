@@ -9,6 +9,7 @@ import pytest
 
 from families import make_family
 from harness import GRPO, OPD, ROOT, SFT, Project, run_in_a_worker
+from listeners import assert_private, watched
 from parity import each_step
 from tuneproof.planning.placement import Placer
 from tuneproof.runtime import locks
@@ -20,7 +21,8 @@ pytestmark = [pytest.mark.verl, pytest.mark.slow]
 @pytest.fixture
 def project(tmp_path, monkeypatch):
     """Gemma 3 in bf16, on two turns with a stop string. Planning places verl's runs as on a card of 24 GiB."""
-    locks.create("verl-cuda", print)
+    for name in ("verl", "verl-cuda"):
+        locks.create(name, print)
     place, environment = Placer._place, BackendSpec.environment
 
     def place_with_vllm(placer, task, backend, runtime, packages, code, choose):
@@ -49,7 +51,9 @@ def train_on_verl(project, run):
     assert project.stage("train", "run").recipe.runtime.sampler == "vllm"
     stage, path = project.stage("train", "run"), f"{project.folder.parent}{os.pathsep}{os.environ['PATH']}"
     # vLLM 0.24 compiles a few functions whatever the platform says, which takes a minute.
-    run_in_a_worker([stage], [ROOT / "tests" / "vllm_on_cpu" / "run"], PATH=path, TORCH_COMPILE_DISABLE="1")
+    prefix = [ROOT / "tests" / "vllm_on_cpu" / "run", *watched(project.folder / "ports.json")]
+    run_in_a_worker([stage], prefix, PATH=path, TORCH_COMPILE_DISABLE="1")
+    assert_private(project.folder / "ports.json")
     project.run(kinds=["prove"])
     assert project.verdict("run").outcome == "proved"
     assert stage.receipt().cost.software["vllm"] == "0.24.0"

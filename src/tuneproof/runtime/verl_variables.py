@@ -5,6 +5,15 @@ from uuid import uuid4
 RUN_VARIABLE = "VERL_TUNEPROOF_RUN"
 VENDOR = "tuneproof"
 """verl picks an engine by the vendor that VERL_ENGINE_VENDOR names."""
+ON_LOOPBACK = {
+    "GLOO_SOCKET_IFNAME": "lo",
+    "NCCL_SOCKET_IFNAME": "lo",
+    "NCCL_RAS_ENABLE": "0",
+    "VLLM_HOST_IP": "127.0.0.1",
+}
+"""These keep torch.distributed and vLLM off the network, here and in `VllmSampler`."""
+PRIVATE_RAY = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_AUTH_MODE": "token"}
+"""With the first, Ray takes loopback for the node's address. Each cluster gets its token when it starts."""
 
 
 def verl_variables(device: str, is_local: bool) -> dict[str, str]:
@@ -16,5 +25,4 @@ def verl_variables(device: str, is_local: bool) -> dict[str, str]:
         RUN_VARIABLE: uuid4().hex[:8],
     }
     on_a_cpu = {"VERL_PLATFORM": "cpu"} if device == "cpu" else {}
-    on_loopback = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "GLOO_SOCKET_IFNAME": "lo"} if is_local else {}
-    return variables | on_a_cpu | on_loopback
+    return variables | on_a_cpu | (ON_LOOPBACK | PRIVATE_RAY if is_local else {})

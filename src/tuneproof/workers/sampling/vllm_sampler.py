@@ -16,6 +16,7 @@ from transformers import CONFIG_MAPPING, AutoConfig
 from tuneproof.errors import InputError
 from tuneproof.proof.weights import read_adapter
 from tuneproof.runtime.sizes import model_sizes, sizes_in
+from tuneproof.runtime.verl_variables import ON_LOOPBACK
 from tuneproof.runtime.vllm_memory import GIB, HEADROOM, TOKENS_PER_PASS, Workload, vllm_memory
 from tuneproof.runtime.vllm_support import LORA_RANKS
 from tuneproof.stages.job import VllmNeeds
@@ -56,7 +57,7 @@ class VllmSampler:
             from tuneproof.workers.sampling.vllm_constraint import ConstraintProcessor
 
             options |= {"logits_processors": [ConstraintProcessor], "async_scheduling": False}
-        with _keeping_config_classes():
+        with _keeping_config_classes(), _on_loopback():
             self._engine = LLM(
                 model=str(model),
                 dtype=DTYPES[runtime.precision],
@@ -171,6 +172,19 @@ class VllmSampler:
         except Exception:
             VllmSampler.close()  # A step that failed halfway leaves the engine unfit for more.
             raise
+
+
+@contextmanager
+def _on_loopback() -> Iterator[None]:
+    """Even alone, an engine opens ports for torch.distributed. A later stage on several nodes needs the network."""
+    before = {name: os.environ[name] for name in ON_LOOPBACK if name in os.environ}
+    os.environ.update(ON_LOOPBACK)
+    try:
+        yield
+    finally:
+        for name in ON_LOOPBACK:
+            del os.environ[name]
+        os.environ.update(before)
 
 
 def _put_ninja_on_the_path() -> None:

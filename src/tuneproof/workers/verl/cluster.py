@@ -1,6 +1,7 @@
 """Starts or joins the Ray cluster of one run, and lets the driver call the engines in its ranks."""
 
 import os
+import secrets
 import signal
 import sys
 import time
@@ -9,9 +10,11 @@ from contextlib import ExitStack, contextmanager
 from itertools import dropwhile
 from tempfile import TemporaryDirectory
 from typing import Any
+from unittest.mock import patch
 
 import ray
 from filelock import FileLock, Timeout
+from ray._raylet import AuthenticationTokenLoader
 from verl.trainer.constants_ppo import get_ppo_ray_runtime_env
 
 from tuneproof.errors import InputError
@@ -21,6 +24,7 @@ from tuneproof.stages.job import Job
 from tuneproof.stages.recipes import TrainRecipe
 from tuneproof.storage import digest
 from tuneproof.workers.contract import Reporter
+from tuneproof.workers.verl import private_sockets
 
 CPUS_PER_RANK = 10
 """verl's SFT trainer reserves this many. They are a count in Ray, not cores."""
@@ -46,9 +50,13 @@ def ray_cluster(job: Job[TrainRecipe], progress: Reporter) -> Iterator[None]:
         scratch = stack.enter_context(TemporaryDirectory(prefix="ray-", dir="/tmp", ignore_cleanup_errors=True))
         resources = {"num_gpus": gpus, "num_cpus": CPUS_PER_RANK * gpus + 4, "object_store_memory": OBJECT_STORE_BYTES}
         options = {} if address else {**resources, "include_dashboard": False, "_temp_dir": scratch}
+        environment = _runtime_environment(layout.ranks)
+        if not address:
+            stack.enter_context(_for_this_run_alone(scratch))
+            environment["worker_process_setup_hook"] = f"{private_sockets.__name__}.move_zeromq"
         our_handler = signal.getsignal(signal.SIGTERM)
         try:
-            ray.init(address or "local", runtime_env=_runtime_environment(layout.ranks), **options)
+            ray.init(address or "local", runtime_env=environment, **options)
         except ConnectionError as error:
             message = f"ray_address: no cluster answers at {address} ({error}). Start it, or correct this."
             raise InputError(message) from None
@@ -61,6 +69,16 @@ def ray_cluster(job: Job[TrainRecipe], progress: Reporter) -> Iterator[None]:
         except ray.exceptions.RayTaskError as error:  # Its first line, which is what a user is shown, names an actor.
             cause = error.traceback_str[error.traceback_str.rfind("\n  File ") :].splitlines()[1:]
             raise RuntimeError(" ".join(map(str.strip, dropwhile(lambda line: line[:1] == " ", cause)))) from error
+
+
+@contextmanager
+def _for_this_run_alone(folder: str) -> Iterator[None]:
+    """Give the cluster a new token, and a private folder for its other sockets. Its processes inherit both."""
+    variables = {"RAY_AUTH_TOKEN": secrets.token_hex(), private_sockets.FOLDER: folder, "VLLM_RPC_BASE_PATH": folder}
+    # Ray 2.61 starts its API server even without a dashboard, where all it does is query cloud metadata addresses.
+    with patch.dict(os.environ, variables), patch("ray._private.node.Node.start_api_server"):
+        AuthenticationTokenLoader.instance().reset_cache()  # It may hold the token of this process's last cluster.
+        yield
 
 
 def _runtime_environment(ranks: int) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 import os
 
 from tuneproof.runtime.verl_variables import RUN_VARIABLE
+from tuneproof.workers.verl import private_sockets
 
 CPU_SAMPLER = "transformers"
 """This is the rollout engine's name on a CPU."""
@@ -39,7 +40,10 @@ def _make_the_job_id_unique() -> None:
 
 
 _make_the_job_id_unique()
+private_sockets.move_zeromq()
+private_sockets.move_torch_store()
 if os.environ.get("VERL_PLATFORM") == "cpu":
     _use_the_cpu()
+private_sockets.close_vllms_api()
 if IS_A_RANK:
     from tuneproof.workers.verl import engine  # noqa: F401  It registers the engines with verl.
