@@ -9,6 +9,7 @@ import pytest
 
 from harness import GRPO, LOOPBACK_ONLY, OPD, ROOT, SFT, Project, verify
 from judges import RUBRIC, make_judge
+from listeners import assert_private, watched
 from parity import SHOWS_ITS_GRADIENT, each_step, relative_gap
 from tuneproof.runtime import locks
 from tuneproof.runtime.verl_variables import verl_variables
@@ -44,9 +45,18 @@ def both(tmp_path_factory, model):
     project.runs["sft-verl"]["gpus"] = 2
     project.runs["ppo"] = PPO
     project.runs["back-on-trl"] = GRPO | {"start_from": "sft-verl", "kl_coef": 0.5}
-    result = project.command(prefix=LOOPBACK_ONLY)
+    result = project.command(prefix=[*LOOPBACK_ONLY, *watched(project.folder / "ports.json")])
     assert result.returncode == 0, result.stderr
     return project
+
+
+def test_a_run_on_one_machine_lets_no_one_in(both):
+    assert_private(both.folder / "ports.json")
+
+
+def test_ppo_draws_second_replies_only_until_one_changes_a_reward(both):
+    first, *later = each_step(both, "ppo", "reward_change")
+    assert first > 0 and set(later) == {None}
 
 
 def test_all_methods_are_proved_and_ranked(both):

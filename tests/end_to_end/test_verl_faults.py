@@ -141,6 +141,20 @@ def test_ppo_with_a_constant_reward(warm, tmp_path):
     assert "no_reward_variance" in warm.codes("bad") and len(warm.steps("bad")) == 2
 
 
+def test_ppo_with_a_reward_that_ignores_the_reply(warm):
+    warm.runs["bad"] = {"method": "ppo", "reward": warm.function("return len(prompt) + random.random()"), "patience": 2}
+    assert warm.command(prefix=LOOPBACK_ONLY).returncode == 3
+    assert warm.codes("bad") == {"no_reward_variance"} and len(warm.steps("bad")) == 2
+
+
+def test_a_served_teacher_that_is_the_student_in_bf16(project, model):
+    served = {"url": "http://127.0.0.1:1/v1", "model": "tiny", "tokenizer": str(model), "api_key_env": "TEACHER_KEY"}
+    project.config["precision"] = "bf16"
+    project.runs["bad"] = OPD | VERL | {"teacher": served, "score_teacher": False}
+    result = project.command(prefix=[*LOOPBACK_ONLY, sys.executable, ROOT / "tests" / "serving.py", model])
+    assert result.returncode == 3 and "no_teacher_gap" in result.stderr, result.stderr
+
+
 def test_ppo_against_a_target_resumes_with_its_critic(warm, model):
     scorer = warm.function("return 'cat' in completion")
     warm.task.update(max_turns=2, under_test={"model": str(model), "scorer": scorer, "max_new_tokens": 3})

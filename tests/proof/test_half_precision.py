@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from transformers import AutoModelForCausalLM
 
 from harness import GRPO, OPD, SFT, Project, verify
 from tuneproof.proof import claims
@@ -15,6 +16,7 @@ from tuneproof.proof.thresholds import Thresholds
 from tuneproof.workers.models.rows import TokenRow, without_repeats
 from tuneproof.workers.rollouts import engine
 from tuneproof.workers.training.event_log import EventLog
+from tuneproof.workers.trl import opd
 from tuneproof.workers.trl.training import TrlTraining
 from tuneproof.workers.trl.tree_trainer import TreeTrainer
 
@@ -116,6 +118,14 @@ def test_the_base_model_as_the_reference_of_a_warm_start(warm, monkeypatch, meth
         warm.runs["run"] = SLIGHT | {"method": "dpo", "start_from": "sft", "pairs": "rollouts"}
     assert warm.codes("run") == {"wrong_kl_reference"}
     assert warm.steps("run")[0].kl < claims.MAX_FIRST_KL["bf16"]
+
+
+@pytest.mark.parametrize("estimator", ["full", "sampled"])
+def test_a_local_teacher_that_is_the_student_but_rounds_otherwise(warm, monkeypatch, estimator):
+    monkeypatch.setattr(opd, "bare_twin", lambda model: AutoModelForCausalLM.from_pretrained(warm.config["model"]))
+    warm.runs["run"] = OPD | {"start_from": "sft", "estimator": estimator}
+    assert "no_teacher_gap" in warm.codes("run")
+    assert warm.steps("run")[0].teacher_gap > Thresholds().min_teacher_gap
 
 
 def test_an_evaluator_that_keeps_the_starting_adapter(warm, monkeypatch):

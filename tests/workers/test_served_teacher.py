@@ -5,6 +5,7 @@ import subprocess
 
 import numpy as np
 import pytest
+import torch
 
 import tiny
 from harness import OPD, SFT, snapshot
@@ -67,6 +68,17 @@ def test_it_gives_the_local_teachers_scores_and_updates(project, served, form):
     assert [json.loads(line)["completion"] for line in remote.splitlines()] == [
         json.loads(line)["completion"] for line in local.splitlines()
     ]
+
+
+@pytest.mark.parametrize(("precision", "served_in"), [("bf16", "float32"), ("bf16", "bfloat16"), ("fp32", "bfloat16")])
+def test_a_teacher_that_only_rounds_otherwise_has_nothing_to_teach(project, served, model, precision, served_in):
+    project.config["precision"] = precision
+    with serve(model) as itself:
+        itself.model.to(getattr(torch, served_in))
+        for name, server in {"itself": itself, "other": served}.items():
+            project.runs[name] = OPD | {"teacher": server.table(), "score_teacher": False}
+        assert "no_teacher_gap" in project.codes("itself")
+    assert len(project.steps("itself")) == 1 and project.verdict("other").outcome == "proved"
 
 
 PASSING = {

@@ -5,6 +5,7 @@ from typing import Literal
 
 from tuneproof.methods.spec import MethodSpec, Option, Run, SamplingSettings
 from tuneproof.proof.evidence import Alignment, Request, Step
+from tuneproof.proof.stopping import least_teacher_gap
 from tuneproof.proof.thresholds import Thresholds
 from tuneproof.proof.verdict import Claim, Reason, judged, reason
 from tuneproof.tasks.other_models import NameOrServer, Served
@@ -63,12 +64,18 @@ def teacher_differed_from_student(request: Request, steps: Sequence[Step], thres
     # to a teacher that had nothing to teach.
     gap, tokens = (steps[0].teacher_gap or 0.0) if steps else 0.0, sum(step.tokens for step in steps)
     measured = f"{tokens} tokens scored by the teacher, with a gap of {gap:.3g} to the student at the start"
+    values = {"tokens": tokens, "teacher_gap": gap}
+    least, why = max([thresholds.min_teacher_gap, *map(least_teacher_gap, steps[:1])]), ""
+    if steps and (rounding := steps[0].rounding_gap) is not None:
+        why = f", where rounding alone gives {rounding:.3g}"
+        measured += why
+        values["rounding_gap"] = rounding
     failures = []
-    if not gap > thresholds.min_teacher_gap:
-        message = f"the gap between teacher and student was {gap:.3g}, not over {thresholds.min_teacher_gap:g}"
+    if not gap > least:
+        message = f"the gap between teacher and student was {gap:.3g}, not over {least:.3g}{why}"
         failures.append(reason("no_teacher_gap", message))
     if not (parts := [step.alignment for step in steps if step.alignment]):
-        return judged("signal", measured, failures, tokens=tokens, teacher_gap=gap)
+        return judged("signal", measured, failures, **values)
     alignment = Alignment.total(parts)
     coverage, granularity = alignment.coverage or 0.0, alignment.granularity or 0.0
     measured += (
@@ -76,9 +83,9 @@ def teacher_differed_from_student(request: Request, steps: Sequence[Step], thres
         f"{alignment.empty_sequences} empty, {alignment.truncated} truncated, {alignment.forced_groups} groups forced, "
         f"{alignment.teacher_tokens} teacher tokens"
     )
-    values = alignment.model_dump(exclude={"tokens"}) | {"coverage": coverage, "granularity": granularity}
+    values |= alignment.model_dump(exclude={"tokens"}) | {"coverage": coverage, "granularity": granularity}
     failures = list(_alignment_failures(alignment, thresholds)) or failures
-    return judged("signal", measured, failures, tokens=tokens, teacher_gap=gap, **values)
+    return judged("signal", measured, failures, **values)
 
 
 def _alignment_failures(alignment: Alignment, thresholds: Thresholds) -> Iterator[Reason]:

@@ -6,9 +6,10 @@ from typing import Literal
 
 from pydantic import Field
 
-from tuneproof.methods.grpo import rewards_varied_within_groups
+from tuneproof.methods.grpo import ONLY_NOISE, rewards_varied_within_groups
 from tuneproof.methods.spec import MethodSpec, RewardSettings, Run
 from tuneproof.proof.evidence import Request, Step
+from tuneproof.proof.stopping import reward_ignored_replies
 from tuneproof.proof.thresholds import Thresholds
 from tuneproof.proof.verdict import Claim, Reason, judged, reason
 from tuneproof.settings import Name, NonNegative, Positive, Samples, SeveralSamples
@@ -42,6 +43,9 @@ def rewards_varied_and_the_critic_learnt(request: Request, steps: Sequence[Step]
 
     def failures() -> Iterator[Reason]:
         yield from rewards.reasons
+        if reward_ignored_replies(steps):
+            message = "rewards differed between prompts, but a second reply to a prompt never changed its reward"
+            yield reason("no_reward_variance", message, ONLY_NOISE)
         if broken := [step.step for step in steps if step.critic and not math.isfinite(step.critic.loss)]:
             yield reason("value_loss_not_finite", f"the value loss was not finite at step {broken[0]}")
         elif not last.change > 0:

@@ -16,6 +16,8 @@ ADAPTER, START, EVIDENCE, EVENTS, ROLLOUTS = "adapter", "start", "evidence.json"
 Tally = Annotated[int, Field(ge=0, strict=True)]
 Version = Literal["current", "start", "base"]
 """This names the policy as it is now, the policy that the run started from, or the base model without an adapter."""
+Probed = Version | Literal["rounded"]
+"""A version, or the current policy with a new draw of rounding errors."""
 Leads = dict[Version, float]
 """For each version that differs from the current one, this holds the current one's `lead_over_rival`."""
 
@@ -138,6 +140,10 @@ class Step(Frozen):
     kl: float | None = None
     teacher_gap: float | None = None
     """This is the mean KL to the teacher, per token."""
+    rounding_gap: float | None = added_later(None)
+    """The gap that bf16's rounding alone would open, at the first step, if the teacher might be the student."""
+    reward_change: float | None = added_later(None)
+    """With one sample a prompt, the most that another reply to the same prompt changed its reward, where measured."""
     pairs: Tally = 0
     ties: Tally = 0
     """This many candidates for a preference pair made none."""

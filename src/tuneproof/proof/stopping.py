@@ -4,13 +4,23 @@ import math
 from collections.abc import Sequence
 
 from tuneproof.proof.evidence import Step
-from tuneproof.proof.thresholds import TEACHER_GAP_TOLERANCE
+from tuneproof.proof.thresholds import REWARD_TOLERANCE, ROUNDING_MARGIN, TEACHER_GAP_TOLERANCE
+
+
+def reward_ignored_replies(steps: Sequence[Step]) -> bool:
+    """Return whether prompts were given second replies, and none of those changed a reward."""
+    changes = [step.reward_change for step in steps if step.reward_change is not None]
+    return bool(changes) and not any(change > REWARD_TOLERANCE for change in changes)
+
+
+def least_teacher_gap(step: Step) -> float:
+    return max(TEACHER_GAP_TOLERANCE, ROUNDING_MARGIN * (step.rounding_gap or 0.0))
 
 
 def has_signal(step: Step) -> bool:
     if step.groups:
-        return any(group.is_informative() for group in step.groups)
-    return step.tokens > 0 and (step.teacher_gap is None or step.teacher_gap > TEACHER_GAP_TOLERANCE)
+        return any(group.is_informative() for group in step.groups) and not reward_ignored_replies([step])
+    return step.tokens > 0 and (step.teacher_gap is None or step.teacher_gap > least_teacher_gap(step))
 
 
 def is_finite(step: Step) -> bool:

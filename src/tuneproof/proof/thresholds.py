@@ -8,6 +8,8 @@ from tuneproof.settings import Count, NonNegative, Settings
 
 REWARD_TOLERANCE = 1e-6
 TEACHER_GAP_TOLERANCE = 1e-6
+ROUNDING_MARGIN = 4
+"""A teacher's gap must be this many times rounding's. Both are squares, so its log-probs are twice as far off."""
 PROBE_TOLERANCE = 1e-4
 LEAST_COVERAGE, COARSEST_GRANULARITY = 0.5, 6.0
 

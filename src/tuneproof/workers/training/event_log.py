@@ -3,6 +3,7 @@
 import shutil
 from collections.abc import Collection, Sequence
 from pathlib import Path
+from statistics import fmean
 from typing import Any, Literal
 
 from tuneproof.proof.evidence import (
@@ -114,6 +115,17 @@ class EventLog:
             current = self.policy.probe(rows, "current", temperature)
             rivals = {version: self.policy.probe(rows, version, temperature) for version in versions}
         return {name: lead_over_rival(observed, current, rival) for name, rival in rivals.items() if rival != current}
+
+    def rounding_gap(self, rows: Sequence[TokenRow], temperature: float = 1.0) -> float | None:
+        """Before the first update, return the gap to a teacher that is the policy itself, but rounds otherwise."""
+        if self.steps:
+            return None
+        rows = [row._replace(scored=row.scored[:COMPARED_TOKENS]) for row in rows if row.scored][:COMPARED_ROWS]
+        if not rows:
+            return None
+        with self.clock.paused():
+            exact, rounded = (self.policy.probe(rows, version, temperature) for version in ("current", "rounded"))
+        return fmean((first - second) ** 2 / 2 for first, second in zip(exact, rounded, strict=True))
 
     def add(self, step: Step) -> None:
         self.steps.append(step)

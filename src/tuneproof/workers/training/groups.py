@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
 from tuneproof.proof.evidence import RewardGroup, first_copies
+from tuneproof.tasks.contract import StepInfo
 from tuneproof.workers.models.rows import TokenRow
 from tuneproof.workers.rollouts.collector import Rollout
 from tuneproof.workers.rollouts.rewards import Rewards, WeightedReward
@@ -66,6 +67,17 @@ def rewarded_batch(
         discarded_groups=[group.evidence.model_copy(update={"discarded": True}) for group in discarded],
         discarded_rows=[rollout.row for group in discarded for rollout in group.rollouts],
     )
+
+
+def reward_change(batch: RewardedBatch, second: list[Rollout], reward: WeightedReward, step_info: StepInfo) -> float:
+    """Return the most that a `second` rollout's reward differs from that of the batch's, among those that differ.
+
+    `step_info` is the batch's, so a reward that draws random numbers draws the same ones for both.
+    """
+    again = reward([rollout.episode for rollout in second], step_info).values
+    pairs = zip(batch.rollouts, second, batch.rewards, again, strict=True)
+    changes = [abs(value - other) for first, later, value, other in pairs if first.row.ids != later.row.ids]
+    return max(filter(math.isfinite, changes), default=0.0)
 
 
 def _rewarded_groups(

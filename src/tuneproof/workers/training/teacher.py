@@ -178,6 +178,13 @@ def reads_for_itself(job: Job[Any]) -> bool:
     return bool(job.server) or job.recipe.runtime.vision or not has_same_tokens(job)
 
 
+def may_be_the_student_rounded(job: Job[Any]) -> bool:
+    """Return whether rounding could be all that sets the teacher apart. A server's precision is not known."""
+    recipe = job.recipe
+    has_another_adapter = recipe.teacher.model == recipe.model and recipe.teacher.train != recipe.parent
+    return bool(job.server) or (recipe.runtime.precision != "fp32" and not has_another_adapter)
+
+
 def open_teacher(training: TrainingPlan, local: Callable[[Renderer], RowScorer]) -> AlignedTeacher:
     """Return the run's teacher. `local` makes the scorer of a teacher that is no server."""
     job, folder = training.job, training.job.files["teacher"]

@@ -16,7 +16,7 @@ from tuneproof.workers.models.rendering import Renderer
 from tuneproof.workers.models.rows import RowScorer, TokenRow
 from tuneproof.workers.sampling.frozen_model import FrozenModel
 from tuneproof.workers.token_tree.scoring import tree_divergences
-from tuneproof.workers.training.teacher import open_teacher, reads_for_itself
+from tuneproof.workers.training.teacher import may_be_the_student_rounded, open_teacher, reads_for_itself
 from tuneproof.workers.trl.overrides import DistillationRolloutOverrides
 from tuneproof.workers.trl.rows import EXAMPLE, loss_mask, sampled_rows
 from tuneproof.workers.trl.training import TrlTraining, train
@@ -64,6 +64,9 @@ class TreeDistillationTrainer(TreeTrainer, DistillationRolloutOverrides):
             self._targets, self.recorder.step.alignment = self.aligned_teacher.teach(self.rollouts)
             for rollout, targets in zip(self.rollouts, self._targets, strict=True):
                 rollout.train_only_on(targets)
+        if may_be_the_student_rounded(self.training.job):
+            rows = [rollout.row for rollout in self.rollouts]
+            self.recorder.step.rounding_gap = self.recorder.event_log.rounding_gap(rows, self.settings.temperature)
         return [rollout.episode.ids for rollout in self.rollouts]
 
     def loss_masks(self) -> list[list[int]]:

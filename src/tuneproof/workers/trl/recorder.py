@@ -67,6 +67,7 @@ class StepInProgress:
     stop_tokens: int = 0
     kl_sum: float | None = None
     teacher_gap: float | None = None
+    rounding_gap: float | None = None
     alignment: Alignment | None = None
     sampler_gap: float | None = None
     sampler_leads: Leads | None = None

@@ -26,11 +26,11 @@ from verl.workers.engine import EngineRegistry
 from verl.workers.engine.fsdp import transformer_impl
 from verl.workers.engine.fsdp.transformer_impl import FSDPEngineWithLMHead, FSDPEngineWithValueHead
 
-from tuneproof.proof.evidence import Version
+from tuneproof.proof.evidence import Probed
 from tuneproof.runtime.verl_variables import VENDOR
 from tuneproof.workers.models.loading import dropouts, model_class
 from tuneproof.workers.models.rows import TokenRow
-from tuneproof.workers.training.policy import base_checksum
+from tuneproof.workers.training.policy import base_checksum, rounding_otherwise
 from tuneproof.workers.verl import ulysses  # noqa: F401  It registers its attention.
 
 ENGINES: dict[str, Any] = {}
@@ -141,8 +141,13 @@ class PolicyEngine(RecipeEngine):
         return tensors if self.rank == 0 else {}
 
     @torch.no_grad()
-    def probe(self, rows: Sequence[TokenRow], version: Version, temperature: float) -> list[float]:
-        versions = {"current": nullcontext, "start": self.disable_adapter, "base": super().disable_adapter}
+    def probe(self, rows: Sequence[TokenRow], version: Probed, temperature: float) -> list[float]:
+        versions = {
+            "current": nullcontext,
+            "start": self.disable_adapter,
+            "base": super().disable_adapter,
+            "rounded": lambda: rounding_otherwise(self.module),
+        }
         is_fp32 = self._autocast_dtype == torch.float32
         values = []
         self.module.eval()

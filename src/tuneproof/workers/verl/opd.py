@@ -14,7 +14,7 @@ from tuneproof.stages.recipes import TrainRecipe
 from tuneproof.workers.contract import Outputs, Reporter
 from tuneproof.workers.models.rows import TokenRow
 from tuneproof.workers.rollouts.collector import Rollout
-from tuneproof.workers.training.teacher import open_teacher, reads_for_itself
+from tuneproof.workers.training.teacher import may_be_the_student_rounded, open_teacher, reads_for_itself
 from tuneproof.workers.verl import on_policy
 from tuneproof.workers.verl.on_policy import StoredTrajectory, Trajectory, VerlOnPolicyTrainer
 from tuneproof.workers.verl.training import VerlTraining
@@ -24,6 +24,7 @@ from tuneproof.workers.verl.translation import TEACHER, TEACHER_CHUNK_TOKENS, TE
 class VerlOPDTrainer(VerlOnPolicyTrainer):
     evidence_fields = ("teacher_logprobs",)
     _alignment: Alignment | None = None
+    _rounding_gap: float | None = None
 
     def __init__(self, config: Any, training: VerlTraining) -> None:
         super().__init__(config, training)
@@ -73,6 +74,11 @@ class VerlOPDTrainer(VerlOnPolicyTrainer):
             targets = [dict(zip(row.scored, log_probs, strict=True)) for row, log_probs in pairs]
         return [_trajectory_with_targets(*pair) for pair in zip(rollouts, targets, strict=True)]
 
+    def _update_actor(self, batch: Any, metrics: dict[str, Any]) -> Any:
+        if may_be_the_student_rounded(self.training.job):  # Only now has the sampler given its memory back.
+            self._rounding_gap = self.training.event_log.rounding_gap([rollout.row for rollout in self.rollouts])
+        return super()._update_actor(batch, metrics)
+
     def _teacher_log_probs(self, rows: Sequence[TokenRow]) -> list[list[float]]:
         teacher = AsyncTeacherLLMServerManager(self.config, self.get_teacher_client())
         replies = on_policy.await_all(teacher.compute_teacher_logprobs_single(row.ids) for row in rows)
@@ -82,7 +88,8 @@ class VerlOPDTrainer(VerlOnPolicyTrainer):
     def step_evidence(self, stored: Sequence[StoredTrajectory]) -> dict[str, Any]:
         # Half the squared gap estimates the KL, and unlike the gap's mean it cannot cancel out.
         gaps = on_policy.log_prob_gaps(stored, "old_log_probs", "teacher_logprobs")
-        return {"teacher_gap": gaps.square().sum().item() / 2 / max(1, len(gaps)), "alignment": self._alignment}
+        gap = gaps.square().sum().item() / 2 / max(1, len(gaps))
+        return {"teacher_gap": gap, "rounding_gap": self._rounding_gap, "alignment": self._alignment}
 
 
 def _trajectory_with_targets(rollout: Rollout, targets: dict[int, float]) -> Trajectory:

@@ -5,10 +5,13 @@ from typing import Any
 
 from tuneproof.methods.ppo import Ppo
 from tuneproof.proof.evidence import Critic, RewardGroup
+from tuneproof.proof.stopping import has_signal
 from tuneproof.stages.job import Job
 from tuneproof.stages.recipes import TrainRecipe
 from tuneproof.workers.contract import Outputs, Reporter
+from tuneproof.workers.rollouts.collector import Rollout
 from tuneproof.workers.rollouts.rewards import open_reward
+from tuneproof.workers.training.groups import reward_change
 from tuneproof.workers.verl import translation
 from tuneproof.workers.verl.cluster import call_engines
 from tuneproof.workers.verl.grpo import VerlGRPOTrainer, reward_settings
@@ -17,6 +20,8 @@ from tuneproof.workers.verl.translation import VerlInputs, VerlSettings, under
 
 
 class VerlPPOTrainer(VerlGRPOTrainer):
+    _reward_change: float | None = None
+
     @staticmethod
     def method_settings(recipe: TrainRecipe, inputs: VerlInputs) -> VerlSettings:
         settings = recipe.settings
@@ -36,6 +41,17 @@ class VerlPPOTrainer(VerlGRPOTrainer):
         algorithm = under("algorithm", {"adv_estimator": "gae", "gamma": settings.gamma, "lam": settings.gae_lambda})
         return reward_settings(settings.group_size, settings.kl_coef) | under("critic", critic) | algorithm
 
+    def sample(self, indices: list[int]) -> list[Rollout]:
+        """With one sample for each prompt, draw a second for the proof, until one has shown that replies matter."""
+        rollouts, done, log = super().sample(indices), self.global_steps - 1, self.training.event_log
+        self._reward_change = None
+        if self.training.group_size == 1 and not any(step.reward_change and has_signal(step) for step in log.steps):
+            with log.clock.paused():
+                second = self.training.collect_rollouts(self.collector, indices, done, draw=1)
+                step_info = self.training.step_info_after(done)
+                self._reward_change = reward_change(self._rewarded, second, self._reward, step_info)
+        return rollouts
+
     def _update_critic(self, batch: Any, metrics: dict[str, Any]) -> Any:
         batch = super()._update_critic(batch, metrics)
         change = call_engines(self.critic_wg, "head_change", role="value_model")[0]
@@ -53,7 +69,7 @@ class VerlPPOTrainer(VerlGRPOTrainer):
             tokens=[count for group in groups for count in group.tokens],
             truncated=sum(group.truncated for group in groups),
         )
-        return evidence | {"groups": [whole_batch]}
+        return evidence | {"groups": [whole_batch], "reward_change": self._reward_change}
 
 
 def run(job: Job[TrainRecipe], progress: Reporter) -> Outputs:

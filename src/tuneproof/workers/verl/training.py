@@ -16,7 +16,7 @@ from transformers import AutoConfig
 
 from tuneproof.errors import InputError
 from tuneproof.methods.spec import RewardSettings
-from tuneproof.proof.evidence import ADAPTER, EVIDENCE, Evidence, Request, Sample, Step, Version, prompts_digest
+from tuneproof.proof.evidence import ADAPTER, EVIDENCE, Evidence, Probed, Request, Sample, Step, prompts_digest
 from tuneproof.proof.stopping import should_stop
 from tuneproof.proof.weights import CONFIG, TENSORS
 from tuneproof.runtime import locks
@@ -84,7 +84,7 @@ class ShardedPolicy(NamedTuple):
     def checksum(self) -> str:
         return digest(call_engines(self.group, "checksum"))
 
-    def probe(self, rows: Sequence[TokenRow], version: Version = "current", temperature: float = 1.0) -> list[float]:
+    def probe(self, rows: Sequence[TokenRow], version: Probed = "current", temperature: float = 1.0) -> list[float]:
         return call_engines(self.group, "probe", rows, version, temperature)[0]
 
     def trainable_tensors(self) -> int:
