@@ -11,11 +11,13 @@ from tuneproof.data.rows.cells import template_fields
 from tuneproof.data.survey import Survey
 from tuneproof.errors import InputError, suggest
 from tuneproof.planning.default_checks import require_a_grader_for_labels
+from tuneproof.planning.answer_checks import check_answers, require_unseen_in
 from tuneproof.planning.grader_checks import try_grader
 from tuneproof.planning.judges import require_golds, require_references, require_room
 from tuneproof.planning.model_checks import check_models
 from tuneproof.planning.plan import Plan
 from tuneproof.planning.survey import Surveys
+from tuneproof.planning.token_checks import TokenChecks
 from tuneproof.runtime.chat_templates import check_template
 from tuneproof.runtime.driver import driver_problem
 from tuneproof.runtime.images import own_image
@@ -52,6 +54,7 @@ def preflight(plan: Plan, surveys: Surveys) -> None:
         tried.add(what)
         return not is_known
 
+    token_checks = TokenChecks(plan, surveys)
     pending: list[Any] = plan.pending()
     for stage in [*pending, *filter(None, (stage.validation for stage in pending))]:
         recipe, folder = stage.recipe, stage.inputs.get("data", stage.folder)
@@ -89,7 +92,11 @@ def preflight(plan: Plan, surveys: Surveys) -> None:
             _try_target(stage, target, surveys[folder])
         for judge in [scorer.judge for scorer in scorers if scorer.judge]:
             require_references(stage, judge, surveys[folder])
+        if isinstance(recipe, EvalRecipe | BaselineRecipe) and is_new("answers", folder, recipe.grader):
+            with _unless_elsewhere():
+                check_answers(stage, plan, surveys)
         check_models(stage)
+        token_checks.check(stage)
         require_room(stage)
         model = None if stage.runs_a_teacher else stage.files.get("model")
         if model and "data" in stage.inputs and is_new(model, folder):
@@ -130,12 +137,7 @@ def _try_prompt(stage: Stage, prompt: PromptRecipe, surveys: Surveys) -> None:
             if all(text is None for text in texts):
                 remedy = suggest(field, [*survey.sample[0].row, PROMPT])
                 raise InputError(f"{where}: {survey.source} has no column {field!r}. {remedy}")
-            if all(
-                text and text in (item.answer, item.target) for text, item in zip(texts, survey.sample, strict=True)
-            ):
-                raise InputError(
-                    f"{where}: {{{field}}} is each item's answer, which the model must not see. Remove it."
-                )
+        require_unseen_in(f"runs.{stage.label.run}.{key}", template, survey.sample)
     if prompt.template and not template_fields(prompt.template) and not survey.sample[0].messages[-1].images:
         raise InputError(f"runs.{stage.label.run}.template: it names no column. Write one in braces, or {{{PROMPT}}}.")
     if prompt.shots:

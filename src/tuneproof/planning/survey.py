@@ -1,8 +1,10 @@
 """Surveys each split for planning's checks and estimates, whether or not its data stage has run yet."""
 
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+from tuneproof.data.example import Example
 from tuneproof.data.survey import Survey
 from tuneproof.planning.plan import Plan
 from tuneproof.stages.freezing import SplitSource
@@ -17,6 +19,10 @@ class Surveys(dict[Path, Survey]):
 
     def __init__(self, plan: Plan) -> None:
         self._stages: dict[Path, Any] = plan.data
+
+    def examples(self, folder: Path) -> Iterable[Example]:
+        """Return every example of the split."""
+        return self[folder].sample
 
     def __missing__(self, folder: Path) -> Survey:
         split = SplitSource.of(self._stages[folder])

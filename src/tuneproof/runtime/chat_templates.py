@@ -54,6 +54,29 @@ def check_template(folder: Path, roles: Sequence[str] = ("user",)) -> None:
     raise template_fault(folder, errors[0], roles)
 
 
+def rendered_prompt(
+    folder: Path, turns: list[dict[str, Any]], tools: Sequence[dict[str, Any]] = (), thinking: bool | None = None
+) -> str | None:
+    """Return the prompt that the chat template makes, or None if there is none, or it needs a worker's help."""
+    variables: dict[str, Any] = {"messages": turns, "tools": list(tools) or None, "documents": None}
+    variables |= special_tokens(folder) | ({} if thinking is None else {"enable_thinking": thinking})
+    source = _source(folder)
+    try:
+        return _compiled(source).render(variables, add_generation_prompt=True) if source else None
+    except Exception:  # A template is a program, and can raise anything.
+        return None
+
+
+def special_tokens(folder: Path) -> dict[str, str]:
+    """Return the text of `bos_token` and its like."""
+    try:
+        config = json.loads((folder / "tokenizer_config.json").read_bytes())
+    except (OSError, ValueError):
+        return {}
+    tokens = {key: token.get("content") if isinstance(token, dict) else token for key, token in config.items()}
+    return {key: token for key, token in tokens.items() if key.endswith("_token") and isinstance(token, str)}
+
+
 def _source(folder: Path) -> str | None:
     try:
         if (file := folder / "chat_template.jinja").exists():

@@ -141,6 +141,17 @@ def _read_headers(folder: Path) -> dict[str, TensorHeader]:
     return headers
 
 
+def embedding_rows(folder: Path) -> int | None:
+    """Count the tokens that the model has embeddings for. Some families have a few more than config.json gives."""
+    config = _read_json(folder / "config.json")
+    stated = (config.get("text_config") or config).get("vocab_size")
+    try:
+        tensors = _read_headers(folder)
+    except InputError:  # The weights are not downloaded yet.
+        return stated
+    return stated and max([stated, *(tensors[name].shape[0] for name in filter(EMBEDDINGS.fullmatch, tensors))])
+
+
 def _faults_of_weights(folder: Path, config: dict[str, Any], generates: bool) -> Iterator[str]:
     if (folder / "adapter_config.json").exists():
         yield (

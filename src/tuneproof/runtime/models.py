@@ -185,8 +185,13 @@ def token_map(folder: Path) -> str:
     if not (folder / "tokenizer.json").exists():
         files = sorted([*folder.glob("vocab.*"), *folder.glob("*.model")])
         return digest([width, list(map(file_digest, files))])
+    return digest([width, vocabulary_of(folder)])
+
+
+def vocabulary_of(folder: Path) -> dict[str, int]:
+    """Return the id of each token in tokenizer.json."""
     tokenizer = json.loads((folder / "tokenizer.json").read_bytes())
     vocabulary = tokenizer["model"]["vocab"]
     pairs = vocabulary.items() if isinstance(vocabulary, dict) else ((p[0], i) for i, p in enumerate(vocabulary))
     added = {token["content"]: token["id"] for token in tokenizer.get("added_tokens", [])}
-    return digest([width, dict(pairs) | added])
+    return dict(pairs) | added
