@@ -41,10 +41,13 @@ def test_only_with_history_do_earlier_turns_count(instructed, workers_here):
 
 
 def test_a_template_of_several_columns_takes_json(project, workers_here):
-    project.task.update(template="{text} a {category}", answer="category")
+    for name in ("train.csv", "test.csv"):
+        header, *rows = (project.folder / name).read_text().splitlines()
+        (project.folder / name).write_text(f"{header},pet\n" + "".join(f"{row},cat\n" for row in rows))
+    project.task.update(template="{text} a {pet}", answer="category")
     project.run()
     scored = scored_replies(project, "base")
-    rows = [dict(zip(("text", "category"), prompt.rsplit(" a ", 1), strict=True)) for prompt in scored]
+    rows = [dict(zip(("text", "pet"), prompt.rsplit(" a ", 1), strict=True)) for prompt in scored]
     result = chat(project, "base", lines=[*map(json.dumps, rows), "see"])
     assert (result.exit_code, result.stdout.splitlines()) == (2, list(scored.values()))
     assert "line 19: this run's prompt is made of several columns" in result.stderr

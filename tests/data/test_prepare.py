@@ -1,6 +1,8 @@
 """`prepare`: the user's own function rewrites the rows of any source, and only what it yields counts."""
 
+import gzip
 import json
+import tomllib
 
 import pytest
 from hypothesis import given
@@ -110,3 +112,12 @@ def test_it_serves_every_kind_of_source_and_each_split(project):
         start = "two " if stage.label.split == "test" else "one "
         assert all(example.prompt.startswith(start) for example in read_examples(stage.folder))
         assert "prepared" not in SplitSource.of(stage).name
+
+
+def test_init_writes_a_pipeline_that_prepares_a_compressed_file(tmp_path, model):
+    (file := tmp_path / "notes.jsonl.gz").write_bytes(gzip.compress(json_lines(ROWS).encode()))
+    name = function(tmp_path, SHAPE)
+    written = invoke("init", tmp_path / "p", "--data", file, "--prepare", name, "--model", model)
+    task = tomllib.loads((tmp_path / "p" / "pipeline.toml").read_text())["tasks"]["notes"]
+    assert (task["train"], task["prepare"]) == ("../notes.jsonl.gz", "../rows.py:shape")
+    assert "cannot run" not in written.stdout

@@ -10,6 +10,7 @@ from test_data_files import parquet, workbook
 from test_data_shapes import chat
 from test_readers import json_lines, pairs, read
 
+from harness import invoke
 from tuneproof.cli.examples import layout_of
 from tuneproof.data.columns import Columns
 from tuneproof.data.description import describe
@@ -221,3 +222,9 @@ def test_a_plan_warns_of_conversations_that_splitting_misjudges(project, capsys,
     plan_to_run(project.file, project.results)
     said = capsys.readouterr().err
     assert said.count("warning: ") == bool(warning) and (warning or "") in said
+
+
+def test_a_reply_that_is_saved_as_a_turn_is_graded_by_its_text(tmp_path):
+    rows = [{"completion": json.dumps(chat(reply)[0]), "answer": json.dumps(chat("a1")[0])} for reply in ("a1", "a2")]
+    (file := tmp_path / "a.jsonl").write_text(json_lines(rows))
+    assert [json.loads(line)["score"] for line in invoke("grade", file, "--grader", "f1").stdout.splitlines()] == [1, 0]

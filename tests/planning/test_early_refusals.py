@@ -120,7 +120,7 @@ def test_a_rare_class_or_a_new_answer_is_healthy(project, trained, tested, grade
     assert project.plan().pending()
 
 
-@pytest.mark.parametrize("size", [9])
+@pytest.mark.parametrize("size", [9, 1100])
 def test_a_held_out_prompt_is_counted_as_the_worker_counts_it(project, model, size):
     overhead = len(Renderer.load(model).prompt([Message(role="user", content="red")])) - 1
     fitting = tiny.SIZES["max_position_embeddings"] - overhead - 3

@@ -79,12 +79,6 @@ def layout_of(file: Path, columns: Columns, encoding: str | None = None, prepare
     return replace(layout, unread_media={kind: name for kind, name in layout.unread_media.items() if kind != "image"})
 
 
-def examples_in(
-    file: Path, columns: Columns, encoding: str | None = None, prepared: Path | None = None
-) -> Iterator[Example]:
-    return layout_of(file, columns, encoding, prepared).examples()
-
-
 def _shown(example: Example) -> dict[str, Any]:
     extras = {
         "alternatives": example.alternatives,

@@ -18,6 +18,7 @@ from tuneproof.data.formats.files import open_table
 from tuneproof.data.formats.table import Rows
 from tuneproof.data.rows.answers import hold_labels, references
 from tuneproof.data.rows.cells import unpacked
+from tuneproof.data.rows.dialects import as_turns
 from tuneproof.errors import InputError
 from tuneproof.planning.resolver import Resolver
 from tuneproof.planning.task_code import TaskCode
@@ -91,7 +92,7 @@ def _episode(row: dict[str, Any], file: Path, place: str, needs_answer: bool, ta
             raise InputError(f"{file}, {place}: there is no {key!r}. Give each line a `completion` and an `answer`.")
     choices = tuple(map(_text, row["choices"])) if isinstance(row.get("choices"), list) else ()
     prompt = Message(role="user", content=_text(row.get("prompt")))
-    answer, *alternatives = listed or [_text(row.get("answer")).strip()]
+    answer, *alternatives = listed or [_reply(row.get("answer")).strip()]
     example = Example(
         messages=(prompt,),
         answer=answer,
@@ -101,10 +102,15 @@ def _episode(row: dict[str, Any], file: Path, place: str, needs_answer: bool, ta
         place=place,
         choices=choices,
     )
-    match row["completion"]:
+    return Episode.replying(example, _reply(row["completion"]))
+
+
+def _reply(value: Any) -> str:
+    """Return the reply in which a cell's turns end, also where they are saved as text. Any other cell is the reply."""
+    match as_turns(value) if isinstance(value, str) else value:
         case [*_, {"role": "assistant", "content": str(reply)}] | {"role": "assistant", "content": str(reply)}:
-            return Episode.replying(example, reply)
-    return Episode.replying(example, _text(row["completion"]))
+            return reply
+    return _text(value)
 
 
 def _text(value: Any) -> str:

@@ -9,13 +9,16 @@ import shlex
 from itertools import islice
 from pathlib import Path
 
-from tuneproof.cli.examples import examples_in, layout_of, remedies_as_flags
+from tuneproof.cli.examples import layout_of, prepared_rows, remedies_as_flags
 from tuneproof.cli.plan import as_duration, estimated_plan
 from tuneproof.cli.skeletons import FILE, SKELETONS
 from tuneproof.data.columns import TEXT_GRADERS, Columns
 from tuneproof.data.description import describe
 from tuneproof.data.example import THOUGHT_END, Example
+from tuneproof.data.formats.text import is_compressed
+from tuneproof.data.layout import ColumnLayout
 from tuneproof.data.references import taught_replies
+from tuneproof.data.sketches import ANY_SHAPE
 from tuneproof.data.splits.drawing import TEST_SHARE, USUAL_TEST_SIZE
 from tuneproof.errors import InputError
 from tuneproof.planning.preflight import MOST_CLASSES
@@ -75,11 +78,18 @@ learning_rate = 1e-3
 
 @remedies_as_flags()
 def write_pipeline(
-    folder: Path, data: Path | None, test: Path | None, model: str | None, columns: Columns, encoding: str | None
+    folder: Path,
+    data: Path | None,
+    test: Path | None,
+    model: str | None,
+    columns: Columns,
+    encoding: str | None,
+    prepare: str | None = None,
 ) -> None:
     pipeline, sample = folder / "pipeline.toml", folder / "data.csv"
-    if data is None and (test or encoding or columns != Columns()):
-        raise InputError("--test, --encoding, --prompt and --answer describe your own data. Name its file with --data.")
+    if data is None and (test or encoding or prepare or columns != Columns()):
+        flags = "--test, --encoding, --prepare, --prompt and --answer"
+        raise InputError(f"{flags} describe your own data. Name its file with --data.")
     if folder.exists() and not folder.is_dir():
         raise InputError(f"{folder}: this is a file. Name a folder, and give your data with --data.")
     for path in [pipeline] if data else [pipeline, sample]:
@@ -87,17 +97,25 @@ def write_pipeline(
     if data is None:
         write_atomically(data := sample, _sample_data())
     task = {"train": _relative(data, folder), "test": _relative(test, folder) if test else None}
+    prepared = {file: prepared_rows(file, prepare, encoding) for file in (data, test) if file}
+    if prepare:
+        script, _, function = prepare.rpartition(":")
+        task["prepare"] = f"{_relative(Path(script).expanduser(), folder)}:{function}"
+
+    def layout(file: Path, keys: Columns) -> ColumnLayout:
+        return layout_of(file, keys, encoding, prepared[file])
+
     task |= {"encoding": encoding, "prompt": columns.prompt, "answer": columns.answer}
-    examples = _answered_examples(data, columns, encoding)
+    examples = _answered_examples(layout(data, columns))
     pictures = [value for key, value in examples[0].row.items() if key.casefold() in ("image", "images")]
     has_images = any(PICTURE.search(str(value)) for value in pictures)
-    grader, why = suggest_grader(examples, layout_of(data, columns, encoding).answer)
+    grader, why = suggest_grader(examples, layout(data, columns).answer)
     executes_output = grader == CODE or None
     if skeleton := SKELETONS.get(grader):
         _require_new(folder / FILE)
         grader = f"{FILE}:score"
     as_written = columns.model_copy(update={"lists_are_references": grader in TEXT_GRADERS})
-    examples = _answered_examples(data, as_written, encoding)
+    examples = _answered_examples(layout(data, as_written))
     thinks = any(THOUGHT_END in example.target for example in examples)  # A closed thought would drop the reasoning.
     settings = task | _settings_for(examples, grader, has_images) | {"images": has_images or None, "thinking": thinks}
     settings["executes_output"] = executes_output
@@ -107,11 +125,11 @@ def write_pipeline(
     if (size := prompts - held_out - validation) < 1:
         raise InputError(f"{data}: {prompts} prompts are too few to train, validate and test on. Add examples.")
     if test:  # It is read only so that nothing is written for a file that cannot be used.
-        _answered_examples(test, columns, encoding)
+        _answered_examples(layout(test, columns))
     as_written = as_written.model_copy(update={"images": has_images})
-    print(harmless(str(description := describe(layout_of(data, as_written, encoding)))))
+    print(harmless(str(description := describe(layout(data, as_written)))))
     if test:
-        of_test = describe(layout_of(test, as_written, encoding))
+        of_test = describe(layout(test, as_written))
         is_alike = of_test._replace(source=description.source) == description
         print(harmless(f"{test} is read in the same way." if is_alike else str(of_test)))
     if not model:
@@ -122,7 +140,7 @@ def write_pipeline(
         "# Paths are relative to this file. For numbers to publish, use several seeds.",
         f"model = {_toml(model)}",
         "seeds = [0]",
-        f"\n[tasks.{_toml(data.stem)}]",
+        f"\n[tasks.{_toml((Path(data.stem) if is_compressed(data) else data).stem)}]",
         *(["# Without a `test` source, a fifth of the prompts, at most 200, are held out."] if not test else []),
         *(
             f"# {why}\n{key} = {_toml(value)}" if key == "grader" else f"{key} = {_toml(value)}"
@@ -174,10 +192,11 @@ def _duration(pipeline: Path) -> str:
     return f"It should take about {as_duration(seconds)} here."
 
 
-def _answered_examples(file: Path, columns: Columns, encoding: str | None) -> list[Example]:
-    examples = list(islice(examples_in(file, columns, encoding), LOOKED_AT))
+def _answered_examples(layout: ColumnLayout) -> list[Example]:
+    examples = list(islice(layout.examples(), LOOKED_AT))
     if not any(example.answer for example in examples):
-        raise InputError(f"{file}: no answers found among {list(examples[0].row)}. Name their column with --answer.")
+        remedy = f"Name their column with --answer. {ANY_SHAPE}"
+        raise InputError(f"{layout.source}: no answers found among {list(examples[0].row)}. {remedy}")
     return [example for example in examples if example.answer]
 
 

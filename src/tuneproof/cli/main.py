@@ -72,12 +72,13 @@ def init(
     answer: Answer = None,
     model: Annotated[str | None, typer.Option(help="A hub id or a folder. Default: one that suits a CPU.")] = None,
     encoding: Encoding = None,
+    prepare: Prepare = None,
 ) -> None:
     """Write a pipeline that runs as it is."""
     from tuneproof.cli.init import write_pipeline
     from tuneproof.data.columns import Columns
 
-    write_pipeline(folder, data, test, model, Columns(prompt=prompt, answer=answer), encoding)
+    write_pipeline(folder, data, test, model, Columns(prompt=prompt, answer=answer), encoding, prepare)
 
 
 @app.command()

@@ -22,7 +22,10 @@ class Surveys(dict[Path, Survey]):
 
     def examples(self, folder: Path) -> Iterable[Example]:
         """Return every example of the split."""
-        return self[folder].sample
+        survey, stage = self[folder], self._stages[folder]
+        if len(survey.sample) == survey.size:
+            return survey.sample
+        return SplitSource.of(stage).layout(decodes=False).examples(set(stage.outline.positions()))
 
     def __missing__(self, folder: Path) -> Survey:
         split = SplitSource.of(self._stages[folder])
