@@ -119,6 +119,7 @@ def test_several_turns_on_a_cluster_that_is_running(warm):
 def test_teachers_with_another_tokenizer_local_and_served(warm, tmp_path):
     other = tiny.make_byte_model(tmp_path / "other")
     served = {"url": "http://127.0.0.1:1/v1", "model": "tiny", "tokenizer": str(other), "api_key_env": "TEACHER_KEY"}
+    served["id"] = "other"  # Its port is known only inside the namespace.
     twin = OPD | SHOWS_ITS_GRADIENT | {"teacher": str(other), "start_from": "sft", "score_teacher": False}
     warm.runs["twin"] = twin
     warm.run()

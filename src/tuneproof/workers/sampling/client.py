@@ -164,7 +164,7 @@ class _Route(ABC):
             response = asyncio.run(self._post({"model": self.server.model, **prompts, **requests[0].fields}))
         except TimeoutError:
             raise BrokenReply(f"no answer within {self.server.timeout:g} s") from None
-        except httpx.RequestError as error:
+        except (httpx.RequestError, OSError) as error:
             raise BrokenReply(f"the connection failed ({type(error).__name__})") from None
         if not response.is_success:
             answer = f"it answers {response.status_code}: {self._quoted(response.text)}"
