@@ -5,6 +5,7 @@ It also asks each Ray cluster that the command starts for its nodes, as a user w
 
 import json
 import os
+import re
 import subprocess
 import sys
 import time
@@ -32,32 +33,32 @@ def watched(report):
 
 def assert_private(report):
     ports, answers = json.loads(report.read_text()).values()
-    assert {address for address, _ in ports} == {"127.0.0.1"}, ports
+    assert {address for address, *_ in ports} == {"127.0.0.1"}, ports
     assert answers and all(answer.startswith("AuthenticationError") for answer in answers), answers
     # Each of Ray's processes has one port, behind the token. A second would be a library's, with no password.
-    for actor in ("TransferQueueController", "SimpleStorageUnit", "vLLMHttpServer"):
-        assert sum(actor in name for _, name in ports) <= len(answers), ports
+    actors = [pid for _, name, pid in ports if re.search("TransferQueue|SimpleStorage|vLLMHttpServer", name)]
+    assert len(actors) == len(set(actors)), ports
 
 
 def listening():
     for connection in psutil.net_connections("inet"):
         if connection.status == psutil.CONN_LISTEN and connection.pid:
             with suppress(psutil.Error):
-                yield connection.laddr, psutil.Process(connection.pid).name()
+                yield connection.laddr, psutil.Process(connection.pid).name(), connection.pid
 
 
 def main(report, *command):
     assert psutil.net_if_addrs().keys() == {"lo"}, "Start this with harness.LOOPBACK_ONLY."
     run, ports, callers = subprocess.Popen(command), {}, []
     while run.poll() is None:
-        for address, name in listening():
+        for address, name, pid in listening():
             if name == "gcs_server" and address not in ports:
                 call = [locks.python_of("verl"), "-c", WITHOUT_A_TOKEN, f"127.0.0.1:{address.port}"]
                 variables = os.environ | {"RAY_AUTH_MODE": "disabled"}
                 callers.append(subprocess.Popen(call, env=variables, stdout=subprocess.PIPE, text=True))
-            ports[address] = name
+            ports[address] = name, pid
         time.sleep(1)
-    found = sorted([address.ip.removeprefix("::ffff:"), name] for address, name in ports.items())
+    found = sorted([address.ip.removeprefix("::ffff:"), *owner] for address, owner in ports.items())
     Path(report).write_text(json.dumps({"ports": found, "answers": [caller.communicate()[0] for caller in callers]}))
     return run.returncode
 
