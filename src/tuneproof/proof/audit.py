@@ -17,6 +17,15 @@ from tuneproof.proof.weights import CONFIG, TENSORS, Unreadable, b_matrices, mea
 from tuneproof.storage import digest, file_digests, newest_first
 
 STATE = "trainer_state.json"
+PROMPTING_FILES = (
+    "token*",
+    "*tokens*.json",
+    "chat_template.*",
+    "vocab.*",
+    "merges.txt",
+    "spiece.model",
+    "generation_config.json",
+)
 WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".npz", ".gguf")
 TOWER = re.compile(
     r"(?<![a-z])(vision|visual|vit|vpm|image|video|audio|speech|talker|multi_?modal|projector|connector|resampler|mlp1)"
@@ -43,6 +52,7 @@ def _places(folder: Path) -> list[Path]:
 def audited_content(folder: Path, adapter: Path) -> str:
     """Return a digest of all that an audit and a load of the adapter read."""
     files = [place / name for place in (adapter, adapter / "ref") for name in (CONFIG, TENSORS)]
+    files += [file for place in (adapter, folder) for pattern in PROMPTING_FILES for file in place.glob(pattern)]
     return digest(file_digests(folder, [*files, *(place / STATE for place in _places(folder))]))
 
 

@@ -40,7 +40,7 @@ def template_fault(model: object, error: Exception, roles: Sequence[str]) -> Tem
 
 def check_template(folder: Path, roles: Sequence[str] = ("user",)) -> None:
     """Raise a TemplateFault if the model has a chat template that cannot make a prompt of turns with these roles."""
-    if not (source := _source(folder)):
+    if not (source := template_source(folder)):
         return
     tokens = {name: name for name in re.findall(r"\b\w+_token\b", source)}
     errors = []
@@ -60,7 +60,7 @@ def rendered_prompt(
     """Return the prompt that the chat template makes, or None if there is none, or it needs a worker's help."""
     variables: dict[str, Any] = {"messages": turns, "tools": list(tools) or None, "documents": None}
     variables |= special_tokens(folder) | ({} if thinking is None else {"enable_thinking": thinking})
-    source = _source(folder)
+    source = template_source(folder)
     try:
         return _compiled(source).render(variables, add_generation_prompt=True) if source else None
     except Exception:  # A template is a program, and can raise anything.
@@ -77,7 +77,8 @@ def special_tokens(folder: Path) -> dict[str, str]:
     return {key: token for key, token in tokens.items() if key.endswith("_token") and isinstance(token, str)}
 
 
-def _source(folder: Path) -> str | None:
+def template_source(folder: Path) -> str | None:
+    """Return the chat template that is saved in a folder, if there is one."""
     try:
         if (file := folder / "chat_template.jinja").exists():
             return file.read_text(encoding="utf-8")

@@ -1,5 +1,8 @@
 """The eval stage of an adapter made elsewhere, which is audited as far as its files allow, and scored unless dead."""
 
+import textwrap
+from pathlib import Path
+
 import numpy as np
 
 from tuneproof.errors import InputError, is_out_of_memory
@@ -10,6 +13,7 @@ from tuneproof.proof.weights import adapter_digest
 from tuneproof.stages.job import Job
 from tuneproof.stages.recipes import EvalRecipe
 from tuneproof.workers.contract import Outputs, Reporter
+from tuneproof.workers.models.foreign_tokens import fit_embeddings, own_renderer
 from tuneproof.workers.models.loading import load_adapter
 from tuneproof.workers.models.rows import TokenRow
 from tuneproof.workers.rollouts.engine import LocalEngine, close_engine
@@ -29,12 +33,9 @@ def run(job: Job[EvalRecipe], progress: Reporter) -> Outputs:
         probe = TokenRow.ending(ids := engine.renderer.tokenizer(PROBE_TEXT)["input_ids"], len(ids) - 1)
         before = engine.score([probe])
         try:
-            engine.use(load_adapter(engine.model, adapter).eval())
-        except (ValueError, RuntimeError) as error:
-            if is_out_of_memory(error):
-                raise
-            why = f"it does not fit {job.label.model} ({' '.join(str(error).split())[:200]})"
-            raise InputError(f"runs.{job.label.run}.adapter: {why}. Name the model that it was trained on.") from None
+            _put_on(engine, adapter, folder, job.label.model)
+        except InputError as error:
+            raise InputError(f"runs.{job.label.run}.adapter: {error}") from None
         effect = _effect(float(np.abs(np.subtract(engine.score([probe]), before)).max()))
         verdict = Verdict(claims=[effect if claim.name == effect.name else claim for claim in verdict.claims])
     verdict.write(job.folder / VERDICT)
@@ -43,6 +44,20 @@ def run(job: Job[EvalRecipe], progress: Reporter) -> Outputs:
         return Outputs([VERDICT], rejected=True)
     outputs = evaluate(job, engine, adapter_digest(adapter), progress)
     return outputs._replace(files=[*outputs.files, VERDICT])
+
+
+def _put_on(engine: LocalEngine, adapter: Path, folder: Path, model_name: str | None) -> None:
+    """Make the engine run the adapter as its maker would. A checkpoint's tokenizer may lie in the output folder."""
+    base, engine.renderer = engine.renderer, own_renderer(engine.renderer, engine.config, [adapter, folder])
+    fit_embeddings(engine.model, adapter, base.tokenizer, engine.renderer.tokenizer)
+    engine.model.generation_config.eos_token_id = engine.renderer.stop_ids
+    try:
+        engine.use(load_adapter(engine.model, adapter).eval())
+    except (ValueError, RuntimeError) as error:
+        if is_out_of_memory(error):
+            raise
+        why = textwrap.shorten(str(error), 400, placeholder=" ...")
+        raise InputError(f"it does not fit {model_name} ({why}). Name the model that it was trained on.") from None
 
 
 def _effect(change: float) -> Claim:
