@@ -2,6 +2,7 @@ import csv
 import json
 import os
 import shutil
+from pathlib import Path
 
 import pytest
 import yaml
@@ -17,6 +18,7 @@ from tuneproof.errors import InputError
 from tuneproof.leaderboard.card import model_card
 from tuneproof.stages.handover import GgufScore
 from tuneproof.stages.scores import Scores
+from tuneproof.storage import digest
 from tuneproof.workers.commands import export
 from tuneproof.workers.stages import evaluate
 
@@ -27,7 +29,8 @@ def export_run(project, run, *flags):
 
 @pytest.mark.parametrize("merge", [False, True], ids=["adapter", "merged"])
 @pytest.mark.extended
-def test_plain_transformers_and_peft_reproduce_the_recorded_score(trained, merge):
+def test_plain_transformers_and_peft_reproduce_the_recorded_score(trained, model, merge, monkeypatch):
+    monkeypatch.chdir(model.parent)
     assert export_run(trained, "grpo", *["--merge"] * merge).exit_code == 0
     folder = trained.folder / "out"
     model = (AutoModelForCausalLM if merge else AutoPeftModelForCausalLM).from_pretrained(folder, dtype="float32")
@@ -110,7 +113,7 @@ def test_the_card_s_snippet_gives_the_scored_replies_with_no_system_message(inst
         os.umask(usual)
     folder, scored = instructed.folder / "out", scored_replies(instructed, "sft")
     assert {path.stat().st_mode & 0o777 for path in folder.iterdir()} == {0o640}
-    names = run_snippet(folder)
+    names = run_snippet(folder, instructed.config["model"])
     assert {prompt: names["reply"](prompt) for prompt in scored} == scored
     render, question = names["tokenizer"].apply_chat_template, {"role": "user", "content": "see"}
     assert render([question], tokenize=False) == f"<s> system {SYSTEM} <end> user see <end> "
@@ -121,6 +124,28 @@ def test_the_card_s_snippet_gives_the_scored_replies_with_no_system_message(inst
     assert 'print(reply("find <text>"))' in card
     conclusion = card.split("## Conclusion")[1].split("##")[0]
     assert "This run, sft, has rank 1" in conclusion and "one seed" in conclusion
+
+
+@pytest.mark.parametrize("merge", [False, True], ids=["adapter", "merged"])
+def test_no_file_of_an_export_holds_a_path_a_key_or_a_plain_hash(warm, workers_here, monkeypatch, merge):
+    shutil.rmtree(warm.published)
+    with monkeypatch.context() as patch:
+        patch.setattr("tuneproof.leaderboard.publishing.concealed", lambda record: record)
+        warm.run()
+    path = find_run("sft", warm.results, {}).result.record_path
+    body = json.loads(path.read_text())
+    del body["digest"]
+    body["label"]["variant"] = 'reward = "command:sh check.sh --key sk-123"'  # As version 0.1 wrote it.
+    path.unlink()
+    path.with_name(f"{path.name[:16]}-{digest(body)[:16]}.json").write_text(json.dumps(body | {"digest": digest(body)}))
+
+    assert export_run(warm, "sft", *["--merge"] * merge).exit_code == 0
+    places = [str(Path(warm.config["model"]).parent), str(warm.folder)]
+    private = [*places, "sk-123", *body["scores"]["items"], body["recipes"]["train"]["data"]]
+    files = {file.name: file.read_bytes() for file in (warm.folder / "out").iterdir()}
+    assert [(name, text) for name, data in files.items() for text in private if text.encode() in data] == []
+    record = json.loads(files["tuneproof-record.json"])
+    assert record.pop("digest") == digest(record) and record["format"] == 2
 
 
 @pytest.mark.extended

@@ -4,13 +4,17 @@ import os
 import subprocess
 import sys
 import tomllib
+from itertools import pairwise
+from pathlib import Path
 
 import pytest
 from transformers import AutoTokenizer
 
 import tiny
+from families import FAMILIES, template_text
 from handover import SYSTEM, run_snippet, scored_replies
 from harness import ROOT, SFT, Project, invoke
+from tuneproof.cli.stored_runs import find_run
 from tuneproof.errors import InputError
 from tuneproof.stages.handover import GGUF_RECORD, GgufScore
 from tuneproof.stages.scores import Scores
@@ -37,8 +41,10 @@ def exported(project, kind):
     result = invoke("export", "sft", project.folder / "out", "--results", project.results, "--gguf", kind)
     assert result.exit_code == 0, result.stderr
     print(result.stdout)
-    scores = Scores.read(project.stage("eval", "sft").folder / "scores.json")
-    return GgufScore.read(project.folder / "out" / GGUF_RECORD), scores
+    private = [str(project.folder.parent), *Scores.read(project.stage("eval", "sft").folder / "scores.json").items]
+    for data in map(Path.read_bytes, (project.folder / "out").iterdir()):
+        assert not any(text.encode() in data for text in private)
+    return GgufScore.read(project.folder / "out" / GGUF_RECORD), find_run("sft", project.results, {}).record.scores
 
 
 @pytest.mark.skipif("BANKING77" not in os.environ, reason="BANKING77 names no folder with that data set")
@@ -60,13 +66,8 @@ def test_a_banking77_export_answers_as_scored_and_its_gguf_file_nearly_so(tmp_pa
 
 
 def test_in_f32_a_constrained_task_with_its_own_grader_gets_the_same_replies(tmp_path, smollm2, workers_here):
-    tokenizer = AutoTokenizer.from_pretrained(smollm2)
-    model = tiny.make_model(tmp_path / "tiny", vocab_size=len(tokenizer), max_position_embeddings=256)
-    tokenizer.save_pretrained(model)
-    project = Project(tmp_path / "demo", model)
-    # Each reply has a score of its own, so equal scores mean equal replies.
-    grader = project.function("return 1 if completion == answer else sum(map(ord, completion)) % 997 / 1000")
-    project.task.update(system=SYSTEM, grader=grader, constraint={"regex": "(red|green|blue)[^e]*"}, max_new_tokens=4)
+    project = small_project(tmp_path, smollm2, max_position_embeddings=256)
+    project.task.update(system=SYSTEM, constraint={"regex": "(red|green|blue)[^e]*"}, max_new_tokens=4)
     project.runs["sft"] = SFT | {"steps": 2}
     project.run()
     with pytest.raises(InputError, match=r"no type 'Q4_KM'\. Did you mean 'q4_k_m'"):
@@ -75,3 +76,45 @@ def test_in_f32_a_constrained_task_with_its_own_grader_gets_the_same_replies(tmp
     assert len(set(scores.items.values())) > 3 and gguf.scores.items == scores.items
     assert (gguf.prompts_alike, gguf.prompts) == (18, 18)
     assert (project.folder / "out" / "Modelfile").read_text().startswith("FROM ./model-F32.gguf\n")
+
+
+def small_project(tmp_path, smollm2, architecture="llama", template=None, **settings):
+    """Returns a project whose replies each have a score of their own, on a tiny model with a real tokenizer."""
+    tokenizer = AutoTokenizer.from_pretrained(smollm2)
+    model = tiny.make_model(tmp_path / "tiny", architecture, vocab_size=len(tokenizer), **settings)
+    tokenizer.chat_template = template or tokenizer.chat_template
+    tokenizer.save_pretrained(model)
+    project = Project(tmp_path / "demo", model)
+    grader = "return 1 if completion == answer else sum(map(ord, completion)) % 997 / 1000"
+    project.task["grader"] = project.function(grader)
+    project.runs["sft"] = SFT | {"steps": 2, "learning_rate": 1e-3}
+    return project
+
+
+def test_a_reply_with_a_broken_character_is_scored_and_a_long_prompt_fits(tmp_path, smollm2, workers_here):
+    project = small_project(tmp_path, smollm2, max_position_embeddings=16384, initializer_range=0.02)
+    folder = project.config["model"]
+    model, tokenizer = tiny.load(folder), AutoTokenizer.from_pretrained(folder)
+    # After the prompt's line break, it writes the first byte of a character and then a word.
+    said = [*tokenizer.encode("\n"), tokenizer.encode("\N{SNOWMAN}")[0], *tokenizer.encode(" cat"), 2]
+    for axis, (before, after) in enumerate(pairwise(said)):
+        model.get_input_embeddings().weight.data[before, axis] = 1
+        model.get_output_embeddings().weight.data[after, axis] = 4
+    model.save_pretrained(folder)
+    (project.folder / "test.csv").write_text(f"text,category\n{'a cup and ' * 1500}a red hat,red\nsome blue,blue\n")
+    project.run()
+    assert set(scored_replies(project, "sft").values()) == {"\N{REPLACEMENT CHARACTER} cat"}
+    gguf, scores = exported(project, "f32")
+    assert gguf.scores.items == scores.items
+    assert "PARAMETER num_ctx 8192" in (project.folder / "out" / "Modelfile").read_text()
+
+
+def test_qwen3_5_loads_without_its_prediction_layer_and_does_not_start_to_think(tmp_path, smollm2, workers_here):
+    family = FAMILIES["qwen3_5"]
+    layers = {"num_hidden_layers": 4, "layer_types": [*["linear_attention"] * 3, "full_attention"]}
+    settings = family.settings | layers | {"mtp_num_hidden_layers": 1, "max_position_embeddings": 256}
+    project = small_project(tmp_path, smollm2, "qwen3_5_text", template_text(family.template), **settings)
+    project.task["thinking"] = False
+    project.run()
+    gguf, _ = exported(project, "f32")
+    assert (gguf.prompts_alike, gguf.prompts) == (18, 18)

@@ -49,7 +49,8 @@ def assert_reproduces_probe(model, project):
 
 
 @pytest.mark.parametrize("family", ["qwen3_5", "gemma3"])
-def test_keys_are_those_of_the_declared_class_and_plain_peft_reproduces_the_probe(family, tmp_path):
+def test_keys_are_those_of_the_declared_class_and_plain_peft_reproduces_the_probe(family, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)  # An export looks for a local base here.
     # With four layers, peft would shorten the list of layers to their endings.
     layer_types = ["linear_attention" if family == "qwen3_5" else "sliding_attention", "full_attention"] * 2
     model = make_family(tmp_path / family, family, num_hidden_layers=4, layer_types=layer_types, vocab_size=512)
@@ -97,7 +98,8 @@ def test_an_adapter_whose_keys_fit_no_layer_does_not_load(model, tmp_path, renam
 
 
 @pytest.mark.parametrize("family", ["gpt_oss", "qwen3_moe", "qwen2_moe"])
-def test_experts_stay_frozen_and_a_line_says_so(family, tmp_path):
+def test_experts_stay_frozen_and_a_line_says_so(family, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     if family == "qwen2_moe":  # Its shared expert's layers have the names that peft gives to the stacked experts.
         model = tiny.make_model(tmp_path / family, family, shared_expert_intermediate_size=16, **SHARED_EXPERT)
     else:

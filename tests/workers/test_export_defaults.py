@@ -10,7 +10,7 @@ from handover import SYSTEM
 from tiny import byte_tokenizer
 from tuneproof.data.example import Message
 from tuneproof.stages.handover import Usage
-from tuneproof.workers.commands.defaults import save_tokenizer
+from tuneproof.workers.commands.defaults import fixed_thinking, save_tokenizer
 from tuneproof.workers.commands.modelfile import modelfile
 from tuneproof.workers.models.rendering import Renderer
 
@@ -53,3 +53,19 @@ def test_a_system_message_cannot_add_a_command_to_a_modelfile():
     default = re.search(r'{{ else }}{{ (".*?") }}{{ end }}{{ range', template)[1]
     assert '"""' not in template and json.loads(default) == f"<s> system {hostile} <end> user "
     assert 'SYSTEM """Be brief."""' in modelfile("model.gguf", renderer, Usage(system="Be brief."), 4)
+
+
+@pytest.mark.parametrize("thinking", [None, False, True])
+def test_a_gguf_file_s_template_thinks_as_the_run_did_whatever_the_server_asks(thinking, tmp_path):
+    renderer, usage = Renderer(family_tokenizer("qwen3"), None), Usage(thinking=thinking)
+    save_tokenizer(renderer, usage, tmp_path)
+    before = (tmp_path / "chat_template.jinja").read_bytes()
+    with fixed_thinking(renderer, usage, tmp_path):
+        fixed = Renderer.load(tmp_path)
+    for asked in (True, False):
+        assert fixed.with_thinking(asked).prompt([QUESTION]) == renderer.with_thinking(thinking).prompt([QUESTION])
+    assert (tmp_path / "chat_template.jinja").read_bytes() == before
+
+
+def test_a_modelfile_names_its_context():
+    assert "PARAMETER num_ctx 8192" in modelfile("model.gguf", Renderer(byte_tokenizer(), None), Usage(), 4, 8192)

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from pathlib import Path
 
 import pytest
 import torch
@@ -137,6 +138,7 @@ def test_the_card_s_code_loads_an_export_that_reproduces_the_probe(quantized, tm
     for form, words in {"adapter": "load them in the same way", "merged": "those weights, dequantised"}.items():
         card, names = model_card(run.record, None, form == "merged"), {}
         monkeypatch.chdir(exported(quantized, form, tmp_path))
+        Path((base := Path(quantized.config["model"])).name).symlink_to(base)
         assert words in card
         exec(card.split("```python")[1].split("print(reply(")[0], names)
         # On a CPU, bitsandbytes' kernel for inference needs wider layers than the tiny model has.

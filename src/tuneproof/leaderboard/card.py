@@ -59,7 +59,7 @@ def model_card(
         *(_conclusion(conclusion, row) if conclusion and row else []),
         "## Scores",
         _scores(record, row),
-        *(_gguf(record, gguf, usage) if gguf else []),
+        *(_gguf(record, gguf) if gguf else []),
         "## Proof",
         "tuneproof checked that the run really trained, and that these files reproduce the proved adapter's log-probs.",
         _table(["Claim", "Status", "Measured"], claims),
@@ -139,7 +139,7 @@ def gguf_scores(record: Record, gguf: GgufScore) -> list[list[str]]:
     ]
 
 
-def _gguf(record: Record, gguf: GgufScore, usage: Usage) -> list[str]:
+def _gguf(record: Record, gguf: GgufScore) -> list[str]:
     setup = (
         f"`{gguf.file}` ({gguf.size / 1e6:,.0f} MB) was scored again through llama-server {escaped(gguf.llama_cpp)}, "
         f"on the same {len(gguf.scores.items)} items, with the same prompt tokens, decoding and grader. "
@@ -149,7 +149,7 @@ def _gguf(record: Record, gguf: GgufScore, usage: Usage) -> list[str]:
         "**Warning: llama.cpp makes other tokens of some prompts, so a chat with this file can score differently.**"
     )
     limit = record.recipes["eval"]["max_new_tokens"]
-    options = f" --chat-template-kwargs '{json.dumps(usage.template_options)}'" if usage.template_options else ""
+    options = f" --ctx-size {gguf.context}" if gguf.context else ""
     serving = f"llama-server --model {gguf.file} --temp 0 --n-predict {limit}{options}"
     commands = f"{serving}\nollama create my-model -f {MODELFILE}"
     table = _table(["Measure", "Value"], gguf_scores(record, gguf))

@@ -14,14 +14,20 @@ def snippet(runtime: dict[str, Any], is_merged: bool, usage: Usage, loading: Loa
     reader, reader_class = ("processor", "AutoProcessor") if has_images else ("tokenizer", "AutoTokenizer")
     classes, imports, settings = {reader_class, "GenerationConfig"}, [], []
     loader, arguments = loading.auto_class, f'folder, dtype="{dtype}"'
-    if is_merged or has_images:
+    adapting = []
+    if loading.local_base:
+        classes.add(loader)
+        imports, arguments = ["from peft import PeftModel"], f'base, dtype="{dtype}"'
+        settings = [f"base = {_python_string(loading.local_base)}  # The folder of the base model, on your machine."]
+        adapting = ["model = PeftModel.from_pretrained(model, folder)"]
+    elif is_merged or has_images:
         classes.add(loader)
     else:
         loader, imports = "AutoPeftModelForCausalLM", ["from peft import AutoPeftModelForCausalLM"]
     if runtime.get("quantization") and not is_merged:
         classes.add("BitsAndBytesConfig")
         options = f'load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype="{dtype}"'
-        settings = [f"nf4 = BitsAndBytesConfig({options})"]
+        settings += [f"nf4 = BitsAndBytesConfig({options})"]
         arguments += ", quantization_config=nf4"
     example = _filled_template(usage) if usage.template else '"Your message"'
     return "\n".join(
@@ -32,6 +38,7 @@ def snippet(runtime: dict[str, Any], is_merged: bool, usage: Usage, loading: Loa
             'folder = "."  # The folder of this card, or its name on the hub.',
             *settings,
             f"model = {loader}.from_pretrained({arguments})",
+            *adapting,
             f"{reader} = {reader_class}.from_pretrained(folder)",
             "decoding = GenerationConfig.from_pretrained(folder)",
             "\n",
@@ -63,4 +70,8 @@ def _reply_function(reader: str, has_images: bool, takes_parts: bool, has_stops:
 def _filled_template(usage: Usage) -> str:
     """Return a Python string of the prompt template, with a place such as <question> for each column."""
     text = fill(usage.template or "", {field: f"<{field}>" for field in usage.fields})
+    return _python_string(text)
+
+
+def _python_string(text: str) -> str:
     return json.dumps(text, ensure_ascii=False).replace("`", "\\x60")

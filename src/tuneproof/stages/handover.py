@@ -6,7 +6,7 @@ from tuneproof.data.rows.cells import template_fields
 from tuneproof.stages.job import Job
 from tuneproof.stages.recipes import EvalRecipe
 from tuneproof.stages.scores import Scores
-from tuneproof.storage import Frozen
+from tuneproof.storage import Frozen, added_later
 
 MODELFILE, GGUF_RECORD = "Modelfile", "tuneproof-gguf.json"
 LOADING = "loading.json"
@@ -32,11 +32,6 @@ class Usage(Frozen):
         return template_fields(self.template or "")
 
     @property
-    def template_options(self) -> dict[str, bool]:
-        """llama-server overrules a chat template's default for thinking, so it is told these."""
-        return {} if self.thinking is None else {"enable_thinking": self.thinking}
-
-    @property
     def plain_stops(self) -> tuple[str, ...]:
         """Other programs would stop inside a thought too, so they get the stop strings only if there is none."""
         return () if self.thinking else self.stop
@@ -49,6 +44,8 @@ class Loading(Frozen):
     """This class of transformers loads the whole model."""
     takes_parts: bool = False
     """The chat template wants a turn's content as a list of parts, and not as a string."""
+    local_base: str | None = None
+    """What an adapter calls its base model, if that is a folder. It is a name, and not where the folder lies."""
 
 
 class LlamaCpp(Frozen):
@@ -79,6 +76,8 @@ class GgufScore(Frozen):
     prompts: int
     prompts_alike: int
     """With the file's own chat template and tokenizer, llama.cpp gave the scored tokens for this many of `prompts`."""
+    context: int | None = added_later(None)
+    """A context of this many tokens holds every scored prompt with its reply."""
 
 
 class ExportOrder(Frozen):

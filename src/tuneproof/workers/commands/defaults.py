@@ -2,6 +2,8 @@
 
 import json
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +25,7 @@ DEFAULT_SYSTEM = """\
 {% endif %}
 """
 DEFAULT_THINKING = "{% if enable_thinking is not defined %}{% set enable_thinking = MODE %}{% endif %}\n"
+FIXED_THINKING = "{% set enable_thinking = MODE %}\n"
 LINES = "{% for message in messages %}{{ message['content'] + '\\n' }}{% endfor %}"
 """This is how the renderer prompts a model that has no chat template."""
 TODAY = re.compile(r"""strftime_now\(\s*(['"])([^'"\\]*)\1\s*\)""")
@@ -48,6 +51,24 @@ def with_defaults(source: str, usage: Usage) -> str:
     system = "" if usage.system is None else DEFAULT_SYSTEM.replace("TEXT", _literal(usage.system))
     thinking = "" if usage.thinking is None else DEFAULT_THINKING.replace("MODE", json.dumps(usage.thinking))
     return system + thinking + TODAY.sub(_fixed_date, source)
+
+
+@contextmanager
+def fixed_thinking(renderer: Renderer, usage: Usage, target: Path) -> Iterator[None]:
+    """Make an export's chat template think as the run did whatever it is told, while a GGUF file is made of it.
+
+    A default is not enough there: llama-server, and Ollama from 0.30 on, turn thinking on unless a request says no.
+    """
+    file = target / "chat_template.jinja"
+    original = file.read_bytes()
+    scored = renderer.with_thinking(usage.thinking).prompt([QUESTION])
+    modes = [mode for mode in (True, False) if renderer.with_thinking(mode).prompt([QUESTION]) == scored]
+    if len(modes) == 1:
+        file.write_bytes(FIXED_THINKING.replace("MODE", json.dumps(modes[0])).encode() + original)
+    try:
+        yield
+    finally:
+        file.write_bytes(original)
 
 
 def _fixed_date(call: re.Match[str]) -> str:

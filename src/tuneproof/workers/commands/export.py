@@ -89,8 +89,8 @@ def _write_adapter(proved: Any, base: Path, target: Path) -> None:
     """Save the adapter with a config by which peft's Auto classes find its base, and load it in the right class."""
     save_adapter(proved, target)
     config, model = json.loads((target / CONFIG).read_bytes()), proved.get_base_model()
-    if not config["revision"]:  # A local base, which may have moved since.
-        config["base_model_name_or_path"] = str(base)
+    if not config["revision"]:  # A local base. Its path is private, and peft would look for a bare name on the hub.
+        config["base_model_name_or_path"] = f"./{base.name}"
     if AutoModelForCausalLM._model_mapping.get(type(model.config), None) is not type(model):
         # peft 0.22 heeds `auto_mapping` only where there is no task type.
         config["task_type"] = None
@@ -106,19 +106,20 @@ def _loading(base: Path, target: Path, vision: bool) -> Loading:
     except Exception:  # A template is a program, and can raise anything.
         text = ""
     auto_class = model_class(AutoConfig.from_pretrained(base, trust_remote_code=False), vision).__name__
-    return Loading(auto_class=auto_class, takes_parts=QUESTION.content not in text)
+    adapter = json.loads((target / CONFIG).read_bytes()) if (target / CONFIG).exists() else {}
+    local_base = None if adapter.get("revision") else adapter.get("base_model_name_or_path")
+    return Loading(auto_class=auto_class, takes_parts=QUESTION.content not in text, local_base=local_base)
 
 
 def _carry_out(order: ExportOrder, training: Path, base: Path, target: Path, max_new_tokens: int, merge: bool) -> Exit:
-    if order.gguf:
-        check_converter(order.gguf, base)
+    flags = check_converter(order.gguf, base) if order.gguf else []
     claim = export(training, base, target, max_new_tokens, merge, order.usage)
     if claim.reasons:
         print(f"error: the export is not the trained model, so it was discarded. {claim.reasons[0]}", file=sys.stderr)
         return Exit.REJECTED
     print(f"Probe: {claim.measured}", file=sys.stderr)
     if order.gguf:
-        add_gguf(order.gguf, order.usage, base, target)
+        add_gguf(order.gguf, order.usage, base, target, flags)
     return Exit.FINE
 
 

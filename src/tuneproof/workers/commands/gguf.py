@@ -17,6 +17,7 @@ from tuneproof.errors import InputError
 from tuneproof.stages.handover import GGUF_RECORD, MODELFILE, GgufOrder, GgufScore, Usage
 from tuneproof.stages.scores import SCORES, Scores
 from tuneproof.storage import file_digest
+from tuneproof.workers.commands.defaults import fixed_thinking
 from tuneproof.workers.commands.llama_server import LlamaSampler, last_words, llama_server
 from tuneproof.workers.commands.modelfile import modelfile
 from tuneproof.workers.models.loading import context_length
@@ -25,21 +26,35 @@ from tuneproof.workers.progress import Progress
 from tuneproof.workers.stages.evaluate import evaluate
 
 SENTENCEPIECE = "tokenizer.model"
+NO_PREDICTION_LAYER = "--no-mtp"
+LEAST_CONTEXT = 4096
+"""Ollama's default on a small machine."""
 MISSING_MODULE = re.compile(r"No module named '(\w+)")
 
 
-def check_converter(order: GgufOrder, base: Path) -> None:
-    """Convert the vocabulary alone, which shows before any weights load whether the converter can take the model."""
-    _convert(order, base, order.evaluation.folder / "vocabulary.gguf", "--vocab-only")
+def check_converter(order: GgufOrder, base: Path) -> list[str]:
+    """Convert the vocabulary alone, which shows before any weights load whether the converter can take the model.
+
+    Return the flags that it needs for a merged model.
+    """
+    file = order.evaluation.folder / "vocabulary.gguf"
+    # transformers drops a model's layer for multi-token prediction, which the file must then not declare. The
+    # converter refuses this flag for a family that has no such layer.
+    with suppress(InputError):
+        _convert(order, base, file, "--vocab-only", NO_PREDICTION_LAYER)
+        return [NO_PREDICTION_LAYER]
+    _convert(order, base, file, "--vocab-only")
+    return []
 
 
-def add_gguf(order: GgufOrder, usage: Usage, base: Path, target: Path) -> None:
+def add_gguf(order: GgufOrder, usage: Usage, base: Path, target: Path, flags: list[str]) -> None:
     """Write the GGUF file, its score and its Modelfile into `target`, which holds the merged model."""
     job, file = order.evaluation, target / f"model-{order.type}.gguf"
     progress = Progress(job.model_copy(update={"shown_model": file.name}), sys.stderr)  # type: ignore[arg-type]
     progress.say("converting")
-    _write_file(order, base, target, file)
     renderer, config = Renderer.load(base), AutoConfig.from_pretrained(base, trust_remote_code=False)
+    with fixed_thinking(renderer, usage, target):
+        _write_file(order, base, target, file, flags)
     examples = read_prompts(job.inputs["data"], job.recipe.prompting.pools_references)
     asking = renderer.with_thinking(usage.thinking)
     prompts = [(example, asking.prompt(example.messages, example.tools)) for example in examples]
@@ -50,6 +65,8 @@ def add_gguf(order: GgufOrder, usage: Usage, base: Path, target: Path) -> None:
         sampler = LlamaSampler(client, context_length(config))
         engine: Any = SimpleNamespace(renderer=renderer, config=config, sampler=sampler)
         evaluate(job, engine, None, progress)
+        # A power of two leaves room for prompts that are somewhat longer than any in the test set.
+        context = int(min(max(LEAST_CONTEXT, 2 ** sampler.longest.bit_length()), sampler.context))
         plain = [(example, ids) for example, ids in prompts if not example.tools]
         GgufScore(
             file=file.name,
@@ -60,25 +77,27 @@ def add_gguf(order: GgufOrder, usage: Usage, base: Path, target: Path) -> None:
             scores=Scores.read(job.folder / SCORES),
             prompts=len(plain),
             prompts_alike=sum(_is_prompted_alike(sampler, example, ids, usage) for example, ids in plain),
+            context=context,
         ).write(target / GGUF_RECORD)
-    (target / MODELFILE).write_text(modelfile(file.name, renderer, usage, job.recipe.max_new_tokens), encoding="utf-8")
+    text = modelfile(file.name, renderer, usage, job.recipe.max_new_tokens, context)
+    (target / MODELFILE).write_text(text, encoding="utf-8")
 
 
 def _is_prompted_alike(sampler: LlamaSampler, example: Example, scored_ids: list[int], usage: Usage) -> bool:
     """Tell whether a chat request that leaves out the task's system message leads to the tokens that were scored."""
     turns = example.messages if usage.system is None else example.messages[1:]
     with suppress(InputError):  # llama.cpp has a Jinja of its own, which may fail on the template.
-        return sampler.chat_prompt([turn.as_chat() for turn in turns], usage.template_options) == scored_ids
+        return sampler.chat_prompt([turn.as_chat() for turn in turns]) == scored_ids
     return False
 
 
-def _write_file(order: GgufOrder, base: Path, merged: Path, file: Path) -> None:
+def _write_file(order: GgufOrder, base: Path, merged: Path, file: Path, flags: list[str]) -> None:
     if (base / SENTENCEPIECE).exists():  # The converter wants it, and transformers 5 no longer saves it.
         shutil.copyfile(base / SENTENCEPIECE, merged / SENTENCEPIECE)
     if not order.programs.quantizer:
-        _convert(order, merged, file, "--outtype", order.type.lower())
+        _convert(order, merged, file, "--outtype", order.type.lower(), *flags)
         return
-    _convert(order, merged, wide := order.evaluation.folder / "wide.gguf", "--outtype", "f16")
+    _convert(order, merged, wide := order.evaluation.folder / "wide.gguf", "--outtype", "f16", *flags)
     _run(order, order.programs.quantizer, [order.programs.quantizer, wide, file, order.type], "Try another type.")
     wide.unlink()
 

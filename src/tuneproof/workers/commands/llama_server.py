@@ -1,5 +1,6 @@
 """Runs a GGUF file in llama.cpp's server, on loopback, as an engine that the eval stage can score."""
 
+import json
 import os
 import secrets
 import socket
@@ -22,6 +23,8 @@ LOOPBACK = "127.0.0.1"
 POLL_SECONDS, STOP_SECONDS = 0.1, 10
 GREEDY = {"temperature": 0, "samplers": ["temperature"], "return_tokens": True}
 """With no other sampler, no penalty applies."""
+UNPARSED = {"chat_parser": json.dumps({"parsers": [{"type": "epsilon"}], "rules": {}, "root": 0})}
+"""A parser that reads nothing. Build 9222's own answers 500 to a reply that is not valid UTF-8."""
 FAVOUR = 200.0
 """This is added to the logits of the tokens that a constraint allows, and is more than any two logits differ by."""
 
@@ -31,11 +34,14 @@ class LlamaSampler:
 
     def __init__(self, client: httpx.Client, context: float) -> None:
         self._client, self.context = client, context
+        self.longest = 0
+        """The most tokens that a prompt and the longest reply allowed to it have come to."""
 
     def complete(
         self, prompts: Sequence[TokenRow], completions: Sequence[Completion], on_done: Callable[[], None]
     ) -> None:
         for prompt, completion in zip(prompts, completions, strict=True):
+            self.longest = max(self.longest, len(prompt.ids) + completion.rules.max_new_tokens)
             while not completion.is_done:
                 self._extend(prompt, completion)
             on_done()
@@ -45,7 +51,7 @@ class LlamaSampler:
         fields: dict[str, Any] = {"n_predict": rules.max_new_tokens - len(completion.ids)}
         if rules.matcher:  # The evaluation's own grammar decides what is allowed, a token at a time.
             fields = {"n_predict": 1, "logit_bias": _bias(completion.allowed_tokens())}
-        reply = self.ask("/completion", prompt=prompt.ids + completion.ids, **GREEDY, **fields)
+        reply = self.ask("/completion", prompt=prompt.ids + completion.ids, **GREEDY, **UNPARSED, **fields)
         ids = reply["tokens"][: fields["n_predict"]]
         if not ids:
             raise InputError("--gguf: llama-server returned no token ids. Upgrade llama.cpp.")
@@ -53,9 +59,9 @@ class LlamaSampler:
             ids[-1] = ids[-1] if ids[-1] in rules.stop_ids else rules.stop_ids[0]
         follow(completion, ids, [0.0] * len(ids))
 
-    def chat_prompt(self, turns: list[dict[str, Any]], options: dict[str, bool]) -> list[int]:
+    def chat_prompt(self, turns: list[dict[str, Any]]) -> list[int]:
         """Return the tokens that the server makes of a chat request, with the file's own template and tokenizer."""
-        text = self.ask("/apply-template", messages=turns, chat_template_kwargs=options)["prompt"]
+        text = self.ask("/apply-template", messages=turns)["prompt"]
         return self.ask("/tokenize", content=text, add_special=True)["tokens"]
 
     def build(self) -> str:

@@ -17,7 +17,7 @@ SYSTEM = Message(role="system", content="STAND-IN FOR THE SYSTEM MESSAGE")
 QUOTES = '"""'
 
 
-def modelfile(gguf_name: str, renderer: Renderer, usage: Usage, max_new_tokens: int) -> str:
+def modelfile(gguf_name: str, renderer: Renderer, usage: Usage, max_new_tokens: int, context: int | None = None) -> str:
     renderer = renderer.with_thinking(usage.thinking)
     scored, _, asks = _text(renderer, scored_turns(usage, QUESTION)).rpartition(QUESTION.content)
     opening, lines = _action(scored), [f"FROM ./{gguf_name}"]
@@ -43,6 +43,8 @@ def modelfile(gguf_name: str, renderer: Renderer, usage: Usage, max_new_tokens: 
     )
     lines.append(f"TEMPLATE {QUOTES}{opening}{turns}{QUOTES}")
     lines += ["PARAMETER temperature 0", "PARAMETER repeat_penalty 1", f"PARAMETER num_predict {max_new_tokens}"]
+    if context:  # Ollama cuts a prompt that passes its default, and says so only in its log.
+        lines.append(f"PARAMETER num_ctx {context}")
     stops = [*renderer.tokenizer.convert_ids_to_tokens(renderer.stop_ids), *usage.plain_stops]
     lines += [f"PARAMETER stop {QUOTES}{stop}{QUOTES}" for stop in stops if _can_be_quoted(stop)]
     return "\n".join(lines) + "\n"
