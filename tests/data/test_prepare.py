@@ -45,6 +45,12 @@ def test_any_file_is_prepared_and_what_is_left_out_is_said(tmp_path, suffix):
     assert "left out: " in said and "`prepare` gave None" in said
 
 
+@pytest.mark.parametrize("content", ["Msg\nHi; you\nBye\n", "Notes, May\n\nMsg|n\nHi; you|1\nBye|2\n"])
+def test_a_header_of_unknown_names_is_found(tmp_path, content):
+    (file := tmp_path / "a.csv").write_text(content)
+    assert printed(file, function(tmp_path, "return {'text': row['Msg']}"))[0] == [("Hi; you", ""), ("Bye", "")]
+
+
 @given(NESTED)
 def test_any_row_reaches_the_function_as_it_is(value):
     assert json.loads(as_json({"x": value})) == {"x": value}

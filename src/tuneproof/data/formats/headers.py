@@ -23,8 +23,9 @@ class Line(NamedTuple):
 def find_header(lines: Sequence[Line], is_header: IsHeader) -> Line | None:
     """Return the first line that names the wanted columns, unless a line above it could be the header too."""
     lines = [line for line in lines if line.filled]
+    headers = [line for line in lines if is_header(line.cells)]
     # A title such as "Question" names a column too, but alone.
-    best = min(lines, key=lambda line: (not is_header(line.cells), line.filled == 1), default=None)
+    best = min(headers or _by_usual_separator(lines), key=lambda line: line.filled == 1, default=None)
     if best is None or (match := is_header(best.cells)) == Match.NAMED:
         return best
     if match == Match.KNOWN and all(line.number != best.number - 1 for line in lines):
@@ -33,6 +34,13 @@ def find_header(lines: Sequence[Line], is_header: IsHeader) -> Line | None:
     readings = {line.separator: line for line in lines if line.number == best.number and line.filled > 1}
     readings[best.separator] = best
     return next(line for line in lines if line.separator in readings and _is_as_wide(line, readings[line.separator]))
+
+
+def _by_usual_separator(lines: Sequence[Line]) -> Sequence[Line]:
+    """Return the lines as a separator cuts them that most of them have, or else only the first line."""
+    cut = Counter(line.separator for line in lines if len(line.cells) > 1)
+    count = len({line.number for line in lines})
+    return [line for line in lines if cut[line.separator] > count / 2] or lines[:1]
 
 
 def _is_as_wide(line: Line, other: Line) -> bool:
