@@ -94,8 +94,9 @@ def test_sequence_parallelism_changes_no_loss(warm):
     assert each_step(warm, "split", "loss") == pytest.approx(each_step(warm, "sft", "loss"), abs=1e-4)
 
 
-def test_several_turns_on_a_cluster_that_is_running(warm):
+def test_several_turns_on_a_cluster_that_is_running(warm, monkeypatch):
     """The cluster is started with plain `ray start`, as a user would."""
+    monkeypatch.setenv("RAY_AUTH_TOKEN", "of-the-users-own-cluster")
     (warm.folder / "game.py").write_text(
         "class Again:\n"
         "    def __init__(self, answer):\n        self.answer, self.replies = answer, []\n"

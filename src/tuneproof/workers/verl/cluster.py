@@ -49,7 +49,8 @@ def ray_cluster(job: Job[TrainRecipe], progress: Reporter) -> Iterator[None]:
         # This is in /tmp whatever TMPDIR says, because the paths of Ray's sockets must be short.
         scratch = stack.enter_context(TemporaryDirectory(prefix="ray-", dir="/tmp", ignore_cleanup_errors=True))
         resources = {"num_gpus": gpus, "num_cpus": CPUS_PER_RANK * gpus + 4, "object_store_memory": OBJECT_STORE_BYTES}
-        options = {} if address else {**resources, "include_dashboard": False, "_temp_dir": scratch}
+        # Ray 2.61 opens its own folder to everyone, so that lies within ours.
+        options = {} if address else {**resources, "include_dashboard": False, "_temp_dir": f"{scratch}/r"}
         environment = _runtime_environment(layout.ranks)
         if not address:
             stack.enter_context(_for_this_run_alone(scratch))
