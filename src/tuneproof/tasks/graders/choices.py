@@ -25,22 +25,23 @@ TRANSLATIONS = {
     # At the start of a line, a letter may be a part of a word, as in B细胞, or an option that is being ruled out.
     re.compile(r"(?<=.[A-Z])(?=[\u3040-\ud7af])|(?<=[A-Z])(?=です|입니다|是?正确)"): " ",
 }
-OPENING = r"[\s*_$(\[]{0,9}(?:\\text\w*\{)?(?:(?i:options?|choices?|both) )?[(\"']?"
+OPENING = r"[\s*_$(\[]{0,9}(?:\\text\w*\{)?(?:(?:therefore|thus|[a-z]+ly) )?(?:(?i:options?|choices?|both) )?[(\"']?"
 # A small letter counts only where it cannot be a word.
 LETTER = re.compile(OPENING + r"(?P<letter>[a-z](?=[.)\]]|[\s}*_$\"]*$)|[A-Z](?![\w-]|'\w|\.[A-Z]\.))[.):\]}*_$\"']*")
 BETWEEN = re.compile(r"\s*[,;/&]?\s*(?:and\s+)?")
 A_WORD = re.compile(r"(?<=[AI]) (?!(?:or|and|is|because|since|as|given)\b)[a-z]")
 HEDGE = re.compile(r"\b(?i:or|maybe|perhaps)\s+\(?([A-Z])(?![\w'-])(?!(?<=[AI]) [a-z])")
 ALSO = re.compile(r"(?:[,;&]|\band) +[*(]*([A-Z])(?=[):]|\.(?! [a-z])| \(|$)")
-A_SUBJECT = re.compile(r"(?<=[A-Z]) (?!(?:or|and|because|since|as|given)\b)[a-z]")
-APPROVED = re.compile(r" (?:is|are) (?:the |both |all )?(?:correct|right|best|true|answer)")
+A_SUBJECT = re.compile(r"(?<=[A-Z]) (?!(?:or|and|because|since|as|given)\b)[^\W\dA-Z_]|(?<=\)) is\b")
+APPROVED = re.compile(r" (?:is|are) (?:the |both |all )?(?:correct|right|best|true|answer)| 是?正确")
 DENIED = re.compile(r" \w+(?:n't| not| wrong| incorrect| false)\b|(?: cannot)\b")
 ALONE = re.compile(r"\b[A-Z]\b(?!'|(?<=I) [a-z]|(?<=A) (?!is\b)[a-z])")
 LISTED = re.compile(r"^[- \t*(#]*(?:(?:Option|Choice) )?([A-Z])(?:[.):]|[ *]*$(?<=\w [A-Z]))", re.MULTILINE)
 WALK = re.compile(r"[-\s*(]*(?:Option )?A[.):].*?\s[*(]*(?:Option )?B[.):]", re.DOTALL)
 """The start of a walk through the options."""
 WIDEST_LABEL = len("- **Option B:")
-LAST = re.compile(r"(?<!not)(?<!n't) [*(]*([A-Z])[*).!]*$")
+LAST = re.compile(r" [*(]*([A-Z])[*).!]*$")
+RULED_OUT = re.compile(r"(?:not\b|n't|\brul\w+ out|\beliminat|\bexclud)(?:(?!\b(?:but|so)\b)[^,.;:]){0,40}[.!]?$", re.I)
 TOGETHER = re.compile(r"\b[A-Z]{2,}\b")
 UNDECIDED = "?"
 """Among a reply's letters, this says that they are offered as alternatives, as in "B or C"."""
@@ -97,7 +98,8 @@ def _marked(text: str, options: dict[str, str], takes_several: bool, mark: Mark)
     next_line = text[mark.text_start + len(mark.text) :].partition("\n")[2].partition("\n")[0]
     if WALK.match(text[mark.text_start :] if is_on_its_own_line else f"{mark.text}\n{next_line[:WIDEST_LABEL]}"):
         return set()
-    letters = _picked(mark.text.removeprefix("- "), options, "" if mark.kind == "statement" else text)
+    reply = "" if mark.kind == "statement" else text
+    letters = _picked(mark.text.removeprefix("- "), options, reply) or _named(mark.sentence, options)
     if letters and (is_on_its_own_line or takes_several):
         for line in text[mark.text_start :].splitlines()[1:]:
             if not (listed := LISTED.match(line)):
@@ -108,12 +110,14 @@ def _marked(text: str, options: dict[str, str], takes_several: bool, mark: Mark)
 
 def _unmarked(text: str, options: dict[str, str]) -> set[str]:
     lines = text.strip().splitlines() or [""]
-    closing = set(LAST.findall(lines[-1]))
+    closing = set() if RULED_OUT.search(lines[-1]) else set(LAST.findall(lines[-1]))
     if closing:
         closing.update(_hedges(lines[-1], options), re.findall(r"\b([A-Z])(?:,? and\b|,(?= [A-Z]\b))", lines[-1]))
         closing.update([UNDECIDED] if re.search(r"\b[A-Z],? or\b", lines[-1]) else [])
     last = _picked(lines[-1], options, text) or closing & {*options, UNDECIDED}
     listed = set(LISTED.findall(text)) & options.keys()
+    if any(WALK.match(text, mark.text_start) for mark in marks(text)):
+        listed |= {"A", "B"}
     if len(listed) > 1 and last and not LISTED.match(lines[-1]):  # It concludes a walk through the options.
         return last
     # Repeating the list of options picks them all.
@@ -128,13 +132,14 @@ def _picked(span: str, options: dict[str, str], reply: str = "") -> set[str]:
     letters = set()
     offset = end = 0
     while (match := LETTER.match(span, offset)) and not A_WORD.match(span, match.end()):  # As in "A cat" or "I think".
+        if letters and re.search("[.;]", span[end - 1 : offset]) and A_SUBJECT.match(span, match.end()):
+            break  # As in "B. A is wrong."
         letter, end = match["letter"].upper(), match.end()
         letters.add(letter)
         if options.get(letter) and _plain(span[end:]) == _plain(options[letter]):
             return letters  # The option's own text may be "A and B".
         offset = BETWEEN.match(span, end).end()  # type: ignore[union-attr]
-    plain = _plain(span)
-    named = {letter for letter, option in options.items() if plain and _plain(option) == plain}
+    named = _named(span, options)
     if named and not (len(span.strip()) == 1 and letters & options.keys()):
         return named
     if letters and reply and A_SUBJECT.match(span, end) and not APPROVED.match(span, end):
@@ -142,6 +147,11 @@ def _picked(span: str, options: dict[str, str], reply: str = "") -> set[str]:
         letters = set() if others or DENIED.match(span, end) else letters
     letters &= options.keys()
     return letters | set(ALSO.findall(span)) & options.keys() | _hedges(span, options) if letters else set()
+
+
+def _named(span: str, options: dict[str, str]) -> set[str]:
+    plain = _plain(span)
+    return {letter for letter, option in options.items() if plain and _plain(option) == plain}
 
 
 def _hedges(span: str, options: dict[str, str]) -> set[str]:

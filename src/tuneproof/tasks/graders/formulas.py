@@ -7,14 +7,14 @@ from decimal import Decimal
 from functools import lru_cache
 from typing import Any
 
-from tuneproof.tasks.graders.marks import ANSWER_TAG, BOX, PHRASE, marks
-from tuneproof.tasks.graders.notation import plain_digits, plain_notation
+from tuneproof.tasks.graders.marks import ANSWER_TAG, BOX, PHRASE, last_marked, marks
+from tuneproof.tasks.graders.notation import COMMA_LANGUAGE, plain_digits, plain_notation, with_decimal_points
 from tuneproof.tasks.graders.numbers import final_numbers, opens_the_working
 from tuneproof.tasks.graders.qualifiers import contradict, is_a_time, same_time
 
 DELIMITER = re.compile(r"\\boxed|\\\(|\\\[|(?<!\\)\$[^$]+\$")
 WORD = re.compile(r"(?<![\\\w{])(?:[A-Za-z]{3,}|(?:or|is|of|to|be)\b):?|#+|[\u0400-\u1fff\u3000-\ud7af]+")
-A_FORMULA = re.compile(r"\W*(?:\$[^$]+\$|\\\(.+?\\\)|(?:(?![A-Za-z]{3})[^$]|(?<=\\)[a-z]+)+)(?: [a-z]+){0,2}\W*")
+A_FORMULA = re.compile(r"\W*(?:\$[^$]+\$|\\\(.+?\\\)|(?:\\[a-z]++|(?![A-Za-z]{3})[^$])+)(?: [a-z]+){0,2}\W*")
 NUMBER = re.compile(r"\s*-?\$?\d{1,3}(?:,\d{3})*(?:\.\d+)?\.?\s*")
 E_NOTATION = re.compile(r"(?<![\w.])(?:\d+(?:\.\d+)?|\.\d+)[eE][-+]?\d{1,3}(?![\w^]|\.\d)")
 MAY_BE_EULERS = re.compile(r"(?<![\w.])(\d+e)([-+][1-9])(?![\w.^])")
@@ -24,7 +24,7 @@ ROOT = re.compile(
     r"|(?:(?<![\\A-Za-z])sqrt|√) ?(\d+(?:\.\d+)?|[a-z]\b|\{[^{}]*\})"
 )
 ONE_WORD = re.compile(r"\s*[A-Za-z]+\.?\s*")
-LAST_VARIABLE = re.compile(r"(?<=[\d}\s])(?:[a-z]|ab|bc)(?=\s*(?:\}?\s*(?:\$|\\[)\]])|\}?\.?\s*$))")
+LAST_VARIABLE = re.compile(r"(?<=[\d}\s])(?:[cdghlmost]|ab|bc)(?=\s*(?:\}?\s*(?:\$|\\[)\]])|\}?\.?\s*$))")
 MEASURE = re.compile(r"(?:^|[${=(]|\bis)\s*-?[\d.,/]+ ?(?:[mgsl]|(?<= )h)$")
 PI = re.compile(r"π|(?<![\\A-Za-z])pi\b")
 DECIMALS, DIGITS = 6, 15
@@ -37,19 +37,39 @@ def same_formula(completion: str, answer: str) -> float:
     from math_verify import verify  # It imports sympy, which takes a second.
 
     given, gold = (_as_latex(_tagged(text)) for text in (completion, answer))
-    if is_a_time(_final_words(gold)):
+    if is_a_time(_final_words(gold)) and not re.search("frac|/", _final_words(given)):  # It may be a ratio.
         return float(same_time(_final_words(given), _final_words(gold)))
     is_prose = WORD.search(given) and not DELIMITER.search(given)
-    if is_prose and len(final_numbers(given)) > 1 and len(final_numbers(gold)) == 1:
+    has_parts = "," in gold and not NUMBER.fullmatch(gold)
+    if is_prose and not has_parts and len(final_numbers(given)) > 1 and len(final_numbers(gold)) == 1:
         return 0.0  # math-verify would take the last of "17 or 18".
-    readings = formulas(answer, is_gold=True), formulas(completion)
+    readings = formulas(answer, is_gold=True), formulas(completion if has_parts else _from_its_last_box(completion))
     if not verify(*readings) or contradict(_final_words(given), _final_words(gold)):
         return 0.0
     # To math-verify's defaults, all tiny numbers are equal.
     zeros = max((zeros for reading in readings for value in reading for zeros in _zeros(value)), default=0)
-    if zeros < FEWEST_ZEROS or readings[0] == readings[1]:
+    places = max(DECIMALS + (zeros if zeros >= FEWEST_ZEROS else 0), min(map(_written_places, readings)))
+    if places == DECIMALS or readings[0] == readings[1]:
         return 1.0
-    return float(verify(*readings, float_rounding=DECIMALS + zeros, numeric_precision=DIGITS + 2 * zeros))
+    return float(verify(*readings, float_rounding=places, numeric_precision=DIGITS + 2 * zeros))
+
+
+def _written_places(reading: list[Any]) -> int:
+    """Return how many decimal places a formula has, if it is a plain decimal number."""
+    decimals = (re.fullmatch(r"-?\d*\.(\d+)", text) for text in reading if isinstance(text, str))
+    return max((len(match[1]) for match in decimals if match), default=0)
+
+
+def _from_its_last_box(text: str) -> str:
+    """Return the text without the boxes that it corrects. math-verify would make a set of them all."""
+    found = marks(text)
+    boxes = [mark for mark in found if mark.kind == "box" and mark.text.strip()]
+    if boxes and boxes[-1].text.isdecimal() and found[-1].kind != "box":
+        later = final_numbers(text)
+        if later != final_numbers(boxes[-1].text) and len(later) == 1 and None not in later:
+            return str(later.pop())
+    last = sorted(last_marked(text, boxes, lambda box: {box}))
+    return text if len(last) == len(boxes) else ", ".join(f"\\boxed{{{box.text}}}" for box in last)
 
 
 def _zeros(formula: Any) -> Iterator[int]:
@@ -75,7 +95,9 @@ def _final_words(text: str) -> str:
 @lru_cache(maxsize=4096)
 def formulas(text: str, is_gold: bool = False) -> list[Any]:
     """Parse the formulas in a text, as sympy expressions and as the text that math-verify found them in."""
-    text = _from_its_last_mark(plain_digits(_tagged(text)))
+    text = plain_digits(_tagged(text))
+    is_prose_with_commas = COMMA_LANGUAGE.search(text) and not DELIMITER.search(text)
+    text = _from_its_last_mark(with_decimal_points(text) if is_prose_with_commas else text)
     spellings = dict.fromkeys([_as_latex(text), _as_latex(MAY_BE_EULERS.sub(r"\1 \2", text))])
     return [reading for spelling in spellings for reading in _parsed(spelling, is_gold)]
 
@@ -92,7 +114,8 @@ def _from_its_last_mark(text: str) -> str:
     if not found or any(mark.kind == "box" and mark.text.strip() for mark in found):
         return text
     last = found[-1]
-    is_a_formula = not last.sentence[:1].isdigit() and "=" not in last.sentence and A_FORMULA.fullmatch(last.sentence)
+    is_a_step = "=" in last.sentence or (last.sentence[:1].isdigit() and not re.search(r"[\\^]", last.sentence))
+    is_a_formula = not is_a_step and A_FORMULA.fullmatch(last.sentence)
     if opens_the_working(text, last) and not is_a_formula:
         return PHRASE.sub(" ", text)
     return PHRASE.sub("answer: ", text[last.start :], count=1)

@@ -8,21 +8,23 @@ from typing import Literal, NamedTuple, TypeVar
 Value = TypeVar("Value")
 Kind = Literal["box", "tag", "hashes", "statement", "label"]
 
-BOX = re.compile(r"\\boxed\s*\{((?:[^{}]|\{(?:[^{}]|\{[^{}]*\})*\})*)\}")
+BOX = re.compile(r"\\(?:boxed|fbox)\s*\{((?:[^{}]|\{(?:[^{}]|\{[^{}]*\})*\})*)\}")
 ANSWER_TAG = re.compile(r"<answer>((?:(?!<answer>).)*?)</answer>", re.IGNORECASE | re.DOTALL)
 WITH_DECIMAL_COMMA = "réponse|resposta|risposta|antwort|antwoord|odpowiedź|cevap|jawaban(?:nya)?|đáp án|ответ"
 """The word "answer" in languages that write one and a half as 1,5."""
 PHRASE = re.compile(
     r"(?P<hashes>####)"
-    r"|(?<!other )(?<!wrong )(?<!incorrect )"
+    r"|(?<!other )(?<!wrong )(?<!incorrect )(?<!if the )"
     rf"(?:(?<![a-z])(?:answers?|(?:correct|right|best) (?:option|choice)s?|respuesta|jibu|{WITH_DECIMAL_COMMA})"
-    r"(?: corre[ct]+[ae]| finale?)?|答案|正确选项|正確選項|答え|正解|解答|정답|답|答|الجواب|الإجابة|उत्तर|উত্তর|คำตอบ)"
+    r"(?: corre[ct]+[ae]| finale?| to (?:the|this) (?:question|problem))?"
+    r"|答案|正确选项|正確選項|答え|正解|解答|정답|답|答|الجواب|الإجابة|उत्तर|উত্তর|คำตอบ)"
     r"[ \t*_\"]{0,9}"
     r"(?:(?P<verb>(?:is|are|(?:would|should|must|will) be|est|es|é|è|ist|lautet|là|adalah|ni|هو|هي)\b(?: la\b)?"
     r"|—|应该是|应为|[是为為は은]|है|হল|คือ)|[:>]|(?<!s )=)"
-    r"|(?P<choose>故选|故選|应选)",
+    r"|(?P<choose>故选|故選|应选)|(?:(?<=# )|(?<=\*\*)|(?<=final ))answer(?=[ *]*\n)",
     re.IGNORECASE,
 )
+COUNTED_HEADINGS = re.compile(r"#### 1\.?\n\s*+[^#]++#### 2\b")
 LEAD = re.compile(r"(?:[\s:*\"]|\$\$|\\[\[(])*")
 SENTENCE = re.compile(r".*?(?=[.!?](?:[\s*]|$)|[。।]|$)")
 OR = r"(?:\b(?i:or|maybe|perhaps|alternatively|oder|ou|или)\b|或|还是|還是|または|또는)"
@@ -59,6 +61,8 @@ def marks(text: str) -> list[Mark]:
     found += [Mark("tag", tag.start(), tag.start(1), tag[1]) for tag in tags]
     enclosed = {position for mark in found for position in range(mark.start, mark.end + 1)}
     phrases = [match for match in PHRASE.finditer(text) if match.start() not in enclosed]
+    if COUNTED_HEADINGS.search(text):
+        phrases = [match for match in phrases if not match["hashes"]]
     for match, following in pairwise([*phrases, None]):
         assert match
         kind: Kind = "hashes" if match["hashes"] else "statement" if match["verb"] or match["choose"] else "label"

@@ -3,6 +3,7 @@
 import re
 import unicodedata
 from decimal import Decimal
+from functools import cache
 
 from tuneproof.tasks.graders.marks import WITH_DECIMAL_COMMA
 
@@ -19,7 +20,7 @@ MINUS = re.compile(
 SUPERSCRIPTS = str.maketrans("⁰¹²³⁴⁵⁶⁷⁸⁹⁻", "0123456789-")
 SUPERSCRIPT = re.compile("(?<!m)(?<!ft)(?<!in)⁻?[⁰¹²³⁴⁵⁶⁷⁸⁹]+")  # The one in cm² is a part of the unit.
 THIN_SPACE = re.compile(r"(?<=\d)(?:\\[,;: ]|[~\u00a0\u2009\u202f]) ?(?=\d{3}(?!\d))")
-GROUPED = re.compile(r"(?<![\d.,/^_])[1-9]\d{0,2}(?:(?:[ '\u2019]\d{3})+|(?:,\d\d)+,\d{3})(?![\d/])")
+GROUPED = re.compile(r"(?<![\d.,/^_])[1-9]\d{0,2}(?:(?:[ '\u2019]\d{3})+|(?:,\d\d)+,\d{3})(?![\d/]|-[a-z])")
 """As in 12 500, the Swiss 12'500 and the Indian 1,25,000."""
 DOTTED = re.compile(r"(?<![\d.,])[1-9]\d{0,2}(?:\.\d{3})+(?P<decimals>,\d+)?(?!\.?\d)")
 DECIMAL_COMMA = re.compile(r"(?<![\d.])(?<!\d,)(\d+),(\d+)(?![.,]?\d)")
@@ -43,7 +44,7 @@ SCALE = re.compile("|".join(f"(?P<e{power}>(?:{words}){WORD_END})" for power, wo
 ANY_SCALE = f"(?:{'|'.join(SCALES.values())}){WORD_END}"
 AMOUNT = re.compile(r"(?:\d{1,3}(?:,\d{3}){1,9}|\d{1,30})(?:\.\d{1,30})?")
 SCALED = re.compile(
-    rf"(?<![\d./^]){AMOUNT.pattern}(?: ?{ANY_SCALE})+(?: ?{AMOUNT.pattern} ?{ANY_SCALE})*"
+    rf"(?<![\d./^]){AMOUNT.pattern}(?: ?{ANY_SCALE}){{1,2}}(?: ?{AMOUNT.pattern} ?{ANY_SCALE}){{0,9}}"
     r"(?:(?<![a-z])\d{1,4}(?!\d))?",
     re.IGNORECASE,
 )
@@ -84,12 +85,11 @@ def with_decimal_points(text: str) -> str:
     Only 1,200 and 1.200 could be either. They are read as in English, unless the reply's word for "answer" is of a
     language that does otherwise.
     """
-
-    def has_commas() -> bool:
-        return bool(COMMA_LANGUAGE.search(text))
+    has_commas = cache(lambda: bool(COMMA_LANGUAGE.search(text)))
+    has_points = cache(lambda: has_commas() or bool(SPANISH.search(text)))
 
     def undotted(match: re.Match[str]) -> str:
-        is_grouped = match["decimals"] or match[0].count(".") > 1 or has_commas() or SPANISH.search(text)
+        is_grouped = match["decimals"] or match[0].count(".") > 1 or has_points()
         return match[0].replace(".", "").replace(",", ".") if is_grouped else match[0]
 
     def pointed(match: re.Match[str]) -> str:

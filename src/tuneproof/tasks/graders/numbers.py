@@ -26,13 +26,17 @@ ALTERNATIVE = re.compile(rf"[\s,;|]*(?:and\s+)?|\D{{0,30}}{OR}\D{{0,30}}| o |か
 BEFORE_A_VALUE = re.compile(r"\W*(?:(?!not )[a-z]+,? )?\W*(?:[A-Za-z] ?= ?\W*)?")
 """As in "about $18" or "x = 18"."""
 AFTER_A_VALUE = re.compile(
-    r"[^\w\s,(=]*(?:[^\W\d]{1,4}| [A-Z]{1,3})?(?: [^\W\dA-Z]+){0,2}(?:(?: per |/)\w+)?"
-    r"[^\w,(=]*(?:$|,(?!.*=)|[;—]|(?<= )\(|[-\N{EN DASH}] [A-Za-z]{2}|,? ?\b(?:because|since|as)\b)"
+    r"[^\w\s,(=]{0,5}(?:[^\W\d]{1,4}| [A-Z]{1,3})?(?: [^\W\dA-Z]+){0,2}(?:(?: per |/)\w+)?"
+    r"[^\w,(=]{0,9}(?:$|,(?!.*=)|[;—]|(?<= )\(|[-\N{EN DASH}] [A-Za-z]{2}|,? ?\b(?:because|since|as)\b)"
 )
 """A value that stands alone has at most a unit before its clause ends."""
-EQUATION = re.compile(r"(?:(?:[^A-Za-z,=]|,\d|\b[a-z]\b|\\[a-z]+)*=)+")
+EQUATION = re.compile(r"(?:(?!\b(?:because|since|as|when|where|if|for|and|so)\b|[,;] |\w \().)*=")
+IN_WORDS = re.compile(r" (?:times|plus|minus|divided by|multiplied by) \W?\d")
+CONCLUSION = re.compile(
+    r"(?:\. |\n)\W{0,9}(?:so|therefore|thus|hence|that makes|(?:in )?total)\b[^\n]*\d[^\d]*\Z", re.I
+)
 ASSIGNMENT = re.compile(r"\W*[A-Za-z] ?=")
-FIRST_STEP = re.compile(r"(?<=\n)[ *]*1[.)][ *]+\S|1[.)]\s.*\s2[.)]\s", re.DOTALL)
+FIRST_STEP = re.compile(r"(?<=\n)[ *]*1[.)][ *]+\S|1[.)]\s.{0,500}[\n.;,] ?2[.)]\s|(?:- |(?<=\* ))[^\n]*\n[-*] ", re.S)
 HEADING = re.compile(r"\d+(?:\.\d+)*(?:[.):][ *]+\S| +[A-Z][a-z])")
 FINAL = re.compile(r"(?:^|[.\n])\W*(?:the )?final \Z", re.IGNORECASE)
 EXPLANATION = re.compile(r"\W*(?:explanation|reason(?:ing)?|solution|check|verification)\W{0,3}[:\n]", re.IGNORECASE)
@@ -94,7 +98,9 @@ def opens_the_working(text: str, mark: Mark) -> bool:
     if FIRST_STEP.match(text, mark.text_start) or (mark.kind == "hashes" and HEADING.match(mark.text)):
         return True
     goes_on = DIGIT.search(text, mark.end) and not EXPLANATION.match(text, mark.end)
-    is_a_step = mark.kind == "label" and ASSIGNMENT.match(mark.text) and "=" in text[mark.end :]
+    is_a_step = mark.kind == "label" and (
+        CONCLUSION.search(text, mark.end) or (ASSIGNMENT.match(mark.text) and "=" in text[mark.end :])
+    )
     return bool(goes_on and (is_a_step or not _starts_with_its_value(mark)) and not _is_called_final(text, mark))
 
 
@@ -139,7 +145,8 @@ def _is_called_final(text: str, mark: Mark) -> bool:
 def _starts_with_its_value(mark: Mark) -> bool:
     """Anything may follow "The answer is 7". But "Answer: 7 cars are parked" may well be a first step."""
     if mark.kind == "statement":
-        return _starts_with_a_number(_after_an_equation(mark.sentence))
+        span = _after_an_equation(mark.sentence)
+        return _starts_with_a_number(span) and not IN_WORDS.match(span, _runs(span)[0][0].end())
     span = mark.sentence
     return _starts_with_a_number(span) and bool(AFTER_A_VALUE.match(span, _runs(span)[0][-1].end()))
 

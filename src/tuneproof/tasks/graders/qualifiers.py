@@ -1,6 +1,7 @@
 """Reads what math-verify 0.9 drops or misreads in an answer, for the `math` grader: times, units, bases and names."""
 
 import re
+from string import ascii_lowercase
 
 LATEX = re.compile(r"\\(?:text|math)[a-z]*|\\mbox|\\[,;: ()\[\]]|[{}$~*]")
 COMMAND = re.compile(r"\\[A-Za-z]+")
@@ -8,7 +9,10 @@ TIME = re.compile(
     r"(?<![\d:])([01]?\d|2[0-4])(?: ?: ?([0-5]\d)(:[0-5]\d)?|(?= *[ap]\.? ?m\b)) *(?:([ap])\.? ?m\b)?", re.I
 )
 BASE = re.compile(r"(?<![A-Za-z\\])\d[\dA-F]*\)? ?_ ?(\d+)")
-UNIT = re.compile(r"(?<=[\d ])([A-Za-z]+)(?: ?\^ ?\d)?[ .]*$")
+UNIT = re.compile(r"(?<=[\d ])([A-Za-z]+)(?: ?\^ ?(\d))?[ .]*$")
+DATE = re.compile(r"\b\d{4}-\d\d-\d\d\b|\b\d\d?/\d\d?/\d{4}\b")
+NO_UNIT = re.compile(r"\b(?:or (?:more|less|fewer)|at (?:least|most)|(?:ten|hundred|thousand)ths)\b")
+"""These words change the value, but math-verify drops them as it drops a unit."""
 UNITS = (
     *("mm|millimet(er|re)s?", "cm|centimet(er|re)s?", "m|met(er|re)s?", "km|kilomet(er|re)s?"),
     *("in|inch(es)?", "ft|foot|feet", "yd|yards?", "mi|miles?"),
@@ -42,12 +46,14 @@ def same_time(given: str, gold: str) -> bool:
 
 
 def contradict(given: str, gold: str) -> bool:
-    """Tell whether the two have different bases or units, or spell a name in different orders.
+    """Tell whether the two have different bases, dates or units, or spell a name in different orders.
 
     A base or a unit that only one of them has is no contradiction, since the question may have named it.
     """
     given, gold = _bare(given), _bare(gold)
-    for read in (BASE.findall, _units):
+    if NO_UNIT.findall(given) != NO_UNIT.findall(gold):
+        return True
+    for read in (BASE.findall, DATE.findall, _units, _powers):
         if (first := set(read(given))) and (second := set(read(gold))) and first != second:
             return True
     words = {word.lower() for word in NAME.findall(COMMAND.sub(" ", given))}
@@ -56,13 +62,18 @@ def contradict(given: str, gold: str) -> bool:
 
 
 def _is_a_product(word: str, formula: str) -> bool:
-    """Factors are written in the order of the alphabet, as in xyz, or stand among operators."""
-    return bool(re.search(r"[-+^/]|\\frac|\\sqrt", formula)) or (word.islower() and list(word) == sorted(word))
+    """Tell whether the word's letters are factors. Those stand among operators, or are such as ab, rt and xyz."""
+    is_usual = re.fullmatch("[a-df-hj-np-tv-z]+", word) and (len(word) == 2 or word in ascii_lowercase)
+    return bool(is_usual or re.search(r"[-+^/]|\\frac|\\sqrt|\d" + word, formula))
 
 
 def _units(text: str) -> list[str]:
     last = UNIT.search(text)
     return [unit for unit in UNITS if last and re.fullmatch(unit, last[1], re.IGNORECASE)]
+
+
+def _powers(text: str) -> list[str]:
+    return [last[2]] if (last := UNIT.search(text)) and last[2] and _units(text) and len(last[1]) > 1 else []
 
 
 def _bare(text: str) -> str:
