@@ -181,3 +181,32 @@ def test_the_words_baseline_reads_any_script(project, topics):
     use(project, rows)
     project.task.update(baseline="words")
     assert next(row.score for row in project.run().rows if row.run == "words") == 1
+
+
+@pytest.mark.parametrize("place", ["train", "test"])
+def test_init_leaves_room_for_the_longest_gold_however_rare(tmp_path, model, place):
+    from tokenizers import Tokenizer
+
+    longest = "a " * 30 + "car"
+    for name in ("train", "test"):
+        rows = [{"text": f"{name} {number}", "label": COLOURS[number % 3]} for number in range(300)]
+        write(tmp_path / f"{name}.jsonl", rows + [{"text": "odd", "label": longest}] * (name == place))
+    files = ["--data", tmp_path / "train.jsonl", "--test", tmp_path / "test.jsonl"]
+    invoke("init", tmp_path / "new", *files, "--model", model)
+    written = tomllib.loads((tmp_path / "new" / "pipeline.toml").read_text())["tasks"]["train"]["max_new_tokens"]
+    needed = len(Tokenizer.from_file(str(model / "tokenizer.json")).encode(longest)) + 1
+    assert needed <= written < 2 * needed
+
+
+@pytest.mark.parametrize(("answer", "is_taught"), [("red " * 70 + "{}", False), ("red " * 70 + "\n#### {}", True)])
+def test_a_limit_that_cuts_right_replies_off_is_refused_unless_it_is_set(project, capsys, answer, is_taught):
+    use(project, [{"text": f"see {number}", "answer": answer.format(number % 4)} for number in range(32)])
+    del project.task["max_new_tokens"]
+    if is_taught:
+        project.plan()
+        project.runs["sft"] = {"method": "sft", "steps": 2}
+    with pytest.raises(InputError, match="cut off at 64 tokens"):
+        project.plan()
+    project.task["max_new_tokens"] = 8
+    project.plan()
+    assert capsys.readouterr().err.count("cut off at 8 tokens") == 1

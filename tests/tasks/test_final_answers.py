@@ -78,9 +78,16 @@ def test_number_takes_the_last_marked_answer_and_none_that_is_ambiguous():
             "Answer: 24 (6 x 4)\nIn 2 steps", "Answer: 24 - she had 26 and ate 2.",
             "<answer>She has 24 buns.</answer> 2",
         ],
+        20: [
+            "Answer:\n- 4 jars\n- 5 crates\n- in all 20", "Answer: 4 jars.\nThen 16 more.\nSo 20 in all.",
+            "### Final Answer\n20\n\nIn 3 steps", "#### 1\nCount 4 jars\n#### 2\nSo 20",
+            "The answer is 5 jars * $4 = $20.", "If the answer is 19, then 19 + 1 is odd. So it is 20.",
+            "The answer is 20 (20 + 2 = 22).",
+        ],
         None: [
-            "Answer: After 4 weeks she owns 24 stamps.", "Answer: She owns 24 stamps after 4 weeks.",
-            "Answer: 23\nAnswer: 24", "It is \\boxed{23} or perhaps \\boxed{24}", "x = \\boxed{3}, y = \\boxed{24}",
+            "The answer is 2 times 12, which is 24.", "Answer: After 4 weeks she owns 24 stamps.",
+            "Answer: She owns 24 stamps after 4 weeks.", "Answer: 23\nAnswer: 24",
+            "It is \\boxed{23} or perhaps \\boxed{24}", "x = \\boxed{3}, y = \\boxed{24}",
             "The answer is 23 or the answer is 24", "The answer is not 24.", "The answer is 23 to 24.",
             "The answer is 23-24", "The answer is between 23 and 24.", "They meet at 3:24.", "答案是23或24",
             "Die Antwort ist 23 oder 24.", "\\boxed{24\\sqrt{2}}", "The answer is 23. Alternatively, \\boxed{24}",
@@ -134,7 +141,8 @@ def test_choice_takes_the_last_marked_letter_and_none_that_is_ambiguous():
             "Answer: A) too far, B) fits, C) too cold.", "Answer: A is in Italy. B is in France.",
             "Answer: A is not right.", "Answer: B) Paris, C) Oslo", "Answer: A\nAnswer: B",
             "The answer is A or the answer is B", "#### Option A\nNo.\n#### Option B\nYes.",
-            "Answer:\nB) Paris\nD) Bern", "Check each answer:\n- A: no\n- B: yes",
+            "Answer:\nB) Paris\nD) Bern", "It can't be A.", "A) no\nB) yes\n\nSo we can rule out A.",
+            "Answer: A. Rome\nB. Paris", "解答：A错误，B正确。", "Check each answer:\n- A: no\n- B: yes",
             "Answer: Option A is too far south. Option B fits.",
         ],
     }  # fmt: skip
@@ -205,6 +213,10 @@ def test_labels_agrees_with_the_f1_of_any_two_sets(first, second):
         ("8", [r"8\text{ cm}", r"8\text{ m}", "8 m"], [r"8\text{ billion}", r"8 \text{ thousand dollars}", "8万"]),
         ("8000000", [r"8\text{ million}", "8 million", "8 000 000"], ["8"]),
         (r"4 \text{ cm}", ["4", r"4\text{ centimetres}"], [r"4\text{ km}"]),
+        ("2021-03-09", ["2021-03-09"], ["2020-03-08"]),
+        ("0.1234567", ["0.12345670"], ["0.1234568"]),
+        (r"6 \text{ cm}^2", ["6"], [r"6 \text{ cm}^3", r"6 \text{ or more}"]),
+        ("5:12", [r"\frac{5}{12}"], ["12:05"]),
         ("-3", ["－３"], ["3"]),
     ],
 )
@@ -240,3 +252,9 @@ PIECES = [
 @given(st.sampled_from(["number", "choice", "labels"]), *[st.lists(st.sampled_from(PIECES)).map("".join)] * 2)
 def test_no_reply_and_no_gold_breaks_a_grader(name, reply, answer):
     assert 0 <= score(name, reply, answer) <= 1
+
+
+@pytest.mark.parametrize("last", ["So \\boxed{18}", "The answer is 18."])
+def test_math_takes_a_correction(last):
+    reply = f"\\boxed{{17}}. No, I miscounted.\n\n{last}"
+    assert (score("math", reply, "18"), score("math", reply, "17")) == (1, 0)

@@ -6,6 +6,7 @@ import os
 import random
 import re
 import shlex
+from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 
@@ -21,10 +22,13 @@ from tuneproof.data.references import taught_replies
 from tuneproof.data.sketches import ANY_SHAPE
 from tuneproof.data.splits.drawing import TEST_SHARE, USUAL_TEST_SIZE
 from tuneproof.errors import InputError
+from tuneproof.planning.default_checks import MOST_CUT_OFF
 from tuneproof.planning.preflight import MOST_CLASSES
-from tuneproof.runtime.models import text_config
+from tuneproof.planning.token_checks import tokens_of
+from tuneproof.runtime.models import resolve_model, text_config
 from tuneproof.storage import write_atomically
 from tuneproof.streams import harmless
+from tuneproof.tasks.contract import Episode
 from tuneproof.tasks.graders.built_in import LABELS, is_partial
 from tuneproof.tasks.graders.notation import composed
 from tuneproof.tasks.graders.structures import items
@@ -38,6 +42,8 @@ BATCH_SIZE, FEWEST_STEPS, MOST_STEPS, MOST_EPOCHS = 8, 24, 1200, 3
 ENOUGH_EXAMPLES = 1400
 """SFT makes one pass over its data, and further ones until it has seen this many examples."""
 MOST_VALIDATION_ITEMS, USUAL_SHOTS, MOST_SHOTS, MOST_SHOT_TOKENS = 100, 8, 16, 2000
+SPARE_ROOM, SPARE_TOKENS = 1.1, 2
+"""A right reply may be a little longer than the gold, as with a full stop after it or a template's markup."""
 PROMPTED = """
 # Training has to beat this: the same model, shown some training examples.
 [runs.few_shot]
@@ -118,24 +124,21 @@ def write_pipeline(
     examples = _answered_examples(layout(data, as_written))
     thinks = any(THOUGHT_END in example.target for example in examples)  # A closed thought would drop the reasoning.
     settings = task | _settings_for(examples, grader, has_images) | {"images": has_images or None, "thinking": thinks}
-    settings["executes_output"] = executes_output
     prompts = len({example.content_key for example in examples})
     held_out = 0 if test else min(USUAL_TEST_SIZE, max(1, prompts // TEST_SHARE))
     settings["validation_size"] = validation = min(MOST_VALIDATION_ITEMS, max(1, prompts // 10))
     if (size := prompts - held_out - validation) < 1:
         raise InputError(f"{data}: {prompts} prompts are too few to train, validate and test on. Add examples.")
-    if test:  # It is read only so that nothing is written for a file that cannot be used.
-        _answered_examples(layout(test, columns))
+    model = model or (SMALL_VISION_MODEL if has_images else SMALL_MODEL)
+    tested = _answered_examples(layout(test, as_written)) if test else []
+    settings |= {"max_new_tokens": _reply_tokens([*examples, *tested], model), "executes_output": executes_output}
+    model = _relative(Path(model), folder) if Path(model).is_dir() else model
     as_written = as_written.model_copy(update={"images": has_images})
     print(harmless(str(description := describe(layout(data, as_written)))))
     if test:
         of_test = describe(layout(test, as_written))
         is_alike = of_test._replace(source=description.source) == description
         print(harmless(f"{test} is read in the same way." if is_alike else str(of_test)))
-    if not model:
-        model = SMALL_VISION_MODEL if has_images else SMALL_MODEL
-    elif Path(model).is_dir():
-        model = _relative(Path(model), folder)
     lines = [
         "# Paths are relative to this file. For numbers to publish, use several seeds.",
         f"model = {_toml(model)}",
@@ -172,6 +175,19 @@ def _require_new(path: Path) -> None:
         raise InputError(f"{path}: it is there already, and is left as it is. Name another folder.")
 
 
+def _reply_tokens(examples: list[Example], model: str) -> int:
+    """Return room for the longest reply in the model's tokens, or in bytes, which are no fewer, without a tokenizer."""
+    replies = {reply for example in examples for reply in (*taught_replies(example), Episode.gold(example).reply)}
+    lengths, context = [len(reply.encode()) + 1 for reply in replies], None
+    with suppress(InputError):  # Planning says what is wrong with the model.
+        if tokens := tokens_of(*resolve_model(model, Path.cwd(), weights=False)):
+            lengths, context = tokens.of_replies(list(replies)), tokens.context
+    if context:  # One freak answer must not leave the prompts without room.
+        too_long = [length for length in lengths if length > context / 2]
+        lengths = lengths if len(too_long) > MOST_CUT_OFF * len(lengths) else list(set(lengths) - set(too_long))
+    return math.ceil(SPARE_ROOM * max(lengths)) + SPARE_TOKENS
+
+
 def _shots_that_fit(examples: list[Example], model: Path) -> int:
     """Return enough shots to show each class once, as far as the longest examples would leave room for a question."""
     sizes = sorted(len((example.prompt + example.target).encode()) / 3 + 12 for example in examples)
@@ -205,13 +221,9 @@ def _settings_for(examples: list[Example], grader: str, has_images: bool) -> dic
     are_classes = has_classes(examples) and not is_partial(grader) and not grader.startswith(FILE)
     are_words_enough = are_classes and len(answers) <= min(MOST_CLASSES, len(examples) / 4) and not has_images
     is_plain = all(example.target == example.answer and example.messages[0].role != "system" for example in examples)
-    # Tokenizers cut numbers into digits, and other text into pieces of two bytes or more.
-    replies = [reply for example in examples for reply in taught_replies(example)]
-    lengths = sorted(sum(map(str.isdigit, reply)) + len(reply.encode()) / 2 for reply in replies)
     return {
         "system": _instruction(examples, grader) if is_plain and (are_classes or grader == LABELS) else None,
         "grader": grader,
-        "max_new_tokens": math.ceil(lengths[len(lengths) * 99 // 100]) + 2,
         "baseline": ["majority", "words"] if are_words_enough else "majority" if are_classes else None,
     }
 

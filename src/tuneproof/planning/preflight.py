@@ -10,8 +10,8 @@ from typing import Any
 from tuneproof.data.rows.cells import template_fields
 from tuneproof.data.survey import Survey
 from tuneproof.errors import InputError, suggest
-from tuneproof.planning.default_checks import require_a_grader_for_labels
 from tuneproof.planning.answer_checks import check_answers, require_unseen_in
+from tuneproof.planning.default_checks import require_a_grader_for_labels
 from tuneproof.planning.grader_checks import try_grader
 from tuneproof.planning.judges import require_golds, require_references, require_room
 from tuneproof.planning.model_checks import check_models

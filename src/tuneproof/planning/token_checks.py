@@ -13,6 +13,7 @@ from typing import Any
 from tuneproof.data.example import Example, Message
 from tuneproof.data.formats.prepared import as_json
 from tuneproof.errors import InputError
+from tuneproof.planning.default_checks import check_reply_lengths
 from tuneproof.planning.plan import Plan
 from tuneproof.planning.survey import Surveys
 from tuneproof.runtime.chat_templates import rendered_prompt, special_tokens
@@ -37,7 +38,7 @@ class TokenChecks:
 
     def __init__(self, plan: Plan, surveys: Surveys) -> None:
         self._plan, self._surveys = plan, surveys
-        self._tokens_of = cache(_tokens_of)
+        self._tokens_of = cache(tokens_of)
         self._checked: set[str] = set()
 
     def check(self, stage: Job[Any]) -> None:
@@ -55,6 +56,8 @@ class TokenChecks:
             # A local teacher that cannot do the task itself may teach all the same.
             if isinstance(recipe, EvalRecipe) and (not stage.runs_a_teacher or stage.server or recipe.prompt):
                 self._require_room(stage, prompt, tokens)
+                if self._is_new(model, stage.inputs["data"], recipe.max_new_tokens, bool(prompt.shots)):
+                    check_reply_lengths(self._plan, stage, self._surveys[stage.inputs["data"]], tokens.of_replies)
 
     def _require_room(self, stage: Job[EvalRecipe], prompt: PromptRecipe, tokens: "ModelTokens") -> None:
         """Refuse a prompt that leaves no room for its reply. Its shots are taken to be the shortest known."""
@@ -85,7 +88,7 @@ class TokenChecks:
         return not is_known
 
 
-def _tokens_of(named: AnyModel, folder: Path | None) -> "ModelTokens | None":
+def tokens_of(named: AnyModel, folder: Path | None) -> "ModelTokens | None":
     """Return the model's tokenizer, if it can be had. No weights are downloaded for it."""
     model = named.tokenizer if isinstance(named, ServedModel) else named
     if isinstance(model, HubModel) and config_folder(model):
@@ -101,6 +104,10 @@ class ModelTokens:
         self._folder = folder
         config = text_config(folder)
         self.context: int | None = config.get("max_position_embeddings") or config.get("n_positions")
+
+    def of_replies(self, replies: list[str]) -> list[int]:
+        """Count the tokens of each reply, with its stop token."""
+        return [len(tokens) + 1 for tokens in self._tokenizer.encode_batch(replies, add_special_tokens=False)]
 
     def count(self, recipe: EvalRecipe, prompter: Prompter, example: Example) -> int:
         """Count the prompt's tokens as a worker does, but without its images and the tools of the task's own code."""
