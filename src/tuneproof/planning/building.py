@@ -117,7 +117,8 @@ class Builder:
             return read()[task]["train" if pipeline.tasks[task].train else "test"]
 
         self.code = {
-            name: TaskCode(name, task, resolver, partial(golds_of, name)) for name, task in pipeline.tasks.items()
+            name: TaskCode(name, task, resolver, partial(golds_of, name), store.root)
+            for name, task in pipeline.tasks.items()
         }
         self.splits = read()
 

@@ -22,16 +22,18 @@ from tuneproof.planning.reward_inputs import found_input
 from tuneproof.stages.code_lock import user_imports
 from tuneproof.stages.job import Server, Stage
 from tuneproof.stages.recipes import ClassifierRecipe, CodeRecipe, Component, JudgeRecipe, TargetRecipe
-from tuneproof.storage import files_under
+from tuneproof.storage import digest, files_under
 from tuneproof.tasks.constraints import Constraint
 from tuneproof.tasks.graders.built_in import ENVIRONMENT, GRADERS, NATURALNESS, OF_A_TARGET, built_in
 from tuneproof.tasks.judge import JUDGE
 from tuneproof.tasks.other_models import ClassifierTable, JudgeTable, RewardNames, Served, UnderTest
 from tuneproof.tasks.user.child.reward_input import UNKNOWN_INPUT
-from tuneproof.tasks.user.code import COMMAND, Hiding, UserCode, code_digest, variable_digest
+from tuneproof.tasks.user.code import COMMAND, DECIDE, Hiding, UserCode, code_digest, variable_digest
+from tuneproof.tasks.user.ledger import current_ledger
+from tuneproof.tasks.user.private_files import offered_files
 from tuneproof.tasks.user.sandbox import search_path
 
-RUNS_CODE = {"eval", "exec", "subprocess", "system", "popen"}
+RUNS_CODE = {"eval", "exec", "subprocess", "system", "popen", "sympify", "parse_expr", "runpy", "numexpr"}
 CACHES = {"__pycache__", ".pytest_cache"}
 
 
@@ -44,9 +46,19 @@ class LocatedTarget(NamedTuple):
 class TaskCode:
     """This holds all the code of one task. Each method takes the key that named the thing, for its errors."""
 
-    def __init__(self, name: str, task: Task, resolver: Resolver, data: Callable[[], Stage] | None = None) -> None:
-        """`data` gives the stage on whose golds a function for trl is tried. Without it, its first batch serves."""
-        self._data = data
+    def __init__(
+        self,
+        name: str,
+        task: Task,
+        resolver: Resolver,
+        data: Callable[[], Stage] | None = None,
+        stages: Path | None = None,
+    ) -> None:
+        """`data` gives the stage on whose golds a function for trl is tried. Without it, its first batch serves.
+
+        `stages` is the folder of the stages, where the files that the code has opened are remembered.
+        """
+        self._data, self._stages = data, stages
         self._key, self._task, self._resolver = f"tasks.{name}", task, resolver
         self._recipes: dict[str, CodeRecipe] = {}
         self._located: dict[str, UserCode] = {}
@@ -144,12 +156,7 @@ class TaskCode:
         )
 
     def _responder(self, key: str, name: str) -> CodeRecipe:
-        code = self._python(key, name, "name")
-        assert code.main
-        for path in (code.main, *(path for path in code.files.values() if path.suffix == ".py")):
-            if call := executing_call(path):
-                self._require_decision(key, f"{path} uses {call}")
-        return self._recipe(code, "never")
+        return self._recipe(self._python(key, name, "name"), "never")
 
     def _packaged(self, key: str) -> CodeRecipe:
         with self._resolver.at(key):
@@ -172,7 +179,11 @@ class TaskCode:
             raise self._resolver.error(key, f'unknown {kind} {name!r}. {others}Your own is "file.py:function".')
         path = self._resolver.user_file(key, file)
         with self._resolver.at(key):
-            return UserCode(name=function, main=path, files=user_imports(path) | self._extras)
+            files = user_imports(path) | self._extras
+        for source in (path, *(file for file in files.values() if file.suffix == ".py")):
+            if call := executing_call(source):
+                self._require_decision(key, f"{source} uses {call}")
+        return UserCode(name=function, main=path, files=files)
 
     def _command(self, key: str, name: str) -> UserCode:
         try:
@@ -194,14 +205,11 @@ class TaskCode:
 
     def _require_decision(self, key: str, why: str) -> None:
         if self._task.executes_output is None:
-            raise self._resolver.error(
-                key,
-                f"{why}. If it executes the model's output, set `executes_output = true`, which runs it in a "
-                "container. If it never does, set `executes_output = false`.",
-            )
+            raise self._resolver.error(key, f"{why}. {DECIDE}")
 
     def _recipe(self, code: UserCode, hiding: Hiding) -> CodeRecipe:
         execution = {"sandboxed": bool(self._task.executes_output), "is_interactive": self._task.is_interactive}
+        execution["may_execute"] = self._task.executes_output is not None
         try:
             code = code.model_copy(update={"hides_reasoning": hiding, **execution, **self._dependencies(code)})
         except OSError as error:
@@ -216,8 +224,21 @@ class TaskCode:
             packages=code.packages,
             variables=code.variables,
         )
+        if code.sandboxed and not code.main:
+            with self._resolver.at(self._key):
+                offered_files(code)
+        if self._stages and not code.sandboxed:
+            ledger, changes = current_ledger(self._stages, self._project_of(code), digest(recipe.plain()))
+            code, recipe = code.model_copy(update={"ledger": ledger}), recipe.model_copy(update={"opened": changes})
         self._located[recipe.key] = code
         return recipe
+
+    def _project_of(self, code: UserCode) -> Path:
+        """Return the folder that moves with the pipeline file. It reaches up to code that is named through `..`."""
+        folder = self._resolver.folder
+        if code.main and code.main.is_relative_to(folder):
+            return Path(os.path.commonpath([folder, os.path.normpath(code.main)]))
+        return folder
 
     def _dependencies(self, code: UserCode) -> dict[str, Any]:
         """Return the fields of `UserCode` that identify its files, its packages and its variables as they are now."""
@@ -281,7 +302,7 @@ def _first_line(file: Path) -> bytes:
 
 
 def executing_call(file: Path) -> str | None:
-    """Return a sign that this file runs code that it is given. This finds mistakes, and is no defence."""
+    """Return a sign that this file runs code that it is given. child/execution.py finds what this misses."""
     try:
         nodes = list(ast.walk(ast.parse(file.read_bytes())))
     except SyntaxError:
@@ -292,7 +313,7 @@ def executing_call(file: Path) -> str | None:
                 ast.Call(func=ast.Name(id=name))
                 | ast.alias(name=name)
                 | ast.ImportFrom(module=name)
-                | ast.Attribute(value=ast.Name(id="os"), attr=name)
+                | ast.Attribute(value=ast.Name(id="os" | "builtins" | "sympy" | "pandas" | "pd"), attr=name)
             ) if name in RUNS_CODE:
                 return f"`{name}` on line {node.lineno}"
     return None

@@ -152,6 +152,8 @@ class CodeRecipe(Frozen):
     """This identifies each package that the code imports. See planning/packages.py."""
     variables: dict[str, str] = added_later({})
     """This holds the digest of each environment variable that the task names."""
+    opened: dict[str, str] = added_later({})
+    """A digest for each file that the code opens, once that file has changed. See tasks/user/ledger.py."""
     reward_input: RewardInput | None = added_later(None)
     """A function for trl gets this form, though its code and the data, which count anyway, imply the other."""
     judge: JudgeRecipe | None = added_later(None)

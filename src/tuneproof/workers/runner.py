@@ -64,6 +64,9 @@ def _run(stage: Stage, progress: Reporter) -> None:
     place = _checked_place(stage)
     print(f"Environment: {place}", flush=True)
     _check_files(stage)
+    for code in stage.code.values():
+        if code.ledger:
+            code.ledger.folder.mkdir(parents=True, exist_ok=True)
     for role, folder in stage.inputs.items():
         if role != "subject" or stage.recipe.kind != "prove":  # A proof reports damage as its verdict.
             require_intact(folder)

@@ -15,10 +15,16 @@ from pydantic import Field, JsonValue
 from tuneproof.errors import InputError
 from tuneproof.storage import Frozen, added_later, digest, file_digest, text_digest
 from tuneproof.tasks.user.child.reward_input import RewardInput
+from tuneproof.tasks.user.ledger import Ledger
 
 PYTHON_VARIABLE = "TUNEPROOF_USER_PYTHON"
 COMMAND = "command:"
+ANSWER = "answer.txt"
 TOO_SLOW = "Mend it, or raise the task's `time_limit`."
+DECIDE = (
+    "If it executes the model's output, set `executes_output = true`, which runs it in a container. "
+    "If it never does, set `executes_output = false`."
+)
 SHORTEST_SECRET = 6
 Hiding = Literal["never", "from plain functions", "always"]
 """This says when reasoning is kept from a function. Format rewards written for trl or verl look for it."""
@@ -81,6 +87,10 @@ class UserCode(Frozen):
     """These are the other files that the code needs, by their relative names."""
     sandboxed: bool = False
     """The code executes the model's output, so it runs in the sandbox."""
+    may_execute: bool = True
+    """False until the task says whether the code executes the model's output. It may then run no program or text."""
+    ledger: Ledger | None = None
+    """Where the files that the code opens are entered."""
     hides_reasoning: Hiding = "never"
     is_interactive: bool = False
     """The code's task has tools or an environment."""

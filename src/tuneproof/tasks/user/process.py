@@ -1,6 +1,7 @@
 """Runs users' Python in a child process (child/server.py), where a hang can be ended and a crash survived."""
 
 import json
+import os
 import socket
 import subprocess
 from collections.abc import Sequence
@@ -10,8 +11,10 @@ from typing import Any
 from tuneproof.errors import InputError
 from tuneproof.tasks.time_limit import LONGEST_SECONDS
 from tuneproof.tasks.user.child import server
-from tuneproof.tasks.user.code import TOO_SLOW, NotInstalled, UserCode, user_python
+from tuneproof.tasks.user.code import DECIDE, TOO_SLOW, NotInstalled, UserCode, user_python
+from tuneproof.tasks.user.descendants import kill_all
 from tuneproof.tasks.user.guard import EditGuard
+from tuneproof.tasks.user.opened import OpenedFiles
 from tuneproof.tasks.user.sandbox import sandbox_environment, sandboxed
 
 IMPORT_SECONDS = 600
@@ -31,6 +34,7 @@ class UserProcess:
     def __init__(self, role: str, codes: Sequence[UserCode], seconds: float) -> None:
         self._name = ", ".join(map(str, codes))
         self._codes, self._guard = codes, EditGuard(codes)
+        self._opened = OpenedFiles(codes)
         parent_end, child_end = socket.socketpair()
         command = [user_python().executable, "-B", "-P", "-m", server.__name__, str(child_end.fileno())]
         with parent_end, child_end:
@@ -41,15 +45,16 @@ class UserProcess:
                 command = sandboxed(command, files)
             self._process = subprocess.Popen(
                 command,
-                env=sandbox_environment(codes) if is_sandboxed else None,
+                env=sandbox_environment(codes) if is_sandboxed else os.environ | self._opened.variables,
                 pass_fds=[child_end.fileno()],
                 stdin=subprocess.DEVNULL,
                 stdout=2,  # Its prints go to standard error, because standard output is for JSON.
-                start_new_session=is_sandboxed,
+                start_new_session=True,
             )
             self._connection = Connection(parent_end.detach())
         try:
             request: dict[str, Any] = {"role": role, "names": [[str(code.main), code.name] for code in codes]}
+            request["may_execute"] = all(code.may_execute for code in codes)
             if codes[0].packaged:
                 request["packaged"] = codes[0].packaged.plain()
             self.description = self.ask(request, "while it was imported", max(IMPORT_SECONDS, seconds))
@@ -68,16 +73,23 @@ class UserProcess:
             raise Stalled(f"{self._name} ended its process {when}. Make it return instead.") from None
         finally:
             self._guard.check()
+            self._opened.check()
         if outcome != "result":
             for code in self._codes:
                 value = code.without_secrets(str(value))
             if outcome == "unfit":
                 raise InputError(f"{self._name} does not fit: {value}")
+            if outcome == "executes":
+                raise InputError(f"{self._name} {value}, {when}. {DECIDE}")
+            if self._codes[0].sandboxed and ("FileNotFoundError" in value or "unable to open" in value):
+                value += ". In the sandbox it sees only the files that `files` names"
             kind = NotInstalled if outcome == "missing package" else InputError
             raise kind(f"{self._name} failed {when}: {value}. Mend it and run again.")
         return value
 
     def close(self) -> None:
-        self._process.kill()
+        if self._process.returncode is None:
+            kill_all(self._process.pid)
         self._process.wait()
+        self._opened.close()
         self._connection.close()

@@ -26,13 +26,20 @@ def sandbox_environment(codes: Iterable[UserCode] = ()) -> dict[str, str]:
     return {"LANG": "C.UTF-8"} | named | {"PATH": search_path(), "PYTHONPATH": str(PACKAGE.parent), "HOME": WORK}
 
 
-def sandboxed(command: list[str], readable: Iterable[Path] = (), scratch: Path | None = None) -> list[str]:
-    """Wrap `command` to see the system's programs, the user's Python and `readable`, and write `scratch` and /tmp."""
+def sandboxed(
+    command: list[str], readable: Iterable[Path] = (), scratch: Path | None = None, fixed: Iterable[str] = ()
+) -> list[str]:
+    """Wrap `command` to see the system's programs, the user's Python and `readable`, and write `scratch` and /tmp.
+
+    The files in `scratch` that `fixed` names are read-only.
+    """
     require_sandbox()
-    return _wrapped(command, readable, scratch)
+    return _wrapped(command, readable, scratch, fixed)
 
 
-def _wrapped(command: list[str], readable: Iterable[Path], scratch: Path | None) -> list[str]:
+def _wrapped(
+    command: list[str], readable: Iterable[Path], scratch: Path | None, fixed: Iterable[str] = ()
+) -> list[str]:
     words = ["bwrap", "--unshare-all", "--die-with-parent", "--new-session", "--cap-drop", "ALL"]
     words += ["--proc", "/proc", "--dev", "/dev", "--tmpfs", "/tmp"]
     words += ["--remount-ro", "/proc"]  # Root may write to parts of it without any capability.
@@ -40,6 +47,8 @@ def _wrapped(command: list[str], readable: Iterable[Path], scratch: Path | None)
     for path in map(str, [*SYSTEM, python.base_prefix, python.prefix, PACKAGE, *readable]):
         words += ["--ro-bind-try", path, path]
     words += ["--bind", str(scratch), WORK] if scratch else ["--tmpfs", WORK]
+    for name in fixed:
+        words += ["--ro-bind", f"{scratch}/{name}", f"{WORK}/{name}"]
     limits = f'ulimit -v {MEMORY_KIB}; ulimit -f {FILE_BLOCKS}; exec "$@"'
     return [*words, "--chdir", WORK, "--remount-ro", "/", "--", "/bin/sh", "-c", limits, "sh", *command]
 

@@ -2,10 +2,11 @@
 
 import inspect
 import json
+import os
 import random
 import re
-from collections.abc import Callable
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext, suppress
 from typing import Any, get_type_hints
 
 from tuneproof.tasks.time_limit import OutOfTime, time_limit
@@ -99,12 +100,30 @@ class EnvironmentHandler:
         if name not in self._tools:
             return f"Error: there is no tool {name!r}. Choose from: {', '.join(self._tools)}."
         try:
-            with time_limit(limit) if limit else nullcontext():
+            with _limited(limit) if limit else nullcontext():
                 return self._tools[name](arguments, instance, row)
         except OutOfTime:
             return "Error: the tool ran out of time."
         except (Exception, SystemExit) as error:
             return _text(f"Error: {type(error).__name__}: {error}")
+
+
+@contextmanager
+def _limited(seconds: float) -> Iterator[None]:
+    """Limit a tool in the sandbox, and end what it has started if it runs out of time."""
+    import psutil
+
+    earlier = set(psutil.pids())
+    try:
+        with time_limit(seconds):
+            yield
+    except OutOfTime:
+        # The parent is the sandbox's first process, which adopts every orphan in it.
+        for process in psutil.Process(os.getppid()).children(recursive=True):
+            if process.pid not in earlier:
+                with suppress(psutil.Error):
+                    process.kill()
+        raise
 
 
 def _text(value: Any) -> str:

@@ -1,7 +1,8 @@
 """Runs as the child process that `UserProcess` starts. Its argument is the descriptor of a socket, for JSON.
 
 The first request names a role and the user's functions, and gets that handler's `description`. Each later one goes
-to the handler. A reply is [outcome, value], where the outcome is "result", "error", "missing package" or "unfit".
+to the handler. A reply is [outcome, value], where the outcome is "result", "error", "missing package", "unfit" or
+"executes".
 """
 
 import importlib.util
@@ -13,7 +14,7 @@ import sys
 import threading
 import time
 import traceback
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from functools import cache
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -23,6 +24,7 @@ from typing import Any
 from tuneproof.tasks.user.child.adapters.adapter import Unfit
 from tuneproof.tasks.user.child.adapters.handler import PackageHandler
 from tuneproof.tasks.user.child.environments import EnvironmentHandler
+from tuneproof.tasks.user.child.execution import Executes, ExecutionGuard
 from tuneproof.tasks.user.child.package import OwnPackageFinder, outermost_folder, package_folders
 from tuneproof.tasks.user.child.preparing import PrepareHandler
 from tuneproof.tasks.user.child.rewards import RewardHandler
@@ -75,6 +77,18 @@ def describe(error: Exception, files: list[str]) -> str:
 def exit_with(parent: int) -> None:
     while os.getppid() == parent:
         time.sleep(1)
+    end_with_descendants()
+
+
+def end_with_descendants() -> None:
+    """End this process, whose parent is gone and cannot, with all that the user's code has started."""
+    import psutil
+
+    for descendant in psutil.Process().children(recursive=True):
+        with suppress(psutil.Error):
+            descendant.kill()
+    if os.getpgrp() == os.getpid():
+        os.killpg(0, signal.SIGKILL)
     os._exit(1)
 
 
@@ -84,6 +98,7 @@ def serve(connection: Connection) -> None:
 
     setup = json.loads(connection.recv_bytes())
     files = [file for file, _ in setup["names"]]
+    guard = None if setup["may_execute"] else ExecutionGuard()
     try:
         if "packaged" in setup:
             handler = PackageHandler(setup["packaged"])
@@ -100,7 +115,11 @@ def serve(connection: Connection) -> None:
         request = json.loads(connection.recv_bytes())
         random.seed(request["seed"])
         try:
-            send("result", handler(request))
+            with guard.watching(request) if guard else nullcontext():
+                result = handler(request)
+            send("result", result)
+        except Executes as error:
+            send("executes", str(error))
         except Unfit as error:
             send("unfit", str(error))
         except Exception as error:
@@ -112,5 +131,8 @@ if __name__ == "__main__":
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda *_: None)
     threading.Thread(target=exit_with, args=[os.getppid()], daemon=True).start()
-    with suppress(EOFError):
+    os.set_inheritable(int(sys.argv[1]), False)  # Or a program that the code starts would hide this process's end.
+    try:
         serve(Connection(int(sys.argv[1])))
+    except (EOFError, ConnectionError):
+        end_with_descendants()
