@@ -15,8 +15,10 @@ def score(completion: str, answer: str, row: dict) -> float:
     function in a sandbox, which holds only the files that the task's `files` names. For SQL it could be:
 
         import sqlite3
+        from pathlib import Path
 
-        database = sqlite3.connect("file:shop.db?mode=ro", uri=True)  # With `files = ["shop.db"]`.
+        file = Path(__file__).with_name("shop.db")  # With `files = ["shop.db"]`.
+        database = sqlite3.connect(f"{file.as_uri()}?mode=ro", uri=True)
         wanted = database.execute(answer).fetchall()
         try:
             given = database.execute(completion).fetchall()

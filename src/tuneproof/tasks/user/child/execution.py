@@ -22,8 +22,8 @@ GO_BETWEENS = {
     *("doctest", "pickle", "cProfile", "profile", "sympy", "numexpr"),
 }
 """These run what their caller gives them."""
-PARSERS = {"math_verify", "latex2sympy2_extended"}
-"""These give sympy only what their grammar has accepted. The built-in grader `math` uses them too."""
+PARSERS = ("math_verify.", "latex2sympy2_extended.", "trl.rewards.accuracy_rewards.")
+"""math-verify is trusted, as in the built-in grader `math`. trl 1.20 starts a process to run it in."""
 SHORTEST_LINE = 16
 MESSAGE_BYTES = 400
 
@@ -77,7 +77,7 @@ class ExecutionGuard:
         caller = next((frame for frame in frames if _package(frame) not in GO_BETWEENS), None)
         if caller is None or not _is_a_library(caller):
             return False
-        if _package(caller) in sys.stdlib_module_names or _package(caller) in PARSERS:
+        if _package(caller) in sys.stdlib_module_names or f"{caller.f_globals['__name__']}.".startswith(PARSERS):
             return True
         # Many libraries generate code for themselves.
         return bool(code) and caller is frames[0] and not self._holds_a_reply(self._compiled)
