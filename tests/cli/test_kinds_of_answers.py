@@ -83,6 +83,11 @@ def test_several_right_options_mean_them_all_and_options_are_lettered_once(tmp_p
     assert (first["answer"], second["answer"], first.keys()) == ("A, C", "B", {"messages", "answer", "choices"})
 
 
+def test_a_ranking_of_all_options_is_no_set_of_them(tmp_path):
+    rows = [{"question": "Lightest first", "options": ["owl", "eel", "lark"], "answer": "C, A, B"}]
+    assert printed("examples", write(tmp_path / "a.jsonl", rows))[0]["answer"] == "C, A, B"
+
+
 def test_likelihood_refuses_several_right_options(project):
     golds = [["A", "C"], ["B"]]
     use(project, [{"question": f"see {n}", "options": COLOURS, "answer": golds[n % 2]} for n in range(32)])
@@ -143,6 +148,7 @@ def test_no_overlap_is_suggested_for_code_or_ordered_lists():
     assert suggested(lambda n: some_colours(n, 2 + n % 3), prompt="Rank the colours of flag {n}") == ORDERED
     assert suggested(lambda n: some_colours(n, 2 + n % 3), column="steps") == ORDERED
     assert suggested(lambda n: ["AC", "B", "BD"][n % 3], prompt="{n}? A. w B. x C. y D. z") == "labels"
+    assert suggested(lambda n: random.Random(n).sample("ABCD", 4), prompt="{n}? A. w B. x C. y D. z") == ORDERED
     assert suggested(lambda n: ["DE", "BE", "CH"][n % 3]) == "exact"
 
 

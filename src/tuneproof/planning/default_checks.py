@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable
+from typing import Any
 
 from tuneproof.config.pipeline import Task
 from tuneproof.data.example import Example
@@ -11,7 +12,7 @@ from tuneproof.data.survey import Survey
 from tuneproof.errors import InputError
 from tuneproof.planning.plan import Plan
 from tuneproof.stages.freezing import SplitSource
-from tuneproof.stages.job import Job, Stage
+from tuneproof.stages.job import Job
 from tuneproof.stages.recipes import EvalRecipe
 from tuneproof.streams import harmless
 from tuneproof.tasks.contract import Episode
@@ -22,9 +23,9 @@ MOST_CUT_OFF = 0.01
 """This share of the golds may be too long for a reply, unless they are classes."""
 
 
-def require_a_grader_for_labels(plan: Plan, data: Stage, survey: Survey) -> None:
+def require_a_grader_for_labels(plan: Plan, data: Job[Any], survey: Survey) -> None:
     """Refuse sets of labels under the default grader, which would take any one label of a set for right."""
-    task, examples = data.label.task, [*survey.sample, *survey.golds]
+    task, examples = str(data.label.task), [*survey.sample, *survey.golds]
     if "grader" in plan.given_keys[task] or not any(example.alternatives for example in examples):
         return
     for layout in SplitSource.of(data).layouts(decodes=False):

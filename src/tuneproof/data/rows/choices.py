@@ -38,7 +38,9 @@ class Options(NamedTuple):
         is_a_mask = len(names) == len(self.texts) and set(names) <= {"0", "1"}
         parts = [] if is_a_mask else list(map(self._readings_of_one, names))
         forms = [form for form in get_args(GoldForm) if parts and all(form in part for part in parts)]
-        return {form: ", ".join(sorted({part[form] for part in parts})) for form in forms}
+        named = {form: [part[form] for part in parts] for form in forms}
+        is_a_ranking = len(parts) == len(self.texts) and any(order != sorted(order) for order in named.values())
+        return {} if is_a_ranking else {form: ", ".join(sorted(set(letters))) for form, letters in named.items()}
 
     def _readings_of_one(self, gold: str) -> dict[GoldForm, str]:
         positions: dict[GoldForm, int] = {}

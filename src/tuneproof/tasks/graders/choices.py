@@ -32,17 +32,23 @@ BETWEEN = re.compile(r"\s*[,;/&]?\s*(?:and\s+)?")
 A_WORD = re.compile(r"(?<=[AI]) (?!(?:or|and|is|because|since|as|given)\b)[a-z]")
 HEDGE = re.compile(r"\b(?i:or|maybe|perhaps)\s+\(?([A-Z])(?![\w'-])(?!(?<=[AI]) [a-z])")
 ALSO = re.compile(r"(?:[,;&]|\band) +[*(]*([A-Z])(?=[):]|\.(?! [a-z])| \(|$)")
+"""A further option after the first one's text, as in "B) Paris, C) Oslo"."""
 A_SUBJECT = re.compile(r"(?<=[A-Z]) (?!(?:or|and|because|since|as|given)\b)[^\W\dA-Z_]|(?<=\)) is\b")
+"""What follows a letter that a sentence is about, as in "A is too small"."""
 APPROVED = re.compile(r" (?:is|are) (?:the |both |all )?(?:correct|right|best|true|answer)| 是?正确")
-DENIED = re.compile(r" \w+(?:n't| not| wrong| incorrect| false)\b|(?: cannot)\b")
+DENIED = re.compile(r" \w+(?:n't| not| wrong| incorrect| false)\b| cannot\b")
 ALONE = re.compile(r"\b[A-Z]\b(?!'|(?<=I) [a-z]|(?<=A) (?!is\b)[a-z])")
+"""A letter that is no word, as "I" and "A" often are."""
 LISTED = re.compile(r"^[- \t*(#]*(?:(?:Option|Choice) )?([A-Z])(?:[.):]|[ *]*$(?<=\w [A-Z]))", re.MULTILINE)
+"""A line that opens with an option's letter."""
 WALK = re.compile(r"[-\s*(]*(?:Option )?A[.):].*?\s[*(]*(?:Option )?B[.):]", re.DOTALL)
 """The start of a walk through the options."""
 WIDEST_LABEL = len("- **Option B:")
 LAST = re.compile(r" [*(]*([A-Z])[*).!]*$")
 RULED_OUT = re.compile(r"(?:not\b|n't|\brul\w+ out|\beliminat|\bexclud)(?:(?!\b(?:but|so)\b)[^,.;:]){0,40}[.!]?$", re.I)
+"""A last clause that rejects its letter, as in "so it cannot be A"."""
 TOGETHER = re.compile(r"\b[A-Z]{2,}\b")
+"""Several letters without a separator, as in BD."""
 UNDECIDED = "?"
 """Among a reply's letters, this says that they are offered as alternatives, as in "B or C"."""
 
@@ -129,7 +135,7 @@ def _picked(span: str, options: dict[str, str], reply: str = "") -> set[str]:
 
     A letter that a sentence is about, as in "A is too small", is not picked if the `reply` speaks of others too.
     """
-    letters = set()
+    letters: set[str] = set()
     offset = end = 0
     while (match := LETTER.match(span, offset)) and not A_WORD.match(span, match.end()):  # As in "A cat" or "I think".
         if letters and re.search("[.;]", span[end - 1 : offset]) and A_SUBJECT.match(span, match.end()):
@@ -146,7 +152,8 @@ def _picked(span: str, options: dict[str, str], reply: str = "") -> set[str]:
         others = set(ALONE.findall(reply)) & options.keys() - letters
         letters = set() if others or DENIED.match(span, end) else letters
     letters &= options.keys()
-    return letters | set(ALSO.findall(span)) & options.keys() | _hedges(span, options) if letters else set()
+    added = set(ALSO.findall(span)) & options.keys()
+    return letters | added | _hedges(span, options) if letters else set()
 
 
 def _named(span: str, options: dict[str, str]) -> set[str]:

@@ -1,8 +1,8 @@
 """Implements the `math` grader, which has math-verify decide whether two formulas are equivalent."""
 
-import math
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from decimal import Decimal
 from functools import lru_cache
 from typing import Any
@@ -15,6 +15,7 @@ from tuneproof.tasks.graders.qualifiers import contradict, is_a_time, same_time
 DELIMITER = re.compile(r"\\boxed|\\\(|\\\[|(?<!\\)\$[^$]+\$")
 WORD = re.compile(r"(?<![\\\w{])(?:[A-Za-z]{3,}|(?:or|is|of|to|be)\b):?|#+|[\u0400-\u1fff\u3000-\ud7af]+")
 A_FORMULA = re.compile(r"\W*(?:\$[^$]+\$|\\\(.+?\\\)|(?:\\[a-z]++|(?![A-Za-z]{3})[^$])+)(?: [a-z]+){0,2}\W*")
+"""A formula with no words around it but a unit."""
 NUMBER = re.compile(r"\s*-?\$?\d{1,3}(?:,\d{3})*(?:\.\d+)?\.?\s*")
 E_NOTATION = re.compile(r"(?<![\w.])(?:\d+(?:\.\d+)?|\.\d+)[eE][-+]?\d{1,3}(?![\w^]|\.\d)")
 MAY_BE_EULERS = re.compile(r"(?<![\w.])(\d+e)([-+][1-9])(?![\w.^])")
@@ -26,6 +27,7 @@ ROOT = re.compile(
 ONE_WORD = re.compile(r"\s*[A-Za-z]+\.?\s*")
 LAST_VARIABLE = re.compile(r"(?<=[\d}\s])(?:[cdghlmost]|ab|bc)(?=\s*(?:\}?\s*(?:\$|\\[)\]])|\}?\.?\s*$))")
 MEASURE = re.compile(r"(?:^|[${=(]|\bis)\s*-?[\d.,/]+ ?(?:[mgsl]|(?<= )h)$")
+"""A plain number with a unit of one letter, as in 5 m."""
 PI = re.compile(r"π|(?<![\\A-Za-z])pi\b")
 DECIMALS, DIGITS = 6, 15
 """math-verify rounds decimals to this many places, and takes a difference for 0 if it is 0 to this many."""
@@ -75,8 +77,9 @@ def _from_its_last_box(text: str) -> str:
 def _zeros(formula: Any) -> Iterator[int]:
     """Yield how many zeros follow the decimal point in each number and each term of a parsed formula."""
     is_number = getattr(formula, "is_number", False)
-    if is_number and (size := abs(formula.evalf(3))).is_Float and 0 < size < 1:
-        yield math.floor(-size._mpf_[2] * math.log10(2) - math.log10(size._mpf_[1]) - 1e-3)
+    if is_number:
+        with suppress(ArithmeticError, TypeError, ValueError):  # It may be infinite, or a sum that diverges.
+            yield -Decimal(str(abs(formula.evalf(3)))).adjusted() - 1
     if not is_number or formula.is_Add:
         for part in formula if getattr(formula, "is_Matrix", False) else getattr(formula, "args", ()):
             yield from _zeros(part)

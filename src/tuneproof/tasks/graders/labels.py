@@ -17,8 +17,10 @@ SEPARATOR = re.compile(r"[,;|\n、\N{ARABIC COMMA}]")
 AND = re.compile(r"(?:^|\s)and\s")
 LEAD_IN = re.compile(r".*(?::[*\s]*\s|\b(?:labels?|tags?|topics?|categor(?:y|ies)) (?:is|are) )", re.DOTALL)
 AROUND = re.compile(r"^(?:[\s\[{'\"`*•“«]|- |\d+[.)] )+|(?<![\s\]}'\"`*.。”»])[\s\]}'\"`*.。”»]+$")
+"""The bullets, quotes and brackets around a label."""
 NO_LABELS = re.compile(r"\W*none\W*", re.IGNORECASE)
 LETTERS = re.compile(r"[\[('\"]*[A-Z](?:[\s,;()'\"]+[A-Z]|(?<!['\"][A-Z])[A-Z])*[\])'\"]*")
+"""A gold such as "B", "BD" or ["B", "D"]."""
 
 
 def same_labels(completion: str, example: Example) -> float:

@@ -24,12 +24,14 @@ PHRASE = re.compile(
     r"|(?P<choose>故选|故選|应选)|(?:(?<=# )|(?<=\*\*)|(?<=final ))answer(?=[ *]*\n)",
     re.IGNORECASE,
 )
+"""A mark that the answer follows, in any of these languages."""
 COUNTED_HEADINGS = re.compile(r"#### 1\.?\n\s*+[^#]++#### 2\b")
 LEAD = re.compile(r"(?:[\s:*\"]|\$\$|\\[\[(])*")
 SENTENCE = re.compile(r".*?(?=[.!?](?:[\s*]|$)|[。।]|$)")
 OR = r"(?:\b(?i:or|maybe|perhaps|alternatively|oder|ou|или)\b|或|还是|還是|または|또는)"
 HEDGE = re.compile(rf"{OR}[^.\d]{{0,30}}$")
 NO_WORDS = re.compile(r"(?:[\W_]|\b(?:and|the|text|q?quad|[a-z])\b)*", re.IGNORECASE)
+"""What stands between two answers that are offered together."""
 
 
 class Mark(NamedTuple):

@@ -31,15 +31,20 @@ AFTER_A_VALUE = re.compile(
 )
 """A value that stands alone has at most a unit before its clause ends."""
 EQUATION = re.compile(r"(?:(?!\b(?:because|since|as|when|where|if|for|and|so)\b|[,;] |\w \().)*=")
+"""A calculation up to its last "=", unless that stands in a remark after the answer."""
 IN_WORDS = re.compile(r" (?:times|plus|minus|divided by|multiplied by) \W?\d")
 CONCLUSION = re.compile(
     r"(?:\. |\n)\W{0,9}(?:so|therefore|thus|hence|that makes|(?:in )?total)\b[^\n]*\d[^\d]*\Z", re.I
 )
+"""A last sentence that draws a result, which shows that what came before was working."""
 ASSIGNMENT = re.compile(r"\W*[A-Za-z] ?=")
 FIRST_STEP = re.compile(r"(?<=\n)[ *]*1[.)][ *]+\S|1[.)]\s.{0,500}[\n.;,] ?2[.)]\s|(?:- |(?<=\* ))[^\n]*\n[-*] ", re.S)
+"""The start of a numbered or bulleted list."""
 HEADING = re.compile(r"\d+(?:\.\d+)*(?:[.):][ *]+\S| +[A-Z][a-z])")
+"""As in "#### 1. Count the jars"."""
 FINAL = re.compile(r"(?:^|[.\n])\W*(?:the )?final \Z", re.IGNORECASE)
 EXPLANATION = re.compile(r"\W*(?:explanation|reason(?:ing)?|solution|check|verification)\W{0,3}[:\n]", re.IGNORECASE)
+"""What follows such a label explains the answer before it."""
 ASIDE = re.compile(r"\([^()]*\)")
 
 LATEX_TEXT = re.compile(r"\\(?:text|math)(?:bf|rm|it)?\{([^{}]*)\}")

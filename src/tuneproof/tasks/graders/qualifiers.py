@@ -34,13 +34,14 @@ def same_time(given: str, gold: str) -> bool:
     hour = _bare(given).strip(" .")
     times, [wanted] = TIME.findall(f"{hour}:00" if hour.isdecimal() else _bare(given)), TIME.findall(_bare(gold))
 
-    def clock(hour: str, minute: str, second: str, half: str) -> tuple[int, str, str]:
-        hours = int(hour) % 12 + 12 * (half.lower() == "p") if half else int(hour)
+    def clock(time: tuple[str, ...], has_half: bool) -> tuple[int, str, str]:
+        hour, minute, second, half = time
+        hours = int(hour) % 12 + 12 * (half.lower() == "p") if half and has_half else int(hour)
         return hours, minute or "00", second or ":00"
 
     def is_wanted(time: tuple[str, str, str, str]) -> bool:
-        is_half_left_out = not (time[3] and wanted[3]) and clock(*time[:3], "") == clock(*wanted[:3], "")
-        return is_half_left_out or clock(*time) == clock(*wanted)
+        is_half_left_out = not (time[3] and wanted[3]) and clock(time, False) == clock(wanted, False)
+        return is_half_left_out or clock(time, True) == clock(wanted, True)
 
     return bool(times) and all(map(is_wanted, times))
 

@@ -94,7 +94,8 @@ def _listed_references(examples: Sequence[Example], column: str | None) -> dict[
 def _are_options(examples: Sequence[Example], answers: list[str]) -> bool:
     """Options are lettered from A on, so a few late letters, such as Y and N, are classes."""
     if not all(map(OPTION.fullmatch, answers)):
-        return all(map(names_options, examples))
+        orders = (re.findall("[A-Z]", answer) for answer in answers)
+        return all(map(names_options, examples)) and all(order == sorted(order) for order in orders)
     letters = {answer.strip("()") for answer in answers}
     return letters <= set(ascii_uppercase[: max(UNLISTED, 2 * len(letters))])
 
