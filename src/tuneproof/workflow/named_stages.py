@@ -35,7 +35,7 @@ def note_borrower(file: Path) -> None:
 def named_stages(results: Path) -> dict[Path, Path]:
     """Return each stage that a pipeline file names, or names something in, with that file."""
     stages = {folder.resolve(): folder for folder in Store(results)}
-    named = {}
+    named: dict[Path, Path] = {}
     for file in _pipeline_files(results):
         text = file.read_bytes()
         named |= {folder: file for folder in stages.values() if folder.name.encode() in text}

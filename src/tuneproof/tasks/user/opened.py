@@ -116,7 +116,7 @@ class _Watch:
         if path in self._fingerprinted or INSTALLED & set(path.parts):
             return False
         project, python = self._ledger.project, user_python()
-        foreign = [PACKAGE, *(f"{prefix}/lib" for prefix in (python.prefix, python.base_prefix)), *SYSTEM]
+        foreign = [str(PACKAGE), *(f"{prefix}/lib" for prefix in (python.prefix, python.base_prefix)), *SYSTEM]
         if any(path.is_relative_to(folder) and not _is_within(path, project, folder) for folder in foreign):
             return False
         if path.parent.name == "refs" and path.parent.parent.name.startswith(("models--", "datasets--")):
@@ -124,7 +124,7 @@ class _Watch:
         return not any(part.startswith(".") for part in Path(os.path.relpath(path, project)).parts if part != "..")
 
 
-def _is_within(path: Path, project: Path, folder: Path | str) -> bool:
+def _is_within(path: Path, project: Path, folder: str) -> bool:
     """Tell whether the file is the project's, though that lies in `folder`, as /usr/src/app does in /usr."""
     return project.is_relative_to(folder) and path.is_relative_to(project)
 
