@@ -79,7 +79,7 @@ def test_an_error_names_the_users_own_file_and_line(tmp_path, fault, message):
 
 
 def test_random_choices_depend_on_the_row_alone(tmp_path):
-    name = function(tmp_path, "return {'prompt': row['Msg'], 'answer': random.random()}")
+    name = function(tmp_path, "return {'prompt': row['Msg'], 'answer': [random.random(), *set('abcdefgh'), 0]}")
     (tmp_path / "a.jsonl").write_text(json_lines(ROWS))
     (tmp_path / "b.jsonl").write_text(json_lines(ROWS[::-1]))
     found = printed(tmp_path / "a.jsonl", name)[0]

@@ -96,8 +96,8 @@ def preflight(plan: Plan, surveys: Surveys) -> None:
             with _unless_elsewhere():
                 check_answers(stage, plan, surveys)
         check_models(stage)
-        token_checks.check(stage)
         require_room(stage)
+        token_checks.check(stage)
         model = None if stage.runs_a_teacher else stage.files.get("model")
         if model and "data" in stage.inputs and is_new(model, folder):
             _try_template(model, surveys[folder])

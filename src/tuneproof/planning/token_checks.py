@@ -38,6 +38,7 @@ class TokenChecks:
 
     def __init__(self, plan: Plan, surveys: Surveys) -> None:
         self._plan, self._surveys = plan, surveys
+        self._splits: dict[Path, Any] = plan.data
         self._tokens_of = cache(tokens_of)
         self._checked: set[str] = set()
 
@@ -45,11 +46,11 @@ class TokenChecks:
         recipe = stage.recipe
         prompt = (recipe.prompt if isinstance(recipe, EvalRecipe) else None) or PromptRecipe()
         texts = list(filter(None, [prompt.system, prompt.template, prompt.prefill]))
-        splits = [stage.inputs[role] for role in ("data", "shots") if stage.inputs.get(role) in self._plan.data]
+        splits = [stage.inputs[role] for role in ("data", "shots") if stage.inputs.get(role) in self._splits]
         for role, model in stage.models().items():
             if role not in ("model", "teacher") or not (tokens := self._tokens_of(model, stage.files.get(role))):
                 continue
-            for source in (SplitSource.of(self._plan.data[split]) for split in splits):
+            for source in (SplitSource.of(self._splits[split]) for split in splits):
                 if not isinstance(model, ServedModel) and self._is_new(model, source.reading_key, texts):
                     name = model.id if isinstance(model, HubModel) else stage.files[role]
                     tokens.require_embeddings(f"{role} {name}", texts, source)

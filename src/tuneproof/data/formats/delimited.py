@@ -61,11 +61,15 @@ class DelimitedFile:
         return islice(read_lines(self._path, self._encoding), self._header.number - 1, None)
 
     @cached_property
+    def _top(self) -> list[str]:
+        return list(islice(read_lines(self._path, self._encoding), TITLE_LINES)) or [""]
+
+    @cached_property
     def _header(self) -> Line:
         csv.field_size_limit(limits.ROW_SIZE)
         lines = [
             Line(number, next(csv.reader([text], delimiter=separator, skipinitialspace=True)), separator)
-            for number, text in enumerate(islice(read_lines(self._path, self._encoding), TITLE_LINES), start=1)
+            for number, text in enumerate(self._top, start=1)
             if text.strip(f"{SEPARATORS} \n")
             for separator in sorted(SEPARATORS, key=text.count, reverse=True)
         ]
@@ -74,7 +78,7 @@ class DelimitedFile:
     @cached_property
     def _is_spaced(self) -> bool:
         """Tell whether the file is typed with a space after each separator. A quote after that space opens a cell."""
-        header, separator = next(self._lines(), ""), self._header.separator
+        header, separator = self._top[self._header.number - 1], self._header.separator
         has_spaces = header.count(separator) == header.count(f"{separator} ") > 0
         return has_spaces and any(f'{separator} "' in line for line in self._lines())
 
@@ -86,7 +90,7 @@ class DelimitedFile:
         """
         if self._header.separator != "\t":
             return True
-        tabs = next(self._lines(), "").count("\t")
+        tabs = self._top[self._header.number - 1].count("\t")
         reader = self._reader(has_quoting=True)
         try:
             merged = next((cells for cells in reader if _holds_rows(cells, tabs)), None)

@@ -43,9 +43,11 @@ class UserProcess:
                 files = [path for code in codes for path in (code.main, *code.files.values()) if path]
                 files += [path for code in codes if code.packaged for path in code.package_files]
                 command = sandboxed(command, files)
+            # The rows of `prepare` are fingerprinted, so the order of a set must be the same in every plan.
+            variables = self._opened.variables | ({"PYTHONHASHSEED": "0"} if role == "prepare" else {})
             self._process = subprocess.Popen(
                 command,
-                env=sandbox_environment(codes) if is_sandboxed else os.environ | self._opened.variables,
+                env=sandbox_environment(codes) if is_sandboxed else os.environ | variables,
                 pass_fds=[child_end.fileno()],
                 stdin=subprocess.DEVNULL,
                 stdout=2,  # Its prints go to standard error, because standard output is for JSON.
