@@ -174,7 +174,8 @@ def test_an_edited_image_is_refused_by_the_old_plan_and_changes_the_next(tmp_pat
     before = planned(tmp_path, [{"text": "?", "image": f"{colour}.png"} for colour in ("red", "blue")], images=True)
     (tmp_path / "red.png").write_bytes(png("green"))
     with pytest.raises(InputError, match="one of its images changed after this run was planned"):
-        run_stage(next(iter(before.data.values())), Heard())
+        for stage in before.data.values():
+            run_stage(stage, Heard())
     assert not planned(tmp_path, images=True).data.keys() & before.data.keys()
 
 

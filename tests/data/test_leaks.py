@@ -129,6 +129,12 @@ def test_repeats_are_found_across_batches(tmp_path):
     )
 
 
+def test_a_copy_is_found_among_thousands_of_rows_of_its_template(tmp_path):
+    rows = [{"text": f"{TEXTS[n % 25]} {1000 + n}", "label": DRAW.choice("xy")} for n in range(3000)]
+    test = [{"question": f"Q: {each['text']}", "answer": each["label"]} for each in rows[:50]]
+    assert [example.row for example in Splits(tmp_path, rows, test)["train"]] == rows[50:]
+
+
 def test_a_repeat_must_have_the_same_images(tmp_path):
     for name, colour in {"a.png": "red", "b.png": "blue"}.items():
         (tmp_path / name).write_bytes(png(colour))

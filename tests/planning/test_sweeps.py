@@ -44,7 +44,9 @@ def test_only_the_winner_on_validation_meets_the_test_split(swept):
 
 def test_the_test_answers_have_no_say_in_the_choice(swept):
     test = (swept.folder / "test.csv").read_text()
-    (swept.folder / "test.csv").write_text(test.replace(",red", ",x").replace(",blue", ",red").replace(",green", ",blue"))
+    (swept.folder / "test.csv").write_text(
+        test.replace(",red", ",x").replace(",blue", ",red").replace(",green", ",blue")
+    )
     assert [row.variant for row in swept.run().rows if row.run == "sft"] == ["learning_rate = 0.01"]
 
 

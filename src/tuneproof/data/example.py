@@ -4,7 +4,7 @@ import hashlib
 import unicodedata
 from array import array
 from collections.abc import Iterable, Iterator, Sequence
-from functools import cached_property
+from functools import cached_property, lru_cache
 from itertools import accumulate, starmap
 from json.encoder import encode_basestring_ascii
 from pathlib import Path
@@ -95,7 +95,7 @@ class Example(Frozen):
         messages = [message for message in self.messages if message.role != "system"]
         if len(messages) == 1 and not (self.tools or messages[0].images or messages[0].tool_calls):
             return text_key(messages[0].content)
-        turns = [_words(message.content) + _extras(message) for message in messages]
+        turns = [folded(message.content).split() + _extras(message) for message in messages]
         return digest([*turns, {"tools": self.tools}] if self.tools else turns)
 
     def line(self) -> bytes:
@@ -105,13 +105,15 @@ class Example(Frozen):
 
 def text_key(text: str) -> str:
     """Return the content key of one turn of text. It is `digest([words])`, without encoding each word on its own."""
-    words = _words(text)
-    listed = encode_basestring_ascii(" ".join(words)).replace(" ", '","') if words else ""
+    words = folded(text)
+    listed = encode_basestring_ascii(words).replace(" ", '","') if words else ""
     return hashlib.sha256(f"[[{listed}]]".encode()).hexdigest()
 
 
-def _words(text: str) -> list[str]:
-    return unicodedata.normalize("NFKC", text).casefold().split()
+@lru_cache(maxsize=64)  # Splitting asks for each text twice in a row, and for a system message in every row.
+def folded(text: str) -> str:
+    """Return the text in one letter case and Unicode form, with single spaces."""
+    return " ".join(unicodedata.normalize("NFKC", text).casefold().split())
 
 
 def _extras(message: Message) -> list[Any]:

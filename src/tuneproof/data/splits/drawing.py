@@ -12,17 +12,17 @@ USUAL_TEST_SIZE, TEST_SHARE = 200, 5
 def hold_out(index: Index, rows: list[int], size: int | None, seed: int) -> list[int]:
     """Return the rows of whole groups that have `size` items, or just over. The default is a fifth, at most 200."""
     size = size or min(USUAL_TEST_SIZE, max(1, len({index.items[row] for row in rows}) // TEST_SHARE))
-    groups: dict[str, set[int]] = defaultdict(set)
+    groups: dict[str, list[int]] = defaultdict(list)
     for row in rows:
-        groups[index.groups[row]].add(index.items[row])
+        groups[index.groups[row]].append(index.items[row])
     held_groups: set[str] = set()
     held_items: set[int] = set()
     for group in sorted(groups, key=lambda group: _draw(f"{seed} {group}") if seed else group):
         if len(held_items) >= size:
             break
-        if len(held_items) + len(groups[group]) <= 2 * size:  # One large customer must not become the test set.
+        if len(held_items) + len(set(groups[group])) <= 2 * size:  # One large customer must not become the test set.
             held_groups.add(group)
-            held_items |= groups[group]
+            held_items.update(groups[group])
     held_groups = held_groups or {min(groups, key=lambda group: (len(groups[group]), group))}
     return [row for row in rows if index.groups[row] in held_groups]
 

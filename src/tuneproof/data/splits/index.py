@@ -8,9 +8,9 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 from xxhash import xxh3_64_intdigest
 
-from tuneproof.data.example import Example, Message
-from tuneproof.data.splits.passages import Kind, Passages
-from tuneproof.data.splits.repeats import SUBSTANTIAL, word_shares, word_weights
+from tuneproof.data.example import Example, Message, folded
+from tuneproof.data.splits.lookalikes import SUBSTANTIAL, word_shares, word_weights
+from tuneproof.data.splits.passages import Kind, Passages, distinct
 from tuneproof.data.splits.words import Vocabulary
 from tuneproof.storage import digest
 
@@ -50,8 +50,8 @@ class Index:
         self._systems, self._dialogues = array("Q"), array("Q")
         self._openings: dict[int, list[int]] = {}
         """For a conversation, the hash of its turns up to each earlier reply."""
-        self._seen: set[tuple[int, int]] = set()
-        self._system_counts, self._opening_counts = Counter[int](), Counter[int]()
+        self._seen: set[int] = set()
+        self._counted: list[int] = []
 
     def add(self, example: Example, group: str = "") -> None:
         row, turns, system = len(self.answers), example.messages, 0
@@ -66,19 +66,19 @@ class Index:
         self._dialogues.append(dialogue)
         if openings:
             self._openings[row] = openings
-        is_new = (system, dialogue) not in self._seen
+        is_new = system ^ dialogue not in self._seen
         if is_new:
-            self._seen.add((system, dialogue))
-            self._system_counts[system] += 1
-            for opening in (*openings, dialogue):
-                self._opening_counts[opening] += 1
+            self._seen.add(system ^ dialogue)
+            self._counted += [system, *openings, dialogue]
         self.passages.add(row, example, turns[1:] if turns[0].role == "system" and not system else turns, is_new)
 
     def close(self) -> None:
         self.passages.close()
         rows = range(len(self.answers))
         self._stock = min(LARGEST_CONVERSATION, len(self._seen) // 5)
-        self._seen.clear()
+        self._counts = Counter(self._counted)
+        """How many different prompts have each system message and each opening."""
+        del self._seen, self._counted
         self.keys = array("Q", (self._subject(row) ^ self._dialogues[row] for row in rows))
         copies = self._numbered_copies() if self._is_strict else {}
         self.items = array("Q", (copies.get(key, key) for key in self.keys))
@@ -96,25 +96,24 @@ class Index:
 
     def earlier_keys(self, row: int) -> list[int]:
         """Return the keys of the prompts that the row's conversation answers on its way, but for stock openings."""
-        subject, openings = self._subject(row), self._openings.get(row, ())
-        return [subject ^ opening for opening in openings if subject or self._opening_counts[opening] <= self._stock]
+        if row not in self._openings:
+            return []
+        subject, openings = self._subject(row), self._openings[row]
+        return [subject ^ opening for opening in openings if subject or self._counts[opening] <= self._stock]
 
     def _subject(self, row: int) -> int:
         """Return the system message's hash if it holds the item, as when it is rarer than the question, or else 0."""
-        system = self._systems[row]
-        if (
-            system
-            and self._system_counts[system] < self._opening_counts[self._openings.get(row, self.spellings(row))[0]]
-        ):
-            return system
-        return 0
+        if not (system := self._systems[row]):
+            return 0
+        question = self._openings[row][0] if row in self._openings else self._dialogues[row]
+        return system if self._counts[system] < self._counts[question] else 0
 
     def _conversation(self, row: int) -> int | None:
         """Return the hash of the earliest part of the row that ties it to others without being a stock opening."""
         subject = self._subject(row)
-        if subject and self._system_counts[subject] <= self._stock:
+        if subject and self._counts[subject] <= self._stock:
             return subject
-        if row in self._openings or self._opening_counts[self._dialogues[row]] > 1:
+        if row in self._openings or self._counts[self._dialogues[row]] > 1:
             return next(iter(self.earlier_keys(row)), self.keys[row])
         return None
 
@@ -126,13 +125,15 @@ class Index:
         families: dict[int, dict[int, int]] = defaultdict(dict)
         for row in np.flatnonzero(np.isin(wordings, ordered[1:][ordered[1:] == ordered[:-1]])).tolist():
             families[wordings[row]][self.keys[row]] = row
-        weights = word_weights(word_shares([self.passages])) * ~self.passages.vocabulary.numbers
+        weights = word_weights(word_shares([self.passages]))
         copies = {}
         for rows in (list(family.values()) for family in families.values() if len(family) > 1):
             ((answer, count),) = Counter(self.answers[row] for row in rows).most_common(1)
+            if 3 * count <= 2 * len(rows):
+                continue
+            words = distinct(self.passages.words(passages[rows[0]]))
             # With their pairs, words weigh half as much again.
-            weight = 1.5 * weights[list(set(self.passages.words(passages[rows[0]]).tolist()))].sum()
-            if 3 * count > 2 * len(rows) and weight >= SUBSTANTIAL:
+            if 1.5 * weights[words[~self.passages.vocabulary.are_numbers(words)]].sum() >= SUBSTANTIAL:
                 keys = [self.keys[row] for row in rows if self.answers[row] == answer]
                 copies |= dict.fromkeys(keys, min(keys))
         return copies
@@ -148,7 +149,7 @@ class Index:
         yield so_far
 
     def _plain(self, text: str) -> str:
-        text = " ".join(unicodedata.normalize("NFKC", text).casefold().split())
+        text = folded(text)
         bare = text.lstrip(QUOTES).rstrip(QUOTES + STOPS)
         # Marks that follow no word may be the item itself, as in Morse code.
         return bare if self._is_strict and bare and unicodedata.category(bare[-1])[0] in "LMN" else text

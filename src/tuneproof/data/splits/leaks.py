@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 from tuneproof.data.splits.index import Index
-from tuneproof.data.splits.repeats import Side, find_repeats
+from tuneproof.data.splits.lookalikes import Side
+from tuneproof.data.splits.repeats import find_repeats
 
 Why = Literal["exact", "normalised", "repeats", "grouped"]
 """The counts of `Overlap`, in stages/scores.py, have these names."""
@@ -30,7 +31,9 @@ class Leak(NamedTuple):
 
 def find_leaks(index: Index, rows: Sequence[int], row_hashes: Sequence[bytes], held: Sequence[Held]) -> dict[int, Leak]:
     """Return those of the `rows` that repeat a held-out item, each with the plainest reason."""
+    # A held-out row is known by its prompt, by its group, and by its fields, which another task may word otherwise.
     marks: dict[object, tuple[int, int]] = {}
+    # These are the prompts that held-out conversations pass through.
     passed: dict[int, tuple[int, int]] = {}
     prompts = set()
     for number, split in reversed(list(enumerate(held))):
@@ -47,10 +50,10 @@ def find_leaks(index: Index, rows: Sequence[int], row_hashes: Sequence[bytes], h
             leaks[row] = Leak("exact" if index.prompts[row] in prompts else "normalised", *found)
         elif found := marks.get(index.named_groups[row]):
             leaks[row] = Leak("grouped", *found)
-        elif (found := marks.get(row_hashes[row])) or (
-            found := passed.get(index.keys[row]) or next(filter(None, map(marks.get, index.earlier_keys(row))), None)
-        ):  # Another task puts the same row in other words.
+        elif found := marks.get(row_hashes[row]) or passed.get(index.keys[row]):
             leaks[row] = Leak("repeats", *found)
+        elif reached := [marks[key] for key in index.earlier_keys(row) if key in marks]:
+            leaks[row] = Leak("repeats", *reached[0])
 
     others = Side(index.passages, [row for row in rows if row not in leaks])
     for repeat in find_repeats([Side(split.index.passages, split.rows) for split in held], others, index.keys):

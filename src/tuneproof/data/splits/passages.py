@@ -79,22 +79,22 @@ class Passages:
 
     def add(self, row: int, example: Example, turns: Sequence[Message], is_new_prompt: bool) -> None:
         """Take in a row. `turns` are those of its prompt that came from the data."""
-        names = [name for turn in turns for name in turn.images]
-        images = xxh3_64_intdigest(" ".join(names).encode()) if names else 0
+        names = " ".join([name for turn in turns for name in turn.images])
+        images = xxh3_64_intdigest(names.encode()) if names else 0
         for kind, text, answers in _passages(example, turns):
             self._rows.append(row)
             self._kinds.append(kind)
             self._images.append(images)
-            words = spaced(" ".join([*names, text]) if names else text)
-            self._waiting.append(
-                (words, b"\n".join(map(_answer_words, answers)), is_new_prompt and kind == Kind.PROMPT)
-            )
+            words = spaced(f"{names} {text}" if names else text)
+            self._waiting.append((words, b"\n".join(map(_answer_words, answers)), is_new_prompt))
+            is_new_prompt = False  # Only the whole prompt's words are counted.
             self._waiting_bytes += len(words)
             if len(self._waiting) == AT_ONCE or self._waiting_bytes > BYTES_AT_ONCE:
                 self._store()
 
     def close(self) -> None:
         self._store()
+        self.word_counts = self.word_counts[: len(self.vocabulary)]
         self._words.close()
         self._answers.close()
         self.rows, self.kinds, self.images = np.array(self._rows), np.array(self._kinds), np.array(self._images)
@@ -121,17 +121,18 @@ class Passages:
             return
         texts, answers, are_counted = zip(*self._waiting, strict=True)
         self._waiting, self._waiting_bytes = [], 0
-        words, lengths = self.vocabulary.encode(list(texts))
+        words, lengths = self.vocabulary.encode(texts)
         self._words.extend(words.tobytes(), 4 * lengths)
         self._answers.extend(b"".join(answers), list(map(len, answers)))
 
         places = np.repeat(np.arange(len(texts)), lengths)
         counted = distinct((places << WORD_BITS | words)[np.array(are_counted)[places]]) % 2**WORD_BITS
-        counts = np.bincount(counted, minlength=len(self.vocabulary))
-        counts[: len(self.word_counts)] += self.word_counts
-        self.word_counts, self.prompt_count = counts, self.prompt_count + sum(are_counted)
+        if len(self.word_counts) < len(self.vocabulary):
+            self.word_counts = np.pad(self.word_counts, (0, len(self.vocabulary)))
+        np.add.at(self.word_counts, counted, 1)
+        self.prompt_count += sum(are_counted)
 
-        is_word = ~self.vocabulary.numbers[words]
+        is_word = ~self.vocabulary.are_numbers(words)
         ends = np.cumsum(np.bincount(places[is_word], minlength=len(texts))) * 4
         wording = words[is_word].tobytes()
         hashes = (xxh3_64_intdigest(wording[start:end]) for start, end in pairwise([0, *ends.tolist()]))

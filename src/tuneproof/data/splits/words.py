@@ -1,6 +1,7 @@
 """Cuts texts of any script into numbered words, for the search for repeats."""
 
 import unicodedata
+from collections.abc import Sequence
 
 import numpy as np
 import pyarrow as pa
@@ -46,32 +47,29 @@ def is_number(word: bytes) -> bool:
     return len(word.translate(None, b"0123456789")) < len(word)
 
 
-class Vocabulary:
-    """The words of all of a task's sources, numbered from 1."""
+class Vocabulary(dict[bytes, int]):
+    """The words of all of a task's sources. Looking one up gives it the next id, from 1."""
 
     def __init__(self) -> None:
-        self.ids: dict[bytes, int] = {b"": 0}
+        super().__init__({b"": 0})
         self._numbers = bytearray(1)
 
-    def __len__(self) -> int:
-        return len(self._numbers)
+    def __missing__(self, word: bytes) -> int:
+        if len(self) == 2**WORD_BITS:  # Words that first appear so late are taken for one.
+            return len(self) - 1
+        self._numbers.append(is_number(word))
+        return self.setdefault(word, len(self))
 
-    @property
-    def numbers(self) -> np.ndarray:
-        """Whether each word `is_number`."""
-        return np.array(self._numbers, bool)
-
-    def encode(self, texts: list[bytes]) -> tuple[np.ndarray, np.ndarray]:
+    def encode(self, texts: Sequence[bytes]) -> tuple[np.ndarray, np.ndarray]:
         """Return the ids of all words in these `spaced` texts, and how many each text has."""
-        words = pc.ascii_split_whitespace(pa.array([text or None for text in texts], pa.large_string()))
+        # pyarrow's own conversions from and to Python would import pandas, which takes longer than a small plan.
+        lengths = np.array([0, *map(len, texts)], np.int64)
+        buffers = [np.packbits(lengths[1:] > 0, bitorder="little"), np.cumsum(lengths), b"".join(texts)]
+        strings = pa.Array.from_buffers(pa.large_string(), len(texts), list(map(pa.py_buffer, buffers)))
+        words = pc.ascii_split_whitespace(strings)
         coded = words.flatten().dictionary_encode()
-        ids = np.fromiter(map(self._id, coded.dictionary.cast(pa.large_binary()).to_pylist()), np.int32)
-        return ids[coded.indices.to_numpy()], np.diff(words.offsets.to_numpy())
+        ids = np.fromiter(map(self.__getitem__, coded.dictionary.view(pa.large_binary()).to_pylist()), np.int32)
+        return ids[np.from_dlpack(coded.indices)], np.diff(np.from_dlpack(words.offsets))
 
-    def _id(self, word: bytes) -> int:
-        if word not in self.ids:
-            if len(self._numbers) == 2**WORD_BITS:  # Words that first appear so late are taken for one.
-                return 2**WORD_BITS - 1
-            self.ids[word] = len(self._numbers)
-            self._numbers.append(is_number(word))
-        return self.ids[word]
+    def are_numbers(self, ids: np.ndarray) -> np.ndarray:
+        return np.frombuffer(self._numbers, bool)[ids]
