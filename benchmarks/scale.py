@@ -13,13 +13,14 @@ from pathlib import Path
 import numpy as np
 
 from tuneproof.leaderboard.records import MANIFEST, Manifest, ManifestEntry, Record, read_manifest, read_record
+from tuneproof.storage import digest
 
 ROOT = Path(__file__).parents[1]
 ITEMS = 1000
 
 
 def make_results(folder: Path, count: int) -> None:
-    source = ROOT / "results" / "banking77"
+    source = ROOT / "results" / "quickstart"
     entries = {entry.label.run: entry for entry in read_manifest(source).entries}
     templates = {run: read_record(source / "records" / str(entries[run].record)) for run in ("base", "grpo")}
     random, keys, listed = np.random.default_rng(0), [f"{index:016x}" for index in range(ITEMS)], []
@@ -33,13 +34,15 @@ def make_results(folder: Path, count: int) -> None:
             recipes["prove"]["train"] = recipes["eval"]["train"] = f"{index:064x}"
         items = dict(zip(keys, (random.random(ITEMS) < random.uniform(0.3, 0.7)).astype(float).tolist(), strict=True))
         scores = template.scores.model_copy(update={"items": items})
-        record = Record(**dict(template) | {"label": label, "recipes": recipes, "scores": scores})
+        fingerprints = {role: digest(recipe) for role, recipe in recipes.items()}
+        changes = {"format": 2, "label": label, "recipes": recipes, "fingerprints": fingerprints, "scores": scores}
+        record = Record(**dict(template) | changes)
         stages = {role: record.fingerprint(role) for role in ("train", "prove", "eval")}
         listed.append(
             ManifestEntry(**dict(entry) | stages | {"label": label, "parent": None, "record": record.publish(folder)})
         )
     stages_used = [stage for entry in listed for stage in (entry.train, entry.prove, entry.eval) if stage]
-    Manifest(split="test", weights={"intents": 1}, entries=listed, stages=stages_used).write(folder / MANIFEST)
+    Manifest(split="test", weights={label.task: 1}, entries=listed, stages=stages_used).write(folder / MANIFEST)
 
 
 def run(*arguments: object) -> tuple[float, float]:

@@ -2,7 +2,6 @@ import csv
 import json
 import os
 import shutil
-from pathlib import Path
 
 import pytest
 import yaml
@@ -127,22 +126,24 @@ def test_the_card_s_snippet_gives_the_scored_replies_with_no_system_message(inst
 
 
 @pytest.mark.parametrize("merge", [False, True], ids=["adapter", "merged"])
-def test_no_file_of_an_export_holds_a_path_a_key_or_a_plain_hash(warm, workers_here, monkeypatch, merge):
-    shutil.rmtree(warm.published)
+def test_no_file_of_an_export_holds_a_path_a_key_or_a_plain_hash(project, workers_here, monkeypatch, merge):
+    model = shutil.copytree(project.config["model"], project.folder / "base")
+    saved = json.loads((model / "tokenizer_config.json").read_text())
+    (model / "tokenizer_config.json").write_text(json.dumps(saved | {"cache_dir": "/home/ada/cache"}))
+    project.config["model"], project.runs["sft"] = str(model), SFT | {"steps": 2}
     with monkeypatch.context() as patch:
         patch.setattr("tuneproof.leaderboard.publishing.concealed", lambda record: record)
-        warm.run()
-    path = find_run("sft", warm.results, {}).result.record_path
+        project.run()
+    path = find_run("sft", project.results, {}).result.record_path
     body = json.loads(path.read_text())
     del body["digest"]
     body["label"]["variant"] = 'reward = "command:sh check.sh --key sk-123"'  # As version 0.1 wrote it.
     path.unlink()
     path.with_name(f"{path.name[:16]}-{digest(body)[:16]}.json").write_text(json.dumps(body | {"digest": digest(body)}))
 
-    assert export_run(warm, "sft", *["--merge"] * merge).exit_code == 0
-    places = [str(Path(warm.config["model"]).parent), str(warm.folder)]
-    private = [*places, "sk-123", *body["scores"]["items"], body["recipes"]["train"]["data"]]
-    files = {file.name: file.read_bytes() for file in (warm.folder / "out").iterdir()}
+    assert export_run(project, "sft", *["--merge"] * merge).exit_code == 0
+    private = [str(project.folder), "/home/ada", "sk-123", *body["scores"]["items"], body["recipes"]["train"]["data"]]
+    files = {file.name: file.read_bytes() for file in (project.folder / "out").iterdir()}
     assert [(name, text) for name, data in files.items() for text in private if text.encode() in data] == []
     record = json.loads(files["tuneproof-record.json"])
     assert record.pop("digest") == digest(record) and record["format"] == 2

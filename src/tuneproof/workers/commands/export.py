@@ -67,6 +67,8 @@ def export(
     renderer = Renderer.load(base, runtime.vision)
     save_tokenizer(renderer, usage, target)
     save_generation_config(renderer, usage, max_new_tokens, target)
+    for file in target.glob("*config.json"):
+        file.write_text(json.dumps(json.loads(file.read_bytes(), object_hook=_without_paths), indent=2) + "\n")
     if not prompts_as_scored(Renderer.load(target, runtime.vision), renderer, usage):
         raise InputError(
             f"{base}: its chat template does not take the task's settings as defaults, so an export would not answer "
@@ -75,6 +77,12 @@ def export(
     trained, prompt_ids = take_probe(exported, rows, on_tree=False), rendered_again(renderer, probe)
     reload = Reload(adapter=evidence.adapter, start=start, trained=trained, prompt_ids=prompt_ids)
     return scored_model_is_the_trained_one(evidence.model_copy(update={"probe": probe}), reload, Thresholds())
+
+
+def _without_paths(config: dict[str, Any]) -> dict[str, Any]:
+    """Drop the paths that a base model's configs kept from wherever it was saved, such as `_name_or_path`."""
+    paths = [key for key in config if key.endswith(("path", "_dir", "_file")) and Path(str(config[key])).is_absolute()]
+    return {key: value for key, value in config.items() if key not in paths}
 
 
 def _runtime(training: Path) -> Runtime:
