@@ -115,6 +115,14 @@ def test_another_machine_gets_the_same_ids_from_the_same_data_and_none_of_them_f
     assert not set(ids()) & set(here)
 
 
+def test_answers_that_one_item_each_has_are_not_published_as_classes(project):
+    rows = [f"see cat {number},none" for number in range(12)] + ["find hat,Ada Byron", "find cup,Alan Mathison"]
+    (project.folder / "test.csv").write_text("\n".join(["text,category", *rows]))
+    del project.task["train"]
+    project.run()
+    assert "Ada Byron" not in published_text(project.published)
+
+
 def test_tables_of_earlier_records_hold_no_plain_hash(earlier):
     shutil.move(earlier.published / "records", earlier.folder)
     assert leaked(earlier) == set()

@@ -75,7 +75,10 @@ def class_labels(examples: Sequence[Example]) -> list[str]:
         return []
     labels = sorted({composed(example.answer) for example in examples})
     are_few = 1 < len(labels) <= min(MAX_CLASSES, len({example.id for example in examples}) / ITEMS_PER_CLASS)
-    return labels if are_few and all(0 < len(label) <= MAX_LABEL_LENGTH for label in labels) else []
+    # Classes are published. Beside one common answer such as "none", the others may be names, each of one item.
+    items = Counter(label for label, _ in {(composed(example.answer), example.id) for example in examples})
+    recur = 2 * sum(count > 1 for count in items.values()) > len(labels)
+    return labels if are_few and recur and all(0 < len(label) <= MAX_LABEL_LENGTH for label in labels) else []
 
 
 def by_class(examples: Sequence[Example], values: Sequence[float]) -> dict[str, ClassScore]:
