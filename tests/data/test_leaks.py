@@ -17,6 +17,7 @@ from tuneproof.data.example import read_examples
 from tuneproof.data.splits.passages import AT_ONCE
 from tuneproof.errors import InputError
 from tuneproof.planning.expansion import expand
+from tuneproof.tasks.prompting import Prompter, PromptRecipe
 from tuneproof.workers.runner import run_stage
 
 DRAW = random.Random(7)
@@ -170,6 +171,19 @@ def test_related_rows_stay_on_one_side_and_copies_count_once(tmp_path, family, i
     assert list(map(len, sides)) == [24 // items, 12 // items, 200 - 36 // items]
     assert (splits.count("test"), splits.count("validation")) == (24, 12)
     assert sum(map(len, splits.values())) == len(rows)
+
+
+def test_a_prompted_run_keeps_the_items_that_stand_in_system_messages(project):
+    rows = [chat("Where to?", LABELS[text], system=text) for text in TEXTS[:20]]
+    (project.folder / "log.jsonl").write_text(json_lines(rows))
+    project.config["tasks"]["colours"] = {"train": "log.jsonl"}
+    project.run(kinds=["data"])
+    shot, item, *_ = read_examples(project.stage("data", "train").folder)
+    shown = [turn.content for turn in Prompter(PromptRecipe(), [shot]).messages(item)]
+    assert shown == [item.messages[0].content, f"{shot.messages[0].content}\n\nWhere to?", shot.answer, "Where to?"]
+    project.runs["told"] = {"method": "prompt", "system": "Be brief."}
+    with pytest.raises(InputError, match=r"runs\.told\.system: .* hold the items"):
+        project.plan()
 
 
 def test_copies_in_a_test_file_count_once_where_nothing_trains(tmp_path):

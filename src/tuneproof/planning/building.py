@@ -346,7 +346,10 @@ class Builder:
             sampling = Sampling(when, fields={"imported": content}, files={"adapter": folder})
             return self._evaluation(label, split, sampling, "stages.imported")
         assert isinstance(run, PromptRun)
-        shots, inputs = None, {}
+        shots, inputs, scored = None, {}, self.splits[label.task][split].outline
+        if run.system is not None and scored and scored.has_items_in_system_messages:
+            why = f"it would replace the system messages, which hold the items of tasks.{label.task}. Use `template`."
+            raise self.resolver.error(f"{key}.system", why)
         if run.shots:
             data = self.splits[label.task]["train"]
             assert data.outline and label.seed is not None

@@ -202,6 +202,7 @@ def _outline(
         distinct=len({index.prompts[row] for row in rows}),
         replies=sum(source.replies[row] for row in rows),
         lists_references=source.lists_references,
+        has_items_in_system_messages=index.has_items_in_system_messages(rows),
         cautions=source.cautions,
     )
 

@@ -101,6 +101,7 @@ class Outline(Frozen):
     """This counts the replies that SFT teaches, which is one for each reference."""
     lists_references: bool = False
     """Some answer in the source was read as a list of golds."""
+    has_items_in_system_messages: bool = False
     cautions: tuple[tuple[str, ...], ...] = ()
     """For each of the split's sources, these say which rows are left out, and which unused columns may matter."""
 

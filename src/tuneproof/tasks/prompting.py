@@ -86,7 +86,7 @@ class Prompter(NamedTuple):
             prefill = self.prefill(shot)
             space = " " if prefill and not prefill.endswith(OPENERS) else ""
             turns += [
-                *self._asked(shot),
+                *self._asked_as_a_shot(shot, example),
                 *earlier,
                 reply.model_copy(update={"content": prefill + space + reply.content}),
             ]
@@ -111,6 +111,14 @@ class Prompter(NamedTuple):
         if self.recipe.system is None:
             return [turn for turn in example.messages[:1] if turn.role == "system"]
         return [Message(role="system", content=self.recipe.system)] if self.recipe.system else []
+
+    def _asked_as_a_shot(self, shot: Example, example: Example) -> list[Message]:
+        """Return a shot's turns. A system message of its own may hold its item, so it opens the first of them."""
+        first, *others = self._asked(shot)
+        own = self._system_turns(shot)
+        if own and own != self._system_turns(example):
+            first = first.model_copy(update={"content": f"{own[0].content}\n\n{first.content}"})
+        return [first, *others]
 
     def _asked(self, example: Example) -> list[Message]:
         """Return the prompt's turns without a system message, and with the template in place of the last question."""

@@ -90,6 +90,9 @@ class Index:
             for row, family in enumerate(families)
         ]
 
+    def has_items_in_system_messages(self, rows: Sequence[int]) -> bool:
+        return 2 * sum(bool(self._subject(row)) for row in rows) > len(rows)
+
     def spellings(self, row: int) -> tuple[int, int]:
         """Return the keys that the row's prompt may have in another source: without its system message, and with it."""
         return self._dialogues[row], self._systems[row] ^ self._dialogues[row]
@@ -126,7 +129,7 @@ class Index:
         for row in np.flatnonzero(np.isin(wordings, ordered[1:][ordered[1:] == ordered[:-1]])).tolist():
             families[wordings[row]][self.keys[row]] = row
         weights = word_weights(word_shares([self.passages]))
-        copies = {}
+        copies: dict[int, int] = {}
         for rows in (list(family.values()) for family in families.values() if len(family) > 1):
             ((answer, count),) = Counter(self.answers[row] for row in rows).most_common(1)
             if 3 * count <= 2 * len(rows):

@@ -14,7 +14,7 @@ Why = Literal["exact", "normalised", "repeats", "grouped"]
 class Held(NamedTuple):
     """A held-out split."""
 
-    index: Index
+    source: Index
     rows: Sequence[int]
     row_hashes: Sequence[bytes]
     """For each row of its source, the hash of the source's own fields."""
@@ -38,10 +38,10 @@ def find_leaks(index: Index, rows: Sequence[int], row_hashes: Sequence[bytes], h
     prompts = set()
     for number, split in reversed(list(enumerate(held))):
         for row in split.rows:
-            group = split.index.named_groups[row] if split.shares_groups else None
-            marks |= dict.fromkeys([*split.index.spellings(row), split.row_hashes[row], group], (number, row))
-            passed |= dict.fromkeys(split.index.earlier_keys(row), (number, row))
-            prompts.add(split.index.prompts[row])
+            group = split.source.named_groups[row] if split.shares_groups else None
+            marks |= dict.fromkeys([*split.source.spellings(row), split.row_hashes[row], group], (number, row))
+            passed |= dict.fromkeys(split.source.earlier_keys(row), (number, row))
+            prompts.add(split.source.prompts[row])
     marks.pop(None, None)
 
     leaks = {}
@@ -56,6 +56,6 @@ def find_leaks(index: Index, rows: Sequence[int], row_hashes: Sequence[bytes], h
             leaks[row] = Leak("repeats", *reached[0])
 
     others = Side(index.passages, [row for row in rows if row not in leaks])
-    for repeat in find_repeats([Side(split.index.passages, split.rows) for split in held], others, index.keys):
+    for repeat in find_repeats([Side(split.source.passages, split.rows) for split in held], others, index.keys):
         leaks.setdefault(repeat.row, Leak("repeats", repeat.side, repeat.held_row))
     return leaks

@@ -49,7 +49,7 @@ def word_shares(sources: Sequence[Passages]) -> np.ndarray:
     """Return each word's share of the prompts: of them all, or of one source, whose own template may have it."""
     size = len(sources[0].vocabulary)
     counts = [np.pad(source.word_counts, (0, size - len(source.word_counts))) for source in sources]
-    overall = sum(counts) / sum(source.prompt_count for source in sources)
+    overall = np.sum(counts, axis=0) / sum(source.prompt_count for source in sources)
     # In a small source, an item's own words must not be taken for a template.
     own = [(count - 2) / source.prompt_count for count, source in zip(counts, sources, strict=True)]
     return np.max([overall, *(np.where(share > COMMON / 2, share, 0) for share in own)], axis=0)

@@ -110,5 +110,5 @@ def _holds(reply: list[bytes], answer: list[bytes]) -> bool:
     if len(answer) == 1:
         return answer[0] in reply
     pairs = set(pairwise(answer))
-    has_numbers = set(reply).issuperset(filter(is_number, answer))
+    has_numbers = all(word in reply for word in answer if is_number(word))
     return has_numbers and len(pairs.intersection(pairwise(reply))) >= SAME_ANSWER * len(pairs)
