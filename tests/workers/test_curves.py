@@ -29,7 +29,8 @@ class Cut(BaseException):
 
 def where_training_hurts(project):
     """The grader pays for length, and no validation answer is in reach. SFT teaches the model to say one word."""
-    rows = [f"{verb} {colour} {noun} {noun},none\n" for verb, colour, noun in product(VERBS[:2], COLOURS, NOUNS[:2])]
+    combinations = product(VERBS[:2], COLOURS, NOUNS[:2])
+    rows = [f"{verb} {colour} {noun} {noun},no {verb} {colour} {noun}\n" for verb, colour, noun in combinations]
     (project.folder / "validation.csv").write_text("".join(["text,category\n", *rows]))
     grader = project.function("return max(completion == answer, min(len(completion.split()), 3) / 4)", name="grader")
     project.task.update(validation="validation.csv", grader=grader)
