@@ -232,3 +232,14 @@ def test_a_missing_extra_and_keys_that_cannot_apply_are_refused(project, keys, r
     project.task.update(keys)
     with pytest.raises(InputError, match=reason):
         project.plan()
+
+
+@pytest.mark.slow
+def test_the_rows_are_listed_anew_when_a_file_that_the_package_read_has_changed(project, use):
+    use(GAME, episodes=20)
+    with (project.folder / "colour_game/server/game.py").open("a") as file:
+        file.write("COLOURS = open('colours').read().split()\n")
+    for colour in ("red", "blue"):
+        (project.folder / "colours").write_text(colour)
+        with opened(project) as (splits, _):
+            assert all(colour in example.prompt for example in splits["train"])

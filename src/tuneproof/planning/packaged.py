@@ -18,11 +18,12 @@ from tuneproof.data.notes import note_path, read_note
 from tuneproof.errors import InputError
 from tuneproof.planning.packages import locate_modules
 from tuneproof.stages.code_lock import source_digest
-from tuneproof.storage import write_atomically
+from tuneproof.storage import digest, write_atomically
 from tuneproof.tasks.contract import Episode, StepInfo
 from tuneproof.tasks.graders.built_in import ENVIRONMENT, OUT_OF_RANGE
 from tuneproof.tasks.user.code import NotInstalled, Packaged, UserCode
 from tuneproof.tasks.user.environment import UserEnvironment
+from tuneproof.tasks.user.ledger import current_ledger
 from tuneproof.tasks.user.process import IMPORT_SECONDS
 
 ROWS_PER_REQUEST = 100
@@ -74,6 +75,10 @@ class EnvironmentRows:
             code.variables,
             task.grader_name,
         ]
+        if not code.sandboxed:  # The rows are listed anew once a file has changed that the package read for them.
+            ledger, changes = current_ledger(note_path("ledgers"), code.packaged.folder, digest(self._key))
+            self._code = code.model_copy(update={"ledger": ledger})
+            self._key.append(changes)
 
     def own(self) -> dict[str, Path]:
         """Return the file of each split that the environment brings."""
@@ -103,6 +108,8 @@ class EnvironmentRows:
         return file
 
     def _open(self) -> UserEnvironment:
+        if self._code.ledger:
+            self._code.ledger.folder.mkdir(parents=True, exist_ok=True)
         return UserEnvironment([self._code], self._task.time_limit)
 
     def _listed(self, environment: UserEnvironment, split: str, episodes: int) -> Iterator[dict[str, Any]]:

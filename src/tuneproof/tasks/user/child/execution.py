@@ -44,7 +44,8 @@ class ExecutionGuard:
     @contextmanager
     def watching(self, request: dict[str, Any]) -> Iterator[None]:
         """Refuse execution from the first request on that holds something of the model's."""
-        episodes = [*request.get("episodes", ()), *request.get("golds", ())]
+        is_for_scores = isinstance(request.get("episodes"), list)  # A request for an environment's rows has a count.
+        episodes = [*request["episodes"], *request.get("golds", ())] if is_for_scores else []
         written = [*(episode["turns"] for episode in episodes), request.get("details"), request.get("conversations")]
         if any(written):
             self._replies = list(_texts(written))
