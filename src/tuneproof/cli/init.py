@@ -21,6 +21,7 @@ from tuneproof.data.layout import ColumnLayout
 from tuneproof.data.references import taught_replies
 from tuneproof.data.sketches import ANY_SHAPE
 from tuneproof.data.splits.drawing import TEST_SHARE, USUAL_TEST_SIZE
+from tuneproof.data.splits.index import count_items
 from tuneproof.errors import InputError
 from tuneproof.planning.default_checks import MOST_CUT_OFF
 from tuneproof.planning.preflight import MOST_CLASSES
@@ -124,7 +125,7 @@ def write_pipeline(
     examples = _answered_examples(layout(data, as_written))
     thinks = any(THOUGHT_END in example.target for example in examples)  # A closed thought would drop the reasoning.
     settings = task | _settings_for(examples, grader, has_images) | {"images": has_images or None, "thinking": thinks}
-    prompts = len({example.content_key for example in examples})
+    prompts = count_items(examples)
     held_out = 0 if test else min(USUAL_TEST_SIZE, max(1, prompts // TEST_SHARE))
     settings["validation_size"] = validation = min(MOST_VALIDATION_ITEMS, max(1, prompts // 10))
     if (size := prompts - held_out - validation) < 1:

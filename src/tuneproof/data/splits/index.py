@@ -3,7 +3,7 @@
 import unicodedata
 from array import array
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 from xxhash import xxh3_64_intdigest
@@ -156,6 +156,14 @@ class Index:
         bare = text.lstrip(QUOTES).rstrip(QUOTES + STOPS)
         # Marks that follow no word may be the item itself, as in Morse code.
         return bare if self._is_strict and bare and unicodedata.category(bare[-1])[0] in "LMN" else text
+
+
+def count_items(examples: Iterable[Example]) -> int:
+    index = Index(Vocabulary(), has_own_system=False, is_strict=True)
+    for example in examples:
+        index.add(example)
+    index.close()
+    return len(set(index.items))
 
 
 def _attachments(turn: Message) -> str:
