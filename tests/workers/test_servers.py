@@ -60,8 +60,8 @@ def test_two_servers_with_one_model_name_get_a_score_each_and_no_record_tells_wh
     # Someone who has the records, and guesses the whole pipeline file, still cannot tell that the guess is right.
     guess = Project(project.folder.parent / "guess" / "demo", model)
     guess.config = project.config
-    assert project.stage("eval", "good", None).recipe.model.served in published
-    assert guess.stage("eval", "good", None).recipe.model.served not in published
+    assert project.stage("eval", "good", None).recipe.fingerprint in published
+    assert guess.stage("eval", "good", None).recipe.fingerprint not in published
 
 
 WITHHELD = {
