@@ -24,6 +24,8 @@ GO_BETWEENS = {
 """These run what their caller gives them."""
 PARSERS = ("math_verify.", "latex2sympy2_extended.", "trl.rewards.accuracy_rewards.")
 """math-verify is trusted, as in the built-in grader `math`. trl 1.20 starts a process to run it in."""
+INFORMANTS = {"git", "uname", "lscpu", "nproc", "sysctl", "ldconfig", "nvidia-smi"}
+"""Libraries start these programs to learn their own version or the hardware."""
 SHORTEST_LINE = 16
 MESSAGE_BYTES = 400
 
@@ -61,15 +63,15 @@ class ExecutionGuard:
         elif self._replies is not None and (event == "exec" or event in STARTS):
             frames = [frame for frame, _ in traceback.walk_stack(sys._getframe().f_back)]
             code = arguments[0] if event == "exec" else None
-            if frames and not self._is_harmless(code, frames):
+            if frames and not self._is_harmless(code, str(arguments[0]), frames):
                 caller = next((frame for frame in frames if _package(frame) not in GO_BETWEENS), frames[0])
                 what = "runs a text as Python" if code else "starts a program"
                 finding = f"{what} in {Path(caller.f_code.co_filename).name}, line {caller.f_lineno}"
                 self._finding[:] = finding.encode(errors="replace")[:MESSAGE_BYTES].ljust(MESSAGE_BYTES, b"\0")
                 raise PermissionError("tuneproof runs nothing until the task sets `executes_output`")
 
-    def _is_harmless(self, code: CodeType | None, frames: list[FrameType]) -> bool:
-        """Judge the running of `code`, or with None the start of a program. The innermost frame comes first."""
+    def _is_harmless(self, code: CodeType | None, program: str, frames: list[FrameType]) -> bool:
+        """Judge the running of `code`, or with None the start of `program`. The innermost frame comes first."""
         if any(frame.f_code.co_name == "<module>" and _is_a_library(frame) for frame in frames):
             return True  # A library is being imported.
         if code and _package(frames[0]) in IMPORTERS:
@@ -80,8 +82,10 @@ class ExecutionGuard:
             return False
         if _package(caller) in sys.stdlib_module_names or f"{caller.f_globals['__name__']}.".startswith(PARSERS):
             return True
+        if code is None:
+            return Path(program).name in INFORMANTS
         # Many libraries generate code for themselves.
-        return bool(code) and caller is frames[0] and not self._holds_a_reply(self._compiled)
+        return caller is frames[0] and not self._holds_a_reply(self._compiled)
 
     def _holds_a_reply(self, source: Any) -> bool:
         text = (source.decode(errors="replace") if isinstance(source, bytes) else str(source)).strip()
