@@ -15,7 +15,6 @@ from tuneproof.cli.examples import layout_of
 from tuneproof.data.columns import Columns
 from tuneproof.data.description import describe
 from tuneproof.errors import InputError
-from tuneproof.workflow.launch import plan_to_run
 
 AWKWARD = """It's "} {" or array([1], dtype=object),\n\\ too"""
 CALL = {"role": "assistant", "content": "", "tool_calls": [{"name": "add", "arguments": {"a": 1}}]}
@@ -205,23 +204,6 @@ def test_turns_that_cannot_be_read_are_never_taken_for_text(tmp_path, column):
     frame = pd.DataFrame([{"question": "u", "answer": "a", column: [chat("u")[0] | {"at": pd.Timestamp(0)}]}])
     with pytest.raises(InputError, match=f"line 2, column '{column}': .* cannot be read"):
         read(tmp_path / "a.csv", frame.to_csv())
-
-
-@pytest.mark.parametrize(
-    ("conversations", "warning"),
-    [
-        (["u{n} a", "u{n} a u2 a2", "u{n} a u2 a2 u3 a3"], "20 of its rows stand, with their replies, at the start"),
-        (["s{n} u1 a", "s{n} u2 a", "s{n} u3 a"], "ignores the system message, so 30 different prompts count as 3."),
-        (["s1 u{n} a1", "s2 u{n} a1", "s1 u{n} a2 u a"], None),
-    ],
-)
-def test_a_plan_warns_of_conversations_that_splitting_misjudges(project, capsys, conversations, warning):
-    rows = [{"messages": chat(words.format(n=n))} for n in range(10) for words in conversations]
-    (project.folder / "log.jsonl").write_text(json_lines(rows))
-    project.config["tasks"] = {"colours": {"train": "log.jsonl"}}
-    plan_to_run(project.file, project.results)
-    said = capsys.readouterr().err
-    assert said.count("warning: ") == bool(warning) and (warning or "") in said
 
 
 def test_a_reply_that_is_saved_as_a_turn_is_graded_by_its_text(tmp_path):

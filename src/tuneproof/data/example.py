@@ -117,7 +117,7 @@ def folded(text: str) -> str:
 
 
 def _extras(message: Message) -> list[Any]:
-    """Return what a turn's images and calls add to a hash. Plain text adds nothing: its ids are in public records."""
+    """Return what a turn's images and calls add to a hash. Plain text adds nothing, or every split would move."""
     if not (message.images or message.tool_calls):
         return []
     return [{"images": message.images, "tool_calls": [[call.name, call.arguments] for call in message.tool_calls]}]
