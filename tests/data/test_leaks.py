@@ -150,7 +150,7 @@ def test_a_near_copy_with_another_answer_stays(tmp_path):
 
 
 def stock_opening(text):
-    return [chat("Hello", "Hi", text, LABELS[text]), chat("Hello", "Hi", text, LABELS[text], "Sure?", LABELS[text])]
+    return [chat("Hello", "Hi", text, LABELS[text]), chat("Hello", "Hi", text, LABELS[text], "Sure?", "yes")]
 
 
 FAMILIES = {
@@ -184,6 +184,18 @@ def test_a_prompted_run_keeps_the_items_that_stand_in_system_messages(project):
     project.runs["told"] = {"method": "prompt", "system": "Be brief."}
     with pytest.raises(InputError, match=r"runs\.told\.system: .* hold the items"):
         project.plan()
+
+
+def test_a_follow_up_that_is_answered_by_copying_is_never_scored(tmp_path):
+    def log(texts, second=LABELS.get):
+        return [chat(*[text, LABELS[text], "Sure?", second(text)][:end]) for text in texts for end in (2, 4)]
+
+    for splits in (Splits(tmp_path, log(TEXTS), test_size=30), Splits(tmp_path, log(TEXTS[30:]), log(HELD))):
+        assert [len(example.messages) for example in splits["test"]] == [1] * 30
+        assert (len(splits["train"]), splits.overlap.echoes) == (340, 30)
+    assert len(Splits(tmp_path, None, log(HELD, lambda text: DRAW.choice(["north", "south"])))["test"]) == 60
+    with pytest.raises(InputError, match="every gold repeats the reply before it, as at line 1"):
+        Splits(tmp_path, log(TEXTS)[1::2])
 
 
 def test_copies_in_a_test_file_count_once_where_nothing_trains(tmp_path):

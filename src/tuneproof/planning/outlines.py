@@ -53,11 +53,12 @@ def _note_for(splits: Mapping[str, SplitSource]) -> Path:
 
 
 def _outline(chosen: Chosen) -> Outline:
-    split, source, rows, leaks, earlier = chosen
+    split, source, rows, leaks, earlier, echoes = chosen
     index, examples = source.index, [source.examples[row] for row in rows]
     copies = {} if split.label.split == "train" else _copies(index, rows)
     repeats = {row: leak for row, leak in sorted(leaks.items()) if leak.why == "repeats"}
     counts = Counter[str](leak.why for leak in leaks.values())
+    counts["echoes"] = echoes or sum(other.echoes for other in earlier if split.label.split == "train")
     if split.selection.near_duplicates == "keep":
         kept = [repeats[row] for row in rows if row in repeats]
         counts["near"] = len({earlier[leak.split].source.index.items[leak.held_row] for leak in kept})
@@ -72,7 +73,7 @@ def _outline(chosen: Chosen) -> Outline:
         places=digest([source.places[row] for row in rows]),
         spans=spans_of(rows),
         copies=copies,
-        overlap=Overlap(**{"exact": 0, "normalised": 0, "near": 0} | counts) if earlier else None,
+        overlap=Overlap(**{"exact": 0, "normalised": 0, "near": 0} | counts) if earlier or echoes else None,
         repeats=[
             (row, list(split.earlier)[leak.split], bisect_left(earlier[leak.split].rows, leak.held_row))
             for row, leak in repeats.items()

@@ -66,6 +66,8 @@ class Chosen(NamedTuple):
     leaks: dict[int, Leak]
     """The source's rows that repeat an item of the `earlier` splits."""
     earlier: list["Chosen"]
+    echoes: int
+    """So many more rows would be held out, if they were not among `Index.echoes`."""
 
 
 def choose_rows(splits: Mapping[str, SplitSource]) -> list[Chosen]:
@@ -78,7 +80,17 @@ def choose_rows(splits: Mapping[str, SplitSource]) -> list[Chosen]:
             sources[split.reading_key] = HashedSource(split, vocabulary)
         source, earlier = sources[split.reading_key], [chosen[other] for other in split.earlier.values()]
         rows, leaks = _remaining(split, source, earlier)
-        chosen[name] = Chosen(split, source, _drawn(split.selection, source.index, rows), leaks, earlier)
+        echoes = set() if split.label.split == "train" else source.index.echoes.intersection(rows)
+        if len(echoes) == len(rows):
+            raise InputError(
+                f"{split.name}: every gold repeats the reply before it, as at {source.places[rows[0]]}, so a model "
+                'need only copy. End each conversation at its first such reply, or set `near_duplicates = "keep"`.'
+            )
+        rows = _drawn(split.selection, source.index, [row for row in rows if row not in echoes])
+        if split.selection.held_out:
+            groups = {source.index.groups[row] for row in rows}
+            echoes = {row for row in echoes if source.index.groups[row] in groups}
+        chosen[name] = Chosen(split, source, rows, leaks, earlier, len(echoes))
     return list(chosen.values())
 
 
@@ -104,7 +116,7 @@ def _too_little_left(
 ) -> InputError:
     splits = " or ".join(split.earlier)
     remedy = "Give each split its own items, or leave `test` out and set a small `test_size`."
-    if not leaks:
+    if not left and all(leak.why in ("exact", "normalised") for leak in leaks.values()):
         left_for = f"none is left for {split.label.split}"
         return InputError(f"{split.name}: every prompt is in the {splits} split too, so {left_for}. {remedy}")
     row, leak = next(iter(leaks.items()))

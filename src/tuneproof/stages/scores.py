@@ -15,7 +15,7 @@ REPRODUCTIONS, AGREEMENT = "reproductions.json", "agreement.json"
 
 
 class Overlap(Frozen):
-    """What a split's source had in common with the held-out splits. All counts but `near` are of removed rows."""
+    """What a split's source had in common with the held-out splits. The first four counts are of removed rows."""
 
     format: Literal[1] = 1
     exact: int
@@ -27,6 +27,8 @@ class Overlap(Frozen):
     """They had a held-out row's value in the `group` column."""
     near: int
     """This many held-out items have a near repeat that was kept."""
+    echoes: int = added_later(0)
+    """This many held-out rows are not scored, because their prompts hold their golds."""
 
     @property
     def removed(self) -> int:
@@ -46,6 +48,8 @@ class Overlap(Frozen):
         sentences = [f"{rows} removed for repeating a held-out item: {how}."] if self.removed else []
         if self.near:
             sentences.append(f"{items} a near-duplicate that stayed in {split}, which can inflate scores.")
+        if self.echoes:
+            sentences.append(f"Follow-ups whose gold only repeats the reply before are not scored: {self.echoes:,}.")
         return sentences
 
 

@@ -18,6 +18,7 @@ QUOTES = "\"'“”‘’«»„「」"  # noqa: RUF001
 STOPS = " .!?…。؟।"
 LARGEST_CONVERSATION = 50
 """An opening that more prompts share than this, or more than a fifth of them, is a stock one, such as "Hello"."""
+FEWEST_ECHOES = 8
 
 
 def text_hash(text: str, seed: int = 0) -> int:
@@ -47,6 +48,8 @@ class Index:
         """The name of the rows that stay on one side of a split, by which they are drawn."""
         self.named_groups: list[str | None] = []
         """The name that the task's `group` column gives."""
+        self.echoes: set[int] = set()
+        """The follow-ups whose gold is the reply before, if that is the rule in this source. To copy it is enough."""
         self._systems, self._dialogues = array("Q"), array("Q")
         self._openings: dict[int, list[int]] = {}
         """For a conversation, the hash of its turns up to each earlier reply."""
@@ -66,6 +69,9 @@ class Index:
         self._dialogues.append(dialogue)
         if openings:
             self._openings[row] = openings
+            reply = next(turn.content for turn in reversed(turns) if turn.role == "assistant")
+            if example.answer and self._plain(reply) == self._plain(example.answer):
+                self.echoes.add(row)
         is_new = system ^ dialogue not in self._seen
         if is_new:
             self._seen.add(system ^ dialogue)
@@ -79,6 +85,9 @@ class Index:
         self._counts = Counter(self._counted)
         """How many different prompts have each system message and each opening."""
         del self._seen, self._counted
+        is_the_rule = len(self.echoes) >= max(FEWEST_ECHOES, 0.9 * len(self._openings))
+        if not (self._is_strict and is_the_rule and len({self.answers[row] for row in self.echoes}) > 1):
+            self.echoes.clear()
         self.keys = array("Q", (self._subject(row) ^ self._dialogues[row] for row in rows))
         copies = self._numbered_copies() if self._is_strict else {}
         self.items = array("Q", (copies.get(key, key) for key in self.keys))
