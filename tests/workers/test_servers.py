@@ -167,3 +167,11 @@ def test_an_error_inside_a_200_is_named():
     )
     with sending(f"HTTP/1.0 200 OK\r\n\r\n{body}".encode()) as url, pytest.raises(InputError, match="quota spent"):
         client_of(url).complete([Request([7], {})], lambda *_: None)
+
+
+def test_a_competitor_whose_server_has_another_tokenizer_gets_no_score(project, model, tmp_path, monkeypatch):
+    monkeypatch.setenv("TEACHER_KEY", KEY)
+    with serve(tiny.make_model(tmp_path / "other", words=[*tiny.SPECIAL, *tiny.WORDS[:2:-1]])) as served:
+        project.runs["far"] = {"method": "prompt", "model": served.table(tokenizer=str(model))}
+        with pytest.raises(InputError, match="it reads the token 'drop' as 'system'"):
+            project.run()

@@ -2,6 +2,8 @@
 
 import math
 from collections.abc import Callable, Sequence
+from contextlib import suppress
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -28,14 +30,33 @@ def served_context(server: Server, tokenizer: Path) -> float:
     return server.context or config.get("max_position_embeddings") or config.get("n_positions") or math.inf
 
 
-class ServedScorer:
+def _trial_ids(renderer: Renderer) -> list[int]:
+    """Return the ids of a sentence, and some from all over the vocabulary."""
+    return renderer.continuation(TRIAL) + list(range(renderer.tokenizer.vocab_size)[::-997][:8])
+
+
+class _TokenCheck:
+    """Refuses a server that reads the tokenizer's ids as other text."""
+
     def __init__(self, client: Client, renderer: Renderer) -> None:
-        """Find out which form of request the server honours, and check that its tokens are the tokenizer's."""
         self._client = client
         self._token_bytes = TokenBytes(renderer.tokenizer)
         self._special = renderer.tokenizer.added_tokens_decoder
-        refusals = []
-        ids = renderer.continuation(TRIAL) + list(range(renderer.tokenizer.vocab_size)[::-997][:8])
+
+    def __call__(self, ids: list[int], names: list[str | None]) -> None:
+        """Compare only words and numbers: servers differ in how they write special tokens and parts of characters."""
+        for token, name in zip(ids, names, strict=False):
+            piece = self._token_bytes.of(token).strip()
+            is_plain = piece.isalnum() and token not in self._special
+            if is_plain and name is not None and name.strip(SPACES) not in (piece.decode(), f"token_id:{token}"):
+                raise self._client.refusal(f"it reads the token {piece.decode()!r} as {name!r}")
+
+
+class ServedScorer:
+    def __init__(self, client: Client, renderer: Renderer) -> None:
+        """Find out which form of request the server honours, and check that its tokens are the tokenizer's."""
+        self._client, self._require_the_same_text = client, _TokenCheck(client, renderer)
+        ids, refusals = _trial_ids(renderer), []
         for self._form in FORMS:
             try:
                 client.try_out(Request(ids, ONE_TOKEN | self._form), self._read)
@@ -76,25 +97,23 @@ class ServedScorer:
         self._require_the_same_text(ids, [score and score.get("decoded_token") for score in scores])
         return [score and score["logprob"] for score in scores]
 
-    def _require_the_same_text(self, ids: list[int], names: list[str | None]) -> None:
-        """Compare only words and numbers: servers differ in how they write special tokens and parts of characters."""
-        for token, name in zip(ids, names, strict=False):
-            piece = self._token_bytes.of(token).strip()
-            is_plain = piece.isalnum() and token not in self._special
-            if is_plain and name is not None and name.strip(SPACES) not in (piece.decode(), f"token_id:{token}"):
-                raise self._client.refusal(f"it reads the token {piece.decode()!r} as {name!r}")
-
 
 class ServedSampler:
     """The server returns text, so the ids are the tokenizer's for that text, and there are no log-probs."""
 
     def __init__(self, client: Client, renderer: Renderer, context: float) -> None:
         self._client, self._renderer, self.context = client, renderer, context
-        self._fields: dict[str, Any] = {"top_p": 1.0, **PLAIN_SAMPLING}
-        try:
-            client.try_out(Request(renderer.continuation(TRIAL), ONE_TOKEN | self._fields), lambda *_: None)
-        except RequestRefused:
-            self._fields = {"top_p": 1.0}
+        self._fields: dict[str, Any] = {"top_p": 1.0}
+        ids = _trial_ids(renderer)
+        for plain, echo in product([PLAIN_SAMPLING, {}], [FORMS[0], {}]):
+            with suppress(RequestRefused):
+                echoed = client.try_out(Request(ids, ONE_TOKEN | self._fields | plain | echo), _echoed_tokens)
+                self._fields |= plain
+                break
+        else:
+            return  # The first real request will say why the server refuses.
+        if len(echoed) >= len(ids):
+            _TokenCheck(client, renderer)(ids, echoed)
 
     def complete(
         self, prompts: Sequence[TokenRow], completions: Sequence[Completion], on_done: Callable[[], None]
@@ -112,6 +131,10 @@ class ServedSampler:
     def _request(self, prompt: TokenRow, completion: Completion) -> Request:
         fields = {"max_tokens": completion.rules.max_new_tokens, "temperature": completion.temperature}
         return Request(prompt.ids, fields | {"seed": completion.seed % 2**31} | self._fields)
+
+
+def _echoed_tokens(request: Request, choice: dict[str, Any]) -> list[str | None]:
+    return (choice.get("logprobs") or {}).get("tokens") or []
 
 
 def _text_of(request: Request, choice: dict[str, Any]) -> tuple[str, bool]:
