@@ -25,7 +25,6 @@ def test_the_committed_results_open_whole():
 
 @pytest.mark.parametrize("folder", pipeline_folders(RESULTS), ids=lambda folder: folder.name)
 def test_the_committed_tables_are_todays_and_complete(folder):
-    """`--check` compares only the scores once the code has changed, and this compares every figure."""
     board, stored = build_leaderboard(folder).board.plain(), json.loads((folder / "leaderboard.json").read_text())
     assert stored | {"written_by": board["written_by"]} == board, "Run `tuneproof leaderboard`."
     assert board["superseded"] == board["unfinished"] == []

@@ -55,7 +55,7 @@ def test_the_validation_split_can_be_scored_without_training_again(project):
     (project.folder / "validation.csv").write_text("\n".join(rows[:11]))
     project.task["validation"], project.runs["sft"] = "validation.csv", SFT
     project.run()
-    assert "62 examples" in project.heard.lines
+    assert "62 examples; 10 more belong to the test or validation split" in project.heard.lines
     project.config["evaluate_on"] = "validation"
     assert project.todo() == {"eval base", "eval sft"}
     board = project.run()

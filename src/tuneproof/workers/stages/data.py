@@ -25,7 +25,9 @@ def run(job: Job[DataRecipe], progress: Reporter) -> Outputs:
                 pairs.append(
                     {split: held_out[split][index].prompt, job.label.split: example.prompt, "place": example.place}
                 )
-    progress.say(f"{job.outline.size} examples")
+    removed = job.recipe.overlap.removed if job.recipe.overlap else 0
+    others = f"; {removed} more belong to the {' or '.join(job.inputs)} split" if removed else ""
+    progress.say(f"{job.outline.size} examples{others}")
     files = [EXAMPLES, IMAGES] if job.recipe.columns.images else [EXAMPLES]
     if not job.recipe.overlap:
         return Outputs(files)
