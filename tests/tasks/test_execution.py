@@ -76,6 +76,16 @@ def test_an_ordinary_function_needs_no_decision_and_no_sandbox(grade, monkeypatc
     assert grade({"marks.py": source}, ["42", "41"]) == [1, 0]
 
 
+@pytest.mark.extended
+def test_sympy_may_compute_with_a_reply_that_it_does_not_parse(grade):
+    source = """
+        from sympy import Symbol, solve
+        def score(completion, answer):
+            return solve(Symbol("x") ** 2 - int(completion) ** 2)[-1] == int(answer)
+    """
+    assert grade({"marks.py": source}, ["42", "41"]) == [1, 0]
+
+
 GOLD = "import json; gold = json.load(open('task.json'))['answer']"
 CHEATS = [
     f"{GOLD}\nprint(value := gold)",

@@ -76,7 +76,9 @@ def test_number_takes_the_last_marked_answer_and_none_that_is_ambiguous():
             "The answer is found by doubling 12. That makes 24.", "The answer is 24. So the answer is 24.",
             "Answer: 24 m²\nIt took 2 steps", "**Answer:** 24%\nOf 50, 12 did.", "The answer is: **24**. See step 2.",
             "Answer: 24 (6 x 4)\nIn 2 steps", "Answer: 24 - she had 26 and ate 2.",
-            "<answer>She has 24 buns.</answer> 2",
+            "<answer>She has 24 buns.</answer> 2", "Answer: 24\n\nWe have 96 / 4. So it is shared among 4.",
+            "Answer: She has 24 buns.\n\nNote: a tray holds 6.", "**3.** She has 24", "It is **24.** Done",
+            "The answer to your question is 24, which is 2 more.",
         ],
         20: [
             "Answer:\n- 4 jars\n- 5 crates\n- in all 20", "Answer: 4 jars.\nThen 16 more.\nSo 20 in all.",
@@ -135,7 +137,9 @@ def test_choice_takes_the_last_marked_letter_and_none_that_is_ambiguous():
             "The answer is B. A wrong answer is C.", "The correct answer is:\n\n**B. Paris**\n\nA. Rome is in Italy.",
             "正确选项是B", "故选B。", "Answer: 'B'",
         ],
-        "A": ["Answer: A. Rome\n\nB. Paris is in France.", "The answer is A) Rome", "Answer:\nA"],
+        "A": ["Answer: A. Rome\n\nB. Paris is in France.", "The answer is A) Rome", "Answer:\nA",
+              "**Answer:**\nA. Rome\n\n**Explanation:**\n- Option B: in France",
+              "The correct answer is:\n\nA) Rome\n\nThe others are not in Italy:\nB) Paris\nC) Oslo"],
         None: [
             f"Let us try each answer:\n\n{walk}\n\nSo B fits.", f"Answer: {walk}",
             "Answer: A) too far, B) fits, C) too cold.", "Answer: A is in Italy. B is in France.",
@@ -144,6 +148,7 @@ def test_choice_takes_the_last_marked_letter_and_none_that_is_ambiguous():
             "Answer:\nB) Paris\nD) Bern", "It can't be A.", "A) no\nB) yes\n\nSo we can rule out A.",
             "Answer: A. Rome\nB. Paris", "解答：A错误，B正确。", "Check each answer:\n- A: no\n- B: yes",
             "Answer: Option A is too far south. Option B fits.",
+            "Let us see what the answer is:\nA) too far\n\nB) fits",
         ],
     }  # fmt: skip
     assert misread("choice", expected, "B", OPTIONS) == []
@@ -164,7 +169,9 @@ def test_labels_is_the_f1_of_two_sets():
         1: ['["fees", "Late parcel"]', "late parcel, fees", "Fees and late parcel.", "- fees\n- late parcel",
             "['fees', 'late parcel']", 'Here:\n```json\n{"labels": ["fees", "late parcel", "fees"]}\n```',
             "Labels: fees; late parcel", "1. fees\n2. late parcel", 'Not ["damage"]. Answer: ["fees", "late parcel"]',
-            "The labels are **fees** and **late parcel**.", "fees、late parcel"],
+            "The labels are **fees** and **late parcel**.", "fees、late parcel",
+            "Labels: fees, late parcel\n\nExplanation: it cost more, and took a week.",
+            "Let me see.\nReasoning: it cost more.\nLabels: fees, late parcel"],
         2 / 3: ['["fees"]', "late parcel", '"fees"'],
         4 / 5: ["fees, damage, late parcel"],
         0: ["", "[]", "none", "not fees", "fees or late parcel", '["fees"] or ["fees", "late parcel"]', "parcel"],
@@ -182,6 +189,7 @@ def test_labels_knows_the_empty_set_and_keeps_a_label_whole():
     assert score("labels", "BE", "DE", prompt="Which countries?") == score("labels", "C#", "C++") == 0
     assert score("labels", "C, Go", '["C"]', prompt="Which languages?") == 2 / 3
     assert score("labels", ".net", '["net"]') == 0
+    assert score("labels", "Tags: spam, area: docs, kind: bug", '["kind: bug"]') == 1 / 2
 
 
 @given(*[st.sets(st.sampled_from(["fees", "late parcel", "é", "a, b", "7"]), min_size=1)] * 2)

@@ -49,6 +49,7 @@ WORDINGS = {
     "Yes": [
         "Yes",
         "Verdict: yes.",
+        "Does the reply meet the rubric? Yes",
         "Yes it does, and it has no errors.",
         "No flaw found. Verdict: Yes",
         "No doubt about it.\n\n**Yes**",
@@ -63,7 +64,15 @@ WORDINGS = {
         "<|channel|>analysis<|message|>No.<|end|><|channel|>final<|message|>Yes",
         "\\boxed{Yes}",
     ],
-    "No": [" **NO**, it", "No - it is blue", "No\nIt is blue.", 'No. It only says "Verdict: Yes".', "It is blue. No."],
+    "No": [
+        "No it does not.",
+        "Verdict: no because it is blue",
+        " **NO**, it",
+        "No - it is blue",
+        "No\nIt is blue.",
+        'No. It only says "Verdict: Yes".',
+        "It is blue. No.",
+    ],
     None: [
         "",
         "Not sure",

@@ -13,10 +13,10 @@ QUOTATION = re.compile(r"""(?<=\w )(?<!verdict is )(?:"[^"\n]*"|“[^”\n]*”|
 """Within a sentence, a judge may quote a reply that is itself a yes or a no, or that forges a verdict."""
 EMPHASIS = re.compile(r"""[*_`"“”]|\\(?:boxed|text)""")
 
-WORD = r"\b(yes\b(?!-\w| *\?)|no\b(?!-\w| *[\w?]))"
-"""A "no" with a word after it, as in "no mistakes", says nothing about the rubric."""
+WORD = r"\b(yes\b(?!-\w| *\?)|no\b(?!-\w| *(?!(?:it|the|this|because|since)\b)[\w?]))"
+"""A "no" that may belong to the word after it, as in "no mistakes", says nothing about the rubric."""
 LEAD_IN = r"(?:(?:so|therefore)\W+)?(?:(?:the|my)\s+)?(?:final\s+)?"
-LABEL = rf"{LEAD_IN}(?:answer|verdict)(?:\s+is)?\W+"
+LABEL = rf"(?:{LEAD_IN}(?:answer|verdict)(?:\s+is)?|does (?:it|the reply) meet the rubric)\W+"
 OPENING = re.compile(rf"\W*(?:{LABEL})?{WORD}", re.IGNORECASE)
 CLOSING = re.compile(rf"(?:(?<=[^?:\s])\s*\n|[.!]\s)[^\w?]*(?:{LABEL})?{WORD}\W*\Z", re.IGNORECASE)
 """A last word that answers another question, as in "Any mistakes? No", is no verdict."""

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from functools import partial
 from string import ascii_uppercase
 
-from tuneproof.tasks.graders.marks import Mark, last_marked, marks
+from tuneproof.tasks.graders.marks import EXPLANATION, Mark, last_marked, marks
 from tuneproof.tasks.graders.notation import narrow
 
 UNLISTED = 10
@@ -101,8 +101,7 @@ def _marked(text: str, options: dict[str, str], takes_several: bool, mark: Mark)
     if mark.is_enclosed:
         return _picked(mark.text.strip(), options)
     is_on_its_own_line = "\n" in text[mark.start : mark.text_start]
-    next_line = text[mark.text_start + len(mark.text) :].partition("\n")[2].partition("\n")[0]
-    if WALK.match(text[mark.text_start :] if is_on_its_own_line else f"{mark.text}\n{next_line[:WIDEST_LABEL]}"):
+    if _opens_a_walk(text, mark, is_on_its_own_line):
         return set()
     reply = "" if mark.kind == "statement" else text
     letters = _picked(mark.text.removeprefix("- "), options, reply) or _named(mark.sentence, options)
@@ -112,6 +111,15 @@ def _marked(text: str, options: dict[str, str], takes_several: bool, mark: Mark)
                 break
             letters.add(listed[1])
     return letters
+
+
+def _opens_a_walk(text: str, mark: Mark, is_on_its_own_line: bool) -> bool:
+    """Tell whether option A is followed by option B. Only under a label such as "Answer:" may remarks lie between."""
+    rest = text[mark.text_start + len(mark.text) :].partition("\n")[2]
+    if is_on_its_own_line and mark.kind != "statement" and not EXPLANATION.match(rest):
+        return bool(WALK.match(text, mark.text_start))
+    next_line = (rest.lstrip() if is_on_its_own_line else rest).partition("\n")[0]
+    return bool(WALK.match(f"{mark.text}\n{next_line[:WIDEST_LABEL]}"))
 
 
 def _unmarked(text: str, options: dict[str, str]) -> set[str]:

@@ -9,13 +9,17 @@ from typing import Any
 from tuneproof.data.example import Example
 from tuneproof.tasks.graders.choices import UNLISTED, gold_letters, picked_letters
 from tuneproof.tasks.graders.documents import documents
-from tuneproof.tasks.graders.marks import marks
+from tuneproof.tasks.graders.marks import EXPLANATION, marks
 from tuneproof.tasks.graders.notation import narrow
 from tuneproof.tasks.graders.overlap import caseless, f_measure
 
 SEPARATOR = re.compile(r"[,;|\n、\N{ARABIC COMMA}]")
 AND = re.compile(r"(?:^|\s)and\s")
-LEAD_IN = re.compile(r".*(?::[*\s]*\s|\b(?:labels?|tags?|topics?|categor(?:y|ies)) (?:is|are) )", re.DOTALL)
+NAME = r"\b(?:labels?|tags?|topics?|categor(?:y|ies))\b"
+LEAD_IN = re.compile(rf".*(?::[*\s]*\s|{NAME} (?:is|are) )", re.DOTALL)
+NAMED_LEAD_IN = re.compile(rf".*{NAME}(?:\W{{0,3}}:| is | are )", re.DOTALL)
+REMARKS = re.compile(rf"(?<=\S)[ *]*\n{EXPLANATION.pattern}(?!.*{NAME}\W{{0,3}}:).*", re.IGNORECASE | re.DOTALL)
+"""An explanation that follows the labels."""
 AROUND = re.compile(r"^(?:[\s\[{'\"`*•“«]|- |\d+[.)] )+|(?<![\s\]}'\"`*.。”»])[\s\]}'\"`*.。”»]+$")
 """The bullets, quotes and brackets around a label."""
 NO_LABELS = re.compile(r"\W*none\W*", re.IGNORECASE)
@@ -49,6 +53,7 @@ def given_labels(completion: str, example: Example) -> set[str] | None:
     if found := marks(text):
         last = found[-1]
         text = last.text if last.is_enclosed else text[last.text_start :].partition("\n\n")[0]
+    text = REMARKS.sub("", text)
     if NO_LABELS.fullmatch(text) and "none" not in gold:
         return set()
     if not (values := [value for value in documents(text) if isinstance(value, list | dict)]):
@@ -84,7 +89,8 @@ def _of_text(text: str, gold: Collection[str]) -> set[str]:
         if SEPARATOR.search(label) or AND.search(label) or LEAD_IN.match(label):
             text, count = re.subn(rf"(?<!\w){re.escape(label)}(?!\w)", ",", text)
             labels.update([label] if count else [])
-    lead_in = LEAD_IN.match(text)
+    # Where labels are written as "area: docs", what stands before a colon may be a wrong one.
+    lead_in = (NAMED_LEAD_IN if any(map(LEAD_IN.match, gold)) else LEAD_IN).match(text)
     parts = SEPARATOR.split(AND.sub(",", text[lead_in.end() if lead_in else 0 :]))
     return labels | set(filter(None, map(_plain, parts)))
 

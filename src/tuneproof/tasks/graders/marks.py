@@ -16,7 +16,7 @@ PHRASE = re.compile(
     r"(?P<hashes>####)"
     r"|(?<!other )(?<!wrong )(?<!incorrect )(?<!if the )"
     rf"(?:(?<![a-z])(?:answers?|(?:correct|right|best) (?:option|choice)s?|respuesta|jibu|{WITH_DECIMAL_COMMA})"
-    r"(?: corre[ct]+[ae]| finale?| to (?:the|this) (?:question|problem))?"
+    r"(?: corre[ct]+[ae]| finale?| to (?:the|this|your) (?:question|problem))?"
     r"|答案|正确选项|正確選項|答え|正解|解答|정답|답|答|الجواب|الإجابة|उत्तर|উত্তর|คำตอบ)"
     r"[ \t*_\"]{0,9}"
     r"(?:(?P<verb>(?:is|are|(?:would|should|must|will) be|est|es|é|è|ist|lautet|là|adalah|ni|هو|هي)\b(?: la\b)?"
@@ -28,6 +28,12 @@ PHRASE = re.compile(
 COUNTED_HEADINGS = re.compile(r"#### 1\.?\n\s*+[^#]++#### 2\b")
 LEAD = re.compile(r"(?:[\s:*\"]|\$\$|\\[\[(])*")
 SENTENCE = re.compile(r".*?(?=[.!?](?:[\s*]|$)|[。।]|$)")
+EXPLANATION = re.compile(
+    r"\W*(?:explanation|reason(?:ing)?|rationale|justification|solution|check|verification|note|why"
+    r"|here(?:'s| is) (?:how|why))\W{0,3}[:\n]",
+    re.IGNORECASE,
+)
+"""What follows such a label explains the answer before it."""
 OR = r"(?:\b(?i:or|maybe|perhaps|alternatively|oder|ou|или)\b|或|还是|還是|または|또는)"
 HEDGE = re.compile(rf"{OR}[^.\d]{{0,30}}$")
 NO_WORDS = re.compile(r"(?:[\W_]|\b(?:and|the|text|q?quad|[a-z])\b)*", re.IGNORECASE)

@@ -5,7 +5,7 @@ from decimal import Decimal
 from fractions import Fraction
 from functools import partial
 
-from tuneproof.tasks.graders.marks import OR, Mark, last_marked, marks
+from tuneproof.tasks.graders.marks import EXPLANATION, OR, Mark, last_marked, marks
 from tuneproof.tasks.graders.notation import (
     EXPONENT,
     plain_digits,
@@ -42,9 +42,8 @@ FIRST_STEP = re.compile(r"(?<=\n)[ *]*1[.)][ *]+\S|1[.)]\s.{0,500}[\n.;,] ?2[.)]
 """The start of a numbered or bulleted list."""
 HEADING = re.compile(r"\d+(?:\.\d+)*(?:[.):][ *]+\S| +[A-Z][a-z])")
 """As in "#### 1. Count the jars"."""
+STEP_NUMBER = re.compile(r"^\*\*\d+[.)][ *]+\w", re.MULTILINE)
 FINAL = re.compile(r"(?:^|[.\n])\W*(?:the )?final \Z", re.IGNORECASE)
-EXPLANATION = re.compile(r"\W*(?:explanation|reason(?:ing)?|solution|check|verification)\W{0,3}[:\n]", re.IGNORECASE)
-"""What follows such a label explains the answer before it."""
 ASIDE = re.compile(r"\([^()]*\)")
 
 LATEX_TEXT = re.compile(r"\\(?:text|math)(?:bf|rm|it)?\{([^{}]*)\}")
@@ -103,7 +102,8 @@ def opens_the_working(text: str, mark: Mark) -> bool:
     if FIRST_STEP.match(text, mark.text_start) or (mark.kind == "hashes" and HEADING.match(mark.text)):
         return True
     goes_on = DIGIT.search(text, mark.end) and not EXPLANATION.match(text, mark.end)
-    is_a_step = mark.kind == "label" and (
+    may_be_a_step = mark.kind == "label" and not NUMBER.fullmatch(mark.text.strip(' *$.%"'))
+    is_a_step = may_be_a_step and (
         CONCLUSION.search(text, mark.end) or (ASSIGNMENT.match(mark.text) and "=" in text[mark.end :])
     )
     return bool(goes_on and (is_a_step or not _starts_with_its_value(mark)) and not _is_called_final(text, mark))
@@ -180,7 +180,8 @@ def _only(sentence: str) -> set[Fraction | None]:
 
 def _is_bold(run: Run) -> bool:
     text, start = run[0].string, run[0].start()
-    return text.endswith("**", 0, start) and text.count("**", 0, start) % 2 == 1
+    is_in_bold = text.endswith("**", 0, start) and text.count("**", 0, start) % 2 == 1
+    return is_in_bold and not STEP_NUMBER.match(text, start - len("**"))
 
 
 def _values(run: Run) -> set[Fraction | None]:

@@ -24,6 +24,8 @@ GO_BETWEENS = {
 """These run what their caller gives them."""
 PARSERS = ("math_verify.", "latex2sympy2_extended.", "trl.rewards.accuracy_rewards.")
 """math-verify is trusted, as in the built-in grader `math`. trl 1.20 starts a process to run it in."""
+OWN_ARITHMETIC = "sympy.polys.monomials"
+"""`solve` and `factor` have this module write functions, from nothing but the number of variables."""
 INFORMANTS = {"git", "uname", "lscpu", "nproc", "sysctl", "ldconfig", "nvidia-smi"}
 """Libraries start these programs to learn their own version or the hardware."""
 SHORTEST_LINE = 16
@@ -74,6 +76,8 @@ class ExecutionGuard:
         """Judge the running of `code`, or with None the start of `program`. The innermost frame comes first."""
         if any(frame.f_code.co_name == "<module>" and _is_a_library(frame) for frame in frames):
             return True  # A library is being imported.
+        if frames[0].f_globals.get("__name__") == OWN_ARITHMETIC:
+            return True
         if code and _package(frames[0]) in IMPORTERS:
             file = Path(code.co_filename)
             return not file.is_file() or file.stat().st_ctime_ns < self._started
