@@ -44,6 +44,7 @@ def grade(tmp_path, monkeypatch):
         "open('reply.py', 'w').write(completion); __import__('rep' + 'ly')",
         "import runner; runner.run(completion)",
         "import multiprocessing as m; (p := m.Process(target=exec, args=[completion])).start(); p.join()",
+        "import multiprocessing as m; (p := m.get_context('spawn').Process(target=exec, args=[completion])).start()",
         pytest.param("import sympy as s; s.simplify(completion)", marks=pytest.mark.extended),
     ],
 )

@@ -29,7 +29,7 @@ COUNTED_HEADINGS = re.compile(r"#### 1\.?\n\s*+[^#]++#### 2\b")
 LEAD = re.compile(r"(?:[\s:*\"]|\$\$|\\[\[(])*")
 SENTENCE = re.compile(r".*?(?=[.!?](?:[\s*]|$)|[。।]|$)")
 EXPLANATION = re.compile(
-    r"\W*(?:explanation|reason(?:ing)?|rationale|justification|solution|check|verification|note|why"
+    r"\W{0,30}(?:explanation|reason(?:ing)?|rationale|justification|solution|check|verification|note|why"
     r"|here(?:'s| is) (?:how|why))\W{0,3}[:\n]",
     re.IGNORECASE,
 )

@@ -15,6 +15,8 @@ from types import CodeType, FrameType
 from typing import Any
 
 STARTS = {"subprocess.Popen", "os.system", "os.exec", "os.spawn", "os.posix_spawn"}
+LAUNCHERS = {"multiprocessing.popen_spawn_posix", "multiprocessing.popen_forkserver"}
+"""These start a new Python, which has no guard, and raise no event. Each is imported just before its first use."""
 IMPORTERS = {"importlib", "_frozen_importlib", "_frozen_importlib_external", "zipimport"}
 GO_BETWEENS = {
     *IMPORTERS,
@@ -62,7 +64,8 @@ class ExecutionGuard:
     def _audit(self, event: str, arguments: tuple[Any, ...]) -> None:
         if event == "compile":
             self._compiled = arguments[0]
-        elif self._replies is not None and (event == "exec" or event in STARTS):
+        is_a_start = event in STARTS or (event == "import" and arguments[0] in LAUNCHERS)
+        if self._replies is not None and (event == "exec" or is_a_start):
             frames = [frame for frame, _ in traceback.walk_stack(sys._getframe().f_back)]
             code = arguments[0] if event == "exec" else None
             if frames and not self._is_harmless(code, str(arguments[0]), frames):
