@@ -62,6 +62,8 @@ def test_a_prompted_run_must_not_show_the_number_of_the_right_option(project, ke
     ("rows", "keys"),
     [
         (tickets(text=lambda n: f"ticket{n} goes to {TEAMS[n % 3]}"), {"template": "Route: {text}"}),
+        (tickets(label=lambda n: f"ticket{n}"), {"template": "Repeat: {text}"}),
+        (tickets(label=lambda n: f"ticket{n}"), {}),
         (tickets(teams=lambda n: TEAMS), {"template": "{text} One of {teams}"}),
         (tickets(guess=lambda n: TEAMS[n % 3 if n % 9 else 1]), {"template": "{text} {guess}"}),
         (QUIZ, {"template": "{question} {level} {choices}", "choices": "choices", "answer": "gold"}),
@@ -113,10 +115,16 @@ def test_held_out_labels_that_training_never_has_are_refused(project, split, lab
         (lambda n: TEAMS[n % 3], lambda n: "legal" if n == 4 else TEAMS[n % 3], "exact"),
         (lambda n: f"reply {n}", lambda n: f"other {n}", "exact"),
         (lambda n: n % 3, lambda n: n % 3 - 1, "number"),
+        (lambda n: n % 3, lambda n: n % 3 + 5, "exact"),
     ],
 )
 def test_a_rare_class_or_a_new_answer_is_healthy(project, trained, tested, grader):
     use(project, {"grader": grader}, train=tickets(label=trained), test=tickets(9, start=100, label=tested))
+    assert project.plan().pending()
+
+
+def test_where_a_question_came_from_is_no_rival_to_its_category(project):
+    use(project, train=[{"question": f"q{n}", "category": TEAMS[n % 3], "source": "web"} for n in range(30)])
     assert project.plan().pending()
 
 

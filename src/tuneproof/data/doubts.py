@@ -22,6 +22,7 @@ from tuneproof.errors import InputError
 ANSWER_WORDS = {*shapes.REPLIES, "answers", "reply", "assistant", "truth", "gold", "reference", "ideal", "expected"}
 BOOKKEEPING = {"id", "idx", "index", "unnamed", "no", "number", "time", "date", "at", "split"}
 """A column with one of these words in its name is no answer, as "response_time" is none."""
+ORIGINS = {"source", "url", "author", "timestamp", "created", "uuid"}
 FEWEST_ROWS = 3
 
 
@@ -111,7 +112,8 @@ def _about_rival_answers(layout: ColumnLayout, answer: str, unused: list[str]) -
     others = [name for name in unused if not BOOKKEEPING & _words(name)]
     rivals = [name for name in others if ANSWER_WORDS & _words(name)]
     if named([shapes.CATEGORY], [answer]) and not named(["text"], prompt_columns(layout)):
-        rivals = rivals or others  # A question's answer may go by any name, in any language.
+        # A question's answer may go by any name, in any language.
+        rivals = rivals or [name for name in others if not ORIGINS & _words(name)]
     if rivals:
         yield f"any of {[answer, *rivals]} could be the answer. Choose one with `answer = ...`."
 

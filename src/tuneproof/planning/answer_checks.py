@@ -56,7 +56,7 @@ def _is_answer_a_reply(stage: Job[Any], survey: Survey) -> bool:
 def _require_unseen_answers(task: str, columns: Columns, surveys: Sequence[Survey], grader: str) -> None:
     """Refuse a task whose prompt has a column that is the answer. An answer within a longer text is healthy."""
     examples = [example for survey in surveys for example in survey.sample if example.answer]
-    if not examples:
+    if not examples or _is_copying(columns, examples):
         return
     require_unseen_in(f"tasks.{task}.template", columns.template, examples)
     if all(example.prompt == example.answer for example in examples):
@@ -71,6 +71,14 @@ def _require_unseen_answers(task: str, columns: Columns, surveys: Sequence[Surve
             f"tasks.{task}: in {surveys[0].source}, the right option is always {min(letters)}, so its place gives the "
             "answer away. Shuffle each row's options with `random.sample` in a `prepare` function."
         )
+
+
+def _is_copying(columns: Columns, examples: Sequence[Example]) -> bool:
+    """Tell whether the task is to repeat a text: it is the only input, is no class, and has two columns of its own."""
+    if len(set(template_fields(columns.template or ""))) > 1:
+        return False
+    are_classes = len({example.answer for example in examples}) <= len(examples) / ROWS_PER_CLASS
+    return not are_classes and all(list(map(as_text, each.row.values())).count(each.answer) > 1 for each in examples)
 
 
 def require_unseen_in(key: str, template: str | None, examples: Sequence[Example]) -> None:
@@ -145,7 +153,8 @@ def _require_real_labels(held_out: Survey, training: Sequence[Survey], grader: s
         )
     is_extracted = any(example.answer in example.prompt for example in golds if len(example.answer) > 1)
     are_classes = has_classes and len(golds) <= held_out.size / 2 and grader == "exact" and not is_extracted
-    if are_classes and len(unknown) == len(golds):
+    are_counts = all(answer.isdigit() for answer in (*taught, *(example.answer for example in golds)))
+    if are_classes and not are_counts and len(unknown) == len(golds):
         raise InputError(
             f"{held_out.source}: its answers are {_listed({example.answer for example in golds})}{known}. "
             f"Spell the labels alike in both, if need be with `prepare`. {OWN_TASK}"
