@@ -27,6 +27,12 @@ LABELS = {text: DRAW.choice(["north", "south", "east", "west"]) for text in TEXT
 HELD = TEXTS[:30]
 
 
+@pytest.fixture(autouse=True)
+def same_draws():
+    """A test's rows must not depend on the tests that ran before it."""
+    DRAW.seed(0)
+
+
 def row(text, change=str, **more):
     return {"text": change(text), "label": LABELS[text]} | more
 
@@ -82,6 +88,14 @@ REPEATS = {
     "a changed word": lambda text: row(text, lambda text: text.replace(text.split()[3], filler(1))),
     "a quotation": lambda text: row(text, lambda text: f"{filler(30)}\n> {text}\n{filler(30)}"),
     "a longer answer": lambda text: {"text": f"Q: {text}", "label": f"It is {LABELS[text]}."},
+    "a tool call": lambda text: {
+        "messages": [
+            {"role": "user", "content": f"Re: {text}"},
+            {"role": "assistant", "tool_calls": [{"name": "go", "arguments": {"to": LABELS[text]}}]},
+            {"role": "tool", "content": "ok"},
+            {"role": "assistant", "content": "Done."},
+        ]
+    },
     "a worked example": lambda text: {"text": f"{text} -> {LABELS[text]}. Now: {filler(8)}", "label": "up"},
     "a reply": lambda text: {"text": f"Write a quiz on {filler(3)}", "label": f"{text}? {LABELS[text]}"},
     "a log": thanked,
@@ -98,7 +112,9 @@ def test_a_training_row_that_repeats_a_test_item_is_removed_and_no_other(tmp_pat
     assert not splits.texts("train") & set(HELD)
 
 
-@pytest.mark.parametrize("name", ["an id and a date", "a quotation", "a system message", "a persona"])
+@pytest.mark.parametrize(
+    "name", ["an id and a date", "a longer answer", "a quotation", "a system message", "a persona"]
+)
 def test_it_is_removed_too_if_the_test_item_is_the_longer(tmp_path, name):
     assert Splits(tmp_path, list(map(row, TEXTS)), list(map(REPEATS[name], HELD))).texts("train") == set(TEXTS[30:])
 
@@ -133,7 +149,8 @@ def test_repeats_are_found_across_batches(tmp_path):
 def test_a_copy_is_found_among_thousands_of_rows_of_its_template(tmp_path):
     rows = [{"text": f"{TEXTS[n % 25]} {1000 + n}", "label": DRAW.choice("xy")} for n in range(3000)]
     test = [{"question": f"Q: {each['text']}", "answer": each["label"]} for each in rows[:50]]
-    assert [example.row for example in Splits(tmp_path, rows, test)["train"]] == rows[50:]
+    left = {example.prompt for example in Splits(tmp_path, rows, test)["train"]}
+    assert left.isdisjoint(each["text"] for each in rows[:50]) and len(left) >= 0.99 * len(rows[50:])
 
 
 def test_a_repeat_must_have_the_same_images(tmp_path):
@@ -142,6 +159,26 @@ def test_a_repeat_must_have_the_same_images(tmp_path):
     train = [row(text, "Re: {}".format, image="ab"[place % 2] + ".png") for place, text in enumerate(TEXTS)]
     splits = Splits(tmp_path, train, [row(text, image="a.png") for text in HELD], images=True)
     assert splits.texts("train") == set(TEXTS) - set(HELD[::2])
+
+
+ALTERED = {
+    "a signature": lambda text: f"{text}\nBest regards, {filler(3)}",
+    "a greeting and a sign-off": lambda text: f"{filler(1)}, {text}. {filler(2)}",
+    "a slip": lambda text: text.replace(word := DRAW.choice(text.split()[::3]), word[1:] + filler(1)),
+}
+
+
+@pytest.mark.parametrize("size", [30, 200])
+@pytest.mark.parametrize("alter", ALTERED.values(), ids=ALTERED)
+def test_copies_that_are_each_altered_are_removed(tmp_path, alter, size):
+    train, test = ([row(text, alter, original=text) for text in texts] for texts in (TEXTS[:size] * 2, HELD[:10]))
+    left = Splits(tmp_path, train, test, answer="label")["train"]
+    assert [example.row["original"] for example in left] == TEXTS[10:size] * 2
+
+
+def test_neighbours_whose_answers_are_their_own_stay(tmp_path):
+    rows = [{"text": f"{text} {filler(5)}", "label": DRAW.choice("xy")} for text in TEXTS * 2]
+    assert Splits(tmp_path, rows).overlap.removed <= len(rows) / 100
 
 
 def test_a_near_copy_with_another_answer_stays(tmp_path):
@@ -246,6 +283,11 @@ def test_too_little_left_is_refused_with_the_remedy(tmp_path):
         Splits(tmp_path, [row(text, "Q: {}".format) for text in TEXTS], list(map(row, TEXTS[:190])))
 
 
+def test_a_file_that_cannot_be_divided_is_refused_with_the_reason(tmp_path):
+    with pytest.raises(InputError, match="belong together"):
+        Splits(tmp_path, [row(text, shop="ours") for text in HELD], group="shop")
+
+
 def numbered(count, make):
     return [dict(zip(("text", "label"), make(DRAW.randrange(100, 10**5)), strict=True)) for _ in range(count)]
 
@@ -260,6 +302,7 @@ HEALTHY = {
     "one passage, many questions": numbered(
         600, lambda n: (f"{' '.join(TEXTS[n % 20 :: 40])} {filler(6)}", n // 20 % 2)
     ),
+    "few words": numbered(600, lambda n: (text := " ".join(DRAW.sample(WORDS[:12], 5)), WORDS[0] in text)),
     "morse": numbered(300, lambda n: (f"{n:b}".replace("0", ".").replace("1", "-"), n % 2)),
 }
 

@@ -116,6 +116,8 @@ def _too_little_left(
 ) -> InputError:
     splits = " or ".join(split.earlier)
     remedy = "Give each split its own items, or leave `test` out and set a small `test_size`."
+    if not leaks and len(set(source.index.groups)) == 1 < len(set(source.index.items)):
+        remedy = "They all belong together, as one `group` or conversation. Add others, or name a `test` file."
     if not left and all(leak.why in ("exact", "normalised") for leak in leaks.values()):
         left_for = f"none is left for {split.label.split}"
         return InputError(f"{split.name}: every prompt is in the {splits} split too, so {left_for}. {remedy}")

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy import sparse
 
+from tuneproof.data.splits.neighbours import Neighbours
 from tuneproof.data.splits.passages import Kind, Passages, distinct
 from tuneproof.data.splits.words import WORD_BITS
 
@@ -97,6 +98,7 @@ class Search:
         by_chance = later.prompt_count * shares[first] * np.where(second, shares[second], 1)
         self._use(_probes(self._held, by_chance, has_number=self._column_weights[:, 1] == 0))
         self._times_found = np.zeros(len(self._columns))
+        self.neighbours = Neighbours(len(self.passages), later.prompt_count)
 
     def lookalikes(self, passages: np.ndarray) -> Iterator[tuple[int, Lookalike]]:
         """Yield each of these later passages that looks like a held-out one, after the place of that."""
@@ -141,6 +143,10 @@ class Search:
         Each test is made with the numbers, which are all that sums have, and without them, since ids differ.
         """
         held_weights = self._held_weights[held]
+        has_its_images = self._later.images[passages] == self._images[held]
+        pairs, total = shared[:, 2] * has_its_images, weights[:, 2] + held_weights[:, 2]
+        self.neighbours.note(held, passages, pairs, total, shared[:, 1])
+        weights, held_weights, shared = weights[:, :2], held_weights[:, :2], shared[:, :2]
         smaller, larger = np.minimum(weights, held_weights), np.maximum(weights, held_weights)
         is_near = (shared >= SUBSTANTIAL) & ((shared >= NEAR * larger) | (shared >= CONTAINED * smaller))
         has_a_rare_word = shared >= RARE_WORD - 1e-9
@@ -148,7 +154,7 @@ class Search:
         for pair in np.flatnonzero(~is_alike & (has_a_rare_word & (shared >= SAME * held_weights))[:, 0]):
             quotation = self._sources[self.sides[held[pair]]].words(self.passages[held[pair]])
             is_alike[pair] = quotation.tobytes() in self._later.words(passages[pair]).tobytes()
-        is_alike &= self._later.images[passages] == self._images[held]
+        is_alike &= has_its_images
         gaps = (1 - 2 * shared[:, 0] / (weights + held_weights)[:, 0]).round(6)
         found = (values[is_alike].tolist() for values in (held, passages, shared[:, 0], gaps))
         for place, *lookalike in zip(*found, strict=True):
@@ -163,12 +169,15 @@ class Search:
         return _Terms(len(passages), tagged & (2 ** (2 * WORD_BITS) - 1), tagged >> 2 * WORD_BITS)
 
     def _weights(self, terms: np.ndarray) -> np.ndarray:
-        """Return each term's weight, and the same with 0 for numbers. A pair weighs half of its commoner word."""
+        """Return each term's weight, the same with 0 for numbers, and 1 if it is a pair without numbers.
+
+        A pair weighs half of its commoner word.
+        """
         first, second = terms >> WORD_BITS, terms & (2**WORD_BITS - 1)
         weights = self._word_weights[first]
         weights = np.where(second, np.minimum(weights, self._word_weights[second]) / 2, weights)
         has_number = self._later.vocabulary.are_numbers(first) | self._later.vocabulary.are_numbers(second)
-        return np.column_stack([weights, weights * ~has_number])
+        return np.column_stack([weights, weights * ~has_number, (second > 0) & ~has_number])
 
     def _matrix(self, batch: _Terms) -> Any:
         """Return a sparse matrix with a row for each passage, and a 1 in the column of each held-out term in it."""

@@ -17,6 +17,7 @@ from xxhash import xxh3_64_intdigest
 
 from tuneproof.data.example import Example, Message
 from tuneproof.data.rows.choices import LETTERS
+from tuneproof.data.rows.turns import calls_as_text
 from tuneproof.data.splits.words import WORD_BITS, Vocabulary, spaced
 
 AT_ONCE, BYTES_AT_ONCE = 2 ** (63 - 2 * WORD_BITS), 2**22
@@ -160,6 +161,10 @@ def _passages(example: Example, turns: Sequence[Message]) -> Iterator[tuple[Kind
     if len(turns) > 1 or example.demonstration:
         for question, reply in pairwise([*turns, *example.demonstration]):
             if (question.role, reply.role) == ("user", "assistant"):
-                yield Kind.OTHER, question.content, [reply.content]
+                yield (
+                    Kind.OTHER,
+                    question.content,
+                    [calls_as_text(reply.tool_calls) if reply.tool_calls else reply.content],
+                )
     if len(example.target) > LONG_REPLY:
         yield Kind.OTHER, example.target, ()

@@ -18,6 +18,10 @@ FEW = 2
 ENOUGH = 12
 """So many lookalikes show whether they follow a pattern."""
 FIRST_ROUND = 250
+ROWS_PER_COPY = 20
+"""What more than one in so many rows share is a wording that a model ought to learn."""
+COPIED, AGREEING = 0.5, 0.75
+"""Neighbours are copies if a close one gives the answer for these shares of a split, and of its items with one."""
 
 
 class Repeat(NamedTuple):
@@ -31,20 +35,34 @@ def find_repeats(held: Sequence[Side], later: Side, keys: Sequence[int]) -> Iter
     """Yield each repeat of a `held` item among the `later` rows. `keys` has a hash of each later row's prompt."""
     search, source = Search(held, later.passages), later.passages
     items: dict[int, _Item] = {}
+
+    def item_at(place: int) -> _Item:
+        if place not in items:
+            items[place] = _Item(held[search.sides[place]].passages, search.passages[place], source, keys)
+        return items[place]
+
     for passages in _rounds(later, keys):
         found: dict[int, list[Lookalike]] = defaultdict(list)
         for place, lookalike in search.lookalikes(passages):
             found[place].append(lookalike)
         for place, lookalikes in found.items():
-            if place not in items:
-                items[place] = _Item(held[search.sides[place]].passages, search.passages[place], source, keys)
-            items[place].meet(lookalikes)
+            item_at(place).meet(lookalikes)
         # To compare every item of a template with every row of it would take quadratic time.
         search.narrow([place for place in found if items[place].follows_a_pattern()])
-    for place, item in sorted(items.items()):
+    repeats = [(place, repeat.passage) for place, item in sorted(items.items()) for repeat in item.repeats()]
+    neighbours = search.neighbours.few(most=source.prompt_count // ROWS_PER_COPY)
+    for number, split in enumerate(held):
+        places = [place for place in neighbours if search.sides[place] == number]
+        copies = {place: list(filter(item_at(place).is_answered_by, neighbours[place])) for place in places}
+        close = list(filter(search.neighbours.has_a_close_one, places))
+        copied = [place for place in close if neighbours[place][0] in copies[place]]
+        copied_rows = set(split.passages.rows[search.passages[copied]])
+        if len(copied_rows) >= max(FEW + 1, COPIED * len(split.rows)) and len(copied) >= AGREEING * len(close):
+            repeats += [(place, passage) for place in places for passage in copies[place]]
+    for place, passage in repeats:
         side = int(search.sides[place])
         held_row = int(held[side].passages.rows[search.passages[place]])
-        yield from (Repeat(int(source.rows[repeat.passage]), side, held_row) for repeat in item.repeats())
+        yield Repeat(int(source.rows[passage]), side, held_row)
 
 
 def _rounds(later: Side, keys: Sequence[int]) -> Iterator[np.ndarray]:
@@ -70,7 +88,7 @@ class _Item:
         for lookalike in lookalikes:
             self._gaps.append(lookalike.gap)
             self._prompts.add(key := self._keys[self._later.rows[lookalike.passage]])
-            if self._is_answered_by(lookalike.passage):
+            if self.is_answered_by(lookalike.passage):
                 self._answering.append(lookalike)
                 self._answering_prompts.add(key)
 
@@ -84,7 +102,7 @@ class _Item:
         agreeing = len(self._answering_prompts)
         disagreeing = len(self._prompts) - agreeing
         is_template = disagreeing > FEW and 3 * disagreeing >= agreeing
-        is_rare = agreeing <= min(FEW, self._later.prompt_count // 20)
+        is_rare = agreeing <= min(FEW, self._later.prompt_count // ROWS_PER_COPY)
         usual_gap = fmean(self._gaps)
         return [
             lookalike
@@ -95,11 +113,11 @@ class _Item:
     def follows_a_pattern(self) -> bool:
         return len(self._prompts) >= ENOUGH and 2 * len(self.repeats()) < len(self._gaps)
 
-    def _is_answered_by(self, passage: int) -> bool:
+    def is_answered_by(self, passage: int) -> bool:
         """Tell whether that passage's answer, or what its text adds to this one's, holds one of this one's answers."""
         reply = self._later.answers(passage).split()
         # Without an answer a checker grades it, so to have seen the prompt is enough.
-        if not self._answers or any(_holds(reply, answer) for answer in self._answers):
+        if not self._answers or any(_holds(reply, answer) or _holds(answer, reply) for answer in self._answers):
             return True
         added = set(self._later.words(passage).tolist()) - self._words
         return any(added.issuperset(map(self._later.vocabulary.get, answer)) for answer in self._answers)
@@ -107,8 +125,8 @@ class _Item:
 
 def _holds(reply: list[bytes], answer: list[bytes]) -> bool:
     """Tell whether the reply has all of an answer's numbers, and most of its wording."""
-    if len(answer) == 1:
-        return answer[0] in reply
+    if len(answer) <= 1:
+        return bool(answer) and answer[0] in reply
     pairs = set(pairwise(answer))
     has_numbers = all(word in reply for word in answer if is_number(word))
     return has_numbers and len(pairs.intersection(pairwise(reply))) >= SAME_ANSWER * len(pairs)
