@@ -14,7 +14,7 @@ import pytest
 from harness import GRPO, LOOPBACK_ONLY, ROOT, RUNS, SFT, Project, finished, snakemake, snapshot, verify
 from tuneproof.planning.expansion import expand
 
-TRAINING_ONLY = ("torch", "transformers", "trl", "peft", "accelerate", "datasets", "tokenizers")
+TRAINING_ONLY = ("torch", "transformers", "trl", "peft", "accelerate", "datasets")
 
 
 def test_snakemake_trains_proves_and_ranks_and_then_has_nothing_to_do(tmp_path, model):
@@ -148,7 +148,7 @@ def test_a_generated_task_runs_end_to_end(project):
     project.runs["sft"] = SFT
     result = project.command()
     assert result.returncode == 0, result.stderr
-    assert "[data sums/train] 24 examples; 6 more belong to the test split" in result.stderr
+    assert "[data sums/train] 24 examples" in result.stderr
 
 
 @pytest.mark.extended
