@@ -3,6 +3,7 @@
 A source that is slow to read is read once: what was found is noted under the digest of its bytes.
 """
 
+import gc
 import json
 import sys
 import time
@@ -34,7 +35,11 @@ def outlines(splits: Mapping[str, SplitSource]) -> list[Outline]:
     if noted := read_note(note):
         return list(map(Outline.model_validate, noted))
     started = time.monotonic()
-    found = list(map(_outline, choose_rows(splits)))
+    gc.disable()  # Rows make no cycles, and looking for some among their hashes takes a tenth of the time.
+    try:
+        found = list(map(_outline, choose_rows(splits)))
+    finally:
+        gc.enable()
     # A file that was edited meanwhile must not be noted under its old digest.
     if time.monotonic() - started >= SLOW_SECONDS and note == _note_for(splits):
         write_note(note, json.dumps([outline.plain() for outline in found]))

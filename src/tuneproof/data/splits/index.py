@@ -4,6 +4,7 @@ import unicodedata
 from array import array
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property
 
 import numpy as np
 from xxhash import xxh3_64_intdigest
@@ -44,8 +45,6 @@ class Index:
         """The prompt but for case, spacing and its last stop. The system message counts where it holds the item."""
         self.items: Sequence[int] = ()
         """The same as `keys`, but copies of a text under other ids or dates share one."""
-        self.groups: list[str] = []
-        """The name of the rows that stay on one side of a split, by which they are drawn."""
         self.named_groups: list[str | None] = []
         """The name that the task's `group` column gives."""
         self.echoes: set[int] = set()
@@ -91,10 +90,15 @@ class Index:
         self.keys = array("Q", (self._subject(row) ^ self._dialogues[row] for row in rows))
         copies = self._numbered_copies() if self._is_strict else {}
         self.items = array("Q", (copies.get(key, key) for key in self.keys))
+
+    @cached_property
+    def groups(self) -> list[str]:
+        """The name of the rows that stay on one side of a split, by which they are drawn."""
+        rows = range(len(self.answers))
         families = [self._conversation(row) or self.items[row] for row in rows]
         # A family is drawn by the content key of one of its rows, which is chosen by an unrelated hash.
         names = {families[row]: self.content_keys[row] for row in sorted(rows, key=self.prompts.__getitem__)}
-        self.groups = [
+        return [
             self.named_groups[row] or (digest(family) if self._subject(row) else names[family])
             for row, family in enumerate(families)
         ]
@@ -132,7 +136,7 @@ class Index:
     def _numbered_copies(self) -> dict[int, int]:
         """Map the keys of prompts to one of theirs, if they differ only in numbers that do not decide the answer."""
         passages = np.flatnonzero(self.passages.kinds == Kind.PROMPT)
-        wordings = self.passages.wordings[passages]
+        wordings = self.passages.wordings
         ordered = np.sort(wordings)
         families: dict[int, dict[int, int]] = defaultdict(dict)
         for row in np.flatnonzero(np.isin(wordings, ordered[1:][ordered[1:] == ordered[:-1]])).tolist():

@@ -123,6 +123,7 @@ class Search:
 
     def _use(self, probes: Any) -> None:
         self._probe_counts, self._probes = np.diff(probes.indptr), probes.T.tocsr()
+        self._probes.data = np.where(self._probe_counts[self._probes.indices] == 1, np.float32(2), np.float32(1))
         self._may_be_probe = np.zeros(SIEVE, bool)
         self._may_be_probe[self._columns[probes.indices] % SIEVE] = True
 
@@ -130,10 +131,14 @@ class Search:
         """Return the pairs that have two probes in common, or more if both are long. Very short ones need only one."""
         matrix = self._matrix(batch.only(self._may_be_probe[batch.terms % SIEVE]))
         np.add.at(self._times_found, matrix.indices, 1)
-        common = (matrix @ self._probes).tocoo()
-        possible = np.minimum(np.bincount(batch.places)[common.row], self._probe_counts[common.col])
-        is_close = common.data >= np.maximum(np.minimum(possible, 2), possible / 10)
-        return common.row[is_close], common.col[is_close]
+        term_counts = np.bincount(batch.places, minlength=batch.size)
+        # Most pairs have one probe in common. Counting a lone term twice lets a single comparison drop those.
+        matrix.data[np.repeat(term_counts == 1, np.diff(matrix.indptr))] = 2
+        common = matrix @ self._probes
+        found = np.flatnonzero(common.data >= 2)
+        rows, held = np.searchsorted(common.indptr, found, side="right") - 1, common.indices[found]
+        is_close = common.data[found] >= np.minimum(term_counts[rows], self._probe_counts[held]) / 10
+        return rows[is_close], held[is_close]
 
     def _compare(
         self, passages: np.ndarray, held: np.ndarray, weights: np.ndarray, shared: np.ndarray

@@ -88,7 +88,6 @@ class Passages:
             self._images.append(images)
             words = spaced(f"{names} {text}" if names else text)
             self._waiting.append((words, b"\n".join(map(_answer_words, answers)), is_new_prompt))
-            is_new_prompt = False  # Only the whole prompt's words are counted.
             self._waiting_bytes += len(words)
             if len(self._waiting) == AT_ONCE or self._waiting_bytes > BYTES_AT_ONCE:
                 self._store()
@@ -99,8 +98,8 @@ class Passages:
         self._words.close()
         self._answers.close()
         self.rows, self.kinds, self.images = np.array(self._rows), np.array(self._kinds), np.array(self._images)
-        self.wordings = np.concatenate(self._wordings) + self.images
-        """For each passage, a hash that is equal for texts that differ only in their numbers and punctuation."""
+        self.wordings = np.concatenate(self._wordings) + self.images[self.kinds == Kind.PROMPT]
+        """For each row, a hash that is equal for prompts that differ only in their numbers and punctuation."""
 
     def words(self, passage: int) -> np.ndarray:
         return np.frombuffer(self._words[passage], np.int32)
@@ -120,21 +119,24 @@ class Passages:
     def _store(self) -> None:
         if not self._waiting:
             return
-        texts, answers, are_counted = zip(*self._waiting, strict=True)
+        texts, answers, are_new = zip(*self._waiting, strict=True)
         self._waiting, self._waiting_bytes = [], 0
         words, lengths = self.vocabulary.encode(texts)
         self._words.extend(words.tobytes(), 4 * lengths)
         self._answers.extend(b"".join(answers), list(map(len, answers)))
 
-        places = np.repeat(np.arange(len(texts)), lengths)
-        counted = distinct((places << WORD_BITS | words)[np.array(are_counted)[places]]) % 2**WORD_BITS
+        # Only whole prompts are counted and compared by their wording.
+        is_prompt = np.array(self._kinds[-len(texts) :]) == Kind.PROMPT
+        words, places = words[np.repeat(is_prompt, lengths)], np.repeat(np.arange(is_prompt.sum()), lengths[is_prompt])
+        is_counted = np.array(are_new)[is_prompt]
+        counted = distinct((places << WORD_BITS | words)[is_counted[places]]) & (2**WORD_BITS - 1)
         if len(self.word_counts) < len(self.vocabulary):
             self.word_counts = np.pad(self.word_counts, (0, len(self.vocabulary)))
         np.add.at(self.word_counts, counted, 1)
-        self.prompt_count += sum(are_counted)
+        self.prompt_count += int(is_counted.sum())
 
         is_word = ~self.vocabulary.are_numbers(words)
-        ends = np.cumsum(np.bincount(places[is_word], minlength=len(texts))) * 4
+        ends = np.cumsum(np.bincount(places[is_word], minlength=len(is_counted))) * 4
         wording = words[is_word].tobytes()
         hashes = (xxh3_64_intdigest(wording[start:end]) for start, end in pairwise([0, *ends.tolist()]))
         self._wordings.append(np.fromiter(hashes, np.uint64))
@@ -161,10 +163,7 @@ def _passages(example: Example, turns: Sequence[Message]) -> Iterator[tuple[Kind
     if len(turns) > 1 or example.demonstration:
         for question, reply in pairwise([*turns, *example.demonstration]):
             if (question.role, reply.role) == ("user", "assistant"):
-                yield (
-                    Kind.OTHER,
-                    question.content,
-                    [calls_as_text(reply.tool_calls) if reply.tool_calls else reply.content],
-                )
+                answer = calls_as_text(reply.tool_calls) if reply.tool_calls else reply.content
+                yield Kind.OTHER, question.content, [answer]
     if len(example.target) > LONG_REPLY:
         yield Kind.OTHER, example.target, ()

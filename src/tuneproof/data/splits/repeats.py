@@ -53,8 +53,10 @@ def find_repeats(held: Sequence[Side], later: Side, keys: Sequence[int]) -> Iter
     neighbours = search.neighbours.few(most=source.prompt_count // ROWS_PER_COPY)
     for number, split in enumerate(held):
         places = [place for place in neighbours if search.sides[place] == number]
-        copies = {place: list(filter(item_at(place).is_answered_by, neighbours[place])) for place in places}
         close = list(filter(search.neighbours.has_a_close_one, places))
+        if len(close) < COPIED * len(split.rows):
+            continue
+        copies = {place: list(filter(item_at(place).is_answered_by, neighbours[place])) for place in places}
         copied = [place for place in close if neighbours[place][0] in copies[place]]
         copied_rows = set(split.passages.rows[search.passages[copied]])
         if len(copied_rows) >= max(FEW + 1, COPIED * len(split.rows)) and len(copied) >= AGREEING * len(close):
