@@ -128,7 +128,7 @@ class Search:
         self._may_be_probe[self._columns[probes.indices] % SIEVE] = True
 
     def _candidates(self, batch: _Terms) -> tuple[np.ndarray, np.ndarray]:
-        """Return the pairs that have two probes in common, or more if both are long. Very short ones need only one."""
+        """Return the pairs that have three probes in common. Long ones need more, and short ones fewer."""
         matrix = self._matrix(batch.only(self._may_be_probe[batch.terms % SIEVE]))
         np.add.at(self._times_found, matrix.indices, 1)
         term_counts = np.bincount(batch.places, minlength=batch.size)
@@ -137,7 +137,8 @@ class Search:
         common = matrix @ self._probes
         found = np.flatnonzero(common.data >= 2)
         rows, held = np.searchsorted(common.indptr, found, side="right") - 1, common.indices[found]
-        is_close = common.data[found] >= np.minimum(term_counts[rows], self._probe_counts[held]) / 10
+        possible = np.minimum(term_counts[rows], self._probe_counts[held])
+        is_close = common.data[found] >= np.maximum(possible / 10, np.where(possible >= PROBES, 3, 2))
         return rows[is_close], held[is_close]
 
     def _compare(
