@@ -69,7 +69,7 @@ class Vocabulary(dict[bytes, int]):
         words = pc.ascii_split_whitespace(strings)
         coded = words.flatten().dictionary_encode()
         ids = np.fromiter(map(self.__getitem__, coded.dictionary.view(pa.large_binary()).to_pylist()), np.int32)
-        return ids.take(np.from_dlpack(coded.indices)), np.diff(np.from_dlpack(words.offsets))
+        return ids[np.from_dlpack(coded.indices).view(np.int32)], np.diff(np.from_dlpack(words.offsets))
 
     def are_numbers(self, ids: np.ndarray) -> np.ndarray:
         return np.frombuffer(self._numbers, bool)[ids]
