@@ -2,6 +2,7 @@
 
 import shutil
 import sys
+from collections.abc import Container
 from pathlib import Path
 
 import typer
@@ -29,10 +30,11 @@ def remove_unused(results: Path, yes: bool, superseded: bool = False) -> None:
         )
     if not pipeline_folders(results):
         raise InputError(f"{results}: no manifest here says which stages are in use. Name another --results.")
-    unused = _unused_stages(results)
-    kept = {} if superseded else _described_adapters(results, unused)
+    named = named_stages(results)
+    unused = _unused_stages(results, named)
+    kept = {} if superseded else _described_adapters(results, unused, set(named))
     sizes = {folder: _megabytes(folder) for folder in unused if folder not in kept}
-    for folder, file in named_stages(results).items():
+    for folder, file in named.items():
         print(f"Kept {folder}: {file} names it as an input.")
     for folder, why in kept.items():
         print(f"Kept {folder}: {why}.")
@@ -43,24 +45,23 @@ def remove_unused(results: Path, yes: bool, superseded: bool = False) -> None:
     print(f"{len(sizes)} unused stages, {sum(sizes.values()):.1f} MB.")
     if sizes and (yes or (sys.stdin.isatty() and typer.confirm("Remove them?"))):
         # They are listed again, because a pipeline may have started while the question waited.
-        removed = sum(_remove_stage(folder) for folder in _unused_stages(results) if folder in sizes)
+        unused = _unused_stages(results, named_stages(results))
+        removed = sum(_remove_stage(folder) for folder in unused if folder in sizes)
         print(f"Removed {removed}." + (" The others are in use again." if removed < len(sizes) else ""))
     elif sizes:
         print("Nothing was removed. Add --yes to remove them.")
 
 
-def _unused_stages(results: Path) -> list[Path]:
+def _unused_stages(results: Path, named: Container[Path]) -> list[Path]:
     manifests = [read_manifest(folder) for folder in pipeline_folders(results)]
     used = {fingerprint[:PREFIX] for manifest in manifests for fingerprint in manifest.stages}
-    named = named_stages(results)
     return [folder for folder in Store(results) if folder.name[-PREFIX:] not in used and folder not in named]
 
 
-def _described_adapters(results: Path, unused: list[Path]) -> dict[Path, str]:
+def _described_adapters(results: Path, unused: list[Path], named: set[Path]) -> dict[Path, str]:
     """Return the unused stages that `verify` and `export` need for a recorded adapter, each with why it is kept."""
     store = Store(results)
     adapters = {folder for folder in unused if (folder / ADAPTER).exists()}
-    named = set(named_stages(results))
     kept: dict[Path | None, str] = {}
     for (path, record), training in records_with_trainings(results):
         if record is None:

@@ -20,7 +20,7 @@ from tuneproof.data.formats.text import is_compressed
 from tuneproof.data.layout import ColumnLayout
 from tuneproof.data.references import taught_replies
 from tuneproof.data.sketches import ANY_SHAPE
-from tuneproof.data.splits.drawing import TEST_SHARE, USUAL_TEST_SIZE
+from tuneproof.data.splits.drawing import usual_test_size
 from tuneproof.data.splits.index import count_items
 from tuneproof.errors import InputError
 from tuneproof.planning.default_checks import MOST_CUT_OFF
@@ -113,10 +113,11 @@ def write_pipeline(
         return layout_of(file, keys, encoding, prepared[file])
 
     task |= {"encoding": encoding, "prompt": columns.prompt, "answer": columns.answer}
-    examples = _answered_examples(layout(data, columns))
+    detected = layout(data, columns)
+    examples = _answered_examples(detected)
     pictures = [value for key, value in examples[0].row.items() if key.casefold() in ("image", "images")]
     has_images = any(PICTURE.search(str(value)) for value in pictures)
-    grader, why = suggest_grader(examples, layout(data, columns).answer)
+    grader, why = suggest_grader(examples, detected.answer)
     executes_output = grader == CODE or None
     if skeleton := SKELETONS.get(grader):
         _require_new(folder / FILE)
@@ -126,7 +127,7 @@ def write_pipeline(
     thinks = any(THOUGHT_END in example.target for example in examples)  # A closed thought would drop the reasoning.
     settings = task | _settings_for(examples, grader, has_images) | {"images": has_images or None, "thinking": thinks}
     prompts = count_items(examples)
-    held_out = 0 if test else min(USUAL_TEST_SIZE, max(1, prompts // TEST_SHARE))
+    held_out = 0 if test else usual_test_size(prompts)
     settings["validation_size"] = validation = min(MOST_VALIDATION_ITEMS, max(1, prompts // 10))
     if (size := prompts - held_out - validation) < 1:
         raise InputError(f"{data}: {prompts} prompts are too few to train, validate and test on. Add examples.")

@@ -68,6 +68,7 @@ def _outline(chosen: Chosen) -> Outline:
         kept = [repeats[row] for row in rows if row in repeats]
         counts["near"] = len({earlier[leak.split].source.index.items[leak.held_row] for leak in kept})
         del counts["repeats"]
+    roles = list(split.earlier)
     shown, golds = _rows_to_show(rows, (index.answers[row] for row in rows))
     return Outline(
         examples=examples_digest(examples, copies),
@@ -80,7 +81,7 @@ def _outline(chosen: Chosen) -> Outline:
         copies=copies,
         overlap=Overlap(**{"exact": 0, "normalised": 0, "near": 0} | counts) if earlier or echoes else None,
         repeats=[
-            (row, list(split.earlier)[leak.split], bisect_left(earlier[leak.split].rows, leak.held_row))
+            (row, roles[leak.split], bisect_left(earlier[leak.split].rows, leak.held_row))
             for row, leak in repeats.items()
         ],
         size=len(rows),

@@ -9,9 +9,14 @@ from tuneproof.data.splits.index import Index
 USUAL_TEST_SIZE, TEST_SHARE = 200, 5
 
 
+def usual_test_size(items: int) -> int:
+    """Return a fifth of the items, and at most 200."""
+    return min(USUAL_TEST_SIZE, max(1, items // TEST_SHARE))
+
+
 def hold_out(index: Index, rows: list[int], size: int | None, seed: int) -> list[int]:
-    """Return the rows of whole groups that have `size` items, or just over. The default is a fifth, at most 200."""
-    size = size or min(USUAL_TEST_SIZE, max(1, len({index.items[row] for row in rows}) // TEST_SHARE))
+    """Return the rows of whole groups that have `size` items, or just over."""
+    size = size or usual_test_size(len({index.items[row] for row in rows}))
     groups: dict[str, list[int]] = defaultdict(list)
     for row in rows:
         groups[index.groups[row]].append(index.items[row])
