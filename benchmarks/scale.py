@@ -12,7 +12,7 @@ from pathlib import Path
 
 import numpy as np
 
-from tuneproof.leaderboard.records import MANIFEST, Manifest, ManifestEntry, Record, read_manifest, read_record
+from tuneproof.records.files import MANIFEST, Manifest, ManifestEntry, Record, read_manifest, read_record
 from tuneproof.storage import digest
 
 ROOT = Path(__file__).parents[1]

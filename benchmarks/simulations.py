@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import ndtr, ndtri, stdtrit
 
-from tuneproof.leaderboard.statistics import (
+from tuneproof.leaderboard.stats.statistics import (
     Difference,
     Luck,
     luck_margin,

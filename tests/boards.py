@@ -8,13 +8,13 @@ import numpy as np
 
 from harness import ROOT
 from tuneproof.leaderboard.board import Leaderboard, build_leaderboard
-from tuneproof.leaderboard.records import MANIFEST, CurvePoint, Manifest
-from tuneproof.leaderboard.runs import current_runs
 from tuneproof.proof.verdict import Verdict, judged, reason
+from tuneproof.records.files import MANIFEST, CurvePoint, Manifest
+from tuneproof.records.runs import current_runs
 from tuneproof.stages.scores import Scores, TokensPerAnswer
 from tuneproof.storage import digest
 
-RELEASED = ROOT / "tests" / "leaderboard" / "released"
+RELEASED = ROOT / "tests" / "records" / "released"
 """These are the results of one pipeline, as the first release wrote them."""
 
 

@@ -15,10 +15,10 @@ from typer.testing import CliRunner
 import tiny
 from tuneproof.cli.main import app
 from tuneproof.leaderboard.board import build_leaderboard
-from tuneproof.leaderboard.files import write_tables
-from tuneproof.leaderboard.publishing import publish
+from tuneproof.leaderboard.render.files import write_tables
 from tuneproof.proof.evidence import Evidence, read_steps
 from tuneproof.proof.verdict import Verdict
+from tuneproof.records.publishing import publish
 from tuneproof.workers.runner import run_stage
 from tuneproof.workflow.launch import checked_plan
 

@@ -11,9 +11,9 @@ import pandas as pd
 from tuneproof.cli.plan import estimated_plan, line_as_json
 from tuneproof.errors import Exit, InputError
 from tuneproof.leaderboard.board import build_leaderboard
-from tuneproof.leaderboard.records import MANIFEST, pipeline_folders
 from tuneproof.leaderboard.schema import ScoreRow
 from tuneproof.planning.estimates import Estimate
+from tuneproof.records.files import MANIFEST, pipeline_folders
 
 AnyPath = str | os.PathLike[str]
 ERROR = "error: "

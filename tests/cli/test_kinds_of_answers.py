@@ -12,7 +12,7 @@ import pytest
 from harness import invoke
 from tuneproof.data.example import Example, Message
 from tuneproof.data.references import read_supervised
-from tuneproof.data.rows.cells import as_text
+from tuneproof.data.shapes.rows.cells import as_text
 from tuneproof.errors import InputError
 from tuneproof.tasks.graders.suggestion import CODE, ORDERED, suggest_grader
 from tuneproof.workflow.launch import checked_plan

@@ -15,8 +15,9 @@ from test_readers import json_lines, read
 from harness import Heard
 from tuneproof.data.example import read_examples
 from tuneproof.errors import InputError
-from tuneproof.planning import outlines, survey
+from tuneproof.planning import survey
 from tuneproof.planning.expansion import expand
+from tuneproof.planning.resolve import outlines
 from tuneproof.stages.receipts import read_receipt
 from tuneproof.workers.runner import run_stage
 

@@ -13,11 +13,11 @@ from test_readers import json_lines, pairs, read
 
 from harness import invoke
 from tuneproof.cli.examples import layout_of
-from tuneproof.data.columns import Columns
-from tuneproof.data.description import describe
 from tuneproof.data.example import Example, ToolCall
-from tuneproof.data.rows.preferences import replies
-from tuneproof.data.shapes import SHAPES
+from tuneproof.data.shapes.columns import Columns
+from tuneproof.data.shapes.description import describe
+from tuneproof.data.shapes.known import SHAPES
+from tuneproof.data.shapes.rows.preferences import replies
 from tuneproof.errors import InputError
 from tuneproof.stages.freezing import SplitSource
 from tuneproof.workers.runner import run_stage

@@ -6,11 +6,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tuneproof.data.columns import Columns
 from tuneproof.data.formats.files import open_table
 from tuneproof.data.formats.generators import Generator
 from tuneproof.data.formats.table import Table
-from tuneproof.data.rows.images import Images
+from tuneproof.data.shapes.columns import Columns
+from tuneproof.data.shapes.rows.images import Images
 from tuneproof.errors import InputError
 
 CLEAN = 'question,answer\n"Café, or\ntea?",007\nNone,NA\n'

@@ -12,8 +12,8 @@ from test_readers import json_lines, pairs, read
 
 from harness import invoke
 from tuneproof.cli.examples import layout_of
-from tuneproof.data.columns import Columns
-from tuneproof.data.description import describe
+from tuneproof.data.shapes.columns import Columns
+from tuneproof.data.shapes.description import describe
 from tuneproof.errors import InputError
 
 AWKWARD = """It's "} {" or array([1], dtype=object),\n\\ too"""

@@ -11,8 +11,8 @@ import tomli_w
 
 from harness import ROOT, invoke, verify
 from tuneproof.leaderboard.board import build_leaderboard
-from tuneproof.leaderboard.records import RecordStore, pipeline_folders
 from tuneproof.planning.expansion import expand
+from tuneproof.records.files import RecordStore, pipeline_folders
 
 RESULTS, SUITE = ROOT / "results", ROOT / "pipelines" / "suite"
 

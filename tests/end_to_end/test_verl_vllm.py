@@ -11,7 +11,7 @@ from families import make_family
 from harness import GRPO, OPD, ROOT, SFT, Project, run_in_a_worker
 from listeners import assert_private, watched
 from parity import each_step
-from tuneproof.planning.placement import Placer
+from tuneproof.planning.placement.placer import Placer
 from tuneproof.runtime import locks
 from tuneproof.runtime.backends import VERL, BackendSpec
 

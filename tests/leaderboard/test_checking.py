@@ -97,7 +97,7 @@ def test_the_writers_version_follows_code_and_templates_but_not_comments_or_line
         (package / file).write_bytes(change((package / file).read_bytes()))
         return writer_version(package.parent)
 
-    page, code = "leaderboard/page/page.html", "leaderboard/statistics.py"
+    page, code = "leaderboard/render/page/page.html", "leaderboard/stats/statistics.py"
     assert version_after("crlf", page, lambda data: data.replace(b"\n", b"\r\n")) == writer_version()
     assert version_after("comment", code, lambda data: data + b"# A remark.\n") == writer_version()
     assert version_after("page", page, lambda data: data + b"<p>") != writer_version()

@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 from boards import Scored, leaderboard_of, right
-from tuneproof.leaderboard.files import render
-from tuneproof.leaderboard.terminal import show
+from tuneproof.leaderboard.render.files import render
+from tuneproof.leaderboard.render.terminal import show
 
 
 def everywhere(leaderboard):

@@ -12,14 +12,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from boards import Scored, leaderboard_of, right
-from tuneproof.leaderboard import comparisons
+from tuneproof.export.card import model_card
 from tuneproof.leaderboard.board import build_leaderboard
-from tuneproof.leaderboard.card import model_card
-from tuneproof.leaderboard.costs import lead_at_equal_budget
-from tuneproof.leaderboard.files import render
-from tuneproof.leaderboard.records import MANIFEST, CurvePoint, read_manifest, read_record
-from tuneproof.leaderboard.statistics import Difference
-from tuneproof.leaderboard.terminal import show
+from tuneproof.leaderboard.render.files import render
+from tuneproof.leaderboard.render.terminal import show
+from tuneproof.leaderboard.stats import comparisons
+from tuneproof.leaderboard.stats.costs import lead_at_equal_budget
+from tuneproof.leaderboard.stats.statistics import Difference
+from tuneproof.records.files import MANIFEST, CurvePoint, read_manifest, read_record
 
 BASE = Scored("t", "base", right(0), unparsed=0.0)
 KINDS = {

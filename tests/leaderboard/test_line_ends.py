@@ -4,7 +4,7 @@ import shutil
 
 from harness import ROOT, invoke, verify
 from tuneproof.leaderboard.board import writer_version
-from tuneproof.runtime import images, locks
+from tuneproof.runtime import containers, locks
 from tuneproof.shipped import PACKAGE
 from tuneproof.stages.code_lock import source_digest
 
@@ -32,9 +32,9 @@ def test_tuneproofs_own_source_counts_the_same(tmp_path):
 
 
 def test_images_and_environments_count_the_same(tmp_path, monkeypatch):
-    before = images.own_image("trl"), locks.python_of("trl")
+    before = containers.own_image("trl"), locks.python_of("trl")
     for folder in ("envs", "containers"):
         with_crlf(shutil.copytree(ROOT / folder, tmp_path / folder))
-    for module in (images, locks):
+    for module in (containers, locks):
         monkeypatch.setattr(module, "shipped", tmp_path.joinpath)
-    assert (images.own_image("trl"), locks.python_of("trl")) == before
+    assert (containers.own_image("trl"), locks.python_of("trl")) == before

@@ -16,7 +16,7 @@ from playwright.sync_api import expect, sync_playwright
 
 from boards import Scored, crowded_board, full_board, leaderboard_of, right
 from harness import GRPO, OPD, ROOT, SFT, Project, invoke
-from tuneproof.leaderboard.files import write_tables
+from tuneproof.leaderboard.render.files import write_tables
 
 pytestmark = pytest.mark.extended
 

@@ -13,7 +13,7 @@ from scipy.stats import t as student
 
 from boards import right
 from harness import ROOT
-from tuneproof.leaderboard.statistics import Difference, Luck, exact_p, paired_lift, seeds_disagree
+from tuneproof.leaderboard.stats.statistics import Difference, Luck, exact_p, paired_lift, seeds_disagree
 
 VALUES = st.sampled_from([-1, -1 / 3, 0, 0.5, 2 / 3, 1])
 DIFFERENCES = arrays(float, array_shapes(min_dims=2, max_dims=2, max_side=9), elements=VALUES)

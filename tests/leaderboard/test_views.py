@@ -9,10 +9,10 @@ from markdown_it import MarkdownIt
 
 from boards import Scored, full_board, leaderboard_of, right
 from harness import SFT, invoke
-from tuneproof.leaderboard.files import prose, render, write_tables
-from tuneproof.leaderboard.page.answers import answers, wrong_answers_command
-from tuneproof.leaderboard.page.curves import training_curves
-from tuneproof.leaderboard.page.plots import MOST_SERIES, Axis, Series, labelled_plot
+from tuneproof.leaderboard.render.files import prose, render, write_tables
+from tuneproof.leaderboard.render.page.answers import answers, wrong_answers_command
+from tuneproof.leaderboard.render.page.curves import training_curves
+from tuneproof.leaderboard.render.page.plots import MOST_SERIES, Axis, Series, labelled_plot
 
 BASE = Scored("t", "base", right(20))
 

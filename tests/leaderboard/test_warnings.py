@@ -8,7 +8,7 @@ from boards import Scored, leaderboard_of, right
 from harness import GRPO, ROOT, SFT
 from tuneproof.data.example import Example, Message
 from tuneproof.leaderboard.board import build_leaderboard
-from tuneproof.leaderboard.warnings import REMEDIES
+from tuneproof.leaderboard.stats.warnings import REMEDIES
 from tuneproof.stages.recipes import CodeRecipe
 from tuneproof.tasks.contract import Episode
 from tuneproof.workers.rollouts import grading

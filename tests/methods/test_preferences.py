@@ -13,10 +13,10 @@ from trl.trainer.dpo_trainer import DataCollatorForPreference
 import tiny
 from batches import loss_and_gradient, trainer_for
 from harness import invoke
-from tuneproof.data.columns import Columns
 from tuneproof.data.formats.files import open_table
-from tuneproof.data.rows.images import Images
-from tuneproof.data.rows.preferences import replies
+from tuneproof.data.shapes.columns import Columns
+from tuneproof.data.shapes.rows.images import Images
+from tuneproof.data.shapes.rows.preferences import replies
 from tuneproof.errors import InputError
 from tuneproof.tasks.contract import Episode
 from tuneproof.workers.models import budget

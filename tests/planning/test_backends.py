@@ -14,7 +14,7 @@ from harness import GRPO, OPD, ROOT, SFT
 from tuneproof.errors import InputError
 from tuneproof.methods.grpo import Grpo
 from tuneproof.methods.spec import MAX_IMPORTANCE
-from tuneproof.planning.refusals import support_table
+from tuneproof.planning.placement.refusals import support_table
 from tuneproof.stages.recipes import LocalModel, Lora, Runtime, TrainRecipe
 from tuneproof.workers.sampling.completions import Completion, DecodingRules
 from tuneproof.workers.sampling.samplers import follow

@@ -8,7 +8,7 @@ from harness import GRPO, SFT, invoke
 from tuneproof.config.pipeline import Site
 from tuneproof.errors import InputError
 from tuneproof.planning.expansion import expand
-from tuneproof.runtime.images import failure_mark
+from tuneproof.runtime.containers import failure_mark
 from tuneproof.workers.runner import run_stage
 from tuneproof.workflow.images import apptainer_arguments
 

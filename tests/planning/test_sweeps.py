@@ -9,7 +9,7 @@ import tiny
 from harness import GRPO, OPD, RUNS, SFT, invoke, snakemake, verify
 from tuneproof.errors import InputError
 from tuneproof.leaderboard.board import build_leaderboard
-from tuneproof.leaderboard.publishing import publish
+from tuneproof.records.publishing import publish
 from tuneproof.stages.scores import winner
 from tuneproof.workflow.launch import threads_per_stage
 

@@ -10,7 +10,7 @@ import tiny
 from harness import GRPO, SFT, invoke, verify
 from tuneproof.data.example import read_examples
 from tuneproof.errors import InputError
-from tuneproof.leaderboard.runs import current_runs
+from tuneproof.records.runs import current_runs
 from tuneproof.stages.scores import Overlap
 from tuneproof.workflow.selection import select
 

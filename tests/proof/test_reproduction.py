@@ -5,8 +5,8 @@ import pytest
 from peft import LoraModel, PeftModel
 
 from harness import GRPO, OPD, SFT
-from tuneproof.leaderboard.runs import current_runs
 from tuneproof.proof.loading import loaded_model_is_the_trained_one
+from tuneproof.records.runs import current_runs
 from tuneproof.workers.commands import export
 from tuneproof.workers.models.loading import load_adapter
 from tuneproof.workers.models.reproduction import NotReproduced

@@ -13,8 +13,8 @@ from harness import GRPO, Heard, invoke
 from tuneproof.config.pipeline import Task
 from tuneproof.data.example import Example, Message
 from tuneproof.errors import InputError
-from tuneproof.planning.resolver import Resolver
-from tuneproof.planning.task_code import TaskCode
+from tuneproof.planning.resolve.resolver import Resolver
+from tuneproof.planning.resolve.task_code import TaskCode
 from tuneproof.runtime import software
 from tuneproof.tasks.contract import Episode, StepInfo
 from tuneproof.tasks.scoring import open_scorer

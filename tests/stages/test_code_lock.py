@@ -30,7 +30,7 @@ def test_the_lock_is_of_todays_source():
     ("file", "addition", "changed"),
     [
         ("workers/token_tree/tree.py", "# A comment.\n'A docstring.'\n", set()),
-        ("leaderboard/tables.py", "x = 1\n", set()),
+        ("leaderboard/render/tables.py", "x = 1\n", set()),
         ("workers/progress.py", "x = 1\n", set()),
         ("proof/claims.py", "x = 1\n", {"prove", "evaluate"}),
         ("methods/new.py", "x = 1\n", {"prove"}),

@@ -16,10 +16,10 @@ from hypothesis import strategies as st
 from harness import SFT, Heard, invoke
 from tuneproof.data.example import read_examples
 from tuneproof.data.formats.generators import Generator
-from tuneproof.data.layout import ColumnLayout
+from tuneproof.data.shapes.layout import ColumnLayout
 from tuneproof.errors import InputError
-from tuneproof.planning import outlines
 from tuneproof.planning.expansion import expand
+from tuneproof.planning.resolve import outlines
 from tuneproof.workers.runner import run_stage
 from tuneproof.workflow import prepare
 from tuneproof.workflow.launch import Launch

@@ -11,8 +11,8 @@ from harness import invoke
 from tuneproof.config.pipeline import Task
 from tuneproof.data.example import Example, Message
 from tuneproof.errors import InputError
-from tuneproof.planning.resolver import Resolver
-from tuneproof.planning.task_code import TaskCode
+from tuneproof.planning.resolve.resolver import Resolver
+from tuneproof.planning.resolve.task_code import TaskCode
 from tuneproof.tasks.contract import Episode, StepInfo
 from tuneproof.tasks.user.environment import open_environment
 

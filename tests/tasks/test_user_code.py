@@ -9,7 +9,7 @@ import pytest
 from harness import GRPO, invoke
 from tuneproof.data.example import Example, Message
 from tuneproof.errors import InputError
-from tuneproof.leaderboard.records import RecordStore, read_record
+from tuneproof.records.files import RecordStore, read_record
 from tuneproof.tasks.contract import Episode, StepInfo
 from tuneproof.tasks.scoring import open_scorer
 from tuneproof.tasks.user.code import UserCode

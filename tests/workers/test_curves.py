@@ -10,10 +10,10 @@ from harness import GRPO, OPD, SFT, Project, flip_a_byte, verify
 from parity import each_step
 from tiny import COLOURS, NOUNS, VERBS
 from tuneproof.errors import InputError
-from tuneproof.leaderboard.records import RecordStore, read_record
 from tuneproof.methods.grpo import SPEC
 from tuneproof.proof.claims import signal_reached_the_adapter
 from tuneproof.proof.thresholds import Thresholds
+from tuneproof.records.files import RecordStore, read_record
 from tuneproof.workers.rollouts import engine
 from tuneproof.workers.training import event_log, validation
 from tuneproof.workers.training.work_clock import WorkClock

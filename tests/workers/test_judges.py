@@ -13,7 +13,7 @@ from tuneproof.cli.items import Item, Wanted, matching_runs, read_pipelines
 from tuneproof.cli.plan import estimated_plan
 from tuneproof.errors import InputError
 from tuneproof.leaderboard.board import build_leaderboard
-from tuneproof.leaderboard.terminal import show
+from tuneproof.leaderboard.render.terminal import show
 from tuneproof.stages.recipes import GRADING
 from tuneproof.tasks.contract import Episode, StepInfo
 from tuneproof.workers.rollouts.judge import Judge
@@ -250,7 +250,7 @@ def test_the_fingerprint_holds_the_model_the_rubric_and_our_question(judged, ser
     assert changed_by(server.table(url="http://127.0.0.1:1/v1")) == scored
     for table in (server.table("It is short."), server.table(revision="2"), server.table() | {"references": False}):
         assert changed_by(table) == scored
-    monkeypatch.setattr("tuneproof.planning.judges.QUESTION_DIGEST", "other words")
+    monkeypatch.setattr("tuneproof.planning.resolve.judges.QUESTION_DIGEST", "other words")
     assert changed_by(server.table()) == scored
 
 

@@ -13,8 +13,8 @@ import tiny
 from families import make_family
 from harness import GRPO, OPD, SFT, Project, invoke
 from tuneproof.errors import InputError
-from tuneproof.leaderboard.card import model_card
-from tuneproof.leaderboard.runs import current_runs
+from tuneproof.export.card import model_card
+from tuneproof.records.runs import current_runs
 from tuneproof.runtime import software
 from tuneproof.workers.commands import export
 from tuneproof.workers.models.loading import load_adapter, load_base

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from harness import GRPO, invoke
-from tuneproof.leaderboard.records import read_manifest, read_record
+from tuneproof.records.files import read_manifest, read_record
 from tuneproof.storage import digest
 
 KEY = "sk-not-a-real-key"

@@ -9,16 +9,16 @@ from typing import Any
 
 from tuneproof.config.loading import load_pipeline, pipeline_file
 from tuneproof.config.pipeline import BASE, Pipeline
-from tuneproof.data.description import describe
 from tuneproof.data.example import read_examples
+from tuneproof.data.shapes.description import describe
 from tuneproof.data.survey import Survey
 from tuneproof.errors import Exit, InputError, suggest
 from tuneproof.methods.grpo import Grpo, GrpoRun
+from tuneproof.planning.checks.graders import Rehearsal, mean, rehearse
+from tuneproof.planning.checks.models import check_models
+from tuneproof.planning.checks.preflight import preflight
 from tuneproof.planning.expansion import expand_loaded
-from tuneproof.planning.grader_checks import Rehearsal, mean, rehearse
-from tuneproof.planning.model_checks import check_models
 from tuneproof.planning.plan import Plan
-from tuneproof.planning.preflight import preflight
 from tuneproof.planning.survey import Surveys
 from tuneproof.runtime.locks import for_trainers, is_ready, run_worker
 from tuneproof.runtime.models import fetch

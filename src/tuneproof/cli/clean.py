@@ -9,14 +9,14 @@ import typer
 from filelock import Timeout
 
 from tuneproof.errors import InputError
-from tuneproof.leaderboard.records import (
+from tuneproof.proof.evidence import ADAPTER
+from tuneproof.records.files import (
     MANIFEST,
     pipeline_folders,
     read_manifest,
     records_with_trainings,
     stored_recipe,
 )
-from tuneproof.proof.evidence import ADAPTER
 from tuneproof.stages.receipts import PREFIX, RECEIPT
 from tuneproof.stages.store import Store, stage_lock
 from tuneproof.workflow.named_stages import named_stages

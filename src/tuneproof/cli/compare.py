@@ -15,10 +15,10 @@ from tuneproof.cli.items import (
     reply_fields,
 )
 from tuneproof.errors import InputError
-from tuneproof.leaderboard.comparisons import Contest
+from tuneproof.leaderboard.render.tables import lift_text
 from tuneproof.leaderboard.rows import comparison
-from tuneproof.leaderboard.statistics import ROUNDING
-from tuneproof.leaderboard.tables import lift_text
+from tuneproof.leaderboard.stats.comparisons import Contest
+from tuneproof.leaderboard.stats.statistics import ROUNDING
 from tuneproof.streams import harmless, print_json_lines, print_lines
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from tuneproof.errors import InputError
-from tuneproof.runtime import devices, driver, images, locks, software
+from tuneproof.runtime import containers, devices, driver, locks, software
 from tuneproof.runtime.backends import BACKENDS, EVALUATING_BACKEND
 from tuneproof.runtime.models import cached_folder, fetch, resolve_model
 from tuneproof.shipped import shipped
@@ -99,16 +99,16 @@ def _environments(device: str) -> Iterator[Diagnosis]:
 
 
 def _containers(device: str) -> Iterator[Diagnosis]:
-    if not images.has_apptainer():
+    if not containers.has_apptainer():
         yield Diagnosis("apptainer", "not installed: runs use virtual environments", "For images, install Apptainer.")
         return
     yield Diagnosis("apptainer", str(shutil.which("apptainer") or shutil.which("singularity")))
     for backend in BACKENDS.values():
-        image = images.own_image(backend.lock(device))
+        image = containers.own_image(backend.lock(device))
         subject = f"{backend.name} image"
         if image.file.exists():
             yield Diagnosis(subject, str(image.file))
-        elif (mark := images.failure_mark(image)).exists():
+        elif (mark := containers.failure_mark(image)).exists():
             yield Diagnosis(subject, "its build failed", f"See {mark.with_suffix('.log')}, then remove {mark}.")
         elif shutil.which("podman"):
             remedy = f"The first run that needs it builds it. Now: python -m tuneproof.workflow.images {image.lock}"

@@ -8,16 +8,16 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from tuneproof.data.columns import Columns
-from tuneproof.data.description import describe
 from tuneproof.data.example import Example, Message
 from tuneproof.data.formats.files import open_table
 from tuneproof.data.formats.prepared import read_prepared
-from tuneproof.data.header import Header
-from tuneproof.data.layout import ColumnLayout
-from tuneproof.data.rows.answers import hold_labels
-from tuneproof.data.rows.cells import template_fields
-from tuneproof.data.rows.images import Images
+from tuneproof.data.shapes.columns import Columns
+from tuneproof.data.shapes.description import describe
+from tuneproof.data.shapes.header import Header
+from tuneproof.data.shapes.layout import ColumnLayout
+from tuneproof.data.shapes.rows.answers import hold_labels
+from tuneproof.data.shapes.rows.cells import template_fields
+from tuneproof.data.shapes.rows.images import Images
 from tuneproof.errors import InputError
 from tuneproof.streams import harmless, print_json_lines
 
@@ -62,7 +62,7 @@ def prepared_rows(file: Path, prepare: str | None, encoding: str | None) -> Path
     if prepare is None:
         return None
     from tuneproof.config.pipeline import Task  # These would slow the start of every other call.
-    from tuneproof.planning.preparing import locate_function, prepared_file
+    from tuneproof.planning.resolve.preparing import locate_function, prepared_file
 
     try:
         code = locate_function(prepare, Path.cwd())

@@ -6,13 +6,13 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from tuneproof.cli.llama_cpp import find_llama_cpp
 from tuneproof.cli.stored_runs import Rejected, StoredRun, find_run
 from tuneproof.errors import Exit, InputError
+from tuneproof.export.card import gguf_scores, model_card
+from tuneproof.export.llama_cpp import find_llama_cpp
 from tuneproof.leaderboard.board import build_leaderboard
-from tuneproof.leaderboard.card import gguf_scores, model_card
-from tuneproof.leaderboard.concealing import as_published, concealed
 from tuneproof.leaderboard.schema import Conclusion, ScoreRow
+from tuneproof.records.concealing import as_published, concealed
 from tuneproof.runtime.locks import run_worker
 from tuneproof.stages.handover import GGUF_RECORD, LOADING, ExportOrder, GgufOrder, GgufScore, Loading
 from tuneproof.tasks.graders.built_in import LIKELIHOOD

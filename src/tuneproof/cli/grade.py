@@ -12,16 +12,16 @@ from typing import Any
 from pydantic import ValidationError
 
 from tuneproof.config.pipeline import Task
-from tuneproof.data.columns import TEXT_GRADERS
 from tuneproof.data.example import Example, Message
 from tuneproof.data.formats.files import open_table
 from tuneproof.data.formats.table import Rows
-from tuneproof.data.rows.answers import hold_labels, references
-from tuneproof.data.rows.cells import unpacked
-from tuneproof.data.rows.dialects import as_turns
+from tuneproof.data.shapes.columns import TEXT_GRADERS
+from tuneproof.data.shapes.rows.answers import hold_labels, references
+from tuneproof.data.shapes.rows.cells import unpacked
+from tuneproof.data.shapes.rows.dialects import as_turns
 from tuneproof.errors import InputError
-from tuneproof.planning.resolver import Resolver
-from tuneproof.planning.task_code import TaskCode
+from tuneproof.planning.resolve.resolver import Resolver
+from tuneproof.planning.resolve.task_code import TaskCode
 from tuneproof.streams import harmless, print_json_lines
 from tuneproof.tasks.contract import Episode, Scorer, StepInfo
 from tuneproof.tasks.graders.built_in import built_in

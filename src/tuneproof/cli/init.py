@@ -13,19 +13,19 @@ from pathlib import Path
 from tuneproof.cli.examples import layout_of, prepared_rows, remedies_as_flags
 from tuneproof.cli.plan import as_duration, estimated_plan
 from tuneproof.cli.skeletons import FILE, SKELETONS
-from tuneproof.data.columns import TEXT_GRADERS, Columns
-from tuneproof.data.description import describe
 from tuneproof.data.example import THOUGHT_END, Example
 from tuneproof.data.formats.text import is_compressed
-from tuneproof.data.layout import ColumnLayout
 from tuneproof.data.references import taught_replies
-from tuneproof.data.sketches import ANY_SHAPE
+from tuneproof.data.shapes.columns import TEXT_GRADERS, Columns
+from tuneproof.data.shapes.description import describe
+from tuneproof.data.shapes.layout import ColumnLayout
+from tuneproof.data.shapes.sketches import ANY_SHAPE
 from tuneproof.data.splits.drawing import usual_test_size
 from tuneproof.data.splits.index import count_items
 from tuneproof.errors import InputError
-from tuneproof.planning.default_checks import MOST_CUT_OFF
-from tuneproof.planning.preflight import MOST_CLASSES
-from tuneproof.planning.token_checks import tokens_of
+from tuneproof.planning.checks.defaults import MOST_CUT_OFF
+from tuneproof.planning.checks.preflight import MOST_CLASSES
+from tuneproof.planning.checks.tokens import tokens_of
 from tuneproof.runtime.models import resolve_model, text_config
 from tuneproof.storage import write_atomically
 from tuneproof.streams import harmless

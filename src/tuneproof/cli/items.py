@@ -9,10 +9,10 @@ import numpy as np
 
 from tuneproof.data.example import EXAMPLES, read_examples
 from tuneproof.errors import InputError, suggest
-from tuneproof.leaderboard.concealing import as_published, published_ids
 from tuneproof.leaderboard.gathering import PipelineRuns, gather_runs
-from tuneproof.leaderboard.records import MANIFEST, Record, pipeline_folders
 from tuneproof.leaderboard.run_scores import RunScores
+from tuneproof.records.concealing import as_published, published_ids
+from tuneproof.records.files import MANIFEST, Record, pipeline_folders
 from tuneproof.stages.receipts import Label, altered
 from tuneproof.stages.scores import COMPLETIONS, SCORES, Scores
 from tuneproof.stages.store import Store

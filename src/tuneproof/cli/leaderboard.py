@@ -6,11 +6,11 @@ from pathlib import Path
 from tuneproof.errors import Exit, InputError
 from tuneproof.leaderboard.board import build_leaderboard
 from tuneproof.leaderboard.checking import altered_records, check_index, check_tables
-from tuneproof.leaderboard.files import write_tables
-from tuneproof.leaderboard.index import INDEX, has_index, write_index
-from tuneproof.leaderboard.records import MANIFEST, pipeline_folders
-from tuneproof.leaderboard.terminal import show
-from tuneproof.leaderboard.upgrading import upgrade, upgrade_advice
+from tuneproof.leaderboard.render.files import write_tables
+from tuneproof.leaderboard.render.index import INDEX, has_index, write_index
+from tuneproof.leaderboard.render.terminal import show
+from tuneproof.records.files import MANIFEST, pipeline_folders
+from tuneproof.records.upgrading import upgrade, upgrade_advice
 from tuneproof.streams import harmless
 
 

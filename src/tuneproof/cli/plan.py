@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from tuneproof.planning.changes import Change, History
 from tuneproof.planning.estimates import Estimate, Estimator
-from tuneproof.planning.fit import Fit
+from tuneproof.planning.placement.fit import Fit
 from tuneproof.stages.job import Stage, State
 from tuneproof.stages.store import Store
 from tuneproof.storage import Frozen

@@ -19,9 +19,9 @@ from tuneproof.cli.items import (
 )
 from tuneproof.config.pipeline import BASE
 from tuneproof.errors import InputError
-from tuneproof.leaderboard.page.render import render_items
-from tuneproof.leaderboard.tables import Cell, TextTable
-from tuneproof.leaderboard.terminal import console_for, print_table
+from tuneproof.leaderboard.render.page.render import render_items
+from tuneproof.leaderboard.render.tables import Cell, TextTable
+from tuneproof.leaderboard.render.terminal import console_for, print_table
 from tuneproof.storage import write_atomically
 from tuneproof.streams import harmless, print_json_lines, print_lines
 

@@ -6,13 +6,13 @@ from typing import Any, NamedTuple
 
 from tuneproof.data.example import EXAMPLES, read_examples
 from tuneproof.errors import InputError, suggest
-from tuneproof.leaderboard.folders import noted_owner
-from tuneproof.leaderboard.records import Record, local_recipes, pipeline_folders, records_with_trainings, stored_recipe
-from tuneproof.leaderboard.runs import RunResult, current_runs, run_of_stage
-from tuneproof.leaderboard.verification import verify_run
 from tuneproof.proof.evidence import ADAPTER
 from tuneproof.proof.verdict import VERDICT, Verdict
 from tuneproof.proof.weights import CONFIG
+from tuneproof.records.files import Record, local_recipes, pipeline_folders, records_with_trainings, stored_recipe
+from tuneproof.records.folders import noted_owner
+from tuneproof.records.runs import RunResult, current_runs, run_of_stage
+from tuneproof.records.verification import verify_run
 from tuneproof.runtime.locks import for_trainers
 from tuneproof.runtime.models import fetch, folder_digest
 from tuneproof.runtime.software import INSTALL_BITSANDBYTES, has

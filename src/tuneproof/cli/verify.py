@@ -1,11 +1,11 @@
-"""`tuneproof verify` prints the verdicts that leaderboard/verification.py derives, as text or as JSON."""
+"""`tuneproof verify` prints the verdicts that records/verification.py derives, as text or as JSON."""
 
 import json
 from collections import Counter
 from pathlib import Path
 
 from tuneproof.errors import Exit
-from tuneproof.leaderboard.verification import Finding, verify
+from tuneproof.records.verification import Finding, verify
 
 
 def _is_trained_or_faulty(finding: Finding) -> bool:

@@ -5,13 +5,13 @@ from typing import Annotated, Any, get_args
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
-from tuneproof.data.columns import Columns, Opening
 from tuneproof.data.formats.files import TEXT_FILES, WORKBOOKS, suffix_of
 from tuneproof.data.formats.sources import Source
 from tuneproof.data.formats.text import known_encoding
-from tuneproof.data.rows.cells import template_fields
-from tuneproof.data.rows.choices import GoldForm
-from tuneproof.data.rows.filters import Condition
+from tuneproof.data.shapes.columns import Columns, Opening
+from tuneproof.data.shapes.rows.cells import template_fields
+from tuneproof.data.shapes.rows.choices import GoldForm
+from tuneproof.data.shapes.rows.filters import Condition
 from tuneproof.settings import MOST_LISTED, Count, DataSeed, Name, Settings
 from tuneproof.stages.recipes import NearDuplicates, Split
 

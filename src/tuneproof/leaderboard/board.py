@@ -6,15 +6,10 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from tuneproof.leaderboard.comparisons import Contest
-from tuneproof.leaderboard.concealing import concealed
-from tuneproof.leaderboard.conclusions import conclude
 from tuneproof.leaderboard.gathering import gather_runs
 from tuneproof.leaderboard.judges import judge_summaries
-from tuneproof.leaderboard.records import Manifest, Record, RecordStore, read_record
 from tuneproof.leaderboard.rows import averages, comparison, rounded, score_row, transfer_row
 from tuneproof.leaderboard.run_scores import RunScores, TaskRuns
-from tuneproof.leaderboard.runs import RunResult
 from tuneproof.leaderboard.schema import (
     Comparison,
     LeaderboardData,
@@ -24,6 +19,11 @@ from tuneproof.leaderboard.schema import (
     SweepCandidate,
     UnscoredRun,
 )
+from tuneproof.leaderboard.stats.comparisons import Contest
+from tuneproof.leaderboard.stats.conclusions import conclude
+from tuneproof.records.concealing import concealed
+from tuneproof.records.files import Manifest, Record, RecordStore, read_record
+from tuneproof.records.runs import RunResult
 from tuneproof.stages.code_lock import source_digest
 from tuneproof.stages.receipts import Label
 from tuneproof.stages.scores import Overlap
@@ -90,9 +90,10 @@ def writer_version(root: Path = Path(__file__).parents[2]) -> str:
     The digest tells two writers apart even if nobody raised the version between them.
     """
     names = ("page.html", "index.html", "parts.html", "figures.html", "page.css", "page.js")
-    templates = [root / "tuneproof/leaderboard/page" / name for name in names]
+    templates = [root / "tuneproof/leaderboard/render/page" / name for name in names]
     texts = [path.read_text(encoding="utf-8") for path in templates]  # This reads any line end as "\n".
-    return f"{metadata.version('tuneproof')}+{digest([source_digest('tuneproof.leaderboard.files', root), texts])[:8]}"
+    source = source_digest("tuneproof.leaderboard.render.files", root)
+    return f"{metadata.version('tuneproof')}+{digest([source, texts])[:8]}"
 
 
 def _names(label: Label) -> dict[str, Any]:

@@ -7,9 +7,9 @@ import re
 from pathlib import Path
 
 from tuneproof.leaderboard.board import build_leaderboard, writer_version
-from tuneproof.leaderboard.files import render
-from tuneproof.leaderboard.index import INDEX, has_index, render_index
-from tuneproof.leaderboard.records import RecordStore, read_record
+from tuneproof.leaderboard.render.files import render
+from tuneproof.leaderboard.render.index import INDEX, has_index, render_index
+from tuneproof.records.files import RecordStore, read_record
 
 
 def altered_records(folder: Path) -> list[str]:

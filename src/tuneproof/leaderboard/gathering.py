@@ -3,11 +3,11 @@
 from pathlib import Path
 from typing import NamedTuple
 
-from tuneproof.leaderboard.comparisons import trace_sweeps
-from tuneproof.leaderboard.records import Manifest, read_manifest
 from tuneproof.leaderboard.run_scores import RunScores, TaskRuns
-from tuneproof.leaderboard.runs import RunResult, current_runs
-from tuneproof.leaderboard.shared_items import known_shared_items
+from tuneproof.leaderboard.stats.comparisons import trace_sweeps
+from tuneproof.records.files import Manifest, read_manifest
+from tuneproof.records.runs import RunResult, current_runs
+from tuneproof.records.shared_items import known_shared_items
 from tuneproof.stages.receipts import Label
 
 

@@ -5,13 +5,13 @@ from statistics import fmean
 from typing import Any, Literal
 
 from tuneproof.config.pipeline import BASE
-from tuneproof.leaderboard.comparisons import ByTask, Comparisons, Contest, Standing
-from tuneproof.leaderboard.costs import Trainings, device_seconds, mean_curve, total_seconds, total_work
-from tuneproof.leaderboard.records import CurvePoint
 from tuneproof.leaderboard.run_scores import ModelAndRun, RunScores, TaskRuns
 from tuneproof.leaderboard.schema import Average, Comparison, ScoreRow, Transfer
-from tuneproof.leaderboard.statistics import Lift
-from tuneproof.leaderboard.warnings import warnings_for
+from tuneproof.leaderboard.stats.comparisons import ByTask, Comparisons, Contest, Standing
+from tuneproof.leaderboard.stats.costs import Trainings, device_seconds, mean_curve, total_seconds, total_work
+from tuneproof.leaderboard.stats.statistics import Lift
+from tuneproof.leaderboard.stats.warnings import warnings_for
+from tuneproof.records.files import CurvePoint
 from tuneproof.stages.scores import Probing
 
 DIGITS = 6

@@ -6,9 +6,9 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from tuneproof.leaderboard.concealing import concealed
-from tuneproof.leaderboard.records import ManifestEntry, Record
-from tuneproof.leaderboard.runs import RunResult
+from tuneproof.records.concealing import concealed
+from tuneproof.records.files import ManifestEntry, Record
+from tuneproof.records.runs import RunResult
 from tuneproof.storage import digest
 
 

@@ -4,8 +4,8 @@ from typing import Literal
 
 from pydantic import Field
 
-from tuneproof.leaderboard.records import CurvePoint
 from tuneproof.planning.plan import Role
+from tuneproof.records.files import CurvePoint
 from tuneproof.stages.scores import Overlap, Probing
 from tuneproof.storage import Frozen, added_later
 from tuneproof.tasks.judge_trial import Agreement

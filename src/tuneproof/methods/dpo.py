@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Literal
 
-from tuneproof.data.rows.preferences import replies
+from tuneproof.data.shapes.rows.preferences import replies
 from tuneproof.data.survey import Survey
 from tuneproof.errors import InputError
 from tuneproof.methods.spec import MethodSpec, RewardSettings, Run

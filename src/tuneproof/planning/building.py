@@ -13,12 +13,12 @@ from tuneproof.config.pipeline import Pipeline
 from tuneproof.errors import InputError
 from tuneproof.methods.registry import METHODS
 from tuneproof.methods.spec import RewardSettings, Run
-from tuneproof.planning.outlines import outlines
-from tuneproof.planning.placement import Placer, gpu_layout
+from tuneproof.planning.placement.placer import Placer, gpu_layout
 from tuneproof.planning.plan import PlannedRun
-from tuneproof.planning.resolver import LocatedModel, Resolver, locate_adapter, locate_model, locate_teacher
-from tuneproof.planning.sources import splits_by_task, training_split
-from tuneproof.planning.task_code import TaskCode
+from tuneproof.planning.resolve.outlines import outlines
+from tuneproof.planning.resolve.resolver import LocatedModel, Resolver, locate_adapter, locate_model, locate_teacher
+from tuneproof.planning.resolve.sources import splits_by_task, training_split
+from tuneproof.planning.resolve.task_code import TaskCode
 from tuneproof.runtime import software
 from tuneproof.runtime.backends import BACKENDS
 from tuneproof.runtime.models import PROCESSOR_FILES, folder_digest

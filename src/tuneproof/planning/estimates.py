@@ -7,8 +7,8 @@ from statistics import fmean
 from typing import Any, NamedTuple
 
 from tuneproof.methods.registry import METHODS
-from tuneproof.planning.fit import Fit, fit_of
-from tuneproof.planning.memory import MIB, QUESTION_TOKENS, Load, usual_bytes
+from tuneproof.planning.placement.fit import Fit, fit_of
+from tuneproof.planning.placement.memory import MIB, QUESTION_TOKENS, Load, usual_bytes
 from tuneproof.planning.survey import Surveys
 from tuneproof.runtime import devices
 from tuneproof.runtime.backends import BACKENDS

@@ -13,10 +13,10 @@ from tuneproof.config.pipeline import BASE, AnyRun, Pipeline, Site
 from tuneproof.errors import InputError
 from tuneproof.methods.spec import Run
 from tuneproof.planning.building import Builder
-from tuneproof.planning.placement import Placer
+from tuneproof.planning.placement.placer import Placer
+from tuneproof.planning.placement.samplers import SamplerChooser
 from tuneproof.planning.plan import Plan, PlannedRun, Role
-from tuneproof.planning.resolver import Resolver
-from tuneproof.planning.samplers import SamplerChooser
+from tuneproof.planning.resolve.resolver import Resolver
 from tuneproof.stages.job import Conditions, Stage
 from tuneproof.stages.receipts import Label
 from tuneproof.stages.recipes import ChooseRecipe, Split

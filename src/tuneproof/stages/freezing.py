@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
-from tuneproof.data.columns import Columns
 from tuneproof.data.example import IMAGES, PLACES, Example, read_places
 from tuneproof.data.formats.files import open_table
 from tuneproof.data.formats.generators import Generator
@@ -14,9 +13,10 @@ from tuneproof.data.formats.prepared import read_prepared
 from tuneproof.data.formats.sources import Dataset
 from tuneproof.data.formats.table import IsHeader, Table
 from tuneproof.data.hashing import example_hash, examples_digest, row_hash
-from tuneproof.data.layout import ColumnLayout
-from tuneproof.data.mixture import Mixture
-from tuneproof.data.rows.images import Images
+from tuneproof.data.shapes.columns import Columns
+from tuneproof.data.shapes.layout import ColumnLayout
+from tuneproof.data.shapes.mixture import Mixture
+from tuneproof.data.shapes.rows.images import Images
 from tuneproof.errors import InputError
 from tuneproof.stages.job import Job
 from tuneproof.stages.receipts import Label

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from tuneproof.data.rows.cells import template_fields
+from tuneproof.data.shapes.rows.cells import template_fields
 from tuneproof.stages.job import Job
 from tuneproof.stages.recipes import EvalRecipe
 from tuneproof.stages.scores import Scores

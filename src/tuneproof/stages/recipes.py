@@ -5,9 +5,9 @@ from typing import Any, Literal
 
 from pydantic import Field, JsonValue
 
-from tuneproof.data.columns import Columns
 from tuneproof.data.formats.generators import Generator
 from tuneproof.data.formats.sources import Dataset
+from tuneproof.data.shapes.columns import Columns
 from tuneproof.methods.registry import AnySettings
 from tuneproof.proof.thresholds import Thresholds
 from tuneproof.settings import Precision
@@ -149,7 +149,7 @@ class CodeRecipe(Frozen):
     """If set, the code executes the model's output, which is wrong if it takes longer than this."""
     hides_reasoning: Hiding = "never"
     packages: dict[str, str] = added_later({})
-    """This identifies each package that the code imports. See planning/packages.py."""
+    """This identifies each package that the code imports. See planning/resolve/imported_packages.py."""
     variables: dict[str, str] = added_later({})
     """This holds the digest of each environment variable that the task names."""
     opened: dict[str, str] = added_later({})

@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from tuneproof.data.example import Example, Message
-from tuneproof.data.layout import CHOICES
-from tuneproof.data.rows.cells import as_text, cell, fill, named, template_fields
-from tuneproof.data.rows.choices import LETTERS, Options
+from tuneproof.data.shapes.layout import CHOICES
+from tuneproof.data.shapes.rows.cells import as_text, cell, fill, named, template_fields
+from tuneproof.data.shapes.rows.choices import LETTERS, Options
 from tuneproof.storage import Frozen
 
 PROMPT = "prompt"

@@ -11,15 +11,15 @@ from pathlib import Path
 
 from tuneproof.errors import Exit, InputError, is_out_of_room
 from tuneproof.leaderboard.board import build_leaderboard
-from tuneproof.leaderboard.earlier_scores import describe, repeats_in
-from tuneproof.leaderboard.files import write_tables
-from tuneproof.leaderboard.index import write_index
-from tuneproof.leaderboard.publishing import publish
-from tuneproof.leaderboard.records import read_manifest
-from tuneproof.leaderboard.terminal import show
-from tuneproof.leaderboard.upgrading import upgrade_advice
+from tuneproof.leaderboard.render.files import write_tables
+from tuneproof.leaderboard.render.index import write_index
+from tuneproof.leaderboard.render.terminal import show
 from tuneproof.planning.plan import Plan
 from tuneproof.proof.evidence import ADAPTER
+from tuneproof.records.earlier_scores import describe, repeats_in
+from tuneproof.records.files import read_manifest
+from tuneproof.records.publishing import publish
+from tuneproof.records.upgrading import upgrade_advice
 from tuneproof.stages.job import DISK_IS_FULL, FAILURE, Failure, full_disk
 from tuneproof.stages.receipts import require_intact
 from tuneproof.streams import harmless, tolerate_any_locale

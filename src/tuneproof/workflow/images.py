@@ -19,7 +19,7 @@ from urllib.parse import unquote
 from filelock import FileLock
 
 from tuneproof.errors import InputError
-from tuneproof.runtime.images import BASE_VARIABLE, containerfile, failure_mark, own_image
+from tuneproof.runtime.containers import BASE_VARIABLE, containerfile, failure_mark, own_image
 from tuneproof.shipped import PACKAGE, shipped
 from tuneproof.stages.job import Image, Stage
 

@@ -17,14 +17,14 @@ from typing import Any
 from tuneproof.config.loading import pipeline_file
 from tuneproof.config.pipeline import Site
 from tuneproof.errors import InputError
-from tuneproof.leaderboard.folders import folder_name
-from tuneproof.leaderboard.publishing import expected_winner
-from tuneproof.leaderboard.records import RecordStore
+from tuneproof.planning.checks.preflight import preflight
 from tuneproof.planning.estimates import START_SECONDS, Estimator
 from tuneproof.planning.expansion import expand
 from tuneproof.planning.plan import Plan
-from tuneproof.planning.preflight import preflight
 from tuneproof.planning.survey import Surveys
+from tuneproof.records.files import RecordStore
+from tuneproof.records.folders import folder_name
+from tuneproof.records.publishing import expected_winner
 from tuneproof.runtime.backends import BACKENDS
 from tuneproof.runtime.devices import card_bytes, gpu_ids
 from tuneproof.stages.backlog import BACKLOG, Backlog, ShortJob, finish_mark

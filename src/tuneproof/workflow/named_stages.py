@@ -15,7 +15,7 @@ from typing import Any
 from tuneproof.data.formats.text import read_text
 from tuneproof.data.notes import read_note, write_note
 from tuneproof.errors import InputError
-from tuneproof.leaderboard.folders import OWNERS
+from tuneproof.records.folders import OWNERS
 from tuneproof.stages.store import STAGES, Store
 from tuneproof.storage import digest
 

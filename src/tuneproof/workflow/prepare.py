@@ -7,8 +7,8 @@ from functools import cache
 from pathlib import Path
 
 from tuneproof.errors import Exit, InputError, is_out_of_room
-from tuneproof.leaderboard.publishing import publish
-from tuneproof.planning.model_checks import check_models
+from tuneproof.planning.checks.models import check_models
+from tuneproof.records.publishing import publish
 from tuneproof.runtime import locks
 from tuneproof.runtime.models import fetch
 from tuneproof.stages.attempts import failure_note

@@ -27,7 +27,7 @@ from snakemake.settings.types import DeploymentMethod
 
 from tuneproof.config.pipeline import RUN_TABLES, Site
 from tuneproof.errors import Exit, InputError, is_out_of_room
-from tuneproof.leaderboard.records import MANIFEST
+from tuneproof.records.files import MANIFEST
 from tuneproof.stages.stopping import mark_stopped
 from tuneproof.workflow.images import apptainer_arguments
 from tuneproof.workflow.launch import AGAIN, AGENDA, REQUEST_VARIABLE, SCRATCH_VARIABLE, Launch, plan_to_run
@@ -119,7 +119,7 @@ def reported_files(launch: Launch) -> list[Path]:
     if not ((_arguments().report or _arguments().reporter) and (folder / MANIFEST).exists()):
         return []
     from tuneproof.leaderboard.board import build_leaderboard  # Most starts need neither scipy nor the page here.
-    from tuneproof.leaderboard.files import write_tables
+    from tuneproof.leaderboard.render.files import write_tables
 
     write_tables(REPORTED, build_leaderboard(folder))
     return sorted(REPORTED.glob("leaderboard.*"))

@@ -1,4 +1,4 @@
-"""Decides which rows a split must lose because an earlier split holds them out, for planning/splitting.py."""
+"""Decides which rows a split must lose because an earlier split holds them out, for planning/resolve/splitting.py."""
 
 from collections.abc import Sequence
 from typing import Literal, NamedTuple

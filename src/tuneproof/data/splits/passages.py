@@ -16,8 +16,8 @@ import numpy as np
 from xxhash import xxh3_64_intdigest
 
 from tuneproof.data.example import Example, Message
-from tuneproof.data.rows.choices import LETTERS
-from tuneproof.data.rows.turns import calls_as_text
+from tuneproof.data.shapes.rows.choices import LETTERS
+from tuneproof.data.shapes.rows.turns import calls_as_text
 from tuneproof.data.splits.words import WORD_BITS, Vocabulary, spaced
 
 AT_ONCE, BYTES_AT_ONCE = 2 ** (63 - 2 * WORD_BITS), 2**22

@@ -13,8 +13,8 @@ from textwrap import dedent
 from typing import TypeVar
 
 from tuneproof.data.example import Example
-from tuneproof.data.rows.answers import LABELS_COLUMN, are_labels
-from tuneproof.data.rows.cells import unpacked
+from tuneproof.data.shapes.rows.answers import LABELS_COLUMN, are_labels
+from tuneproof.data.shapes.rows.cells import unpacked
 
 Item = TypeVar("Item")
 LOOKED_AT = 500

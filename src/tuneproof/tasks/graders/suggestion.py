@@ -6,8 +6,8 @@ from statistics import median
 from string import ascii_uppercase
 
 from tuneproof.data.example import Example
-from tuneproof.data.rows.answers import REFERENCES_COLUMN, references
-from tuneproof.data.rows.cells import cell
+from tuneproof.data.shapes.rows.answers import REFERENCES_COLUMN, references
+from tuneproof.data.shapes.rows.cells import cell
 from tuneproof.tasks.graders.built_in import LABELS
 from tuneproof.tasks.graders.choices import UNLISTED, gold_letters
 from tuneproof.tasks.graders.documents import documents, fields

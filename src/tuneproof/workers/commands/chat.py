@@ -13,7 +13,7 @@ from transformers.utils import logging
 
 from tuneproof.data.example import IMAGES, Example, Message
 from tuneproof.data.references import read_prompts
-from tuneproof.data.rows.cells import as_text, cell, fill
+from tuneproof.data.shapes.rows.cells import as_text, cell, fill
 from tuneproof.errors import Exit, InputError
 from tuneproof.proof.evidence import EVIDENCE, Evidence
 from tuneproof.proof.loading import loaded_model_is_the_trained_one

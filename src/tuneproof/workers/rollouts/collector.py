@@ -10,8 +10,8 @@ from tuneproof.data.example import Example, Message, ToolCall
 from tuneproof.stages.recipes import Decoding
 from tuneproof.tasks.contract import Episode, StepInfo
 from tuneproof.tasks.replies import read_turn
-from tuneproof.workers.models.images import placeholder_ids
 from tuneproof.workers.models.rows import TokenRow
+from tuneproof.workers.models.vision import placeholder_ids
 from tuneproof.workers.rollouts.prompts import PromptBuilder
 from tuneproof.workers.sampling.completions import Completion, DecodingRules, matcher_for
 from tuneproof.workers.sampling.samplers import Sampler

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from tuneproof.data.example import Example
-from tuneproof.data.rows.choices import LETTERS
+from tuneproof.data.shapes.rows.choices import LETTERS
 from tuneproof.workers.models.rows import RowScorer, TokenRow
 
 

@@ -7,9 +7,9 @@ from tuneproof.data.example import IMAGES, Example, Message, ToolCall
 from tuneproof.stages.recipes import Prompting
 from tuneproof.tasks.contract import Environment
 from tuneproof.workers.models.chat_template import Tools
-from tuneproof.workers.models.images import PromptImages
 from tuneproof.workers.models.rendering import Renderer
 from tuneproof.workers.models.rows import TokenRow
+from tuneproof.workers.models.vision import PromptImages
 
 
 class PromptBuilder:

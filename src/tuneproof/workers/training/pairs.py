@@ -5,7 +5,7 @@ from statistics import fmean
 from typing import NamedTuple
 
 from tuneproof.data.example import Example
-from tuneproof.data.rows.preferences import replies
+from tuneproof.data.shapes.rows.preferences import replies
 from tuneproof.proof.evidence import RewardGroup, is_flat
 from tuneproof.workers.models.rows import TokenRow
 from tuneproof.workers.rollouts.collector import Rollout

@@ -24,11 +24,11 @@ from tuneproof.proof.evidence import (
     first_copies,
     prompts_digest,
 )
-from tuneproof.workers.models.images import placeholder_ids
 from tuneproof.workers.models.loading import evaluating
 from tuneproof.workers.models.log_probs import plain_log_probs
 from tuneproof.workers.models.rendering import Renderer
 from tuneproof.workers.models.rows import TokenRow
+from tuneproof.workers.models.vision import placeholder_ids
 from tuneproof.workers.training.event_log import (
     COMPARED_TOKENS,
     SAMPLE_ROWS,

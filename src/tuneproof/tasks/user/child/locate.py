@@ -1,4 +1,4 @@
-"""Says where this Python would find some modules, without running any. planning/packages.py starts it as a script.
+"""Says where this Python would find some modules, without running any. Planning starts it as a script.
 
 It reads a JSON list of dotted names. For each that exists, it prints the first module along the name that has a file,
 with that file. The modules before it are namespace packages, which have no code.

@@ -1,4 +1,4 @@
-"""Calls a user's `prepare` function on a source's rows, as planning/preparing.py in the parent process asks."""
+"""Calls a user's `prepare` function on a source's rows, as planning/resolve/preparing.py in the parent process asks."""
 
 import random
 import sys

@@ -1,4 +1,4 @@
-"""Runs an environment of OpenEnv or verifiers, as `UserEnvironment` and planning/packaged.py in the parent ask."""
+"""Runs an environment of OpenEnv or verifiers, as `UserEnvironment` and planning in the parent ask."""
 
 import os
 import random

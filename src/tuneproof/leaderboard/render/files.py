@@ -1,0 +1,111 @@
+"""This module writes a leaderboard's four files. Users' names and labels stay plain text in each."""
+
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from tuneproof.leaderboard.board import Leaderboard
+from tuneproof.leaderboard.render.index import has_index, write_index
+from tuneproof.leaderboard.render.page.render import render_page
+from tuneproof.leaderboard.render.tables import (
+    CODE,
+    TextTable,
+    caption,
+    conclusions,
+    sections,
+    superseded,
+    transfer,
+    unscored,
+)
+from tuneproof.leaderboard.schema import LeaderboardData, ScoreRow
+from tuneproof.storage import write_atomically
+
+NESTED = {"lift_interval", "parent_lift_interval", "pass_at", "classes", "records", "probing", "curve"}
+
+
+def write_tables(folder: Path, leaderboard: Leaderboard) -> None:
+    """Write the four files, and renew the index that leads to them if there is one."""
+    for name, text in render(leaderboard).items():
+        write_atomically(folder / name, text)
+    if has_index(results := folder.resolve().parent):
+        write_index(results)
+
+
+def render(leaderboard: Leaderboard) -> dict[str, str]:
+    """Return the text of each file, by its name."""
+    return {
+        "leaderboard.json": leaderboard.board.model_dump_json(indent=1) + "\n",
+        "leaderboard.csv": _csv(leaderboard.board),
+        "leaderboard.md": _markdown(leaderboard.name, leaderboard.board),
+        "leaderboard.html": render_page(leaderboard),
+    }
+
+
+def _csv(board: LeaderboardData) -> str:
+    columns = None if board.rows else [key for key in ScoreRow.model_fields if key not in NESTED]
+    table = pd.DataFrame(list(map(_csv_line, board.rows)), columns=columns, dtype=object)
+    return table.assign(written_by=board.written_by).to_csv(index=False, lineterminator="\n")
+
+
+def _csv_line(row: ScoreRow) -> dict[str, Any]:
+    line: dict[str, Any] = {}
+    for key, value in row.model_dump().items():
+        if key.endswith("_interval"):
+            line[key.replace("interval", "low")], line[key.replace("interval", "high")] = value or (None, None)
+        elif key == "probing":
+            line[key] = json.dumps(value)  # Programs that read this column by name still find it.
+        elif key not in NESTED:
+            line[key] = inert(value) if isinstance(value, str) else value
+    line["seeds"] = len(row.seeds)
+    line["seed_scores"] = " ".join(map(str, row.seed_scores))
+    line["kept_steps"] = " ".join(map(str, row.kept_steps))
+    line["warnings"] = " ".join(warning.code for warning in row.warnings)
+    line |= {f"pass@{k}": value for k, value in row.pass_at.items()}
+    line |= {f"class: {name}": value for name, value in row.classes.items()}
+    return line | {f"probing_{kind}_{key}": value for kind, probing in row.probing.items() for key, value in probing}
+
+
+def inert(text: str) -> str:
+    """Put an apostrophe before text that starts like a formula, which a spreadsheet would run."""
+    return f"'{text}" if re.match(r"\s*[=+\-@]|[\t\r]", text) else text
+
+
+def _markdown(name: str, board: LeaderboardData) -> str:
+    blocks = [f"# {escaped(name)}"]
+    for task, (answer, *reasons) in conclusions(board):
+        blocks.append("\n".join([f"**{escaped(task)}**: {prose(answer)}", *(f"- {prose(line)}" for line in reasons)]))
+    blocks.append(escaped(caption(board)))
+    for section in sections(board):
+        blocks += [f"## {escaped(section.title)}", markdown_table(section.ranking)]
+        blocks += [f"### {table.title}\n\n{markdown_table(table)}" for table in section.details]
+    others = transfer(board) + unscored(board) + superseded(board)
+    blocks += [f"## {table.title}\n\n{markdown_table(table)}" for table in others]
+    return "\n\n".join([*blocks, f"Written by tuneproof {board.written_by}."]) + "\n"
+
+
+def markdown_table(table: TextTable) -> str:
+    rule = ["---:" if is_numeric else "---" for is_numeric in table.numeric]
+    cells = ([(prose if cell.kind == "prose" else escaped)(cell.text) for cell in row] for row in table.rows)
+    rows = [list(map(escaped, table.headings)), rule, *cells]
+    text = "\n".join(f"| {' | '.join(row)} |" for row in rows)
+    return "\n\n".join([text, *(prose(note) for note in (table.note, *table.warnings) if note)])
+
+
+def prose(text: str) -> str:
+    """Return Markdown for tuneproof's own sentences. Their code stays code, and all else is shown as it is."""
+    parts = CODE.split(" ".join(text.split()))
+    return "".join(f"`{part}`" if index % 2 else _without_markup(part) for index, part in enumerate(parts))
+
+
+def escaped(text: str) -> str:
+    """Return Markdown that shows `text` as it is, on one line."""
+    return _without_markup(" ".join(text.split()))
+
+
+def _without_markup(text: str) -> str:
+    text = text.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
+    # Brackets are harmless unless they make a link, and an underscore inside a word is no emphasis.
+    return re.sub(r"[\\`*|~#$!]|\](?=[(\[:])|(?<!\w)_|_(?![^\W_])", r"\\\g<0>", text)

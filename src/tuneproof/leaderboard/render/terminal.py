@@ -1,0 +1,53 @@
+"""This module shows a leaderboard's conclusions and rankings in the terminal, after `run` and `leaderboard`."""
+
+from typing import TextIO
+
+from rich import box
+from rich.console import Console
+from rich.table import Column, Table
+from rich.text import Text
+
+from tuneproof.leaderboard.board import Leaderboard
+from tuneproof.leaderboard.render.tables import TextTable, caption, conclusions, sections, transfer, unscored
+from tuneproof.streams import harmless
+
+UNWRAPPED = 10_000
+
+
+def console_for(stream: TextIO) -> Console:
+    width = None if stream.isatty() else UNWRAPPED
+    return Console(file=stream, highlight=False, markup=False, emoji=False, width=width)
+
+
+def show(leaderboard: Leaderboard, stream: TextIO) -> None:
+    console, board = console_for(stream), leaderboard.board
+    for task, (answer, *reasons) in conclusions(board):
+        console.print(harmless(f"\n{task}: {answer}"), style="bold")
+        for line in reasons:
+            console.print(harmless(f"- {line}"))
+    for section in sections(board):
+        console.print(harmless(f"\n{leaderboard.name}: {section.title}"), style="bold")
+        print_table(console, section.ranking)
+    for table in transfer(board):
+        console.print(f"\n{table.title}", style="bold")
+        print_table(console, table)
+    if board.rows:
+        console.print(harmless(f"\n{caption(board)}"), style="dim")
+    for table in unscored(board):
+        console.print(f"\n{table.title}", style="bold red")
+        print_table(console, table)
+
+
+def print_table(console: Console, table: TextTable) -> None:
+    columns = [
+        Column(Text(harmless(heading)), justify="right" if is_numeric else "left", overflow="fold")
+        for heading, is_numeric in zip(table.headings, table.numeric, strict=True)
+    ]
+    drawn = Table(*columns, box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, collapse_padding=True)
+    for row in table.rows:
+        drawn.add_row(*(Text(harmless(cell.text)) for cell in row))
+    console.print(drawn)
+    if table.note:
+        console.print(harmless(table.note), style="dim")
+    for warning in table.warnings:
+        console.print(harmless(warning), style="yellow")

@@ -1,0 +1,1 @@
+"""Says what the scores show: intervals, ranks, conclusions, costs and warnings."""

@@ -1,0 +1,168 @@
+"""Decides where a stage that loads a model runs: on which device, in which environment or image, with what software."""
+
+import shutil
+from collections.abc import Callable, Iterable
+from functools import cache, partial
+from importlib import metadata
+from typing import Any, NamedTuple
+
+from tuneproof.config.pipeline import Pipeline, Task
+from tuneproof.methods.spec import Run
+from tuneproof.planning.placement.refusals import refusals
+from tuneproof.planning.placement.samplers import SamplerChoice, SamplerChooser
+from tuneproof.planning.resolve.resolver import LocatedModel, Resolver
+from tuneproof.runtime import locks, software
+from tuneproof.runtime.backends import BACKENDS, EVALUATING_BACKEND, TOKEN_TREE, BackendSpec
+from tuneproof.runtime.containers import failure_mark, has_apptainer, own_image
+from tuneproof.runtime.devices import choose_device
+from tuneproof.stages.code_lock import imported_packages
+from tuneproof.stages.job import Image
+from tuneproof.stages.receipts import Label
+from tuneproof.stages.recipes import GpuLayout, Lora, Runtime
+from tuneproof.storage import digest, file_digest
+from tuneproof.tasks.user.code import UserCode
+
+NO_APPTAINER = "Apptainer is not installed"
+NO_VLLM_IMAGE = "no image has vLLM for a CPU"
+REMEDIES = {NO_APPTAINER: "Install Apptainer", NO_VLLM_IMAGE: "Remove `sampler`"}
+_distributions_of = cache(metadata.packages_distributions)
+
+
+class Placement(NamedTuple):
+    runtime: Runtime
+    """This part can change the result, so it goes into the recipe."""
+    job_fields: dict[str, Any]
+    """This part only says where things are on this machine."""
+
+
+def gpu_layout(run: Run) -> GpuLayout:
+    """Share out a run's GPUs. On Ray, a teacher that scores the samples and is no server takes one of them."""
+    has_local_teacher = run.learns_from_teacher_log_probs and isinstance(run.named_teacher, str)
+    teachers = int(has_local_teacher and BACKENDS[run.backend].runs_on_ray)
+    ranks = run.gpus - teachers if run.gpus else 1
+    return GpuLayout(ranks=ranks, teachers=teachers, nodes=run.nodes, sequence_parallel=run.sequence_parallel)
+
+
+class Placer:
+    """Places one pipeline's stages. `code` is the user's code that a stage runs, and `extras` its further packages."""
+
+    def __init__(self, pipeline: Pipeline, resolver: Resolver, samplers: SamplerChooser) -> None:
+        self._pipeline, self._resolver, self._image_of = pipeline, resolver, cache(self._find_image)
+        self._samplers = samplers
+        device, precision = choose_device(pipeline.device, pipeline.precision)
+        self._default = Runtime(
+            device=device,
+            precision=precision,
+            gpus=int(device == "cuda"),
+            fast_path=pipeline.fast_path,
+            quantization=pipeline.quantization,
+            software={},
+        )
+
+    def inference(
+        self,
+        label: Label,
+        code: Iterable[UserCode],
+        extras: list[str],
+        teacher: LocatedModel | None = None,
+        may_use_vllm: bool = True,
+    ) -> Placement:
+        def choose(image: Image | None) -> SamplerChoice:
+            return self._samplers.inference(label, self._default, image, teacher) if may_use_vllm else SamplerChoice()
+
+        task, packages = self._pipeline.tasks[label.task], [*software.EVALUATION_PACKAGES, *extras]
+        return self._place(task, EVALUATING_BACKEND, self._default, packages, code, choose)
+
+    def training(self, label: Label, run: Run, lora: Lora, code: Iterable[UserCode], extras: list[str]) -> Placement:
+        backend, layout, default = BACKENDS[run.backend], gpu_layout(run), self._default
+        task = self._pipeline.tasks[label.task]
+        wants_the_tree = default.fast_path if run.fast_path is None else run.fast_path
+        runtime = default.model_copy(
+            update={
+                "fast_path": wants_the_tree and TOKEN_TREE in backend.features,
+                "gpus": default.gpus * (layout.ranks + layout.teachers),
+            }
+        )
+        for key, why in refusals(self._pipeline, run, task, runtime, layout):
+            raise self._resolver.error(f"runs.{label.run}.{key}", why)
+        choose = partial(self._samplers.training, label, runtime, run=run, lora=lora)
+        placement = self._place(task, backend, runtime, [*backend.packages, *extras], code, choose)
+        placement.job_fields["ray_address"] = self._pipeline.ray_address if backend.runs_on_ray else None
+        return placement
+
+    def _place(
+        self,
+        task: Task,
+        backend: BackendSpec,
+        runtime: Runtime,
+        packages: list[str],
+        code: Iterable[UserCode],
+        choose_sampler: Callable[[Image | None], SamplerChoice],
+    ) -> Placement:
+        chosen = self._choose_image(backend, code)
+        image, why_no_image = (None, chosen) if isinstance(chosen, str) else (chosen, None)
+        choice = choose_sampler(image)
+        runtime = runtime.model_copy(update={"sampler": choice.sampler})
+        lock = image.lock if image else backend.environment(runtime.device, runtime.sampler)
+        if runtime.sampler == "vllm":
+            packages.append("vllm")
+        if runtime.quantization:
+            if not software.has("bitsandbytes", lock):
+                remedy = f"{software.INSTALL_BITSANDBYTES}, or remove this key."
+                raise self._resolver.error("quantization", f"it asks for 4-bit weights. {remedy}")
+            packages.append("bitsandbytes")
+        if task.images:  # With torchvision, transformers takes another image processor.
+            packages += ["pillow", "torchvision"] if software.has("torchvision", lock) else ["pillow"]
+        fields = {"vision": bool(task.images), "software": software.versions(packages, lock)}
+        runtime = runtime.model_copy(update=fields | {"container": image.definition if image else None})
+        job_fields = {"environment": lock, "image": image, "why_no_image": why_no_image}
+        return Placement(runtime, job_fields | {"vllm_needs": choice.vllm_needs, "why_no_vllm": choice.why_no_vllm})
+
+    def _choose_image(self, backend: BackendSpec, code: Iterable[UserCode]) -> Image | str:
+        """Return the image for a stage that runs `code`, or the reason why it has none."""
+        if self._pipeline.container == "none":
+            return '`container` is "none"'
+        image, is_demanded = self._image_of(backend), self._pipeline.container == "apptainer"
+        if isinstance(image, str) and is_demanded:
+            remedy = REMEDIES.get(image, "Name one in `container_images`")
+            raise self._resolver.error("container", f"an image is demanded, but {image}. {remedy}.")
+        if isinstance(image, str) or is_demanded:
+            return image
+        if not image.file.exists() and failure_mark(image).exists():
+            return f"the image could not be made (to try again, remove {failure_mark(image)})"
+        if backend.runs_on_ray and self._pipeline.ray_address:
+            return "the Ray cluster runs outside the image"
+        if backend.name not in self._pipeline.container_images and (why := _needs_the_host(code, image.lock)):
+            return why
+        return image.model_copy(update={"is_optional": True})
+
+    def _find_image(self, backend: BackendSpec) -> Image | str:
+        lock, named = backend.lock(self._default.device), self._pipeline.container_images.get(backend.name)
+        if not has_apptainer():
+            return NO_APPTAINER
+        if (self._pipeline.sampler, self._default.device) == ("vllm", "cpu"):
+            return NO_VLLM_IMAGE
+        if named is None:
+            image = own_image(lock)
+            return image if image.file.exists() or shutil.which("podman") else "there is no podman to build one with"
+        if "://" in named:
+            file = locks.root() / f"pulled-{digest(named)[:12]}.sif"
+            return Image(lock=lock, definition=digest(named), file=file, address=named)
+        file = self._resolver.user_file(f"container_images.{backend.name}", named)
+        return Image(lock=lock, definition=file_digest(file), file=file)
+
+
+def _needs_the_host(user_code: Iterable[UserCode], lock: str) -> str | None:
+    """Return why this code might fail in our image. It must not start to fail just because Apptainer was installed."""
+    for code in user_code:
+        if code.sandboxed or not code.main:
+            return "the task runs programs of the host"
+        if code.packaged:
+            return f"the image lacks {code.packaged.library}"
+        files = [path for path in (code.main, *code.files.values()) if path.suffix == ".py"]
+        for package in sorted({package for file in files for package in imported_packages(file)} - {"tuneproof"}):
+            providers = _distributions_of().get(package, [])
+            is_from_outside = providers or package in code.packages
+            if is_from_outside and not any(software.is_for_workers(name, lock) for name in providers):
+                return f"{code.main.name} imports {package}, which the image may lack"
+    return None

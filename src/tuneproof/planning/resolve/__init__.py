@@ -1,0 +1,1 @@
+"""Resolves what a pipeline file names (sources, code, models and judges) to identities and local paths."""

@@ -1,0 +1,205 @@
+"""This module turns finished stages into records and writes the manifest, when a workflow starts and when it ends."""
+
+import math
+from collections.abc import Sequence
+from itertools import accumulate
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+from tuneproof.errors import InputError
+from tuneproof.planning.plan import Plan, PlannedRun
+from tuneproof.proof.evidence import EVENTS, EVIDENCE, Evidence, Step, read_steps
+from tuneproof.proof.verdict import VERDICT, Verdict
+from tuneproof.records.concealing import concealed
+from tuneproof.records.files import (
+    CURVE_POINTS,
+    MANIFEST,
+    CurvePoint,
+    Manifest,
+    ManifestEntry,
+    Record,
+    RecordStore,
+    TrainingSummary,
+    read_manifest,
+)
+from tuneproof.records.folders import claim_folder
+from tuneproof.records.judges import judge_records
+from tuneproof.records.shared_items import shared_in_stages
+from tuneproof.stages.job import Conditions, Stage
+from tuneproof.stages.receipts import Label, read_receipt
+from tuneproof.stages.recipes import ChooseRecipe
+from tuneproof.stages.scores import OVERLAP, REPRODUCTIONS, SCORES, Overlap, Reproductions, Scores, winner
+from tuneproof.stages.store import STAGES
+from tuneproof.storage import altered_files, write_atomically
+
+
+def expected_winner(records: RecordStore, sweep: ChooseRecipe) -> int | None:
+    """Return the candidate that wins by the records, or None if all were rejected. While any is missing, it is 0."""
+    files = [[records.find(*fingerprints) for fingerprints in seeds] for seeds in sweep.candidates]
+    candidates = [[file and file.record for file in seeds] for seeds in files]
+    if not all(map(all, candidates)):
+        return 0
+    return winner([[seed.scores.mean for seed in seeds if seed and seed.scores] for seeds in candidates])
+
+
+class _Decisions:
+    """This knows which candidate won each sweep and which proofs failed, from the receipts or else the records."""
+
+    def __init__(self, plan: Plan, records: RecordStore) -> None:
+        self._winners: dict[Path, int | None] = {}
+        self._rejected: set[Path] = set()
+        for stage in plan.stages():
+            recipe, receipt = stage.recipe, stage.receipt()
+            if isinstance(recipe, ChooseRecipe) and receipt:
+                self._winners[stage.folder] = receipt.chosen
+            elif isinstance(recipe, ChooseRecipe):
+                self._winners[stage.folder] = expected_winner(records, recipe)
+            elif recipe.kind == "prove" and (receipt.rejected if receipt else records.find(recipe.fingerprint, None)):
+                self._rejected.add(stage.folder)
+
+    def is_expected(self, when: Conditions) -> bool:
+        """Tell whether, of the alternatives that follow a sweep, this is the winner's, or until then the first."""
+        return all((self._winners.get(choice) or 0) == index for choice, index in when.choices)
+
+    def is_blocked(self, when: Conditions) -> bool:
+        has_no_winner = any(self._winners.get(choice, 0) is None for choice, _ in when.choices)
+        return has_no_winner or any(proof in self._rejected for _, proof in when.proofs)
+
+
+def publish(plan: Plan) -> Path:
+    """Write the records of what has finished, and the manifest. Return the pipeline's folder of results."""
+    folder = plan.results / plan.name
+    claim_folder(plan.file, folder)
+    decisions = _Decisions(plan, RecordStore(folder))
+    data_stages, skipped_before = plan.data, _skipped_before(folder)
+    entries = []
+    for run in plan.runs:
+        receipt = run.eval.receipt() if run.role == "reference" else None
+        if (receipt and SCORES not in receipt.files) or not decisions.is_expected(run.eval.when):
+            continue
+        if run.role == "transfer" and (decisions.is_blocked(run.eval.when) or run.eval.state() == "rejected"):
+            continue  # The run's own entry says why.
+        label = run.label.model_copy(update={"model": plan.public_names.get(str(run.label.model))})
+        record = _record(run, label, data_stages)
+        was_skipped = run.eval.recipe.fingerprint in skipped_before
+        has_run_gates = all(map(read_receipt, run.eval.when.gates))
+        entries.append(
+            ManifestEntry(
+                label=label,
+                method=run.method,
+                role=run.role,
+                parent=run.parent,
+                train=run.train and run.train.recipe.fingerprint,
+                prove=run.prove and run.prove.recipe.fingerprint,
+                eval=run.eval.recipe.fingerprint,
+                record=record and concealed(record).publish(folder),
+                blocked=run.train is not None and decisions.is_blocked(run.train.when),
+                skipped=run.eval.when.is_skipped() or (was_skipped and not has_run_gates),
+            )
+        )
+    stages = sorted({stage.recipe.fingerprint for stage in plan.stages()})
+    shared = shared_in_stages(plan, folder)
+    manifest = Manifest(split=plan.split, weights=plan.weights, entries=entries, stages=stages, shared_items=shared)
+    manifest.write(folder / MANIFEST)
+    if not (plan.results / ".gitignore").exists():
+        write_atomically(plan.results / ".gitignore", f"/{STAGES}/\n")
+    return folder
+
+
+def _skipped_before(folder: Path) -> set[str]:
+    """Return the evaluations that the last manifest has as skipped. A gate leaves no record to tell it by."""
+    try:
+        return {entry.eval for entry in read_manifest(folder).entries if entry.skipped}
+    except (InputError, OSError):
+        return set()
+
+
+def _is_intact(folder: Path, *names: str) -> bool:
+    """Tell whether these files are as the stage left them. An edit must not be laundered into a new record."""
+    receipt = read_receipt(folder)
+    return receipt is not None and not altered_files(folder, {name: receipt.files.get(name, "") for name in names})
+
+
+def _record(run: PlannedRun, label: Label, data: dict[Path, Stage]) -> Record | None:
+    if run.train and not read_receipt(run.train.inputs["data"]):  # The record holds what that stage reports.
+        return None
+    stages = [stage for stage in run.stages() if stage.state() in ("done", "rejected")]
+    needed = [stage for stage in run.stages() if stage is not run.before]
+    is_scored = all(stage in stages for stage in needed) and _is_intact(run.eval.folder, SCORES)
+    # An imported adapter has no proof. Its evaluation audits it, and leaves the verdict.
+    train, prove = run.train, run.eval if getattr(run.eval.recipe, "imported", None) else run.prove
+    if not (is_scored or (prove and prove.state() == "rejected")) or (prove and not _is_intact(prove.folder, VERDICT)):
+        return None
+    training = _training(train) if train and _is_intact(train.folder, EVIDENCE, EVENTS) else None
+    if is_scored and train and not training:
+        return None
+    if (judges := judge_records(stages)) is None:
+        return None
+    recipes: dict[str, dict[str, Any]] = {stage.recipe.kind: stage.recipe.plain() for stage in stages}
+    for stage in stages:
+        if "data" in stage.inputs:
+            recipes[f"{stage.recipe.kind}_data"] = data[stage.inputs["data"]].recipe.plain()
+    learnt_from = run.eval.inputs.get("shots") or run.eval.inputs.get("answers")
+    outline = data[learnt_from].outline if learnt_from else None
+    return Record(
+        label=label.model_copy(update={"split": run.eval.label.split}),
+        recipes=recipes,
+        judges=judges,
+        overlap=outline.overlap if outline else None,
+        verdict=Verdict.read(prove.folder / VERDICT) if prove else None,
+        training=training,
+        scores=Scores.read(run.eval.folder / SCORES) if is_scored else None,
+        cost={stage.recipe.kind: receipt.cost for stage in stages if (receipt := stage.receipt())},
+        reproductions={
+            stage.recipe.kind: Reproductions.read(stage.folder / REPRODUCTIONS).claims
+            for stage in stages
+            if _is_intact(stage.folder, REPRODUCTIONS)
+        },
+    )
+
+
+def _training(train: Stage) -> TrainingSummary:
+    steps, evidence = read_steps(train.folder), Evidence.read(train.folder / EVIDENCE)
+    work = [round(total, 4) for total in accumulate((step.work_seconds or 0 for step in steps), initial=0.0)]
+    data = train.inputs["data"]
+    return TrainingSummary(
+        steps=len(steps),
+        tokens=sum(step.all_tokens for step in steps),
+        curves=_curves(steps),
+        overlap=Overlap.read(data / OVERLAP) if _is_intact(data, OVERLAP) else None,
+        notes=evidence.notes,
+        work_seconds=work[-1] if any(step.work_seconds is not None for step in steps) else None,
+        kept_step=evidence.kept_step,
+        curve=[
+            CurvePoint(step=step, work_seconds=work[step], score=score)
+            for step, score in evidence.validation_scores.items()
+        ],
+    )
+
+
+def _curves(steps: Sequence[Step]) -> dict[str, list[float | None]]:
+    components = dict.fromkeys(name for step in steps for name in step.components)
+    by_step: dict[str, Sequence[float | None]] = {
+        "reward": [
+            fmean(step.rewards) if step.rewards and all(map(math.isfinite, step.rewards)) else None for step in steps
+        ],
+        **{f"reward: {name}": [step.components.get(name) for step in steps] for name in components},
+        "loss": [step.loss for step in steps],
+        "teacher gap": [step.teacher_gap if step.teacher_gap != step.loss else None for step in steps],
+        "alignment coverage": [step.alignment.coverage if step.alignment else None for step in steps],
+        "alignment granularity": [step.alignment.granularity if step.alignment else None for step in steps],
+        "value loss": [step.critic.loss if step.critic else None for step in steps],
+        "KL": [step.kl for step in steps],
+        "gradient norm": [step.grad_norm for step in steps],
+    }
+    width = max(1, math.ceil(len(steps) / CURVE_POINTS))
+    curves = {
+        name: [_mean(values[i : i + width]) for i in range(0, len(steps), width)] for name, values in by_step.items()
+    }
+    return {name: points for name, points in curves.items() if any(point is not None for point in points)}
+
+
+def _mean(values: Sequence[float | None]) -> float | None:
+    finite = [value for value in values if value is not None and math.isfinite(value)]
+    return float(f"{fmean(finite):.4g}") if finite else None

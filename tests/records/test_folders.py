@@ -1,0 +1,106 @@
+"""Each pipeline file has a folder of results to itself."""
+
+import json
+import shutil
+
+import pytest
+import tomli_w
+
+from harness import SFT, invoke
+from tuneproof.errors import InputError
+from tuneproof.records.folders import OWNERS
+from tuneproof.records.publishing import publish
+from tuneproof.workers.runner import run_stage
+from tuneproof.workflow.launch import checked_plan
+
+
+@pytest.fixture
+def write(project):
+    def write(name, run="sft"):
+        file = project.folder / name
+        file.parent.mkdir(parents=True, exist_ok=True)
+        task = {key: str(project.folder / project.task[key]) for key in ("train", "test")}
+        file.write_text(tomli_w.dumps(project.config | {"tasks": {"colours": task}, "runs": {run: SFT}}))
+        return file
+
+    return write
+
+
+@pytest.fixture
+def published(project):
+    """Publish a file's manifest, as a start does, and return the name of its folder."""
+    return lambda file, results=project.results: publish(checked_plan(file, results)[0]).name
+
+
+def test_a_second_file_in_the_folder_costs_the_first_neither_its_table_nor_its_adapters(trained):
+    file, manifest = trained.file, (trained.published / "manifest.json").read_bytes()
+    adapters = set(trained.results.glob("stages/train-*"))
+    second = file.with_name("second.toml")
+    second.write_text(tomli_w.dumps(trained.config | {"runs": {"short": SFT | {"steps": 1}}}))
+    plan, _ = checked_plan(second, trained.results)
+    for stage in plan.pending():
+        run_stage(stage, trained.heard)
+    assert publish(plan).name == "demo-second"
+    invoke("clean", "--results", trained.results, "--yes", "--superseded")
+    assert (trained.published / "manifest.json").read_bytes() == manifest
+    assert adapters < set(trained.results.glob("stages/train-*"))
+
+
+@pytest.mark.parametrize("second_run", ["sft", "other"])
+def test_each_keeps_its_folder_in_a_fresh_clone_and_when_the_other_is_gone(project, write, published, second_run):
+    first, second = write("a.toml"), write("b.toml", second_run)
+    assert [published(file) for file in (first, second, first)] == ["demo", "demo-b", "demo"]
+    for order in ([first, second], [second, first]):
+        shutil.rmtree(project.results / "stages")
+        assert {file: published(file) for file in order} == {first: "demo", second: "demo-b"}
+    first.unlink()
+    assert published(second) == "demo-b"
+
+
+def test_results_of_an_earlier_version_stay_with_the_file_that_they_describe(project, write, published):
+    published(older := write("z.toml", "older"))
+    shutil.rmtree(project.results / OWNERS)
+    assert [published(write("pipeline.toml")), published(older)] == ["demo-pipeline", "demo"]
+
+
+@pytest.mark.parametrize(
+    ("first", "second"),
+    [
+        ({"name": "a.toml", "called": "same"}, {"name": "b.toml", "called": "same"}),
+        ({"name": "a.toml", "called": "same"}, {"name": "b.toml", "called": "SAME"}),
+        ({"name": "a.toml"}, {"name": "b.toml", "called": "demo"}),
+        ({"name": "x/task/pipeline.toml"}, {"name": "y/task/pipeline.toml"}),
+        ({"name": "x/task/pipeline.toml"}, {"name": "y/Task/pipeline.toml"}),
+    ],
+)
+def test_other_clashes_are_refused_until_one_is_renamed(write, published, first, second):
+    def written(name, called=None):
+        file = write(name)
+        file.write_text((f"name = {json.dumps(called)}\n" if called else "") + file.read_text())
+        return file
+
+    name = published(owner := written(**first))
+    with pytest.raises(InputError, match=f"name: {owner} goes by the same name.* Set another `name`"):
+        published(written(**second))
+    assert [published(owner), published(written(second["name"], "another"))] == [name, "another"]
+
+
+def test_of_two_that_were_planned_at_once_the_second_does_not_publish(project, write):
+    first, second = (checked_plan(write(name), project.results)[0] for name in ("a.toml", "b.toml"))
+    publish(first)
+    with pytest.raises(InputError, match="goes by the same name"):
+        publish(second)
+
+
+def test_a_renamed_file_and_a_copied_checkout_keep_their_name(project, write, published, tmp_path):
+    (project.folder / "pyproject.toml").write_text("[project]\nname = 'demo'\n")
+    published(file := write("a.toml"))
+    assert published(file.rename(file.with_name("b.toml"))) == "demo"
+    copy = shutil.copytree(project.folder, tmp_path / "elsewhere" / "demo")
+    assert published(copy / "b.toml", copy / "results") == "demo"
+
+
+def test_a_file_that_is_being_edited_keeps_its_folder(write, published):
+    published(first := write("a.toml"))
+    first.write_text("[unfinished")
+    assert published(write("b.toml")) == "demo-b"
