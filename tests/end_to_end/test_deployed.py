@@ -10,9 +10,9 @@ import pytest
 import yaml
 
 from harness import GRPO, LOOPBACK_ONLY, ROOT, RUNS, SFT, Project, finished, snakemake, verify
+from tuneproof.runtime import images
 from tuneproof.runtime.containers import own_image
 from tuneproof.storage import file_digest
-from tuneproof.workflow import images
 
 pytestmark = pytest.mark.deployed
 

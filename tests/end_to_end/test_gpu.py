@@ -173,7 +173,7 @@ def require(backend, sampler, cards=1):
     if (backend, DEVICE) == ("trl", "cpu") and not vllm_is_installed(DEVICE):
         pytest.skip("vLLM for a CPU is not installed in this environment")
     if lock and not locks.is_ready(lock):
-        pytest.skip(f"{lock} is not installed; `python -m tuneproof.recipe.locked {lock}` installs it")
+        pytest.skip(f"{lock} is not installed; `tuneproof setup {lock}` installs it")
     if ON_A_CARD and visible_cards() < cards:
         pytest.skip(f"it needs {cards} cards")
     isolation()

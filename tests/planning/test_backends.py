@@ -13,8 +13,9 @@ from families import make_family
 from harness import GRPO, OPD, ROOT, SFT
 from tuneproof.errors import InputError
 from tuneproof.methods.grpo import Grpo
+from tuneproof.methods.registry import METHODS
 from tuneproof.methods.spec import MAX_IMPORTANCE
-from tuneproof.planning.placement.refusals import support_table
+from tuneproof.runtime.backends import BACKENDS
 from tuneproof.stages.recipes import LocalModel, Lora, Runtime, TrainRecipe
 from tuneproof.workers.sampling.completions import Completion, DecodingRules
 from tuneproof.workers.sampling.samplers import follow
@@ -129,6 +130,22 @@ def test_a_run_on_verl_gets_cores_for_its_ranks(project, device, threads):
     project.config.update(device=device, runs={"one": SFT, "two": SFT | VERL | {"gpus": 2}})
     launch = Launch(project.plan())
     assert [launch.threads(project.stage("train", run).folder.name, 2, 8) for run in project.runs] == threads
+
+
+def heading(backend, sampler):
+    return f'{backend.name}, `sampler = "vllm"`' if sampler == "vllm" and not backend.runs_on_ray else backend.name
+
+
+def support_table():
+    """The Markdown table that docs/backends.md must hold."""
+    columns = {heading(b, sampler): (b, sampler) for b in BACKENDS.values() for sampler in ("transformers", "vllm")}
+    available_on = {name.upper(): method.backends for name, method in METHODS.items()}
+    available_on |= {option.title: option.backends for method in METHODS.values() for option in method.options}
+    rows = {title: [backend.name in names for backend, _ in columns.values()] for title, names in available_on.items()}
+    for feature in (feature for backend in BACKENDS.values() for feature in backend.features):
+        rows[feature.title] = [backend.supports(feature, sampler) for backend, sampler in columns.values()]
+    body = [[title, *("yes" if mark else "no" for mark in marks)] for title, marks in rows.items()]
+    return "".join(f"| {' | '.join(cells)} |\n" for cells in [["", *columns], ["---"] * (len(columns) + 1), *body])
 
 
 def test_the_manual_has_the_table_that_planning_enforces():

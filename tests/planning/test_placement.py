@@ -10,7 +10,7 @@ from tuneproof.errors import InputError
 from tuneproof.planning.expansion import expand
 from tuneproof.runtime.containers import failure_mark
 from tuneproof.workers.runner import run_stage
-from tuneproof.workflow.images import apptainer_arguments
+from tuneproof.workflow.mounts import apptainer_arguments
 
 
 @pytest.fixture
@@ -88,7 +88,7 @@ def test_the_doctor_gives_a_remedy_for_each_lack(install, model):
     install("apptainer")
     report = invoke("doctor", "--model", model).stdout
     assert "ok  trl         trl 1.20.0" in report and f"is in {model}" in report
-    for remedy in ("nvidia-smi", "python -m tuneproof.recipe.locked verl", "Install podman", "login node"):
+    for remedy in ("nvidia-smi", "tuneproof setup verl", "Install podman", "login node"):
         assert remedy in report
     assert "Check the name, the network" in invoke("doctor", "--model", "nobody/nothing").stdout
 

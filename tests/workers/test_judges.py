@@ -17,7 +17,7 @@ from tuneproof.leaderboard.render.terminal import show
 from tuneproof.stages.recipes import GRADING
 from tuneproof.tasks.contract import Episode, StepInfo
 from tuneproof.workers.rollouts.judge import Judge
-from tuneproof.workflow.images import apptainer_arguments
+from tuneproof.workflow.mounts import apptainer_arguments
 from tuneproof.workflow.selection import select
 
 

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from tuneproof.errors import InputError
 from tuneproof.runtime import containers, devices, driver, locks, software
-from tuneproof.runtime.backends import BACKENDS, EVALUATING_BACKEND
+from tuneproof.runtime.backends import BACKENDS, EVALUATING_BACKEND, needed_locks
 from tuneproof.runtime.models import cached_folder, fetch, resolve_model
 from tuneproof.shipped import shipped
 from tuneproof.stages.recipes import HubModel
@@ -49,17 +49,11 @@ def _device(device: str, precision: str) -> Diagnosis:
     return Diagnosis("devices", f"no GPU: runs use the CPU, in {precision}", remedy)
 
 
-def _needed_locks(device: str) -> list[str | None]:
-    samplers = ["transformers", "vllm"] if device == "cuda" else ["transformers"]
-    needed = (backend.environment(device, sampler) for backend in BACKENDS.values() for sampler in samplers)
-    return list(dict.fromkeys(needed))
-
-
 def _driver(device: str) -> Iterator[Diagnosis]:
     if device != "cuda":
         return
     if version := devices.driver_version():
-        problems = list(filter(None, map(driver.driver_problem, _needed_locks(device))))
+        problems = list(filter(None, map(driver.driver_problem, needed_locks(device))))
         for problem in problems:
             yield Diagnosis("driver", f"{version}, or a card, is too old", problem[0].upper() + problem[1:])
         if not problems:
@@ -83,7 +77,7 @@ def _compiler(device: str) -> Iterator[Diagnosis]:
 
 
 def _environments(device: str) -> Iterator[Diagnosis]:
-    for lock in _needed_locks(device):
+    for lock in needed_locks(device):
         if lock is None:  # This is the environment of tuneproof itself.
             versions = ", ".join(
                 f"{name} {software.installed_version(name)}" for name in (EVALUATING_BACKEND.name, "torch")
@@ -94,7 +88,7 @@ def _environments(device: str) -> Iterator[Diagnosis]:
         elif problem := locks.python_problem(lock):
             yield Diagnosis(lock, "its packages do not exist for this Python", problem)
         else:
-            remedy = f"The first run that needs it makes it. To do so now: python -m tuneproof.recipe.locked {lock}"
+            remedy = f"The first run that needs it makes it. To do so now: tuneproof setup {lock}"
             yield Diagnosis(lock, "its environment is not made yet", remedy)
 
 
@@ -111,7 +105,7 @@ def _containers(device: str) -> Iterator[Diagnosis]:
         elif (mark := containers.failure_mark(image)).exists():
             yield Diagnosis(subject, "its build failed", f"See {mark.with_suffix('.log')}, then remove {mark}.")
         elif shutil.which("podman"):
-            remedy = f"The first run that needs it builds it. Now: python -m tuneproof.workflow.images {image.lock}"
+            remedy = f"The first run that needs it builds it. To do so now: tuneproof setup {image.lock}"
             yield Diagnosis(subject, "not built yet", remedy)
         else:
             yield Diagnosis(subject, "cannot be built here", "Install podman, or name an image in `container_images`.")

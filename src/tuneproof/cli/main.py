@@ -4,7 +4,7 @@ import gc
 import sys
 from importlib import metadata
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
@@ -290,6 +290,22 @@ def clean(
     from tuneproof.cli.clean import remove_unused
 
     remove_unused(results, yes, superseded)
+
+
+@app.command()
+def setup(
+    names: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[NAME]...", help="trl, trl-cuda, verl or verl-cuda. Default: this machine's."),
+    ] = None,
+    only: Annotated[
+        Literal["environments", "images"] | None, typer.Option(help="Default: both, if images can be built here.")
+    ] = None,
+) -> None:
+    """Build virtual environments and images ahead of a run, and print their paths."""
+    from tuneproof.cli.setup import set_up
+
+    set_up(names or [], only)
 
 
 @app.command()

@@ -71,3 +71,10 @@ VERL = BackendSpec(
 BACKENDS = {backend.name: backend for backend in (TRL, VERL)}
 EVALUATING_BACKEND = TRL
 """Whichever backend trained an adapter, it is proved and scored in this one's environment or image."""
+
+
+def needed_locks(device: str) -> list[str | None]:
+    """Return the locks of all virtual environments that runs on this device use. None is tuneproof's own."""
+    samplers = ["transformers", "vllm"] if device == "cuda" else ["transformers"]
+    needed = (backend.environment(device, sampler) for backend in BACKENDS.values() for sampler in samplers)
+    return list(dict.fromkeys(needed))

@@ -1,4 +1,4 @@
-"""Names the container image of each lock. Planning chooses among them, and workflow/images.py builds them."""
+"""Names the container image of each lock. Planning chooses among them, and runtime/images.py builds them."""
 
 import os
 import shutil

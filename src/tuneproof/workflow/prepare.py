@@ -9,13 +9,12 @@ from pathlib import Path
 from tuneproof.errors import Exit, InputError, is_out_of_room
 from tuneproof.planning.checks.models import check_models
 from tuneproof.records.publishing import publish
-from tuneproof.runtime import locks
+from tuneproof.runtime import images, locks
 from tuneproof.runtime.models import fetch
 from tuneproof.stages.attempts import failure_note
 from tuneproof.stages.freezing import renumber
 from tuneproof.stages.job import FAILURE, Failure, Image, Stage, full_disk
 from tuneproof.storage import file_digest
-from tuneproof.workflow import images
 from tuneproof.workflow.launch import AGAIN, Launch, shown_model
 from tuneproof.workflow.named_stages import note_borrower
 

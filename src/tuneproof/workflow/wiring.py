@@ -29,8 +29,8 @@ from tuneproof.config.pipeline import RUN_TABLES, Site
 from tuneproof.errors import Exit, InputError, is_out_of_room
 from tuneproof.records.files import MANIFEST
 from tuneproof.stages.stopping import mark_stopped
-from tuneproof.workflow.images import apptainer_arguments
 from tuneproof.workflow.launch import AGAIN, AGENDA, REQUEST_VARIABLE, SCRATCH_VARIABLE, Launch, plan_to_run
+from tuneproof.workflow.mounts import apptainer_arguments
 from tuneproof.workflow.selection import select
 
 DEFAULTS = {"pipeline": "pipelines/quickstart/pipeline.toml", "results": "results", "device": "auto", "only": []}

@@ -1,4 +1,4 @@
-"""Finds the settings of a run that its backend cannot honour, and prints the manual's table of what each supports."""
+"""Finds the settings of a run that its backend cannot honour, for the placer."""
 
 from collections.abc import Iterator
 from itertools import count
@@ -8,7 +8,7 @@ from tuneproof.config.pipeline import Pipeline, Task
 from tuneproof.methods.registry import METHODS
 from tuneproof.methods.spec import Run
 from tuneproof.runtime import backends
-from tuneproof.runtime.backends import BACKENDS, BackendSpec, Feature
+from tuneproof.runtime.backends import BACKENDS, Feature
 from tuneproof.runtime.devices import visible_cards
 from tuneproof.stages.recipes import GpuLayout, Runtime
 
@@ -70,19 +70,3 @@ def _idle_cards(run: Run, layout: GpuLayout) -> Iterator[Refusal]:
         size = next(size for size in count(run.batch_size) if size * run.rows_per_prompt % replicas == 0)
         why = f"{rows} rows do not divide among {replicas} ranks, so cards would idle"
         yield "batch_size", f"{why}. Set `batch_size = {size}`."
-
-
-def _heading(backend: BackendSpec, sampler: str) -> str:
-    return f'{backend.name}, `sampler = "vllm"`' if sampler == "vllm" and not backend.runs_on_ray else backend.name
-
-
-def support_table() -> str:
-    """Return the Markdown table in docs/backends.md."""
-    columns = {_heading(b, sampler): (b, sampler) for b in BACKENDS.values() for sampler in ("transformers", "vllm")}
-    available_on = {name.upper(): method.backends for name, method in METHODS.items()}
-    available_on |= {option.title: option.backends for method in METHODS.values() for option in method.options}
-    rows = {title: [backend.name in names for backend, _ in columns.values()] for title, names in available_on.items()}
-    for feature in (feature for backend in BACKENDS.values() for feature in backend.features):
-        rows[feature.title] = [backend.supports(feature, sampler) for backend, sampler in columns.values()]
-    body = [[title, *("yes" if mark else "no" for mark in marks)] for title, marks in rows.items()]
-    return "".join(f"| {' | '.join(cells)} |\n" for cells in [["", *columns], ["---"] * (len(columns) + 1), *body])

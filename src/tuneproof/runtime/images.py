@@ -1,12 +1,6 @@
-"""Builds or pulls the images that a plan needs, and says what a job in one must see of the host.
+"""Builds or pulls a container image. The workflow calls it before a run's first job, and `tuneproof setup` earlier."""
 
-`prepare` and the wiring call it, and `python -m tuneproof.workflow.images LOCK...` builds images ahead of a run.
-"""
-
-import csv
-import io
 import os
-import shlex
 import shutil
 import subprocess
 import sys
@@ -19,11 +13,10 @@ from urllib.parse import unquote
 from filelock import FileLock
 
 from tuneproof.errors import InputError
-from tuneproof.runtime.containers import BASE_VARIABLE, containerfile, failure_mark, own_image
-from tuneproof.shipped import PACKAGE, shipped
-from tuneproof.stages.job import Image, Stage
+from tuneproof.runtime.containers import BASE_VARIABLE, containerfile, failure_mark
+from tuneproof.shipped import shipped
+from tuneproof.stages.job import Image
 
-SOURCE = "/opt/tuneproof"
 PIP_PLACES = ("cert", "client-cert", "find-links", "index-url", "extra-index-url")
 PIP_SETTINGS = (*PIP_PLACES, "no-index", "proxy", "trusted-host", "default-timeout", "timeout")
 Command = Sequence[str | Path]
@@ -85,41 +78,3 @@ def _lend_pip_settings(secret: Path) -> set[Path]:
     # An index in a folder links to files beside that folder.
     places = (Path(word).parent if key.endswith("index-url") else Path(word) for key, word in named if word[0] == "/")
     return {place for place in places if place.exists() and place != place.parent}
-
-
-def apptainer_arguments(stages: Sequence[Stage]) -> str:
-    """Return the flags that mount tuneproof's source, the results, the models and the user's code, and any cards."""
-    from huggingface_hub.constants import HF_HUB_CACHE
-
-    results = {stage.folder.parent for stage in stages}
-    user_code = [code for stage in stages for code in stage.code.values()]
-    files = {path.absolute() for code in user_code for path in (code.main, *code.files.values()) if path}
-    readable = {path if Path.cwd().is_relative_to(path.parent) else path.parent for path in files}
-    models = {folder for stage in stages for folder in stage.files.values()}
-    readable |= models | {path.resolve().parent for folder in models for path in folder.iterdir() if path.is_symlink()}
-    if any(stage.hub_models() for stage in stages):
-        readable.add(Path(HF_HUB_CACHE).absolute())
-    words = ["--env", f"PYTHONPATH={SOURCE}", *_mount(PACKAGE, f"{SOURCE}/{PACKAGE.name}", is_writable=False)]
-    # Parents first. The working folder is Snakemake's to mount, and must stay writable.
-    for path in sorted(readable | results):
-        if not (Path.cwd().is_relative_to(path) or (path in files and path.parent == Path.cwd())):
-            words += _mount(path, str(path), is_writable=path in results)
-    if any(stage.gpus for stage in stages):
-        words.append("--nv")
-    return shlex.join(words)
-
-
-def _mount(source: Path, target: str, is_writable: bool) -> list[str]:
-    """Return a `--mount` flag. It is CSV, which unlike `--bind` can hold commas and colons."""
-    fields = ["type=bind", f"src={source}", f"dst={target}"]
-    csv.writer(text := io.StringIO(), lineterminator="").writerow(fields if is_writable else [*fields, "ro"])
-    return ["--mount", text.getvalue()]
-
-
-if __name__ == "__main__":
-    for name in sys.argv[1:]:
-        try:
-            create(made := own_image(name), print)
-        except NotMade as error:
-            sys.exit(f"error: {error}")
-        print(made.file)

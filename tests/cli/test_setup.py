@@ -1,0 +1,72 @@
+"""What `tuneproof setup` builds. The real builds take minutes, so the deployed and verl tiers make those."""
+
+import sys
+
+import pytest
+
+from harness import invoke
+from tuneproof.errors import InputError
+from tuneproof.runtime import locks
+from tuneproof.runtime.containers import own_image
+from tuneproof.runtime.images import NotMade
+
+
+@pytest.fixture(autouse=True)
+def bare_machine(tmp_path, monkeypatch):
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.setenv(locks.FOLDER_VARIABLE, str(tmp_path / "envs"))
+
+
+@pytest.fixture
+def failing_builders(tmp_path):
+    for name in ("apptainer", "podman"):
+        (tmp_path / name).write_text("#!/bin/sh\necho no room\nexit 1\n")
+        (tmp_path / name).chmod(0o755)
+
+
+def built_environment(name):
+    folder = locks.python_of(name).parents[1]
+    folder.mkdir(parents=True)
+    (folder / locks.READY).touch()
+    return str(folder)
+
+
+def printed(*arguments):
+    return invoke("setup", *arguments).stdout.splitlines()
+
+
+def test_a_bad_name_is_refused_before_anything_is_built():
+    with pytest.raises(InputError, match=r"no 'vllm'.*trl, trl-cuda, verl, verl-cuda"):
+        invoke("setup", "trl", "vllm")
+    assert not locks.root().exists()
+
+
+def test_without_names_it_takes_what_this_machine_lacks():
+    verl = built_environment("verl")
+    assert printed() == [verl]  # trl is installed beside tuneproof.
+
+
+def test_a_name_gets_both_kinds_or_the_one_asked_for(failing_builders):
+    environment, image = built_environment("trl-cuda"), own_image("trl-cuda").file
+    image.touch()
+    assert printed("trl-cuda") == [str(image), environment]
+    assert printed("trl-cuda", "--only", "images") == [str(image)]
+    assert printed("trl-cuda", "--only", "environments") == [environment]
+
+
+def test_images_are_refused_without_the_programs_that_build_them():
+    with pytest.raises(InputError, match="Apptainer and podman"):
+        invoke("setup", "--only", "images")
+
+
+def test_a_failed_build_names_its_log(failing_builders):
+    with pytest.raises(NotMade, match=r"See .*\.log"):
+        invoke("setup", "trl")
+    assert own_image("trl").file.with_suffix(".log").read_text() == "no room\n"
+
+
+def test_an_environment_for_another_python_is_an_error_only_if_it_was_named(monkeypatch):
+    monkeypatch.setitem(locks.NEWEST_PYTHON, "verl", (3, sys.version_info.minor - 1))
+    assert "or older" in invoke("setup").stderr
+    with pytest.raises(InputError, match="or older"):
+        invoke("setup", "verl")
