@@ -1,21 +1,14 @@
 """Explains why a stage must run again, for `tuneproof plan`."""
 
 import json
-import re
 from collections.abc import Iterator
 from contextlib import suppress
-from functools import cache
 from typing import Any
 
-from tuneproof.data.example import read_examples
-from tuneproof.data.hashing import example_hash, joined, row_hash
 from tuneproof.stages.job import Stage
 from tuneproof.stages.receipts import PREFIX, RECIPE
 from tuneproof.stages.store import Store
 from tuneproof.storage import Frozen, digest
-
-NEWLY_COUNTED = re.compile(r"(\.packages|software\.(numpy|jinja2))$")
-"""Version 0.1 left these fields out of its recipes."""
 
 
 class Change(Frozen):
@@ -42,10 +35,9 @@ class History:
     """Compares stages with the earlier ones of the same name in a results folder."""
 
     def __init__(self, store: Store) -> None:
-        self._store, self._examples = store, cache(self._examples_in)
         self._recipes: dict[str, list[Any]] = {}
         self._predecessors: dict[str, set[str]] = {}
-        """For each fingerprint, these are the earlier ones that differ from it only by tuneproof's own version."""
+        """For each fingerprint, the earlier ones that differ from it only by tuneproof's own version."""
         paths = [folder / RECIPE for folder in store if (folder / RECIPE).exists()]
         for path in sorted(paths, key=lambda path: -path.stat().st_mtime):
             with suppress(ValueError):  # A damaged recipe explains nothing; `verify` reports it.
@@ -58,32 +50,16 @@ class History:
         """
         recipe = stage.recipe.plain()
         earlier = [other for other in self._recipes.get(stage.folder.name[:-PREFIX], []) if other != recipe]
-        for index, other in enumerate(earlier if stage.outline and not stage.receipt() else []):
-            if "examples" not in other and self._examples(digest(other)) == recipe["examples"]:
-                earlier[index] = recipe | {"code": other["code"]}
         options = {digest(other): list(differences(other, recipe)) for other in earlier}
-        edits = {
-            key: sum(not self._is_by_version(change, changes) for change in changes) for key, changes in options.items()
-        }
+        edits = {key: sum(not self._is_by_version(change) for change in changes) for key, changes in options.items()}
         predecessors = self._predecessors.setdefault(stage.recipe.fingerprint, set())
         predecessors.update(key for key in edits if not edits[key])
         closest = min(options, key=lambda key: (edits[key], len(options[key])), default=None)
         return (options[closest], not edits[closest]) if closest else ([], False)
 
-    def _examples_in(self, fingerprint: str) -> str | None:
-        """Return the digest of a data stage's examples. Version 0.1 named the stage instead, by its file's bytes."""
-        with suppress(OSError, ValueError):
-            if folder := self._store.find(fingerprint):
-                return joined(example_hash(example, row_hash(example, None)) for example in read_examples(folder))
-        return None
-
-    def _is_by_version(self, change: Change, among: list[Change]) -> bool:
+    def _is_by_version(self, change: Change) -> bool:
         """Return whether the change is in tuneproof's code, or from one stage's fingerprint to its successor's."""
         if isinstance(change.after, list) and isinstance(change.before, list):  # These may be a sweep's candidates.
             inner = differences(dict(enumerate(change.before)), dict(enumerate(change.after)))
-            return all(self._is_by_version(part, among) for part in inner)
-        if change.field in ("data", "answers"):
-            return self._examples(str(change.before)) == change.after
-        if change.before is None and NEWLY_COUNTED.search(change.field):
-            return any(other.field in ("code", "engine") for other in among)
+            return all(self._is_by_version(part) for part in inner)
         return change.field in ("code", "engine") or str(change.before) in self._predecessors.get(str(change.after), ())
