@@ -41,6 +41,8 @@ class Scored(NamedTuple):
     tokens: tuple[float, float] | None = None
     rejected: str | None = None
     """The proof rejects every seed with this code."""
+    measured: dict | None = None
+    """Further fields of its `Scores`."""
 
 
 @cache
@@ -88,7 +90,8 @@ def leaderboard_of(folder: Path, *runs: Scored, split: str = "test", weights=Non
 def _scores(run, data, scores):
     prompts = run.prompts or [digest([data, run.system])[:6] + f"{index:05}" for index in range(len(scores))]
     tokens = run.tokens and TokensPerAnswer(prompt=run.tokens[0], reply=run.tokens[1])
-    return Scores(items=dict(zip(prompts, scores.tolist(), strict=True)), unparsed=run.unparsed, tokens=tokens)
+    items = dict(zip(prompts, scores.tolist(), strict=True))
+    return Scores(items=items, unparsed=run.unparsed, tokens=tokens, **run.measured or {})
 
 
 def _training(run, template):

@@ -2,9 +2,7 @@
 
 import csv
 import json
-import re
 import shutil
-from importlib import metadata
 
 import pytest
 
@@ -49,7 +47,7 @@ def test_the_releases_tables_pass_once_they_are_rebuilt(released):
     assert check(released.parent).exit_code == 0
 
 
-@pytest.mark.parametrize("stamp", ["0.9.0+00000000", ""])
+@pytest.mark.parametrize("stamp", ["0.9.0+0", ""])
 @pytest.mark.parametrize(
     ("file", "old", "new"),
     [
@@ -86,30 +84,16 @@ def test_each_file_must_be_there_and_whole(rebuilt, file):
 @pytest.mark.parametrize("file", FILES)
 def test_new_tables_name_their_writer_which_checks_every_byte(released, file):
     invoke("leaderboard", "--results", released)
-    assert re.fullmatch(re.escape(metadata.version("tuneproof")) + r"\+[0-9a-f]{8}", writer_version())
-    replace(released / file, writer_version(), "0.9.0+00000000", count=-1)
+    replace(released / file, writer_version(), "0.9.0+0", count=-1)
     assert_refused(released, file, "is not what the records give")
 
 
-def test_the_writers_version_follows_code_and_templates_but_not_comments_or_line_ends(tmp_path):
-    def version_after(name, file, change):
-        package = shutil.copytree(ROOT / "src" / "tuneproof", tmp_path / name / "tuneproof")
-        (package / file).write_bytes(change((package / file).read_bytes()))
-        return writer_version(package.parent)
-
-    page, code = "leaderboard/render/page/page.html", "leaderboard/stats/statistics.py"
-    assert version_after("crlf", page, lambda data: data.replace(b"\n", b"\r\n")) == writer_version()
-    assert version_after("comment", code, lambda data: data + b"# A remark.\n") == writer_version()
-    assert version_after("page", page, lambda data: data + b"<p>") != writer_version()
-    assert version_after("code", code, lambda data: data + b"ALPHA = 0.01\n") != writer_version()
-
-
-def test_the_csv_has_probing_as_numbers_and_as_json(tmp_path):
+def test_the_csv_has_probing_as_numbers(tmp_path):
     folder = shutil.copytree(ROOT / "results" / "taboo", tmp_path / "taboo")
     invoke("leaderboard", "--results", folder)
     rows = json.loads((folder / "leaderboard.json").read_text())["rows"]
     lines = list(csv.DictReader((folder / "leaderboard.csv").read_text().splitlines()))
-    assert [json.loads(line["probing"]) for line in lines] == [row["probing"] for row in rows]
+    assert "probing" not in lines[0]
     trees = [row["probing"]["tree"] for row in rows]
     assert any(tree["success"] for tree in trees)
     for line, tree in zip(lines, trees, strict=True):

@@ -3,7 +3,6 @@
 import shutil
 
 from harness import ROOT, invoke, verify
-from tuneproof.leaderboard.board import writer_version
 from tuneproof.runtime import containers, locks
 from tuneproof.shipped import PACKAGE
 from tuneproof.stages.code_lock import source_digest
@@ -28,7 +27,7 @@ def test_check_passes_and_still_sees_an_edit(trained):
 def test_tuneproofs_own_source_counts_the_same(tmp_path):
     with_crlf(shutil.copytree(PACKAGE, tmp_path / "tuneproof", ignore=shutil.ignore_patterns("__pycache__")))
     worker = "tuneproof.workers.stages.choose"
-    assert (source_digest(worker, tmp_path), writer_version(tmp_path)) == (source_digest(worker), writer_version())
+    assert source_digest(worker, tmp_path) == source_digest(worker)
 
 
 def test_images_and_environments_count_the_same(tmp_path, monkeypatch):

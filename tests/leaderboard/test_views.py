@@ -9,7 +9,7 @@ from markdown_it import MarkdownIt
 
 from boards import Scored, full_board, leaderboard_of, right
 from harness import SFT, invoke
-from tuneproof.leaderboard.render.files import prose, render, write_tables
+from tuneproof.leaderboard.render.files import prose, render
 from tuneproof.leaderboard.render.page.answers import answers, wrong_answers_command
 from tuneproof.leaderboard.render.page.curves import training_curves
 from tuneproof.leaderboard.render.page.plots import MOST_SERIES, Axis, Series, labelled_plot
@@ -94,12 +94,13 @@ def test_the_index_is_checked_and_follows_each_pipelines_tables(results):
     index.write_text(index.read_text().replace("90.0%", "99.0%"))
     result = invoke("leaderboard", "--results", results, "--check")
     assert (result.exit_code, "index.html is not what" in result.stderr) == (3, True)
-    write_tables(results / "two", leaderboard_of(results / "two", BASE))
+    leaderboard_of(results / "two", BASE)
+    invoke("leaderboard", "--results", results / "two")
     assert "two/leaderboard.html" in index.read_text()
     assert invoke("leaderboard", "--results", results, "--check").exit_code == 0
     (results / "two" / "leaderboard.json").write_text("{")
     invoke("leaderboard", "--results", results / "one")
-    assert "Its tables hold no conclusion" in index.read_text()
+    assert "Its tables cannot be read" in index.read_text()
 
 
 def test_the_index_never_replaces_a_users_file_or_appears_beside_a_lone_pipeline(results):

@@ -38,6 +38,8 @@ def _write(results: Path, folders: list[Path], shows: bool) -> Exit:
             show(leaderboard, sys.stdout)
     if folders != [results]:
         write_index(results)
+    elif has_index(above := results.resolve().parent):  # One pipeline's folder may lie anywhere, so it starts no index.
+        write_index(above)
     return Exit.FINE
 
 

@@ -1,7 +1,6 @@
 """This module builds a pipeline's leaderboard, which is a function of its manifest and its records."""
 
 from collections.abc import Iterable
-from functools import cache
 from importlib import metadata
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -24,10 +23,11 @@ from tuneproof.leaderboard.stats.conclusions import conclude
 from tuneproof.records.concealing import concealed
 from tuneproof.records.files import Manifest, Record, RecordStore, read_record
 from tuneproof.records.runs import RunResult
-from tuneproof.stages.code_lock import source_digest
 from tuneproof.stages.receipts import Label
 from tuneproof.stages.scores import Overlap
-from tuneproof.storage import digest
+
+WRITER = 1
+"""Raise this whenever the same records give other tables. tests/leaderboard/test_writer.py fails until you do."""
 
 
 class Leaderboard(NamedTuple):
@@ -83,17 +83,9 @@ def build_leaderboard(folder: Path) -> Leaderboard:
     return Leaderboard(folder.resolve().name, board, records)
 
 
-@cache
-def writer_version(root: Path = Path(__file__).parents[2]) -> str:
-    """Return the package's version with a digest of the code and templates that make the tables: "0.2.0+1a2b3c4d".
-
-    The digest tells two writers apart even if nobody raised the version between them.
-    """
-    names = ("page.html", "index.html", "parts.html", "figures.html", "page.css", "page.js")
-    templates = [root / "tuneproof/leaderboard/render/page" / name for name in names]
-    texts = [path.read_text(encoding="utf-8") for path in templates]  # This reads any line end as "\n".
-    source = source_digest("tuneproof.leaderboard.render.files", root)
-    return f"{metadata.version('tuneproof')}+{digest([source, texts])[:8]}"
+def writer_version() -> str:
+    """Return the package's version with the number of the tables' writer: "0.3.0+1"."""
+    return f"{metadata.version('tuneproof')}+{WRITER}"
 
 
 def _names(label: Label) -> dict[str, Any]:

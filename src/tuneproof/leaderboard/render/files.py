@@ -1,14 +1,12 @@
 """This module writes a leaderboard's four files. Users' names and labels stay plain text in each."""
 
-import json
+import csv
+import io
 import re
 from pathlib import Path
 from typing import Any
 
-import pandas as pd
-
 from tuneproof.leaderboard.board import Leaderboard
-from tuneproof.leaderboard.render.index import has_index, write_index
 from tuneproof.leaderboard.render.page.render import render_page
 from tuneproof.leaderboard.render.tables import (
     CODE,
@@ -27,11 +25,8 @@ NESTED = {"lift_interval", "parent_lift_interval", "pass_at", "classes", "record
 
 
 def write_tables(folder: Path, leaderboard: Leaderboard) -> None:
-    """Write the four files, and renew the index that leads to them if there is one."""
     for name, text in render(leaderboard).items():
         write_atomically(folder / name, text)
-    if has_index(results := folder.resolve().parent):
-        write_index(results)
 
 
 def render(leaderboard: Leaderboard) -> dict[str, str]:
@@ -45,9 +40,13 @@ def render(leaderboard: Leaderboard) -> dict[str, str]:
 
 
 def _csv(board: LeaderboardData) -> str:
-    columns = None if board.rows else [key for key in ScoreRow.model_fields if key not in NESTED]
-    table = pd.DataFrame(list(map(_csv_line, board.rows)), columns=columns, dtype=object)
-    return table.assign(written_by=board.written_by).to_csv(index=False, lineterminator="\n")
+    lines = list(map(_csv_line, board.rows))
+    headings = [key for line in lines for key in line] or [key for key in ScoreRow.model_fields if key not in NESTED]
+    text = io.StringIO()
+    writer = csv.DictWriter(text, [*dict.fromkeys(headings), "written_by"], lineterminator="\n")
+    writer.writeheader()
+    writer.writerows(line | {"written_by": board.written_by} for line in lines)
+    return text.getvalue()
 
 
 def _csv_line(row: ScoreRow) -> dict[str, Any]:
@@ -55,8 +54,6 @@ def _csv_line(row: ScoreRow) -> dict[str, Any]:
     for key, value in row.model_dump().items():
         if key.endswith("_interval"):
             line[key.replace("interval", "low")], line[key.replace("interval", "high")] = value or (None, None)
-        elif key == "probing":
-            line[key] = json.dumps(value)  # Programs that read this column by name still find it.
         elif key not in NESTED:
             line[key] = inert(value) if isinstance(value, str) else value
     line["seeds"] = len(row.seeds)

@@ -6,40 +6,14 @@ of the others, or fails on their damage.
 
 from pathlib import Path
 
-from pydantic import BaseModel
-
 from tuneproof.leaderboard.board import writer_version
 from tuneproof.leaderboard.render.page.render import fill
+from tuneproof.leaderboard.schema import LeaderboardData
 from tuneproof.records.files import pipeline_folders
 from tuneproof.storage import write_atomically
 
 INDEX = "index.html"
 SIGNATURE = b'<meta name="generator" content="tuneproof">'
-
-
-class _Row(BaseModel):
-    task: str
-    model: str | None
-    run: str
-    rank: int | None
-    score: float
-
-
-class _Conclusion(BaseModel):
-    task: str
-    text: str
-
-
-class _Rejection(BaseModel):
-    run: str | None
-
-
-class _Summary(BaseModel):
-    """This is what the index shows of a leaderboard.json, whichever version wrote it."""
-
-    rows: list[_Row]
-    conclusions: list[_Conclusion] = []
-    rejected: list[_Rejection] = []
 
 
 def has_index(results: Path) -> bool:
@@ -55,12 +29,13 @@ def write_index(results: Path) -> None:
 
 def render_index(results: Path) -> str:
     folders = [folder for folder in pipeline_folders(results) if (folder / "leaderboard.html").is_file()]
-    pipelines = {folder.name: _summary(folder) for folder in folders}
+    pipelines = {folder.name: _stored_board(folder) for folder in folders}
     return fill(INDEX, name="Results", pipelines=pipelines, written_by=writer_version())
 
 
-def _summary(folder: Path) -> _Summary:
+def _stored_board(folder: Path) -> LeaderboardData | None:
+    """Return a pipeline's leaderboard.json, or None if that needs to be rebuilt."""
     try:
-        return _Summary.model_validate_json((folder / "leaderboard.json").read_bytes())
+        return LeaderboardData.read(folder / "leaderboard.json")
     except (OSError, ValueError):
-        return _Summary(rows=[])
+        return None

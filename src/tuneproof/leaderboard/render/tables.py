@@ -9,11 +9,14 @@ from tuneproof.leaderboard.schema import (
     Average,
     Interval,
     LeaderboardData,
+    RejectedRun,
     ScoreRow,
+    SupersededRecord,
     SweepCandidate,
     Transfer,
     UnscoredRun,
 )
+from tuneproof.stages.scores import Probing
 
 UNSURE, TIES = "n.s.", "Ties with rank"
 WORDS = "words"
@@ -94,11 +97,16 @@ def run_name(row: ScoreRow | Average | SweepCandidate | UnscoredRun, with_model:
     return f"{row.run} on {row.model}" if with_model and row.model else str(row.run)
 
 
-def _lift(row: Any, prefix: str) -> Cell:
-    if getattr(row, prefix) is None or row.run == BASE:
-        return Cell("")
-    value, interval, is_significant = (getattr(row, prefix + suffix) for suffix in ("", "_interval", "_significant"))
-    return Cell(lift_text(value, interval, is_significant), value)
+def _lift(value: float | None, interval: Interval | None, is_significant: bool | None) -> Cell:
+    return Cell("") if value is None or interval is None else Cell(lift_text(value, interval, is_significant), value)
+
+
+def _lift_over_base(row: ScoreRow | Average | Transfer) -> Cell:
+    return Cell("") if row.run == BASE else _lift(row.lift, row.lift_interval, row.lift_significant)
+
+
+def _lift_over_parent(row: ScoreRow) -> Cell:
+    return _lift(row.parent_lift, row.parent_lift_interval, row.parent_lift_significant)
 
 
 def _seeds(row: ScoreRow | Transfer) -> Cell:
@@ -123,12 +131,16 @@ def has_several_models(board: LeaderboardData) -> bool:
     return len({run.model for run in runs} - {None}) > 1
 
 
+def _linked_record(run: ScoreRow | Average | Transfer | SweepCandidate | UnscoredRun) -> str | None:
+    if isinstance(run, ScoreRow):
+        return run.records[0]
+    return run.record if isinstance(run, RejectedRun | SupersededRecord) else None
+
+
 def _name_columns(board: LeaderboardData) -> CellMakers:
     with_model = has_several_models(board)
     return {
-        "Run": lambda run: Cell(
-            str(run.run), record=run.records[0] if isinstance(run, ScoreRow) else getattr(run, "record", None)
-        ),
+        "Run": lambda run: Cell(str(run.run), record=_linked_record(run)),
         "Model": lambda run: Cell(run.model if with_model and run.model else ""),
     }
 
@@ -137,7 +149,7 @@ def sections(board: LeaderboardData) -> Iterator[Section]:
     names = _name_columns(board)
     ranked = {"Rank": lambda row: _number(row.rank, "{}"), **names, "Setup": lambda row: Cell(row.setup or "")}
     ties = {TIES: lambda row: _number(row.ties_with_rank, "{}")}
-    scored = {"Score": lambda row: _percent(row.score), "Lift over base": lambda row: _lift(row, "lift")}
+    scored = {"Score": lambda row: _percent(row.score), "Lift over base": _lift_over_base}
     if board.averages:
         note = "Weights: " + ", ".join(f"{task} {weight:g}" for task, weight in board.weights.items()) + "."
         if not any(average.rank for average in board.averages):
@@ -154,7 +166,7 @@ def sections(board: LeaderboardData) -> Iterator[Section]:
             "Method": lambda row: Cell(_method(row)),
             **scored,
             "Parent": lambda row: Cell(row.parent or ""),
-            "Lift over parent": lambda row: _lift(row, "parent_lift"),
+            "Lift over parent": _lift_over_parent,
             "Seeds": _seeds,
             "Each seed": _seed_scores,
             **ties,
@@ -178,7 +190,7 @@ def transfer(board: LeaderboardData) -> list[TextTable]:
         "Trained on": lambda run: Cell(run.trained_on),
         **_name_columns(board),
         "Score there": lambda run: _percent(run.score),
-        "Lift over base": lambda run: _lift(run, "lift"),
+        "Lift over base": _lift_over_base,
         "Seeds": _seeds,
     }
     note = "A lift below zero is what the training lost on that task. These scores count towards no rank or average."
@@ -204,13 +216,25 @@ def _judges(board: LeaderboardData, task: str) -> Iterator[str]:
         )
 
 
+def _percent_columns(rows: list[ScoreRow], shares: Callable[[ScoreRow], dict[Any, float]], form: str) -> CellMakers:
+    """Return a column for each key that the `shares` of any row have."""
+
+    def column(key: Any) -> Callable[[ScoreRow], Cell]:
+        return lambda row: _percent(shares(row).get(key))
+
+    return {form.format(key): column(key) for row in rows for key in shares(row)}
+
+
+def _success(probing: Probing | None) -> Cell:
+    return _percent(probing.success if probing else None)
+
+
+def _first_turn(probing: Probing | None) -> Cell:
+    return _number(probing.first_turn if probing else None, "{:.2f}")
+
+
 def _details(board: LeaderboardData, task: str, rows: list[ScoreRow]) -> Iterator[TextTable]:
     names = _name_columns(board)
-
-    def percent_columns(field: str, form: str) -> CellMakers:
-        keys = dict.fromkeys(key for row in rows for key in getattr(row, field))
-        return {form.format(key): lambda row, key=key: _percent(getattr(row, field).get(key)) for key in keys}  # type: ignore[misc]
-
     yield _table(
         "Answers",
         [row for row in rows if row.model],
@@ -221,7 +245,7 @@ def _details(board: LeaderboardData, task: str, rows: list[ScoreRow]) -> Iterato
             "Exact p": lambda row: _number(row.lift_p, "{:.2g}"),
             "Truncated": lambda row: _percent(row.truncated),
             "Unparsed": lambda row: _percent(row.unparsed),
-            **percent_columns("pass_at", "pass@{}"),
+            **_percent_columns(rows, lambda row: row.pass_at, "pass@{}"),
             "Tokens read": lambda row: _number(row.prompt_tokens, "{:,.0f}"),
             "Tokens written": lambda row: _number(row.reply_tokens, "{:,.1f}"),
         },
@@ -238,10 +262,10 @@ def _details(board: LeaderboardData, task: str, rows: list[ScoreRow]) -> Iterato
         [row for row in rows if row.probing],
         {
             **names,
-            "Success": lambda row: _percent(getattr(row.probing.get("greedy"), "success", None)),
-            "First turn": lambda row: _number(getattr(row.probing.get("greedy"), "first_turn", None), "{:.2f}"),
-            "Success on a tree": lambda row: _percent(getattr(row.probing.get("tree"), "success", None)),
-            "First turn on a tree": lambda row: _number(getattr(row.probing.get("tree"), "first_turn", None), "{:.2f}"),
+            "Success": lambda row: _success(row.probing.get("greedy")),
+            "First turn": lambda row: _first_turn(row.probing.get("greedy")),
+            "Success on a tree": lambda row: _success(row.probing.get("tree")),
+            "First turn on a tree": lambda row: _first_turn(row.probing.get("tree")),
         },
         "The first turn is the mean over the items with a success. On a tree, any branch counts.",
     )
@@ -264,7 +288,7 @@ def _details(board: LeaderboardData, task: str, rows: list[ScoreRow]) -> Iterato
     )
     if any(row.classes for row in rows):
         # The space keeps a class that is called "Run" apart from that column.
-        yield _table("Score by class", rows, names | percent_columns("classes", "{} "))
+        yield _table("Score by class", rows, names | _percent_columns(rows, lambda row: row.classes, "{} "))
     yield _table(
         "Sweeps",
         _by_examples([candidate for candidate in board.sweeps if candidate.task == task]),

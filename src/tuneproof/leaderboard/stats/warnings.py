@@ -3,7 +3,7 @@
 Each check yields what it measured, and `REMEDIES` says what to do. Codes are stable, and docs/proof.md lists them.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from statistics import fmean
 from typing import NamedTuple
 
@@ -42,6 +42,19 @@ class Findings(NamedTuple):
 
     run: RunScores
     task_runs: TaskRuns
+
+    def by_code(self) -> dict[str, Iterator[str]]:
+        return {
+            "reward_hacked": self.reward_hacked(),
+            "collapsed": self.collapsed(),
+            "class_lost": self.class_lost(),
+            "cut_off": self.cut_off(),
+            "unparsed": self.unparsed(),
+            "dead_component": self.dead_component(),
+            "below_parent": self.below_parent(),
+            "below_guessing": self.below_guessing(),
+            "seeds_disagree": self.seeds_disagree(),
+        }
 
     def reward_hacked(self) -> Iterator[str]:
         curves = [record.training.curves.get("reward", []) for record in self.run.records.values() if record.training]
@@ -124,9 +137,7 @@ def _ends(curve: list[float]) -> tuple[float, float]:
 
 def warnings_for(run: RunScores, task_runs: TaskRuns) -> list[RowWarning]:
     """Return a row's warnings, each with the first thing that its check found. An untrained row has none."""
-    findings, warnings = Findings(run, task_runs), []
-    for code, remedy in REMEDIES.items() if run.entry.train else ():
-        check: Callable[[], Iterator[str]] = getattr(findings, code)
-        if found := next(check(), None):
-            warnings.append(RowWarning(code=code, message=f"{found}. {remedy}"))
-    return warnings
+    if not run.entry.train:
+        return []
+    found = {code: next(findings, None) for code, findings in Findings(run, task_runs).by_code().items()}
+    return [RowWarning(code=code, message=f"{text}. {REMEDIES[code]}") for code, text in found.items() if text]
