@@ -39,7 +39,7 @@ NO_JUDGE = (
 
 
 class _FlagResolver(Resolver):
-    """This finds a grader as for a pipeline file, but its errors speak of flags."""
+    """Finds a grader as for a pipeline file, but its errors speak of flags."""
 
     def error(self, key: str, message: str) -> InputError:
         for in_file, flag in FLAGS.items():

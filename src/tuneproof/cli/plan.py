@@ -32,7 +32,7 @@ class PlanLine(NamedTuple):
 class Total(Frozen):
     tokens: int
     seconds: int | None
-    """This is time on the clock, with stages side by side."""
+    """Time on the clock, with stages side by side."""
     memory_mb: int | None
     cost: float | None
 

@@ -1,4 +1,4 @@
-"""This module writes the model card of a run for `tuneproof export`."""
+"""Writes the model card of a run for `tuneproof export`."""
 
 import json
 import re

@@ -1,4 +1,4 @@
-"""This module builds a pipeline's leaderboard, which is a function of its manifest and its records."""
+"""Builds a pipeline's leaderboard from its manifest and records alone, at a run's end and for `leaderboard`."""
 
 from collections.abc import Iterable
 from importlib import metadata
@@ -34,7 +34,7 @@ class Leaderboard(NamedTuple):
     name: str
     board: LeaderboardData
     records: dict[str, Record]
-    """These are the records of the rows and the rejected runs, by file name. Their items are left out."""
+    """The records of the rows and the rejected runs, by file name. Their items are left out."""
 
 
 def build_leaderboard(folder: Path) -> Leaderboard:

@@ -1,4 +1,4 @@
-"""This module gathers a pipeline's records into runs, and sorts those by role, for board.py, `show` and `compare`."""
+"""Gathers a pipeline's records into runs, and sorts those by role, for board.py, `show` and `compare`."""
 
 from pathlib import Path
 from typing import NamedTuple
@@ -15,11 +15,11 @@ class PipelineRuns(NamedTuple):
     folder: Path
     manifest: Manifest
     tasks: dict[str, TaskRuns]
-    """These are each task's own runs, best first."""
+    """Each task's own runs, best first."""
     candidates: list[RunScores]
     """A sweep's winner is here with its validation score, and in `tasks` with its test score."""
     transfers: list[RunScores]
-    """These are the scores of runs on the tasks in their own task's `also_test`."""
+    """The scores of runs on the tasks in their own task's `also_test`."""
     unscored: list[RunResult]
 
     @property

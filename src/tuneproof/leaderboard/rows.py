@@ -1,4 +1,4 @@
-"""This module makes each task's rows, comparisons and transfer scores, and the average across tasks, for board.py."""
+"""Makes each task's rows, comparisons and transfer scores, and the average across tasks, for board.py."""
 
 from collections.abc import Iterable, Iterator
 from statistics import fmean

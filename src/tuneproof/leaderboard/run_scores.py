@@ -1,4 +1,4 @@
-"""This module gathers each run's seeds, which rows.py compares and ranks and warnings.py looks over."""
+"""Gathers each run's seeds, which rows.py compares and ranks and warnings.py looks over."""
 
 import sys
 from collections.abc import Sequence
@@ -14,7 +14,7 @@ from tuneproof.storage import digest
 
 @dataclass(eq=False)
 class Sweep:
-    """This is one choice of the best among candidates or snapshots. Its fields are as in `statistics.Luck`."""
+    """One choice of the best among candidates or snapshots. Its fields are as in `statistics.Luck`."""
 
     choices: int = 1
     margin: float = 0.0
@@ -23,24 +23,24 @@ class Sweep:
 
 @dataclass(eq=False)
 class RunScores:
-    """This gathers the seeds of one run on one task. It is the unit that is compared and ranked."""
+    """The seeds of one run on one task: the unit that is compared and ranked."""
 
     entry: ManifestEntry
-    """This is the first seed's entry."""
+    """The first seed's entry."""
     planned: int = 0
     rejected: int = 0
     setup: str = ""
-    """This names the items and the grader, which are all that two scores must share to be compared."""
+    """A digest of the items and the grader, which are all that two scores must share to be compared."""
     scores: dict[int | None, np.ndarray] = field(default_factory=dict)
-    """This holds each item's score, by seed. A run with neither training nor shots has the one seed None."""
+    """Each item's score, by seed. A run with neither training nor shots has the one seed None."""
     records: dict[str, Record] = field(default_factory=dict)
-    """This holds the seeds' records by file name, in format 2 and without their items."""
+    """The seeds' records by file name, in format 2 and without their items."""
     item_ids: str = ""
-    """These are joined by spaces, so that all runs on a test set can share one copy."""
+    """The items' ids, joined by spaces, so that all runs on a test set can share one copy."""
     shared: dict[str, int] = field(default_factory=dict)
     """The number of test items that its task has in common with each other task."""
     sweeps: frozenset[Sweep] = frozenset()
-    """These chose this run, or a run that it starts from or is taught by."""
+    """The sweeps that chose this run, or a run that it starts from or is taught by."""
 
     def add(self, result: RunResult) -> None:
         """Count one more seed, and keep its scores if it has any."""
@@ -104,4 +104,4 @@ class RunScores:
 
 ModelAndRun = tuple[str | None, str | None]
 TaskRuns = dict[ModelAndRun, RunScores]
-"""These are the scored runs of one task. A baseline that guesses has the model None."""
+"""The scored runs of one task. A baseline that guesses has the model None."""

@@ -1,4 +1,4 @@
-"""This module defines the shape of leaderboard.json. Scores and lifts are fractions."""
+"""The shape of leaderboard.json, which board.py fills and render/ draws. Scores and lifts are fractions."""
 
 from typing import Literal
 
@@ -16,7 +16,7 @@ Interval = tuple[float, float]
 class RowWarning(Frozen):
     code: str
     message: str
-    """This gives the measurement, and then a remedy."""
+    """The measurement, and then a remedy."""
 
 
 class ScoreRow(Frozen):
@@ -27,7 +27,7 @@ class ScoreRow(Frozen):
     role: Role
     """The role "level" marks a baseline that guesses."""
     variant: str | None
-    """These are the values that won its sweep."""
+    """The values that won its sweep."""
     rank: int | None
     verdict: Literal["proved", "partly proved", "not proved", "not trained"]
     """An imported adapter is "not proved"."""
@@ -38,7 +38,7 @@ class ScoreRow(Frozen):
     lift_significant: bool | None = None
     gained: float | None = None
     lost: float | None = None
-    """These count the items that score higher or lower than with the base model, averaged over seeds."""
+    """The numbers of items that score higher or lower than with the base model, averaged over seeds."""
     parent: str | None
     parent_lift: float | None = None
     parent_lift_interval: Interval | None = None
@@ -55,27 +55,27 @@ class ScoreRow(Frozen):
     classes: dict[str, float]
     tokens: float | None
     seconds: float | None
-    """This is the device time of one seed's training."""
+    """The device time of one seed's training."""
     total_seconds: float | None
-    """This adds the runs that it starts from or is taught by."""
+    """The same, with the runs that it starts from or is taught by."""
     peak_memory_mb: int | None
     fingerprint: str
-    """This is the fingerprint of the first seed's training, or for an untrained row, of its evaluation."""
+    """The fingerprint of the first seed's training, or for an untrained row, of its evaluation."""
     records: list[str]
     ties_with_rank: int | None = None
-    """This is the highest rank above its own with a run from which it cannot be told apart."""
+    """The highest rank above its own with a run from which it cannot be told apart."""
     setup: str | None = None
     """Where ranked runs differ in their items or grader, this names its own. Each setup has ranks of its own."""
     seed_scores: list[float] = Field(default_factory=list)
-    """These are in the order of `seeds`."""
+    """In the order of `seeds`."""
     warnings: list[RowWarning] = Field(default_factory=list)
-    """These say why the score deserves a second look. They change no verdict and no rank."""
+    """Why the score deserves a second look. They change no verdict and no rank."""
     lift_caveat: str | None = None
-    """This says that the lift is mostly format, where the base model seldom gave an answer at all."""
+    """The sentence that says that the lift is mostly format, where the base model seldom gave an answer at all."""
     work_seconds: float | None = None
-    """These are the core-seconds or card-seconds of one seed's training steps, with its parents' and teachers'."""
+    """The core-seconds or card-seconds of one seed's training steps, with its parents' and teachers'."""
     curve: list[CurvePoint] = Field(default_factory=list)
-    """This is the validation score, averaged over seeds. Here `work_seconds` includes parents and teachers too."""
+    """The validation score, averaged over seeds. Here `work_seconds` includes parents and teachers too."""
     kept_steps: list[int] = Field(default_factory=list)
     """With `keep = "best"`, this is the step whose adapter each seed kept."""
     prompt_tokens: float | None = None
@@ -86,15 +86,15 @@ class ScoreRow(Frozen):
 class Conclusion(Frozen):
     task: str
     best: list[str]
-    """These are the runs of the first rank."""
+    """The runs of the first rank."""
     best_models: list[str | None]
-    """These are their models, in the same order."""
+    """Their models, in the same order."""
     text: str
     """It has a line for each topic. The first says which run to use."""
     detectable: float | None
-    """This is the smallest difference that the test set could show between runs like the best two."""
+    """The smallest difference that the test set could show between runs like the best two."""
     recommended: str | None = None
-    """This is the cheapest of the first rank if the text names one, and else the leader. It takes two ranked runs."""
+    """The cheapest of the first rank if the text names one, and else the leader. It takes two ranked runs."""
     recommended_model: str | None = None
 
 
@@ -105,14 +105,14 @@ class Comparison(Frozen):
     a_model: str | None
     b_model: str | None
     difference: float
-    """This is the score of a minus that of b."""
+    """The score of a minus that of b."""
     interval: Interval
     """It is corrected for the number of ranked runs, as the ranks are."""
     significant: bool
 
 
 class Transfer(Frozen):
-    """This is a run's score on a task that it was not trained on, and its lift over the base model there."""
+    """A run's score on a task that it was not trained on, and its lift over the base model there."""
 
     task: str
     trained_on: str
@@ -184,7 +184,7 @@ class JudgeSummary(Frozen):
 
 
 class LeaderboardData(Frozen):
-    """This is all of leaderboard.json. The other three files are drawn from it."""
+    """All of leaderboard.json. The other three files are drawn from it."""
 
     format: Literal[1] = 1
     written_by: str
@@ -197,13 +197,13 @@ class LeaderboardData(Frozen):
     averages: list[Average]
     sweeps: list[SweepCandidate]
     overlap: dict[str, Overlap]
-    """This counts, by task, the overlap between its training data and the held-out splits."""
+    """By task, the overlap between its training data and the held-out splits."""
     judges: list[JudgeSummary] = added_later([])
     rejected: list[RejectedRun]
     blocked: list[UnscoredRun]
-    """These were not trained, because a run that they build on was rejected."""
+    """Not trained, because a run that they build on was rejected."""
     skipped: list[UnscoredRun] = Field(default_factory=list, exclude_if=lambda runs: not runs)
-    """These were not trained, because a gate found no reward."""
+    """Not trained, because a gate found no reward."""
     unfinished: list[UnscoredRun]
     superseded: list[SupersededRecord]
-    """These are the records of recipes that the pipeline no longer has."""
+    """The records of recipes that the pipeline no longer has."""

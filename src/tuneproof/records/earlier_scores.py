@@ -1,4 +1,4 @@
-"""This module sets a pipeline's scores beside those that were recorded elsewhere, as a fresh clone's are.
+"""Sets a pipeline's scores beside those that were recorded elsewhere, as a fresh clone's are.
 
 `workflow/finish.py` prints the result as the last lines of a run.
 """
@@ -16,7 +16,7 @@ MOST_LISTED = 20
 
 
 class Repeat(NamedTuple):
-    """This holds a score that was measured here, and the one that was recorded before for the same run."""
+    """A score that was measured here, and the one that was recorded before for the same run."""
 
     label: Label
     here: Scores

@@ -1,4 +1,4 @@
-"""This module defines and reads records and manifests: the small, committed files that a leaderboard is built from."""
+"""Defines and reads records and manifests: the small, committed files that a leaderboard is built from."""
 
 import json
 import re
@@ -28,11 +28,11 @@ SharedItems = dict[str, dict[str, int]]
 
 
 class CurvePoint(Frozen):
-    """This is the validation score after `step` updates. Step 0 is the model that the training started from."""
+    """The validation score after `step` updates. Step 0 is the model that the training started from."""
 
     step: int
     work_seconds: float
-    """This is the training's own work up to that step, without that of a parent or a teacher's stages."""
+    """The training's own work up to that step, without that of a parent or a teacher's stages."""
     score: float
 
 
@@ -44,21 +44,21 @@ class TrainingSummary(Frozen):
     overlap: Overlap | None
     notes: dict[str, str]
     work_seconds: float | None = added_later(None)
-    """These are the core-seconds or card-seconds of all its steps, those after `kept_step` included."""
+    """The core-seconds or card-seconds of all its steps, those after `kept_step` included."""
     kept_step: int | None = added_later(None)
     """With `keep = "best"`, the adapter is that of this step."""
     curve: list[CurvePoint] = added_later([])
 
 
 class JudgeRecord(Frozen):
-    """This says how a judge that scored one of a run's stages fared in its trial, and how often it was called."""
+    """How a judge that scored one of a run's stages fared in its trial, and how often it was called."""
 
     model: str
     use: Literal["grader", "reward"]
     trial: str
     agreement: Agreement
     calls: dict[str, JudgeCalls]
-    """These are the calls of that stage and of the trial. The keys, like `trial`, are the starts of fingerprints."""
+    """The calls of that stage and of the trial. The keys, like `trial`, are the starts of fingerprints."""
 
 
 class Record(Frozen):
@@ -69,7 +69,7 @@ class Record(Frozen):
 
     format: Literal[1, 2] = 1
     label: Label
-    """This is what the run was called when the record was published."""
+    """What the run was called when the record was published."""
     fingerprints: dict[str, str] = added_later({})
     """The fingerprint of each recipe, which in format 2 cannot be computed from it."""
     recipes: dict[str, dict[str, Any]]
@@ -153,7 +153,7 @@ def _require_known_format(body: Any, path: Path) -> None:
 
 
 class ManifestEntry(Frozen):
-    """This names one run and seed, and the fingerprints of its stages."""
+    """One run and seed, and the fingerprints of its stages."""
 
     label: Label
     method: str
@@ -170,14 +170,14 @@ class ManifestEntry(Frozen):
 
 
 class Manifest(Frozen):
-    """This lists the fingerprints that are current for one pipeline."""
+    """The fingerprints that are current for one pipeline."""
 
     format: Literal[1, 2] = 2
     split: Split
     weights: dict[str, float]
     entries: list[ManifestEntry]
     stages: list[str]
-    """This lists every stage of the plan, data included."""
+    """Every stage of the plan, data included."""
     shared_items: SharedItems | None = added_later(None)
     """None in format 1, where the records' ids tell it."""
 
@@ -205,11 +205,11 @@ def pipeline_folders(results: Path) -> list[Path]:
 class RecordFile(NamedTuple):
     path: Path
     record: Record | None
-    """This is None if the file was altered."""
+    """None if the file was altered."""
 
 
 class RecordStore:
-    """This finds a pipeline's records by fingerprint."""
+    """Finds a pipeline's records by fingerprint."""
 
     def __init__(self, folder: Path) -> None:
         self.paths = sorted((folder / RECORDS).glob("[!.]*.json"))

@@ -1,4 +1,4 @@
-"""This module gives each pipeline file a folder of results to itself, so that none replaces another's table.
+"""Gives each pipeline file a folder of results to itself, so that none replaces another's table.
 
 Planning asks for the folder's name, and publishing notes whose it is. That note holds a path, so it stays among the
 stages, which are not committed. Where there is none, as in a fresh clone, the manifest's names tell whose it is.

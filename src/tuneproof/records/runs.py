@@ -1,4 +1,4 @@
-"""This module finds what became of each run, going by its record and by its adapter where that is present.
+"""Finds what became of each run, going by its record and by its adapter where that is present.
 
 The leaderboard asks for a manifest's runs. `verify` and `export` also ask for the run that a stage belongs to, which
 may be superseded: no manifest names it any more, so its entry is made up again from its record or its proof.
@@ -29,15 +29,15 @@ from tuneproof.storage import altered_files
 
 
 class RunResult(NamedTuple):
-    """This holds what is known of one run and seed."""
+    """What is known of one run and seed."""
 
     entry: ManifestEntry
     record_path: Path | None
     record: Record | None
     faults: list[Reason]
-    """These say what is wrong with the record, or between it and the adapter."""
+    """What is wrong with the record, or between it and the adapter."""
     training: Path | None
-    """This is the train stage's folder, if the run's adapter is on this machine."""
+    """The train stage's folder, if the run's adapter is on this machine."""
     is_current: bool
     """A manifest names the run."""
 

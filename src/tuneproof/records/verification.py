@@ -1,4 +1,4 @@
-"""This module derives verdicts again and follows the hashes from each adapter to its record, for verify and export."""
+"""Derives verdicts again and follows the hashes from each adapter to its record, for verify and export."""
 
 from collections.abc import Iterator
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""This module writes a leaderboard's four files. Users' names and labels stay plain text in each."""
+"""Writes a leaderboard's four files when a run ends, and for `leaderboard`. Users' names stay plain text in each."""
 
 import csv
 import io

@@ -1,4 +1,4 @@
-"""This module writes results/index.html, which leads to every pipeline's page and gives each conclusion.
+"""Writes results/index.html, which leads to every pipeline's page and gives each conclusion.
 
 It reads each pipeline's leaderboard.json and not its records, so a run of one pipeline never waits for the statistics
 of the others, or fails on their damage.

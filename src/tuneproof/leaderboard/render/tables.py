@@ -1,4 +1,4 @@
-"""This module lays a leaderboard out as tables of text, which the terminal, the Markdown and the page then draw."""
+"""Lays a leaderboard out as tables of text, which the terminal, the Markdown and the page then draw."""
 
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -20,12 +20,12 @@ from tuneproof.stages.scores import Probing
 
 UNSURE, TIES = "n.s.", "Ties with rank"
 WORDS = "words"
-"""This baseline does not guess: it is a linear model on words."""
+"""The baseline that does not guess: a linear model on words."""
 WORK = "Work is the core-seconds, or on GPUs the card-seconds, of the training steps alone, parents included."
 LIMIT = re.compile(r"(?:^|, )limit = (\d+)")
-"""This finds the number of training examples among a sweep candidate's values."""
+"""Finds the number of training examples among a sweep candidate's values."""
 CODE = re.compile(r'(?<![\w`\\])`(\w[\w .=/"-]*)`(?![\w`])')
-"""This finds a key or a command in tuneproof's own sentences. It has no character that could be markup."""
+"""Finds a key or a command in tuneproof's own sentences. It has no character that could be markup."""
 
 
 class Cell(NamedTuple):
@@ -39,7 +39,7 @@ class Cell(NamedTuple):
 
 
 CellMakers = dict[str, Callable[[Any], Cell]]
-"""This maps each heading to the function that makes its cell from a row of the leaderboard."""
+"""By heading, the function that makes its cell from a row of the leaderboard."""
 
 
 class TextTable(NamedTuple):

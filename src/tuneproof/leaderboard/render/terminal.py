@@ -1,4 +1,4 @@
-"""This module shows a leaderboard's conclusions and rankings in the terminal, after `run` and `leaderboard`."""
+"""Shows a leaderboard's conclusions and rankings in the terminal, after `run` and `leaderboard`."""
 
 from typing import TextIO
 

@@ -1,4 +1,4 @@
-"""This module compares and ranks runs for rows.py. It tells statistics.py what is known of them besides their scores.
+"""Compares and ranks runs for rows.py. It tells statistics.py what is known of them besides their scores.
 
 A run is given as its scores on each of several tasks. For a task's own table, that is one task.
 """
@@ -38,7 +38,7 @@ class Standing(NamedTuple):
 
 
 class Comparisons:
-    """This compares runs on the weighted mean of some tasks."""
+    """Compares runs on the weighted mean of some tasks."""
 
     def __init__(self, weights: Sequence[float] = (1,)) -> None:
         self.weights = weights
@@ -99,7 +99,7 @@ class Comparisons:
 
 
 class Contest:
-    """This holds one task's runs, best first, and compares any two as strictly as its ranks do."""
+    """One task's runs, best first, of which any two can be compared as strictly as its ranks are."""
 
     def __init__(self, best_first: Iterable[RunScores]) -> None:
         self.runs = list(best_first)

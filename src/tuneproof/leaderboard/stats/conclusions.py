@@ -1,4 +1,4 @@
-"""This module says in a few sentences what a task's scores show, for board.py. docs/conclusions.md has the rules.
+"""Says in a few sentences what a task's scores show, for board.py. docs/conclusions.md has the rules.
 
 Each sentence rests on the ranks or on a comparison that is corrected as they are, unless it says that it does not.
 """
@@ -79,11 +79,11 @@ class _Findings:
         self.with_model = len({row.model for row in rows.values()} - {None}) > 1
         self.leader = contest.ranked[0]
         self.runs = [run for run in contest.runs if run.minus(self.leader) is not None]
-        """These can be compared with the leader. Like the lists that follow, they are best first."""
+        """The runs that can be compared with the leader. Like the lists that follow, they are best first."""
         self.ranked = [run for run in self.runs if run.is_ranked]
         self.first_rank = [run for run in self.ranked if rows[run].rank == 1]
         self.trained = next((run for run in self.ranked if run.entry.train), None)
-        """This is the best trained run that is ranked."""
+        """The best trained run that is ranked."""
         untrained = [run for run in self.runs if not run.entry.train and run.is_complete]
         self.untrained = [run for run in untrained if run.entry.role in ("ranked", "level")]
         """An imported adapter and a teacher are not among these, because they may have been trained elsewhere."""

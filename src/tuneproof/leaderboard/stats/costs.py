@@ -1,4 +1,4 @@
-"""This module adds up what a training cost with its parents and teachers, and finds who leads at equal budget."""
+"""Adds up what a training cost with its parents and teachers, and finds who leads at equal budget."""
 
 from collections.abc import Iterator, Sequence
 from itertools import groupby
@@ -9,7 +9,7 @@ from tuneproof.leaderboard.stats.comparisons import teacher_training
 from tuneproof.records.files import CurvePoint, Record
 
 Trainings = dict[str, Record]
-"""These are a pipeline's records, by the fingerprint of their training."""
+"""A pipeline's records, by the fingerprint of their training."""
 
 
 def device_seconds(record: Record) -> float:

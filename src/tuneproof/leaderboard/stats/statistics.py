@@ -1,4 +1,4 @@
-"""This module has the leaderboard's statistics, on arrays of item scores: paired intervals, an exact test, and ranks.
+"""The leaderboard's statistics, on arrays of item scores: paired intervals, an exact test, and ranks.
 
 docs/statistics.md explains them, with the figures that benchmarks/simulations.py measures.
 """
@@ -52,21 +52,21 @@ class Lift(NamedTuple):
 
 
 class Luck(NamedTuple):
-    """This describes the sweeps that chose either side of a comparison, and so favoured lucky seeds."""
+    """The sweeps that chose either side of a comparison, and so favoured lucky seeds."""
 
     choices: int = 1
-    """This is the number of ways in which those that could pick lucky seeds could have ended."""
+    """The number of ways in which those that could pick lucky seeds could have ended."""
     margin: float = 0.0
     """With one seed, this stands in for the interval's seed term. It comes from `luck_margin`."""
     item_choices: int = 1
-    """This is the number of ways for the choices that were made on the very items that are now compared."""
+    """The number of ways for the choices that were made on the very items that are now compared."""
 
 
 NO_LUCK = Luck()
 
 
 class SeedVariance(NamedTuple):
-    """This estimates how much a mean score, or a difference of two, varies from seed to seed."""
+    """An estimate of how much a mean score, or a difference of two, varies from seed to seed."""
 
     total: float
     noise: float
@@ -75,7 +75,7 @@ class SeedVariance(NamedTuple):
 
 
 class Difference:
-    """This is the weighted mean of several tasks' [seeds, items] differences in score between two runs.
+    """The weighted mean of several tasks' [seeds, items] differences in score between two runs.
 
     `shared[i, j]` counts the items that tasks i and j have in common. By default, they have none.
     `trained` says how many of the two runs have seeds of their own.

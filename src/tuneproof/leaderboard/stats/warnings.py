@@ -1,4 +1,4 @@
-"""This module finds the reasons to look twice at a proved run's score, for rows.py. None changes a verdict or a rank.
+"""Finds the reasons to look twice at a proved run's score, for rows.py. None changes a verdict or a rank.
 
 Each check yields what it measured, and `REMEDIES` says what to do. Codes are stable, and docs/proof.md lists them.
 """

@@ -1,4 +1,4 @@
-"""This module answers a reader's three questions about a task, for render.py: which method, how sure, at what cost.
+"""Answers a reader's three questions about a task, for render.py: which method, how sure, at what cost.
 
 It decides nothing. It puts the conclusion's recommendation, and the ranks and costs behind it, into a few words.
 """

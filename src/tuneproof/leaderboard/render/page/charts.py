@@ -1,4 +1,4 @@
-"""This module chooses what the pictures of one task show, for render.py. plots.py lays them out."""
+"""Chooses what the pictures of one task show, for render.py. plots.py lays them out."""
 
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -22,7 +22,7 @@ from tuneproof.leaderboard.stats.costs import work_unit
 
 
 class Bar(NamedTuple):
-    """This is one line of a chart that has a line for each run. Its places are in percent of the axis."""
+    """One line of a chart that has a line for each run. Its places are in percent of the axis."""
 
     name: str
     detail: str

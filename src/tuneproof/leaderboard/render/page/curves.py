@@ -1,4 +1,4 @@
-"""This module plots what a run's trainer measured at each step, with a line for each seed, for render.py."""
+"""Plots what a run's trainer measured at each step, with a line for each seed, for render.py."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -18,7 +18,7 @@ MEASURES = {
     "KL": ("nats per token", "This is how far the model has moved from where it started."),
     "gradient norm": ("no unit", "This is the size of the push on the weights."),
 }
-"""This gives each curve's unit and meaning, by its name, or where those depend on the method, by both."""
+"""Each curve's unit and meaning, by its name, or where those depend on the method, by both."""
 
 
 def training_curves(records: Sequence[Record]) -> Iterator[Plot]:

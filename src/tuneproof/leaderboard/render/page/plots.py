@@ -1,4 +1,4 @@
-"""This module lays out a plot for charts.py and curves.py: its axes, its lines, and a label for every point.
+"""Lays out a plot for charts.py and curves.py: its axes, its lines, and a label for every point.
 
 Places are in percent of the plot, from its lower left corner, so that it fits any screen while its text keeps its size.
 """
@@ -18,7 +18,7 @@ COLOURS = 8
 MOST_SERIES = 24
 """A plot has room to label this many, even if they all lie on one spot."""
 WIDTH, HEIGHT = 240, 270
-"""This is a plot's size in pixels on a small phone. Labels that are clear of each other there are so on any screen."""
+"""A plot's size in pixels on a small phone. Labels that are clear of each other there are so on any screen."""
 LETTER_WIDTH, LABEL_HEIGHT, DOT_RADIUS = 7.3, 18, 6
 FARTHEST_NAME = 60
 """If a name would stand more pixels than this from its point, all points get numbers, which the legend explains."""
@@ -50,7 +50,7 @@ class Axis:
 
 
 class LogAxis(Axis):
-    """This axis covers positive values, from one power of ten to another."""
+    """An axis over positive values, from one power of ten to another."""
 
     def __init__(self, title: str, values: Sequence[float]) -> None:
         powers = list(map(math.log10, values))
@@ -70,7 +70,7 @@ def lift_axis(title: str, lifts: Sequence[float]) -> Axis:
 
 
 class Series(NamedTuple):
-    """This is what a plot shows of one run, in the units of the data."""
+    """What a plot shows of one run, in the units of the data."""
 
     name: str
     text: str
@@ -95,7 +95,7 @@ class Label(NamedTuple):
 
 
 class Mark(NamedTuple):
-    """This is a series with its places."""
+    """A series with its places."""
 
     name: str
     text: str

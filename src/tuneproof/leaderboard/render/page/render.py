@@ -1,4 +1,4 @@
-"""This module fills the templates of a pipeline's page, the index and `show`. Each is one file, for use offline."""
+"""Fills the templates of a pipeline's page, the index and `show`. Each is one file, for use offline."""
 
 import base64
 import hashlib
@@ -24,7 +24,7 @@ FOLDER = Path(__file__).parent
 
 
 class Part(NamedTuple):
-    """This holds the pictures and tables of one task, or of the average across tasks."""
+    """The pictures and tables of one task, or of the average across tasks."""
 
     section: tables.Section
     scores: charts.BarChart
@@ -36,7 +36,7 @@ class Part(NamedTuple):
 
 
 class Panel(NamedTuple):
-    """This holds the details of one run, which the page shows when the run is opened."""
+    """The details of one run, which the page shows when the run is opened."""
 
     id: str
     title: str

@@ -1,4 +1,4 @@
-"""This module explains the page's words to a reader who has never heard of tuneproof, or of these methods."""
+"""Explains the page's words to a reader who has never heard of tuneproof or of these methods, for render.py."""
 
 from tuneproof.leaderboard.schema import ScoreRow
 
@@ -30,7 +30,7 @@ METHODS = {
         "It trains like its twin on rewards that mean nothing, so what it gains is not owed to the reward.",
     ),
 }
-"""This gives each method a name in plain words, and a sentence. A method that is not here goes by its own name."""
+"""Each method's name in plain words, and a sentence. A method that is not here goes by its own name."""
 
 TERMS = {
     "Run": "One method with its settings, under the name that the pipeline's author gave it.",
@@ -72,7 +72,7 @@ COLUMNS = {
     "Kept step": "The step whose model each seed kept, because it did best on the validation items.",
     "Fingerprint": "A digest of everything that can change the result.",
 }
-"""This explains the tables' headings. One such as pass@4 is found by its part before the @."""
+"""The meaning of the tables' headings. One such as pass@4 is found by its part before the @."""
 
 CLAIMS = {
     "signal": "It had something to learn",
