@@ -20,7 +20,7 @@ from unittest.mock import patch
 
 from tuneproof.planning.expansion import expand
 from tuneproof.proof.verdict import VERDICT, Verdict
-from tuneproof.stages.job import Stage
+from tuneproof.stages.stage import Stage
 from tuneproof.workers.progress import Progress
 from tuneproof.workers.rollouts import engine
 from tuneproof.workers.runner import run_stage

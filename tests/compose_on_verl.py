@@ -1,4 +1,4 @@
-"""Run in verl's environment: replaces each job file with the config that verl would train with."""
+"""Run in verl's environment: replaces each stage file with the config that verl would train with."""
 
 import json
 import sys
@@ -6,7 +6,7 @@ from pathlib import Path
 
 from omegaconf import OmegaConf
 
-from tuneproof.stages.job import Stage
+from tuneproof.stages.stage import read_stage
 from tuneproof.tasks.contract import Environment
 from tuneproof.workers.verl import grpo, opd, ppo, sft
 from tuneproof.workers.verl.training import VerlTraining
@@ -18,10 +18,10 @@ TRAINERS = {
 }
 
 for file in map(Path, sys.argv[1:]):
-    job = Stage.read(file)
-    training = VerlTraining(job, None, Environment())
-    if (method := job.recipe.settings.method) == "sft":
+    stage = read_stage(file)
+    training = VerlTraining(stage, None, Environment())
+    if (method := stage.recipe.settings.method) == "sft":
         config = sft.VerlSFTTrainer.configure(training)
     else:
-        config = TRAINERS[method].configure(job.recipe, training.write_inputs(training.order))
+        config = TRAINERS[method].configure(stage.recipe, training.write_inputs(training.order))
     file.write_text(json.dumps(OmegaConf.to_container(config, resolve=True), default=str))

@@ -5,7 +5,7 @@ import pytest
 from harness import Project
 from tuneproof.runtime.devices import visible_cards
 from tuneproof.runtime.vllm_memory import Workload
-from tuneproof.stages.job import VllmNeeds
+from tuneproof.stages.placement import VllmNeeds
 from tuneproof.stages.recipes import Runtime
 from tuneproof.workers.sampling.vllm_sampler import VllmSampler
 

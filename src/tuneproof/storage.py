@@ -19,6 +19,10 @@ class Frozen(BaseModel):
     def plain(self) -> dict[str, Any]:
         return json.loads(self.model_dump_json())
 
+    def replace(self, **changes: Any) -> Self:
+        """Return a copy with these fields changed. Unlike `model_copy`, refuse a wrong name or a wrong value."""
+        return type(self)(**{name: self.__dict__[name] for name in self.model_fields_set} | changes)
+
     def write(self, path: Path) -> None:
         write_atomically(path, self.model_dump_json(indent=1) + "\n")
 

@@ -18,7 +18,7 @@ os.environ.update(HF_HUB_OFFLINE="1", OMP_NUM_THREADS="1")  # torch and huggingf
 from golden.runs import ENGINE, repeat_golden_runs
 from tuneproof.methods.registry import METHODS
 from tuneproof.stages.code_lock import CODE_LOCK, module_file, read_code_lock, source_digest, source_files
-from tuneproof.stages.job import SNAPSHOT_SCORER
+from tuneproof.stages.stage import SNAPSHOT_SCORER
 from tuneproof.workers import stages as stage_workers
 
 STORED = Path(__file__).with_name("results.json")

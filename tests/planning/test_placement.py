@@ -30,9 +30,9 @@ def test_every_stage_that_loads_a_model_goes_in_the_image_and_is_keyed_by_it(pro
         return {stage.recipe.fingerprint for stage in project.plan().stages() if stage.recipe.kind != "data"}
 
     outside = fingerprints()
-    assert project.stage("train", "sft").why_no_image == "Apptainer is not installed"
+    assert project.stage("train", "sft").placement.why_no_image == "Apptainer is not installed"
     install("apptainer")
-    assert fingerprints() == outside and "podman" in project.stage("train", "sft").why_no_image
+    assert fingerprints() == outside and "podman" in project.stage("train", "sft").placement.why_no_image
     install("podman")
     assert len(contained(project.plan())) == len(outside) and not outside & (inside := fingerprints())
     monkeypatch.setenv("TUNEPROOF_BASE_IMAGE", "localhost/another")

@@ -61,7 +61,7 @@ def test_on_a_gpu_all_that_samples_does_so_with_the_vllm_that_is_installed(box):
     box.task["constraint"] = {"choice": tiny.COLOURS}
     assert on_vllm(box) == {*SCORING, "train grpo"}
     stages = [box.stage(kind, "grpo") for kind in ("train", "prove", "eval")]
-    assert {(stage.environment, stage.vllm_needs.has_constraint) for stage in stages} == {(None, True)}
+    assert {(stage.environment, stage.placement.vllm_needs.has_constraint) for stage in stages} == {(None, True)}
     box.config["sampler"] = "transformers"
     assert not on_vllm(box)
 
@@ -82,7 +82,9 @@ OBSTACLES = {
 def test_where_vllm_cannot_serve_auto_says_why_and_vllm_is_refused(box, monkeypatch, reason):
     OBSTACLES[reason](box, monkeypatch)
     stages = [stage for stage in expand(box.file, box.results).stages() if stage.recipe.kind in ("prove", "eval")]
-    assert all(stage.recipe.runtime.sampler == "transformers" and reason in stage.why_no_vllm for stage in stages)
+    assert all(
+        stage.recipe.runtime.sampler == "transformers" and reason in stage.placement.why_no_vllm for stage in stages
+    )
     box.config["sampler"] = "vllm"
     with pytest.raises(InputError, match=f"sampler: .*{reason}"):
         box.plan()
@@ -99,7 +101,7 @@ def test_a_task_with_images_leaves_the_other_tasks_on_vllm(box):
 
 def test_an_architecture_that_no_test_confirms_gets_vllm_only_by_name(box):
     box.config["model"] = with_config(box, architectures=["ArceeForCausalLM"])
-    assert "no test has shown" in box.stage("eval", "base").why_no_vllm and not on_vllm(box)
+    assert "no test has shown" in box.stage("eval", "base").placement.why_no_vllm and not on_vllm(box)
     box.config["sampler"] = "vllm"
     assert on_vllm(box) == {*SCORING, "train grpo"}
 
@@ -121,7 +123,7 @@ def test_a_served_teacher_needs_no_vllm_here(box):
 def test_a_training_goes_without_vllm_where_two_copies_do_not_fit(box):
     box.config["model"] = with_config(box, **CONFIGS["8B"])
     stages = {f"{stage.recipe.kind} {stage.label.run}": stage for stage in expand(box.file, box.results).stages()}
-    assert "does not fit beside the trainer's in 24 GiB" in stages["train grpo"].why_no_vllm
+    assert "does not fit beside the trainer's in 24 GiB" in stages["train grpo"].placement.why_no_vllm
     assert {stages[name].recipe.runtime.sampler for name in SCORING} == {"vllm"}
 
 
@@ -148,8 +150,8 @@ def test_cudas_own_memory_takes_vllms_room_too(box, monkeypatch):
 def test_a_proofs_engine_leaves_room_for_the_target_of_its_evaluation(box):
     box.task["under_test"] = {"model": with_config(box, "target", **CONFIGS["0.6B"]), "scorer": "exact"}
     stages = {stage.recipe.kind: stage for stage in expand(box.file, box.results).stages()}
-    assert stages["prove"].vllm_needs == stages["eval"].vllm_needs
-    assert 1.1e9 < stages["eval"].vllm_needs.reserved_bytes < 1.6e9
+    assert stages["prove"].placement.vllm_needs == stages["eval"].placement.vllm_needs
+    assert 1.1e9 < stages["eval"].placement.vllm_needs.reserved_bytes < 1.6e9
 
 
 def memory(name, card, work=TRAINING, others=0):

@@ -12,7 +12,7 @@ from harness import OPD, SFT, snapshot
 from parity import each_step
 from serving import KEY, serve
 from tuneproof.errors import InputError
-from tuneproof.stages.job import Server
+from tuneproof.stages.placement import Server
 from tuneproof.workers.models.rendering import Renderer
 from tuneproof.workers.models.rows import TokenRow
 from tuneproof.workers.sampling import client

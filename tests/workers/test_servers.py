@@ -11,7 +11,7 @@ import tiny
 from harness import Project
 from serving import KEY, serve
 from tuneproof.errors import InputError
-from tuneproof.stages.job import Server
+from tuneproof.stages.placement import Server
 from tuneproof.workers.runner import run_stage
 from tuneproof.workers.sampling.client import Client, Request
 
@@ -109,7 +109,7 @@ def test_a_targets_replies_are_kept_too(project, served):
     compete(project, hosted=served)
     stage = project.stage("eval", "hosted", None)
     project.run(kinds=["data"])
-    is_target = lambda body: body["max_tokens"] == stage.recipe.target.max_new_tokens  # noqa: E731
+    is_target = lambda body: body["max_tokens"] == stage.recipe.prompting.target.max_new_tokens  # noqa: E731
     served.fault = lambda number: 503 if sum(map(is_target, served.requests)) > 2 else None
     with pytest.raises(InputError, match=r"under_test\.model"):
         run_stage(stage, project.heard)

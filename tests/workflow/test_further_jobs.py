@@ -11,8 +11,8 @@ import pytest
 
 from harness import GRPO, SFT, injection, verify
 from tuneproof.stages.backlog import BACKLOG, Backlog
-from tuneproof.stages.job import Stage
 from tuneproof.stages.scores import REPRODUCTIONS, SCORES
+from tuneproof.stages.stage import read_stage
 from tuneproof.stages.stopping import mark_stopped
 from tuneproof.workflow.launch import Launch, plan_to_run
 
@@ -51,7 +51,7 @@ def prepared(project):
 
 
 def title(job):
-    stages = list(map(Stage.read, job.job_files))
+    stages = list(map(read_stage, job.job_files))
     return f"{' and '.join(stage.recipe.kind for stage in stages)} {stages[0].label.run}"
 
 

@@ -5,7 +5,6 @@ import tempfile
 from contextlib import ExitStack
 from pathlib import Path
 from textwrap import indent
-from typing import Any
 
 from tuneproof.config.loading import load_pipeline, pipeline_file
 from tuneproof.config.pipeline import BASE, Pipeline
@@ -23,9 +22,8 @@ from tuneproof.planning.survey import Surveys
 from tuneproof.runtime.locks import for_trainers, is_ready, run_worker
 from tuneproof.runtime.models import fetch
 from tuneproof.stages.freezing import SplitSource
-from tuneproof.stages.job import Stage
 from tuneproof.stages.receipts import read_receipt
-from tuneproof.stages.recipes import TrainRecipe
+from tuneproof.stages.stage import DataStage, EvalStage, ScoringStage, Stage, TrainStage, TrialStage
 from tuneproof.stages.store import Store
 from tuneproof.streams import harmless
 from tuneproof.tasks.graders.built_in import ENVIRONMENT, LIKELIHOOD
@@ -55,7 +53,7 @@ def check_tasks(file: Path, results: Path, only_task: str | None, rows: int | No
         preflight(plan, surveys := Surveys(plan))
         for task in [only_task] if only_task else pipeline.tasks:
             stages = [stage for stage in plan.stages() if stage.label.task == task]
-            splits = [stage for stage in stages if stage.recipe.kind == "data"]
+            splits = [stage for stage in stages if isinstance(stage, DataStage)]
             splits.sort(key=lambda split: split.label.split != "test")
             sizes = [
                 f"{surveys[split.folder].size} {split.label.split}"
@@ -69,8 +67,8 @@ def check_tasks(file: Path, results: Path, only_task: str | None, rows: int | No
             others = [plan.data[folder] for folder in splits[-1].inputs.values()]  # Some may be of `also_test`.
             if code := _run_worker("tuneproof.workers", [*others, *splits], scratch):
                 return code
-            evaluations = list(filter(_evaluates_a_base_model, stages))
-            judges = [stage for stage in stages if stage.recipe.kind == "trial"]
+            evaluations = [stage for stage in stages if isinstance(stage, EvalStage) and stage.label.run == BASE]
+            judges = [stage for stage in stages if isinstance(stage, TrialStage)]
             trainings = _trainings(plan, task, Store(results.resolve()))
             _show_reward_inputs([*evaluations, *trainings], is_set=bool(pipeline.tasks[task].reward_input))
             if not pipeline.tasks[task].under_test:  # A two-model task has no golds: only a target can pass a probe.
@@ -94,7 +92,7 @@ def _repeats(survey: Survey) -> str:
     return f" ({survey.prompts} different prompts)" if survey.prompts < survey.size else ""
 
 
-def _describe_sources(splits: list[Any]) -> None:
+def _describe_sources(splits: list[DataStage]) -> None:
     sources = {source.reading_key: source for source in map(SplitSource.of, splits)}
     layouts = {layout.source: layout for source in sources.values() for layout in source.layouts(decodes=False)}
     for layout in layouts.values():
@@ -108,20 +106,11 @@ def _with_grpo_everywhere(pipeline: Pipeline) -> Pipeline:
     return pipeline.model_copy(update={"runs": pipeline.runs | {DEFAULT_RUN: GrpoRun(tasks=others)}})
 
 
-def _evaluates_a_base_model(stage: Stage) -> bool:
-    return stage.recipe.kind == "eval" and stage.label.run == BASE
-
-
-def _trainings(plan: Plan, task: str, store: Store) -> list[Stage]:
+def _trainings(plan: Plan, task: str, store: Store) -> list[TrainStage]:
     """Return a training for each model and run, with its parent from the real results if that has been trained."""
-    trainings: dict[tuple[Any, Any], Stage] = {}
+    trainings: dict[tuple[str | None, str | None], TrainStage] = {}
     for run in plan.runs:
-        if (
-            run.label.task == task
-            and run.role not in ("control", "transfer")
-            and run.train
-            and isinstance(run.train.recipe, TrainRecipe)
-        ):
+        if run.train and run.label.task == task and run.role not in ("control", "transfer"):
             inputs = {"data": run.train.inputs["data"]}
             if (parent := store.find(run.train.recipe.parent)) and read_receipt(parent):
                 inputs["parent"] = parent
@@ -129,7 +118,7 @@ def _trainings(plan: Plan, task: str, store: Store) -> list[Stage]:
     return list(trainings.values())
 
 
-def _show_reward_inputs(stages: list[Stage], is_set: bool) -> None:
+def _show_reward_inputs(stages: list[ScoringStage], is_set: bool) -> None:
     why = "as `reward_input` says" if is_set else "as a trial on the golds showed; `reward_input` overrules that"
     codes = {str(code): code for stage in stages for code in stage.code.values()}
     for code in codes.values():
@@ -137,7 +126,9 @@ def _show_reward_inputs(stages: list[Stage], is_set: bool) -> None:
             print(harmless(f"  {code.main.name}:{code.name} gets {code.reward_input}, {why}"))
 
 
-def _rehearse(evaluation: Any, trainings: list[Any], split: Stage, source: str, rows: int | None) -> list[str]:
+def _rehearse(
+    evaluation: EvalStage, trainings: list[TrainStage], split: Stage, source: str, rows: int | None
+) -> list[str]:
     """Print how the split's golds and an empty answer score, and return what is wrong with that."""
     codes = {GRADER: evaluation.locate(evaluation.recipe.grader)}
     for stage in trainings if split.label.split == "train" else ():
@@ -180,11 +171,16 @@ def _fault(source: str, trials: list[Rehearsal], what: str, remedy: str) -> list
 
 
 def _render_and_sample(
-    judges: list[Stage], evaluations: list[Stage], trainings: list[Any], split: Stage, sample: int, scratch: Path
+    judges: list[TrialStage],
+    evaluations: list[EvalStage],
+    trainings: list[TrainStage],
+    split: Stage,
+    sample: int,
+    scratch: Path,
 ) -> int:
     rendered = [stage.model_copy(update={"inputs": {"data": split.folder}}) for stage in evaluations]
     sampled = [stage for stage in trainings if sample and isinstance(stage.recipe.settings, Grpo)]
-    stages = []
+    stages: list[Stage] = []
     for stage in [*judges, *rendered, *sampled]:
         loads = sample > 0 or stage.recipe.kind == "trial"
         files = {role: fetch(model, weights and loads) for role, (model, weights) in stage.hub_models().items()}

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from tuneproof.planning.changes import Change, History
 from tuneproof.planning.estimates import Estimate, Estimator
 from tuneproof.planning.placement.fit import Fit
-from tuneproof.stages.job import Stage, State
+from tuneproof.stages.stage import PlacedStage, Stage, State
 from tuneproof.stages.store import Store
 from tuneproof.storage import Frozen
 from tuneproof.workflow.launch import checked_plan, threads_per_stage, warn_of_data
@@ -68,7 +68,7 @@ def show_plan(file: Path, results: Path, as_json: bool) -> None:
         name = f"{state:<9}{stage.recipe.kind:<7}{stage.label!s:<{width}}"
         print(f"{name}  {stage.recipe.fingerprint[:SHOWN]}  {'; '.join(notes)}".rstrip())
     print("\n" + ", ".join(f"{count} {state}" for state, count in Counter(line.state for line in lines).items()))
-    for reason, count in Counter(line.stage.why_no_vllm for line in lines if line.stage.why_no_vllm).items():
+    for reason, count in Counter(filter(None, (_why_no_vllm(line.stage) for line in lines))).items():
         print(f"{count} stages sample without vLLM: {reason}.")
     if outdated := sum(line.is_by_version for line in lines):
         print(
@@ -81,6 +81,10 @@ def show_plan(file: Path, results: Path, as_json: bool) -> None:
         cost = "" if total.cost is None else f", costing {total.cost:.2f}"
         unknown = " Time and memory are unknown without the model's config.json." if total.seconds is None else ""
         print(f"Estimate: {_amounts(total)}{cost}.{unknown}")
+
+
+def _why_no_vllm(stage: Stage) -> str | None:
+    return stage.placement.why_no_vllm if isinstance(stage, PlacedStage) else None
 
 
 def _total(estimates: list[Estimate], side_by_side: int, price_per_hour: float | None) -> Total:
@@ -102,7 +106,7 @@ def line_as_json(line: PlanLine) -> dict[str, Any]:
         "state": line.state,
         "path": str(line.stage.folder),
         "changed": [change.plain() for change in line.changes],
-        "why_no_vllm": line.stage.why_no_vllm,
+        "why_no_vllm": _why_no_vllm(line.stage),
         "because_of_version": line.is_by_version,
         "estimate": line.estimate and line.estimate.model_dump(),
         "fit": line.fit and line.fit.plain(),

@@ -17,7 +17,7 @@ import yaml
 
 from tuneproof.errors import Exit
 from tuneproof.shipped import PACKAGE, shipped
-from tuneproof.stages.job import FAILURE
+from tuneproof.stages.failure import FAILURE
 from tuneproof.stages.stopping import mark_stopped
 from tuneproof.workflow.launch import (
     AGAIN,

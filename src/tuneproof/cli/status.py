@@ -7,7 +7,8 @@ from typing import Any
 
 from tuneproof.planning.expansion import expand
 from tuneproof.stages.attempts import failure_note, is_running
-from tuneproof.stages.job import LOG, Failure, Stage
+from tuneproof.stages.failure import LOG, Failure
+from tuneproof.stages.stage import Stage
 from tuneproof.workflow.finish import short_path
 from tuneproof.workflow.launch import title
 

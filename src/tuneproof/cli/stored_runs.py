@@ -17,9 +17,9 @@ from tuneproof.runtime.locks import for_trainers
 from tuneproof.runtime.models import fetch, folder_digest
 from tuneproof.runtime.software import INSTALL_BITSANDBYTES, has
 from tuneproof.stages.handover import Usage
-from tuneproof.stages.job import EVALUATOR, Job
 from tuneproof.stages.receipts import RECIPE, altered, current_receipt
 from tuneproof.stages.recipes import EvalRecipe, HubModel
+from tuneproof.stages.stage import EVALUATOR, EvalStage
 from tuneproof.stages.store import STAGES, Store, slug
 from tuneproof.storage import digest
 from tuneproof.workflow.launch import checked_plan
@@ -85,8 +85,8 @@ class StoredRun(NamedTuple):
             )
         return folder.resolve()
 
-    def evaluation(self, base: Path | None, folder: Path, is_graded: bool) -> Job[EvalRecipe]:
-        """Return its evaluation as a job that writes to `folder`, with only the greedy replies.
+    def evaluation(self, base: Path | None, folder: Path, is_graded: bool) -> EvalStage:
+        """Return its evaluation as a stage that writes to `folder`, with only the greedy replies.
 
         The record suffices for a trained run without code of the user's. Otherwise the pipeline must locate the rest.
         """
@@ -95,8 +95,8 @@ class StoredRun(NamedTuple):
             raise InputError(f"{label}: its evaluation is not on this machine. Run the pipeline.")
         stored = local_recipes(self.record, self.store).get("eval", self.record.recipes["eval"])
         recipe = EvalRecipe.model_validate(stored | {"pass_at": None, "tree": None})
-        job = Job[EvalRecipe](recipe=recipe, label=label, folder=folder, worker=EVALUATOR)
-        is_graded_by_others = recipe.grader.content or recipe.grader.judge or recipe.target
+        stage = EvalStage(recipe=recipe, label=label, folder=folder, worker=EVALUATOR)
+        is_graded_by_others = recipe.grader.content or recipe.grader.judge or recipe.prompting.target
         if not training or recipe.prompting.world or (is_graded and is_graded_by_others):
             planned = self._planned(recipe)
             recipe = recipe.model_copy(update={field: getattr(planned.recipe, field) for field in SAME_EVALUATION})
@@ -106,19 +106,19 @@ class StoredRun(NamedTuple):
                 for role, judge in planned.judges.items()
             }
             own = {"recipe": recipe, "label": label, "folder": folder, "judges": judges}
-            job = Job[EvalRecipe](**dict(planned) | own)
-        needed = [role for role in job.hub_models() if (not training if role == "model" else is_graded)]
-        files = {role: fetch(*job.hub_models()[role]) for role in needed}
+            stage = EvalStage(**dict(planned) | own)
+        needed = [role for role in stage.hub_models() if (not training if role == "model" else is_graded)]
+        files = {role: fetch(*stage.hub_models()[role]) for role in needed}
         inputs = {"data": self.data() or folder}
         if training:
             files["model"], inputs["subject"] = self.base_model(base), training
-        return job.model_copy(update={"files": job.files | files, "inputs": job.inputs | inputs})
+        return stage.model_copy(update={"files": stage.files | files, "inputs": stage.inputs | inputs})
 
-    def _planned(self, recipe: EvalRecipe) -> Job[Any]:
+    def _planned(self, recipe: EvalRecipe) -> EvalStage:
         results, path = self.store.root.parent, self.result.record_path
         if path and (file := noted_owner(path.parents[1])):
             for stage in checked_plan(file, results)[0].stages():
-                if isinstance(stage.recipe, EvalRecipe) and (
+                if isinstance(stage, EvalStage) and (
                     stage.recipe.fingerprint == self.record.fingerprint("eval")
                     or all(getattr(stage.recipe, field) == getattr(recipe, field) for field in SAME_EVALUATION)
                 ):

@@ -2,11 +2,11 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 from pydantic import Field
 
-from tuneproof.methods.spec import MethodSpec, RewardSettings, Run
+from tuneproof.methods.spec import Gate, MethodSpec, RewardSettings, Run
 from tuneproof.proof.evidence import Request, RewardGroup, Step, dead_components, is_flat
 from tuneproof.proof.thresholds import Thresholds
 from tuneproof.proof.verdict import Claim, Reason, judged, reason
@@ -34,6 +34,10 @@ class Grpo(RewardSettings):
     """A step replaces its flat groups at most this many times."""
 
     @property
+    def rows_per_prompt(self) -> int:
+        return self.group_size
+
+    @property
     def most_draws(self) -> int:
         return 1 + self.resample_rounds if self.resample_flat else 1
 
@@ -46,15 +50,18 @@ class GrpoRun(Grpo, Run):
     gate_prompts: Samples = 32
 
     @property
+    def named_reward(self) -> RewardNames | None:
+        return self.reward
+
+    @property
     def is_control(self) -> bool:
         return self.shuffle_rewards
 
     def control(self) -> Run | None:
-        return self.model_copy(update={"shuffle_rewards": True}) if self.shuffled_control else None
+        return self.replace(shuffle_rewards=True) if self.shuffled_control else None
 
-    def gate_settings(self) -> dict[str, Any] | None:
-        fields = {"prompts": self.gate_prompts, "group_size": self.group_size, "temperature": self.temperature}
-        return fields if self.gate else None
+    def gate_settings(self) -> Gate | None:
+        return Gate(self.gate_prompts, self.group_size, self.temperature) if self.gate else None
 
     def problem(self, has_images: bool, has_constraint: bool) -> str | None:
         of_the_gate = self.useless_key(["gate_prompts"], without="gate")

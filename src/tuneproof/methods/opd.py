@@ -46,6 +46,14 @@ class OpdRun(Opd, Run):
     teacher: NameOrServer
     score_teacher: bool = True
 
+    @property
+    def named_teacher(self) -> str | Served | None:
+        return self.teacher
+
+    @property
+    def scores_its_teacher(self) -> bool:
+        return self.score_teacher
+
     def problem(self, has_images: bool, has_constraint: bool) -> str | None:
         is_served = isinstance(self.teacher, Served)
         if problem := super().problem(has_images, has_constraint):

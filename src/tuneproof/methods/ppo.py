@@ -26,6 +26,10 @@ class Ppo(RewardSettings):
     gae_lambda: float = Field(default=0.95, ge=0, le=1)
 
     @property
+    def rows_per_prompt(self) -> int:
+        return self.group_size
+
+    @property
     def has_critic(self) -> bool:
         return True
 
@@ -33,6 +37,10 @@ class Ppo(RewardSettings):
 class PpoRun(Ppo, Run):
     backend: Name = "verl"
     reward: RewardNames | None = None
+
+    @property
+    def named_reward(self) -> RewardNames | None:
+        return self.reward
 
 
 def rewards_varied_and_the_critic_learnt(request: Request, steps: Sequence[Step], thresholds: Thresholds) -> Claim:

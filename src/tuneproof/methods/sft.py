@@ -1,10 +1,10 @@
 """Supervised fine-tuning, on the data's replies or on those that a teacher wrote and the grader accepted."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any, Literal
+from typing import Literal
 
 from tuneproof.data.survey import Survey
-from tuneproof.methods.spec import MethodSpec, Run, TrainingSettings
+from tuneproof.methods.spec import Demonstrations, MethodSpec, Run, TrainingSettings
 from tuneproof.proof.evidence import Request, Step
 from tuneproof.proof.thresholds import Thresholds
 from tuneproof.proof.verdict import Claim, Reason, judged, reason
@@ -32,8 +32,16 @@ class SftRun(Sft, Run):
     teacher_temperature: Positive = 1.0
     score_teacher: bool = True
 
-    def demonstration_settings(self) -> dict[str, Any] | None:
-        return {"attempts": self.attempts, "temperature": self.teacher_temperature} if self.teacher else None
+    @property
+    def named_teacher(self) -> str | Served | None:
+        return self.teacher
+
+    @property
+    def scores_its_teacher(self) -> bool:
+        return self.score_teacher
+
+    def demonstration_settings(self) -> Demonstrations | None:
+        return Demonstrations(self.attempts, self.teacher_temperature) if self.teacher else None
 
     def problem(self, has_images: bool, has_constraint: bool) -> str | None:
         if isinstance(self.teacher, Served) and has_constraint:

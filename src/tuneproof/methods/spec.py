@@ -22,7 +22,7 @@ from tuneproof.settings import (
     as_list,
 )
 from tuneproof.storage import added_later
-from tuneproof.tasks.other_models import Served
+from tuneproof.tasks.other_models import RewardNames, Served
 
 MAX_IMPORTANCE = 2.0
 """Where another engine samples, a token's loss is weighted by its importance ratio, which is clipped at this."""
@@ -54,7 +54,7 @@ class TrainingSettings(Settings):
     @property
     def rows_per_prompt(self) -> int:
         """How often each prompt stands in the batch that a backend is handed."""
-        return getattr(self, "group_size", 1)
+        return 1
 
     @property
     def siblings_per_turn(self) -> int:
@@ -116,6 +116,17 @@ class RewardSettings(SamplingSettings):
     """The run stops if none of its first `patience` steps has signal."""
 
 
+class Gate(NamedTuple):
+    prompts: int
+    group_size: int
+    temperature: float
+
+
+class Demonstrations(NamedTuple):
+    attempts: int
+    temperature: float
+
+
 class Run(TrainingSettings):
     """A run's table in the pipeline file: a method's settings, and keys that planning resolves before it hashes them.
 
@@ -146,7 +157,16 @@ class Run(TrainingSettings):
 
     @property
     def named_teacher(self) -> str | Served | None:
-        return getattr(self, "teacher", None)
+        return None
+
+    @property
+    def scores_its_teacher(self) -> bool:
+        return False
+
+    @property
+    def named_reward(self) -> RewardNames | None:
+        """The reward that stands in for the task's."""
+        return None
 
     @property
     def learns_from_teacher_log_probs(self) -> bool:
@@ -161,12 +181,12 @@ class Run(TrainingSettings):
         """Return the control run to add beside this one, if it asks for one."""
         return None
 
-    def gate_settings(self) -> dict[str, Any] | None:
-        """Return the recipe fields of the gate that must open before this run trains, if it has one."""
+    def gate_settings(self) -> Gate | None:
+        """Return the gate that must open before this run trains, if it has one."""
         return None
 
-    def demonstration_settings(self) -> dict[str, Any] | None:
-        """Return the recipe fields of the stage in which a teacher writes this run's data, if it has one."""
+    def demonstration_settings(self) -> Demonstrations | None:
+        """Return how a teacher writes this run's data, if one does."""
         return None
 
     def problem(self, has_images: bool, has_constraint: bool) -> str | None:

@@ -1,39 +1,39 @@
 """Builds one stage of each kind, for expansion.py. This is where it is decided what goes into a fingerprint."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Mapping, Sequence
 from functools import cache, partial
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple, TypedDict, TypeVar
 
 from tuneproof.config.competitors import Competitor, ImportRun, PromptRun
 from tuneproof.config.consistency import Variants
 from tuneproof.config.pipeline import Pipeline
 from tuneproof.errors import InputError
 from tuneproof.methods.registry import METHODS
-from tuneproof.methods.spec import RewardSettings, Run
+from tuneproof.methods.spec import RewardSettings, Run, TrainingSettings
+from tuneproof.planning.data_stages import data_stages
 from tuneproof.planning.placement.placer import Placer, gpu_layout
 from tuneproof.planning.plan import PlannedRun
-from tuneproof.planning.resolve.outlines import outlines
 from tuneproof.planning.resolve.resolver import LocatedModel, Resolver, locate_adapter, locate_model, locate_teacher
 from tuneproof.planning.resolve.sources import splits_by_task, training_split
 from tuneproof.planning.resolve.task_code import TaskCode
+from tuneproof.planning.task_recipes import any_pools_references, as_prompted, decoding_of, libraries, prompting_of
 from tuneproof.runtime import software
 from tuneproof.runtime.backends import BACKENDS
-from tuneproof.runtime.models import PROCESSOR_FILES, folder_digest
 from tuneproof.settings import MOST_STEPS
 from tuneproof.stages.code_lock import code_identity
-from tuneproof.stages.freezing import SplitSource
-from tuneproof.stages.job import SNAPSHOT_SCORER, Conditions, Stage
+from tuneproof.stages.conditions import Conditions
+from tuneproof.stages.placement import Placement
 from tuneproof.stages.receipts import Label
 from tuneproof.stages.recipes import (
     GRADING,
     REWARDING,
+    AnyModel,
     BaselineRecipe,
     ChooseRecipe,
     CodeRecipe,
-    DataRecipe,
+    Component,
     Decoding,
     EvalRecipe,
     GateRecipe,
@@ -44,7 +44,6 @@ from tuneproof.stages.recipes import (
     ProveRecipe,
     Recipe,
     Runtime,
-    ServedModel,
     Split,
     TeacherRecipe,
     TeachRecipe,
@@ -53,9 +52,24 @@ from tuneproof.stages.recipes import (
     TrialRecipe,
     Validation,
 )
+from tuneproof.stages.stage import (
+    SNAPSHOT_SCORER,
+    BaselineStage,
+    ChooseStage,
+    DataStage,
+    EvalStage,
+    GateStage,
+    InferenceStage,
+    ProveStage,
+    SamplingStage,
+    ScoringStage,
+    Stage,
+    TeachStage,
+    TrainStage,
+    TrialStage,
+)
 from tuneproof.stages.store import Store
 from tuneproof.storage import digest
-from tuneproof.tasks.graders.built_in import GRADERS, pools_references
 from tuneproof.tasks.judge import JUDGE
 from tuneproof.tasks.judge_trial import MOST_ITEMS
 from tuneproof.tasks.prompting import PromptRecipe, Shots
@@ -63,57 +77,60 @@ from tuneproof.tasks.prompting import PromptRecipe, Shots
 DEFAULT_RANK = 16
 USUAL_VALIDATIONS = 5
 """With `keep = "best"` and no `evaluate_every`, a run is scored this many times."""
+WORKERS = "tuneproof.workers"
+Scoring = TypeVar("Scoring", bound=ScoringStage)
+Inferring = TypeVar("Inferring", bound=InferenceStage)
 
 
 def _fingerprint(stage: Stage | None) -> str | None:
     return stage.recipe.fingerprint if stage else None
 
 
-def _examples(data: Stage) -> str:
-    """Return what stands for a data stage in other recipes: its examples, however and from wherever they were read."""
-    assert isinstance(data.recipe, DataRecipe)
-    return data.recipe.examples
-
-
 def _paths(**roles: Path | Stage | None) -> dict[str, Path]:
     return {role: held if isinstance(held, Path) else held.folder for role, held in roles.items() if held}
 
 
-def libraries(scorers: Sequence[CodeRecipe], is_constrained: bool = False) -> list[str]:
-    """Return the packages that only some tasks use, and that can change their results."""
-    packages = [
-        package for name, grader in GRADERS.items() if CodeRecipe(name=name) in scorers for package in grader.packages
-    ]
-    return [*packages, "llguidance"] if is_constrained else packages
+class _SharedFields(TypedDict):
+    """The fields that the recipes of evaluations, gates and teachers share."""
+
+    code: str
+    model: AnyModel
+    train: str | None
+    data: str
+    max_new_tokens: int
+    prompting: Prompting
+    decoding: Decoding
+    runtime: Runtime
 
 
-@dataclass
-class Sampling:
-    """This is what sets one stage that samples apart from the evaluation of the task's base model."""
+class _Sampling(NamedTuple):
+    """A stage that samples without training, as far as it can be built without knowing its kind."""
 
-    when: Conditions
-    train: Stage | None = None
-    """The model has this stage's adapter."""
-    other_model: LocatedModel | None = None
-    fields: dict[str, Any] = field(default_factory=dict)
-    """These are added to the recipe, and the next two to the job."""
-    inputs: dict[str, Path] = field(default_factory=dict)
-    files: dict[str, Path] = field(default_factory=dict)
-    changes: dict[str, Any] = field(default_factory=dict)
-    """These stand in for the task's keys of the same names."""
+    fields: _SharedFields
+    worker: str
+    scorers: list[CodeRecipe]
+    inputs: dict[str, Path]
+    files: dict[str, Path]
+    placement: Placement
+    other_model: LocatedModel | None
 
 
 class Builder:
+    """Recipes name a data stage by its examples, however they were read, and any other stage by its fingerprint."""
+
     def __init__(
         self, pipeline: Pipeline, resolver: Resolver, store: Store, placer: Placer, variants: Variants
     ) -> None:
         self.pipeline, self.resolver, self.store, self.placer = pipeline, resolver, store, placer
-        self.trials: dict[tuple[str, JudgeRecipe], Stage] = {}
-        """This holds, by task, the trial of each judge that a stage built so far waits for."""
-        # The data is read at the first need of it, so that a misspelt grader is refused at once.
-        read = cache(lambda: {name: self._data(each) for name, each in splits_by_task(pipeline, variants, resolver)})
+        self.trials: dict[tuple[str, JudgeRecipe], TrialStage] = {}
+        """By task, the trial of each judge that a stage built so far waits for."""
 
-        def golds_of(task: str) -> Stage:
+        @cache
+        def read() -> dict[str, dict[str, DataStage]]:
+            """Read the data at the first need of it, so that a misspelt grader is refused at once."""
+            return {name: data_stages(splits, store) for name, splits in splits_by_task(pipeline, variants, resolver)}
+
+        def golds_of(task: str) -> DataStage:
             return read()[task]["train" if pipeline.tasks[task].train else "test"]
 
         self.code = {
@@ -122,352 +139,360 @@ class Builder:
         }
         self.splits = read()
 
-    def _stage(self, kind: type[Recipe], label: Label, worker: str, recipe: dict[str, Any], **job: Any) -> Stage:
-        module = f"tuneproof.workers.{worker}"
-        built: Any = kind(code=code_identity(module), **recipe)
-        if built.target and (target := self.code[label.task].target):
-            job |= {"files": job["files"] | target.files, "target_server": target.server}
-        if job.get("image") and job.get("code"):  # An image has its own packages, and does not see the host's.
-            job["code"] = {key: code.model_copy(update={"package_files": {}}) for key, code in job["code"].items()}
-        folder = self.store.place(built.kind, label, built.fingerprint)
-        if built.judges or built.kind == "train":
-            job |= self._judging(built, label, folder, job)
-        time_limit = self.pipeline.tasks[label.task].time_limit
-        return Stage(recipe=built, label=label, folder=folder, worker=module, time_limit=time_limit, **job)
-
-    def _judging(self, recipe: Recipe, label: Label, folder: Path, job: dict[str, Any]) -> dict[str, Any]:
-        """Return the job's fields with its judges. A training also waits for the trial of the task's grader."""
-        code, inputs, files, access = self.code[label.task], dict(job.get("inputs", {})), dict(job.get("files", {})), {}
-        if recipe.kind == "train" and code.grader.judge:
-            inputs[f"{GRADING} trial"] = self._trial(label.task, code.grader.judge).folder
-        for role, judge in recipe.judges.items():
-            if not isinstance(recipe, TrialRecipe):
-                inputs[f"{role} trial"] = self._trial(label.task, judge).folder
-            files |= _paths(**{role: code.judges[judge].model.folder})
-            access[role] = code.judges[judge].access(role, folder, inputs.get(f"{role} trial", folder))
-        return {"inputs": inputs, "files": files, "judges": access}
-
-    def _trial(self, task: str, judge: JudgeRecipe) -> Stage:
-        """Build a judge's trial, on the split that is scored. If that is small, training examples fill it up."""
-        if (task, judge) not in self.trials:
-            label = Label(task=task, run=GRADING if judge == self.code[task].grader.judge else REWARDING)
-            data = self.splits[task][self.pipeline.evaluate_on]
-            assert data.outline
-            more = self.splits[task].get("train") if data.outline.size < MOST_ITEMS else None
-            runtime, placement = self._judge_placement(label, judge, [])
-            recipe = {
-                "grader": CodeRecipe(name=JUDGE, judge=judge),
-                "data": _examples(data),
-                "more_data": more and _examples(more),
-                "runtime": runtime,
-            }
-            inputs = _paths(data=data, more_data=more)
-            self.trials[task, judge] = self._stage(
-                TrialRecipe, label, "stages.trial", recipe, inputs=inputs, **placement
-            )
-        return self.trials[task, judge]
-
-    def _judge_placement(self, label: Label, judge: JudgeRecipe, extras: list[str]) -> tuple[Runtime, dict[str, Any]]:
-        """Place a stage whose only model is a judge. For a served one, it takes no card."""
-        runtime, placement = self.placer.inference(label, [], [], may_use_vllm=False)
-        for package in [package for package in extras if not software.has(package, placement["environment"])]:
-            why = f"{label.run!r} needs {package}, which the judge's environment lacks. Remove it."
-            raise self.resolver.error(f"tasks.{label.task}.baseline", why)
-        fields = {
-            "gpus": 0 if isinstance(judge.model, ServedModel) else runtime.gpus,
-            "software": runtime.software | software.versions(extras, placement["environment"]),
-        }
-        return runtime.model_copy(update=fields | {"vision": False, "quantization": None}), placement
-
-    def _data(self, splits: dict[str, SplitSource]) -> dict[str, Stage]:
-        """Build one stage for each split, so that new training data leaves the base model's score alone."""
-        found = dict(zip(splits, outlines(splits), strict=True))
-        stages: dict[str, Stage] = {}
-        for key, source in splits.items():
-            without = {role: found[earlier].prompts for role, earlier in source.earlier.items()}
-            digests = found[key].model_dump(include={"examples", "rows", "removed", "overlap"})
-            inputs = {role: stages[earlier].folder for role, earlier in source.earlier.items()}
-            job = {"inputs": inputs, "files": source.files, "outline": found[key]}
-            recipe = dict(source.selection, without=without, **digests)
-            if not found[key].lists_references:
-                # The grader then has no say in the data, and so none in its fingerprint.
-                recipe["columns"] = source.selection.columns.model_copy(update={"lists_are_references": False})
-            stages[key] = self._stage(DataRecipe, source.label, "stages.data", recipe, **job)
-        return stages
-
-    def _prompting(
-        self, label: Label, folder: Path | None, samples: bool = True, scorers: Sequence[CodeRecipe] = ()
-    ) -> Prompting:
-        task, target = self.pipeline.tasks[label.task], self.code[label.task].target
-        return Prompting(
-            thinking=task.thinking,
-            world=self.code[label.task].environment,
-            target=target.recipe if target and samples else None,
-            image_options=task.image_options,
-            processor=folder_digest(folder, PROCESSOR_FILES) if folder and task.images else None,
-            pools_references=samples and self._pools_references(label, scorers),
-        )
-
-    def _pools_references(self, label: Label, scorers: Sequence[CodeRecipe] = ()) -> bool:
-        grader = self.code[label.task].grader
-        return any(pools_references(scorer.name) and not scorer.content for scorer in (grader, *scorers))
-
-    def _decoding(self, label: Label) -> Decoding:
-        task = self.pipeline.tasks[label.task]
-        constraint = self.code[label.task].constraint
-        return Decoding(max_turns=task.turns, stop=tuple(sorted(task.stop or ())), constraint=constraint)
-
     def train(
-        self, label: Label, run: Run, earlier: dict[str, Stage], when: Conditions, compared: tuple[Path, ...]
-    ) -> Stage:
+        self, label: Label, run: Run, earlier: Mapping[str, Stage], when: Conditions, compared: tuple[Path, ...]
+    ) -> TrainStage:
         """Build a train stage. `earlier` holds its parent, its teacher and its demonstrations, where it has them."""
-        parent, teacher = earlier.get("parent"), earlier.get("teacher")
-        task, data = self.pipeline.tasks[label.task], self.splits[label.task][training_split(run)]
+        code, splits = self.code[label.task], self.splits[label.task]
+        data, parent = splits[training_split(run)], earlier.get("parent")
         model, folder = self.resolver.model("model", str(label.model))
-        files = _paths(model=folder)
-        code, samples = self.code[label.task], run.samples
         scorers: list[CodeRecipe]
-        reward, scorers = self._reward(label, run) if isinstance(run, RewardSettings) and samples else (None, [])
-        prompting = self._prompting(label, folder, samples, scorers)
-        run = self._with_steps(label, run, data, prompting)
+        reward, scorers = self._reward(label, run) if isinstance(run, RewardSettings) and run.samples else (None, [])
+        prompting = prompting_of(code, folder, scorers, run.samples)
+        settings = self._settings(label, run, data, prompting)
         validates = bool(run.evaluate_every) or run.keep == "best"
-        scorers += [code.grader] if validates else []
-        located = code.located(*scorers, *code.responders)
-        extras = libraries([*scorers, *code.responders], (samples or validates) and bool(code.constraint))
+        scorers = [*scorers, *([code.grader] if validates else []), *code.responders]
+        extras = libraries(scorers, (run.samples or validates) and bool(code.constraint))
         lora = self._lora(label, run, parent)
-        runtime, placement = self.placer.training(label, run, lora, located.values(), extras)
-        recipe: dict[str, Any] = {
-            "backend": run.backend,
-            "layout": gpu_layout(run),
-            "model": model,
-            "parent": _fingerprint(parent),
-            "data": _examples(data),
-            "seed": label.seed,
-            "settings": run.model_dump(include=set(METHODS[run.method].settings.model_fields)),
-            "demonstrations": _fingerprint(earlier.get("demonstrations")),
-            "lora": lora,
-            "max_new_tokens": task.max_new_tokens if samples else None,
-            "prompting": prompting,
-            "decoding": self._decoding(label) if samples else None,
-            "reward": reward,
-            "runtime": runtime,
-        }
-        if validates:
-            earlier = earlier | {"validation": self.splits[label.task]["validation"]}
-            recipe["validation"] = self._validation(label, run, runtime)
-        if run.learns_from_teacher_log_probs and (named := self.teacher(label, run)):
-            recipe["teacher"] = TeacherRecipe(model=named.model, train=_fingerprint(teacher))
-            files |= _paths(teacher=named.folder)
-            placement["server"] = named.server
-        job = {
-            "inputs": _paths(data=data, **earlier),
-            "files": files,
-            "code": located,
-            "compared": compared,
-            "save_every": run.save_every,
-            "report_to": self.pipeline.report_to,
-        }
-        return self._stage(TrainRecipe, label, f"{run.backend}.{run.method}", recipe, when=when, **job, **placement)
+        runtime, placement = self.placer.training(label, run, lora, code.located(*scorers).values(), extras)
+        teacher = self.teacher(label, run) if run.learns_from_teacher_log_probs else None
+        worker = f"{WORKERS}.{run.backend}.{run.method}"
+        recipe = TrainRecipe(
+            code=code_identity(worker),
+            backend=run.backend,
+            layout=gpu_layout(run),
+            model=model,
+            parent=_fingerprint(parent),
+            data=data.recipe.examples,
+            seed=label.seed,
+            settings=settings,
+            teacher=TeacherRecipe(model=teacher.model, train=_fingerprint(earlier.get("teacher"))) if teacher else None,
+            demonstrations=_fingerprint(earlier.get("demonstrations")),
+            lora=lora,
+            max_new_tokens=code.task.max_new_tokens if run.samples else None,
+            prompting=prompting,
+            decoding=decoding_of(code) if run.samples else None,
+            reward=reward,
+            validation=self._validation(label, run, settings.steps, runtime) if validates else None,
+            runtime=runtime,
+        )
+        stage = TrainStage(
+            recipe=recipe,
+            label=label,
+            folder=self._folder(recipe, label),
+            worker=worker,
+            inputs=_paths(data=data, **earlier, validation=splits["validation"] if validates else None),
+            files=_paths(model=folder, teacher=teacher.folder if teacher else None),
+            when=when,
+            placement=placement,
+            server=teacher.server if teacher else None,
+            compared=compared,
+            save_every=run.save_every,
+            report_to=self.pipeline.report_to,
+            ray_address=self.pipeline.ray_address if BACKENDS[run.backend].runs_on_ray else None,
+        )
+        if code.grader.judge:  # A grader that fails its trial could not score the result, so the training waits for it.
+            trial = self._trial(label.task, code.grader.judge)
+            stage = stage.replace(inputs=stage.inputs | {f"{GRADING} trial": trial.folder})
+        return self._with_scorers(stage, scorers)
 
-    def _with_steps(self, label: Label, run: Run, data: Stage, prompting: Prompting) -> Run:
-        """Turn `epochs` into steps, so that a recipe is the same whichever of the two was written."""
-        assert data.outline
+    def _settings(self, label: Label, run: Run, data: DataStage, prompting: Prompting) -> TrainingSettings:
+        """Return the run's settings with `epochs` as steps, so that a recipe is the same whichever was written."""
+        kind = METHODS[run.method].settings
+        settings = kind(**run.model_dump(include=set(kind.model_fields)))
         if run.epochs:
             size = data.outline.items(prompting.pools_references) if run.samples else data.outline.replies
             steps = max(1, math.ceil(round(run.epochs * size / run.batch_size, 6)))
             if steps > MOST_STEPS:
                 why = f"it makes {steps:,} steps, and the limit is {MOST_STEPS:,}. Lower it, or set `limit`."
                 raise self.resolver.error(f"runs.{label.run}.epochs", why)
-            run = run.model_copy(update={"steps": steps})
-        if problem := run.schedule_problem():
+            settings = settings.replace(steps=steps)
+        if problem := settings.schedule_problem():
             raise InputError(f"{self.resolver.file}: runs.{label.run}.{problem}")
-        return run
+        return settings
 
-    def _validation(self, label: Label, run: Run, runtime: Runtime) -> Validation:
-        task, (model, folder) = self.pipeline.tasks[label.task], self.resolver.model("model", str(label.model))
+    def _validation(self, label: Label, run: Run, steps: int, runtime: Runtime) -> Validation:
+        code, (model, folder) = self.code[label.task], self.resolver.model("model", str(label.model))
         if BACKENDS[run.backend].runs_on_ray:  # Its vLLM servers end with the training.
-            runtime = runtime.model_copy(update={"sampler": "transformers"})
+            runtime = runtime.replace(sampler="transformers")
         evaluation = EvalRecipe(
             code=code_identity(SNAPSHOT_SCORER),
             model=model,
             train=None,
-            data=_examples(self.splits[label.task]["validation"]),
-            grader=self.code[label.task].grader,
-            max_new_tokens=task.max_new_tokens,
-            prompting=self._prompting(label, folder),
-            decoding=self._decoding(label),
+            data=self.splits[label.task]["validation"].recipe.examples,
+            grader=code.grader,
+            max_new_tokens=code.task.max_new_tokens,
+            prompting=prompting_of(code, folder),
+            decoding=decoding_of(code),
             per_class=False,
             pass_at=None,
             runtime=runtime,
         )
-        every = run.evaluate_every or math.ceil(run.steps / USUAL_VALIDATIONS)
+        every = run.evaluate_every or math.ceil(steps / USUAL_VALIDATIONS)
         return Validation(every=every, keep=run.keep, evaluation=evaluation)
 
     def _lora(self, label: Label, run: Run, parent: Stage | None) -> Lora:
         modules = tuple(sorted(run.lora_modules)) if run.lora_modules else None
-        if parent is None:
+        if not isinstance(parent, TrainStage):
             rank = run.lora_rank or DEFAULT_RANK
             return Lora(rank=rank, alpha=run.lora_alpha or 2.0 * rank, modules=modules)
-        assert isinstance(parent.recipe, TrainRecipe)
-        for key, asked in {"rank": run.lora_rank, "alpha": run.lora_alpha, "modules": modules}.items():
-            if asked is not None and asked != getattr(parent.recipe.lora, key):
+        asked = {"rank": run.lora_rank, "alpha": run.lora_alpha, "modules": modules}
+        for key, inherited in parent.recipe.lora:
+            if asked[key] not in (None, inherited):
                 message = f"a run goes on with its parent's adapter. Set this key in runs.{run.start_from} instead."
                 raise self.resolver.error(f"runs.{label.run}.lora_{key}", message)
         return parent.recipe.lora
 
-    def prove(self, train: Stage) -> Stage:
-        model, folder = self.resolver.model("model", str(train.label.model))
-        code = self.code[train.label.task]
+    def _reward(self, label: Label, run: Run) -> tuple[CodeRecipe | tuple[Component, ...], list[CodeRecipe]]:
+        code = self.code[label.task]
+        reward = code.reward(f"runs.{label.run}.reward", run.named_reward or code.task.reward or code.task.grader)
+        return reward, [part.scorer for part in reward] if isinstance(reward, tuple) else [reward]
+
+    def prove(self, train: TrainStage) -> ProveStage:
+        label, code, worker = train.label, self.code[train.label.task], f"{WORKERS}.stages.prove"
+        model, folder = self.resolver.model("model", str(label.model))
         # It is placed with its evaluation, because they share a process.
-        runtime, placement = self.placer.inference(
-            train.label, code.located(code.grader, *code.responders).values(), []
+        runtime, placement = self.placer.inference(label, code.located(code.grader, *code.responders).values(), [])
+        recipe = ProveRecipe(
+            code=code_identity(worker),
+            model=model,
+            train=train.recipe.fingerprint,
+            thresholds=self.pipeline.proof,
+            runtime=runtime,
+            engine=digest([code_identity(f"{WORKERS}.rollouts.engine"), runtime.plain()]),
         )
-        recipe = {
-            "model": model,
-            "train": train.recipe.fingerprint,
-            "thresholds": self.pipeline.proof,
-            "runtime": runtime,
-            "engine": digest([code_identity("tuneproof.workers.rollouts.engine"), runtime.plain()]),
-        }
-        job = {"inputs": _paths(subject=train), "files": _paths(model=folder), "when": train.when}
-        return self._stage(ProveRecipe, train.label, "stages.prove", recipe, **job, **placement)
+        return ProveStage(
+            recipe=recipe,
+            label=label,
+            folder=self._folder(recipe, label),
+            worker=worker,
+            inputs=_paths(subject=train),
+            files=_paths(model=folder),
+            when=train.when,
+            placement=placement,
+        )
 
     def evaluate(
         self, label: Label, train: Stage | None, split: Split, when: Conditions, teacher: LocatedModel | None = None
-    ) -> Stage:
+    ) -> EvalStage:
         """Build an eval stage. A `teacher` is scored in the place of the pipeline's model."""
-        return self._evaluation(label, split, Sampling(when, train=train, other_model=teacher))
+        sampling = self._sampling(label, "evaluate", split, train=train, other_model=teacher)
+        return self._evaluation(label, split, when, sampling)
 
-    def compete(self, label: Label, run: Competitor, split: Split, when: Conditions) -> Stage:
+    def compete(self, label: Label, run: Competitor, split: Split, when: Conditions) -> EvalStage:
         """Build the eval stage of a run that trains nothing."""
-        key = f"runs.{label.run}"
+        key, splits = f"runs.{label.run}", self.splits[label.task]
         if isinstance(run, ImportRun):
-            folder, content = locate_adapter(run.adapter, f"{key}.adapter", self.resolver)
-            sampling = Sampling(when, fields={"imported": content}, files={"adapter": folder})
-            return self._evaluation(label, split, sampling, "stages.imported")
+            adapter, content = locate_adapter(run.adapter, f"{key}.adapter", self.resolver)
+            sampling = self._sampling(label, "imported", split, adapter=adapter)
+            return self._evaluation(label, split, when, sampling, imported=content)
         assert isinstance(run, PromptRun)
-        shots, inputs, scored = None, {}, self.splits[label.task][split].outline
-        if run.system is not None and scored and scored.has_items_in_system_messages:
+        if run.system is not None and splits[split].outline.has_items_in_system_messages:
             why = f"it would replace the system messages, which hold the items of tasks.{label.task}. Use `template`."
             raise self.resolver.error(f"{key}.system", why)
-        if run.shots:
-            data = self.splits[label.task]["train"]
-            assert data.outline and label.seed is not None
-            if run.shots > (size := data.outline.items(self._pools_references(label))):
-                why = f"tasks.{label.task} has only {size} training examples. Lower it."
-                raise self.resolver.error(f"{key}.shots", why)
-            shots, inputs = Shots(count=run.shots, seed=label.seed, data=_examples(data)), {"shots": data.folder}
+        shots = self._shots(label, run.shots) if run.shots else None
+        model = locate_model(run.model, f"{key}.model", self.resolver) if run.model else None
+        sampling = self._sampling(label, "evaluate", split, other_model=model, prompted=run)
         prompt = PromptRecipe(shots=shots, system=run.system, template=run.template, prefill=run.prefill)
-        changes = {
-            "thinking": run.thinking,
-            "max_new_tokens": run.max_new_tokens,
-            "stop": run.stop and tuple(sorted(run.stop)),
-            "constraint": run.constraint
-            and self.code[label.task].checked_constraint(f"{key}.constraint", run.constraint),
-        }
-        sampling = Sampling(
-            when,
-            other_model=locate_model(run.model, f"{key}.model", self.resolver) if run.model else None,
-            fields={"prompt": prompt},
-            inputs=inputs,
-            changes={name: value for name, value in changes.items() if value is not None},
-        )
-        return self._evaluation(label, split, sampling)
+        return self._evaluation(label, split, when, sampling, prompt=prompt)
 
-    def _evaluation(self, label: Label, split: Split, sampling: Sampling, worker: str = "stages.evaluate") -> Stage:
-        task, grader = self.pipeline.tasks[label.task], self.code[label.task].grader
-        temperature, samples = task.pass_temperature, tuple(sorted(task.pass_at))
-        fields = {
-            "grader": grader,
-            "per_class": task.per_class,
-            "tree": Tree(width=task.tree_width, temperature=temperature) if task.tree_width > 1 else None,
-            "pass_at": PassAt(k=samples, temperature=temperature) if samples else None,
-        }
-        label, sampling = label.model_copy(update={"split": split}), replace(sampling, fields=sampling.fields | fields)
-        return self._sampling_stage(EvalRecipe, label, worker, self.splits[label.task][split], [grader], sampling)
+    def _shots(self, label: Label, count: int) -> Shots:
+        data = self.splits[label.task]["train"]
+        if count > (size := data.outline.items(any_pools_references([self.code[label.task].grader]))):
+            why = f"tasks.{label.task} has only {size} training examples. Lower it."
+            raise self.resolver.error(f"runs.{label.run}.shots", why)
+        assert label.seed is not None
+        return Shots(count=count, seed=label.seed, data=data.recipe.examples)
+
+    def _evaluation(
+        self,
+        label: Label,
+        split: Split,
+        when: Conditions,
+        sampling: _Sampling,
+        prompt: PromptRecipe | None = None,
+        imported: str | None = None,
+    ) -> EvalStage:
+        task = self.pipeline.tasks[label.task]
+        recipe = EvalRecipe(
+            grader=self.code[label.task].grader,
+            per_class=task.per_class,
+            tree=Tree(width=task.tree_width, temperature=task.pass_temperature) if task.tree_width > 1 else None,
+            pass_at=PassAt(k=tuple(sorted(task.pass_at)), temperature=task.pass_temperature) if task.pass_at else None,
+            prompt=prompt,
+            imported=imported,
+            **sampling.fields,
+        )
+        return self._inference(EvalStage, recipe, label.replace(split=split), when, sampling)
 
     def teacher(self, label: Label, run: Run) -> LocatedModel | None:
         named = run.named_teacher
         return locate_teacher(named, label, self.pipeline, self.resolver) if named else None
 
-    def demonstrations(self, label: Label, run: Run, trained: Stage | None, when: Conditions) -> Stage:
-        grader, teacher = self.code[label.task].grader, self.teacher(label, run)
-        assert teacher
-        fields = {**(run.demonstration_settings() or {}), "grader": grader}
-        sampling, data = Sampling(when, trained, teacher, fields), self.splits[label.task][training_split(run)]
-        return self._sampling_stage(TeachRecipe, label, "stages.demonstrate", data, [grader], sampling)
+    def demonstrations(self, label: Label, run: Run, trained: Stage | None, when: Conditions) -> TeachStage:
+        asked, teacher = run.demonstration_settings(), self.teacher(label, run)
+        assert asked and teacher
+        sampling = self._sampling(label, "demonstrate", training_split(run), train=trained, other_model=teacher)
+        grader = self.code[label.task].grader
+        recipe = TeachRecipe(attempts=asked.attempts, temperature=asked.temperature, grader=grader, **sampling.fields)
+        return self._inference(TeachStage, recipe, label, when, sampling)
 
-    def gate(self, label: Label, run: Run, parent: Stage | None, when: Conditions) -> Stage:
-        reward, scorers = self._reward(label, run)
-        sampling = Sampling(when, parent, fields={**(run.gate_settings() or {}), "reward": reward})
-        data = self.splits[label.task][training_split(run)]
-        return self._sampling_stage(GateRecipe, label, "stages.gate", data, scorers, sampling)
+    def gate(self, label: Label, run: Run, parent: Stage | None, when: Conditions) -> GateStage:
+        asked, (reward, scorers) = run.gate_settings(), self._reward(label, run)
+        assert asked
+        sampling = self._sampling(label, "gate", training_split(run), scorers, train=parent)
+        recipe = GateRecipe(
+            prompts=asked.prompts,
+            group_size=asked.group_size,
+            temperature=asked.temperature,
+            reward=reward,
+            **sampling.fields,
+        )
+        return self._inference(GateStage, recipe, label, when, sampling)
 
-    def _sampling_stage(
-        self, kind: type[Recipe], label: Label, worker: str, data: Stage, scorers: list[CodeRecipe], sampling: Sampling
-    ) -> Stage:
-        """Build a stage that samples from a model without training it."""
-        task, code, other = self.pipeline.tasks[label.task], self.code[label.task], sampling.other_model
-        model, folder, server, _ = other or LocatedModel(*self.resolver.model("model", str(label.model)))
+    def _sampling(
+        self,
+        label: Label,
+        module: str,
+        split: str,
+        rewards: Sequence[CodeRecipe] = (),
+        train: Stage | None = None,
+        other_model: LocatedModel | None = None,
+        prompted: PromptRun | None = None,
+        adapter: Path | None = None,
+    ) -> _Sampling:
+        """Place a stage that samples on a split. Without `rewards`, the task's grader scores it.
 
-        def changed(part: Any) -> Any:
-            keys = sampling.changes.keys() & type(part).model_fields.keys()
-            return part.model_copy(update={key: sampling.changes[key] for key in keys})
-
-        decoding, located = changed(self._decoding(label)), code.located(*scorers, *code.responders)
-        extras = libraries([*scorers, *code.responders], bool(decoding.constraint))
+        Its model has the adapter of `train`, or the imported `adapter`.
+        """
+        code, splits, worker = self.code[label.task], self.splits[label.task], f"{WORKERS}.stages.{module}"
+        model = other_model or LocatedModel(*self.resolver.model("model", str(label.model)))
+        prompting, decoding = prompting_of(code, model.folder, rewards), decoding_of(code)
+        if prompted:
+            prompting, decoding = as_prompted(code, f"runs.{label.run}", prompted, prompting)
+        scorers = [*(rewards or [code.grader]), *code.responders]
+        extras = libraries(scorers, bool(decoding.constraint))
         runtime, placement = self.placer.inference(
-            label, located.values(), extras, other, may_use_vllm="adapter" not in sampling.files
+            label, code.located(*scorers).values(), extras, other_model, may_use_vllm=not adapter
         )
         if decoding.constraint and runtime.sampler == "vllm":
-            placement["vllm_needs"] = placement["vllm_needs"].model_copy(update={"has_constraint": True})
-        recipe = {
-            "model": model,
-            "train": _fingerprint(sampling.train),
-            "data": _examples(data),
-            "max_new_tokens": changed(task).max_new_tokens,
-            "prompting": changed(self._prompting(label, folder, scorers=scorers)),
-            "decoding": decoding,
-            "runtime": runtime,
-        }
-        job = {
-            "inputs": _paths(data=data, subject=sampling.train, **sampling.inputs),
-            "files": _paths(model=folder, **sampling.files),
-            "code": located,
-            "when": sampling.when,
-            "server": server,
-            "runs_a_teacher": other is not None,
-        }
-        if not (sampling.train or sampling.inputs):  # All seeds share an untrained model, unless they draw its shots.
-            label = label.model_copy(update={"seed": None})
-        return self._stage(kind, label, worker, recipe | sampling.fields, **job, **placement)
+            placement = placement.replace(vllm_needs=placement.vllm_needs.replace(has_constraint=True))
+        fields = _SharedFields(
+            code=code_identity(worker),
+            model=model.model,
+            train=_fingerprint(train),
+            data=splits[split].recipe.examples,
+            max_new_tokens=(prompted.max_new_tokens if prompted else None) or code.task.max_new_tokens,
+            prompting=prompting,
+            decoding=decoding,
+            runtime=runtime,
+        )
+        inputs = _paths(
+            data=splits[split], subject=train, shots=splits["train"] if prompted and prompted.shots else None
+        )
+        files = _paths(model=model.folder, adapter=adapter)
+        return _Sampling(fields, worker, scorers, inputs, files, placement, other_model)
 
-    def _reward(self, label: Label, run: Run) -> tuple[Any, list[CodeRecipe]]:
-        task, code = self.pipeline.tasks[label.task], self.code[label.task]
-        reward = code.reward(f"runs.{label.run}.reward", getattr(run, "reward", None) or task.reward or task.grader)
-        return reward, [part.scorer for part in reward] if isinstance(reward, tuple) else [reward]
+    def _inference(
+        self,
+        kind: type[Inferring],
+        recipe: EvalRecipe | TeachRecipe | GateRecipe,
+        label: Label,
+        when: Conditions,
+        sampling: _Sampling,
+    ) -> Inferring:
+        if sampling.inputs.keys() == {"data"}:  # All seeds share an untrained model, unless they draw its shots.
+            label = label.replace(seed=None)
+        stage = kind(
+            recipe=recipe,
+            label=label,
+            folder=self._folder(recipe, label),
+            worker=sampling.worker,
+            inputs=sampling.inputs,
+            files=sampling.files,
+            when=when,
+            placement=sampling.placement,
+            server=sampling.other_model.server if sampling.other_model else None,
+            has_other_model=sampling.other_model is not None,
+        )
+        return self._with_scorers(stage, sampling.scorers)
 
-    def baseline(self, label: Label) -> Stage:
-        task, splits = self.pipeline.tasks[label.task], self.splits[label.task]
-        data, answers = splits[self.pipeline.evaluate_on], splits["train"]
-        code = self.code[label.task]
+    def baseline(self, label: Label) -> BaselineStage:
+        code, splits, worker = self.code[label.task], self.splits[label.task], f"{WORKERS}.stages.baseline"
+        data, answers, judge = splits[self.pipeline.evaluate_on], splits["train"], code.grader.judge
         extras = libraries([code.grader]) + (["scikit-learn"] if label.run == "words" else [])
-        judge = code.grader.judge
-        runtime, placement = self._judge_placement(label, judge, extras) if judge else (None, {})
-        recipe = {
-            "level": label.run,
-            "data": _examples(data),
-            "software": {} if judge else software.own_versions(extras),
-            "runtime": runtime,
-            "answers": _examples(answers),
-            "grader": code.grader,
-            "per_class": task.per_class,
-        }
-        job = {"inputs": _paths(data=data, answers=answers), "code": code.located(code.grader)}
-        return self._stage(BaselineRecipe, label, "stages.baseline", recipe, **job, **placement)
+        runtime, placement = self.placer.judging(label, judge, extras) if judge else (None, Placement())
+        recipe = BaselineRecipe(
+            code=code_identity(worker),
+            level=label.run,
+            data=data.recipe.examples,
+            answers=answers.recipe.examples,
+            grader=code.grader,
+            per_class=code.task.per_class,
+            software={} if judge else software.own_versions(extras),
+            runtime=runtime,
+        )
+        stage = BaselineStage(
+            recipe=recipe,
+            label=label,
+            folder=self._folder(recipe, label),
+            worker=worker,
+            inputs=_paths(data=data, answers=answers),
+            placement=placement,
+        )
+        return self._with_scorers(stage, [code.grader])
 
-    def choose(self, label: Label, candidates: Sequence[Sequence[PlannedRun]], when: Conditions) -> Stage:
+    def _trial(self, task: str, judge: JudgeRecipe) -> TrialStage:
+        """Build a judge's trial, on the split that is scored. If that is small, training examples fill it up."""
+        if (task, judge) in self.trials:
+            return self.trials[task, judge]
+        label = Label(task=task, run=GRADING if judge == self.code[task].grader.judge else REWARDING)
+        data, worker = self.splits[task][self.pipeline.evaluate_on], f"{WORKERS}.stages.trial"
+        more = self.splits[task].get("train") if data.outline.size < MOST_ITEMS else None
+        runtime, placement = self.placer.judging(label, judge, [])
+        recipe = TrialRecipe(
+            code=code_identity(worker),
+            grader=CodeRecipe(name=JUDGE, judge=judge),
+            data=data.recipe.examples,
+            more_data=more.recipe.examples if more else None,
+            runtime=runtime,
+        )
+        stage = TrialStage(
+            recipe=recipe,
+            label=label,
+            folder=self._folder(recipe, label),
+            worker=worker,
+            inputs=_paths(data=data, more_data=more),
+            placement=placement,
+        )
+        self.trials[task, judge] = self._with_scorers(stage, [])
+        return self.trials[task, judge]
+
+    def choose(self, label: Label, candidates: Sequence[Sequence[PlannedRun]], when: Conditions) -> ChooseStage:
         """Build the stage that picks a sweep's winner. `candidates` holds each one's seeds, scored on validation."""
-        scored = [[(_fingerprint(run.prove), _fingerprint(run.eval)) for run in seeds] for seeds in candidates]
+        scored = [[(_fingerprint(run.prove), run.eval.recipe.fingerprint) for run in seeds] for seeds in candidates]
         trials = [[(run.eval.folder, run.eval.when) for run in seeds] for seeds in candidates]
-        return self._stage(ChooseRecipe, label, "stages.choose", {"candidates": scored}, when=when, trials=trials)
+        worker = f"{WORKERS}.stages.choose"
+        recipe = ChooseRecipe(code=code_identity(worker), candidates=scored)
+        folder = self._folder(recipe, label)
+        return ChooseStage(recipe=recipe, label=label, folder=folder, worker=worker, when=when, trials=trials)
+
+    def _folder(self, recipe: Recipe, label: Label) -> Path:
+        return self.store.place(recipe.kind, label, recipe.fingerprint)
+
+    def _with_scorers(self, stage: Scoring, scorers: Sequence[CodeRecipe]) -> Scoring:
+        """Tell the stage where its scorers are: the user's code, the task's target, and each judge with its trial."""
+        code = self.code[stage.label.task]
+        if isinstance(stage, SamplingStage) and stage.recipe.prompting.target and code.target:
+            stage = stage.replace(files=stage.files | code.target.files, target_server=code.target.server)
+        located = code.located(*scorers)
+        if stage.image:  # An image has its own packages, and does not see the host's.
+            located = {key: user_code.replace(package_files={}) for key, user_code in located.items()}
+        inputs, files, judges = dict(stage.inputs), dict(stage.files), {}
+        for role, judge in stage.recipe.judges.items():
+            trial = stage.folder
+            if not isinstance(stage, TrialStage):
+                trial = inputs[f"{role} trial"] = self._trial(stage.label.task, judge).folder
+            files |= _paths(**{role: code.judges[judge].model.folder})
+            judges[role] = code.judges[judge].access(role, stage.folder, trial)
+        return stage.replace(inputs=inputs, files=files, code=located, judges=judges, time_limit=code.task.time_limit)

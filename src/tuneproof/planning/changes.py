@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
-from tuneproof.stages.job import Stage
 from tuneproof.stages.receipts import PREFIX, RECIPE
+from tuneproof.stages.stage import Stage
 from tuneproof.stages.store import Store
 from tuneproof.storage import Frozen, digest
 

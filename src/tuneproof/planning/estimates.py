@@ -4,7 +4,7 @@ import math
 from functools import cache
 from pathlib import Path
 from statistics import fmean
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from tuneproof.methods.registry import METHODS
 from tuneproof.planning.placement.fit import Fit, fit_of
@@ -14,20 +14,27 @@ from tuneproof.runtime import devices
 from tuneproof.runtime.backends import BACKENDS
 from tuneproof.runtime.models import cached_folder, config_folder, hub_parameters
 from tuneproof.runtime.sizes import ModelSizes, sizes_in
-from tuneproof.stages.job import Job, Stage
 from tuneproof.stages.recipes import (
     GRADING,
     REWARDING,
-    BaselineRecipe,
     EvalRecipe,
     GateRecipe,
     HubModel,
-    Inference,
-    ProveRecipe,
+    Prompting,
     Runtime,
     ServedModel,
     TrainRecipe,
     TrialRecipe,
+)
+from tuneproof.stages.stage import (
+    BaselineStage,
+    EvalStage,
+    ProveStage,
+    SamplingStage,
+    ScoringStage,
+    Stage,
+    TrainStage,
+    TrialStage,
 )
 from tuneproof.storage import Frozen
 from tuneproof.tasks.judge_trial import MOST_ITEMS, REPLIES_PER_ITEM
@@ -72,13 +79,12 @@ class Estimator:
 
     def estimate(self, stage: Stage) -> Estimate | None:
         """Return None for a stage that takes no time to speak of."""
-        recipe = stage.recipe
-        if isinstance(recipe, TrialRecipe | BaselineRecipe) and recipe.runtime:
-            return self._judge_alone(stage, recipe.runtime)
-        if not isinstance(recipe, TrainRecipe | EvalRecipe):
+        if isinstance(stage, TrialStage | BaselineStage) and stage.runtime:
+            return self._judge_alone(stage, stage.runtime)
+        if not isinstance(stage, TrainStage | EvalStage):
             return None
-        lengths = self._prompted_lengths(stage)
-        turn = (recipe.max_new_tokens or lengths.target) + (recipe.target.max_new_tokens if recipe.target else 0)
+        recipe, lengths = stage.recipe, self._prompted_lengths(stage)
+        turn = (recipe.max_new_tokens or lengths.target) + _target_tokens(recipe.prompting)
         reply = turn * (recipe.decoding.max_turns if recipe.decoding else 1)
         if isinstance(recipe, EvalRecipe):
             prompts, samples = lengths.rows, 1 + (max(recipe.pass_at.k) if recipe.pass_at else 0)
@@ -103,13 +109,13 @@ class Estimator:
         tokens, flops = tokens + judged_tokens, flops + judged_flops
         decoding_seconds = DECODING_SECONDS * batches * (recipe.max_new_tokens or 0)
         seconds = START_SECONDS + flops / self._flops(recipe.runtime) + decoding_seconds
-        validation: Any = stage.validation
-        if isinstance(recipe, TrainRecipe) and recipe.validation and (once := self.estimate(validation)):
+        once = self.estimate(stage.validation) if isinstance(stage, TrainStage) and stage.validation else None
+        if once and isinstance(recipe, TrainRecipe) and recipe.validation:
             times = 1 + math.ceil(recipe.settings.steps / recipe.validation.every)
             tokens, seconds = tokens + times * once.tokens, seconds + times * ((once.seconds or 0) - START_SECONDS)
         return Estimate(tokens=tokens, seconds=round(seconds), memory_mb=usual_bytes(load) // MIB)
 
-    def _judge_alone(self, stage: Stage, runtime: Runtime) -> Estimate:
+    def _judge_alone(self, stage: ScoringStage, runtime: Runtime) -> Estimate:
         """Estimate a judge's trial, or a baseline that it grades."""
         lengths = self._lengths(stage.inputs["data"])
         items, replies = lengths.rows, 1
@@ -124,7 +130,7 @@ class Estimator:
         seconds = round(START_SECONDS + flops / self._flops(runtime))
         return Estimate(tokens=tokens, seconds=seconds, memory_mb=usual_bytes(load) // MIB)
 
-    def _judging(self, stage: Job[Any], role: str, items: int, replies: int, reply: float) -> tuple[int, float]:
+    def _judging(self, stage: ScoringStage, role: str, items: int, replies: int, reply: float) -> tuple[int, float]:
         """Return the tokens that a judge reads if nothing is cached, and its arithmetic on this machine."""
         if not (judge := stage.recipe.judges.get(role)):
             return 0, 0.0
@@ -134,25 +140,24 @@ class Estimator:
         sizes = None if isinstance(judge.model, ServedModel) else self._sizes(stage.files.get(role) or judge.model)
         # A tree holds an item's context once. Without one, a question is read once for each verdict.
         on_tree = items * (context + replies * (reply + QUESTION_TOKENS / 4))
-        computed = on_tree if stage.recipe.runtime.fast_path else 2 * tokens
+        computed = on_tree if stage.runtime and stage.runtime.fast_path else 2 * tokens
         return round(tokens), 2 * (sizes.parameters if sizes else 0) * computed
 
     def fit(self, stage: Stage) -> Fit | None:
         """Return None for a stage that takes no card, or has a model of unknown size."""
-        runtime = getattr(stage.recipe, "runtime", None)
-        if not (runtime and runtime.gpus and (load := self._load(stage))):
+        is_on_a_cluster = isinstance(stage, TrainStage) and stage.ray_address and stage.recipe.runtime.gpus
+        if not ((stage.gpus or is_on_a_cluster) and (load := self._load(stage))):
             return None
         card, has_bf16 = self._card()
-        return fit_of(load, None if stage.ray_address else card, has_bf16)  # A Ray cluster has its own cards.
+        return fit_of(load, None if is_on_a_cluster else card, has_bf16)  # A Ray cluster has its own cards.
 
     def _load(self, stage: Stage) -> Load | None:
-        recipe = stage.recipe
-        local = {role: model for role, model in stage.models().items() if not isinstance(model, ServedModel)}
+        local = {role: model for role, model in stage.recipe.models.items() if not isinstance(model, ServedModel)}
         places = {role: stage.files.get(role) or model for role, model in local.items()}
         sizes = {role: self._sizes(place) for role, place in places.items()}
-        if None in sizes.values() or not (runtime := getattr(recipe, "runtime", None)):
+        if None in sizes.values() or not (runtime := stage.runtime):
             return None
-        judges = filter(None, map(sizes.get, recipe.judges))
+        judges = filter(None, map(sizes.get, stage.recipe.judges))
         probe = Load(
             device=runtime.device,
             precision=runtime.precision,
@@ -166,13 +171,14 @@ class Estimator:
             judge=max(judges, key=lambda judge: judge.parameters, default=None),
             prompt_tokens=PROBE_TOKENS,
         )
-        if isinstance(recipe, ProveRecipe):
+        if isinstance(stage, ProveStage):
             return probe
-        if not isinstance(recipe, TrainRecipe | EvalRecipe | Inference):  # Its only model is a judge.
+        if not isinstance(stage, SamplingStage):  # Its only model is a judge.
             lengths = self._lengths(stage.inputs["data"])
             return probe._replace(prompt_tokens=lengths.longest_prompt, max_new_tokens=lengths.longest_target)
+        recipe = stage.recipe
         lengths, turns = self._prompted_lengths(stage), recipe.decoding.max_turns if recipe.decoding else 1
-        answers = recipe.target.max_new_tokens * (turns - 1) if recipe.target else 0
+        answers = _target_tokens(recipe.prompting) * (turns - 1)
         load = probe._replace(
             prompts=lengths.rows,
             prompt_tokens=lengths.longest_prompt + (answers if recipe.max_new_tokens else lengths.longest_target),
@@ -197,10 +203,11 @@ class Estimator:
             )
         return load
 
-    def _prompted_lengths(self, stage: Stage) -> Lengths:
+    def _prompted_lengths(self, stage: SamplingStage) -> Lengths:
         """Return the lengths of the stage's data, with any shots before each prompt."""
-        lengths, prompt = self._lengths(stage.inputs["data"]), getattr(stage.recipe, "prompt", None)
-        if (prompting := getattr(stage.recipe, "prompting", None)) and prompting.pools_references:
+        lengths = self._lengths(stage.inputs["data"])
+        prompt = stage.recipe.prompt if isinstance(stage, EvalStage) else None
+        if stage.recipe.prompting.pools_references:
             lengths = lengths._replace(rows=self._surveys[stage.inputs["data"]].prompts)
         if not (prompt and prompt.shots):
             return lengths
@@ -228,8 +235,12 @@ class Estimator:
         )
 
 
+def _target_tokens(prompting: Prompting) -> int:
+    return prompting.target.max_new_tokens if prompting.target else 0
+
+
 def _leaves(recipe: TrainRecipe | EvalRecipe, width: int) -> int:
-    return width ** (recipe.decoding.max_turns if recipe.target and recipe.decoding else 1)
+    return width ** (recipe.decoding.max_turns if recipe.prompting.target and recipe.decoding else 1)
 
 
 def _sizes(model: Path | HubModel) -> ModelSizes | None:

@@ -17,9 +17,10 @@ from tuneproof.planning.placement.placer import Placer
 from tuneproof.planning.placement.samplers import SamplerChooser
 from tuneproof.planning.plan import Plan, PlannedRun, Role
 from tuneproof.planning.resolve.resolver import Resolver
-from tuneproof.stages.job import Conditions, Stage
+from tuneproof.stages.conditions import Conditions
 from tuneproof.stages.receipts import Label
 from tuneproof.stages.recipes import ChooseRecipe, Split
+from tuneproof.stages.stage import AnyStage, EvalStage, GateStage, Stage, TeachStage
 from tuneproof.stages.store import STAGES, Store
 
 SeedRuns = list[PlannedRun]
@@ -59,7 +60,7 @@ def expand_loaded(
     builder = Builder(pipeline, resolver, store, placer, variants)
     # A test split that another task names in `also_test` stands among the splits of both.
     data = {(stage.folder, stage.label): stage for splits in builder.splits.values() for stage in splits.values()}
-    sequence: list[Stage | PlannedRun] = list(data.values())
+    sequence: list[AnyStage | PlannedRun] = list(data.values())
     for task_name, task in pipeline.tasks.items():
         for level in task.baseline:
             label = Label(task=task_name, run=level)
@@ -107,13 +108,13 @@ class _RunExpander:
         self.builder, self.pipeline, self.variants, self.label = builder, builder.pipeline, variants, label
         self.outcomes: dict[str, list[SeedRuns]] = {}
         """For each run, this holds one alternative for each way in which the sweeps up to it can end."""
-        self.references: dict[str, Stage] = {}
+        self.references: dict[str, EvalStage] = {}
         """For each run with a teacher from outside the pipeline, this holds that teacher's evaluation."""
         self.guesses: dict[Path, int] = {}
         self.recorded = recorded
         self.recorded_winners: dict[Path, int] = {}
 
-    def expand(self) -> Iterator[Stage | PlannedRun]:
+    def expand(self) -> Iterator[AnyStage | PlannedRun]:
         pipeline, label = self.pipeline, self.label.model_copy(update={"run": BASE})
         self.base = self.builder.evaluate(label, None, pipeline.evaluate_on, Conditions())
         yield PlannedRun(label=label, method=BASE, eval=self.base)
@@ -147,7 +148,7 @@ class _RunExpander:
         if not isinstance(run := self.pipeline.runs[name], Run):
             return
         teacher = self.builder.teacher(self.label.model_copy(update={"run": name}), run)
-        if not (teacher and teacher.name and getattr(run, "score_teacher", False)):
+        if not (teacher and teacher.name and run.scores_its_teacher):
             return
         known = {stage.label.run: stage for stage in self.references.values()}
         for title in (f"teacher {teacher.name}", f"teacher of {name}"):
@@ -165,7 +166,7 @@ class _RunExpander:
         student = earlier["start_from"].eval if "start_from" in earlier else self.base
         return (teacher.folder, student.folder) if teacher else ()
 
-    def _run(self, name: str, needed: dict[str, SeedRuns], choices: Winners) -> Iterator[Stage | PlannedRun]:
+    def _run(self, name: str, needed: dict[str, SeedRuns], choices: Winners) -> Iterator[AnyStage | PlannedRun]:
         """Yield one run. A sweep first yields its candidates and the choice, and then each candidate as the winner."""
         variants, won = self.variants[name], [choices]
         if None not in variants:
@@ -177,7 +178,6 @@ class _RunExpander:
             choice = self.builder.choose(label, candidates, Conditions(choices=choices))
             yield from (planned for seeds in candidates for planned in _distinct(seeds))
             yield choice
-            assert isinstance(choice.recipe, ChooseRecipe)
             receipt = choice.receipt()
             winner = receipt.chosen if receipt else self.recorded(choice.recipe) if self.recorded else None
             self.recorded_winners[choice.folder] = winner or 0
@@ -229,8 +229,9 @@ class _RunExpander:
             proofs = tuple(dict.fromkeys(proof for when in inherited for proof in when.proofs))
             gates = tuple(dict.fromkeys(gate for when in inherited for gate in when.gates))
             parent, teacher = (earlier[key].train if key in earlier else None for key in ("start_from", "teacher"))
-            when, before = Conditions(proofs=proofs, choices=trains_if, gates=gates), None
-            stages = {"parent": parent, "teacher": teacher}
+            when = Conditions(proofs=proofs, choices=trains_if, gates=gates)
+            before: GateStage | TeachStage | None = None
+            stages: dict[str, Stage | None] = {"parent": parent, "teacher": teacher}
             if run.gate_settings():
                 before = self.builder.gate(label, run, parent, when)
                 when = when.model_copy(update={"gates": (*gates, before.folder)})

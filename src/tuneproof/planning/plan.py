@@ -6,9 +6,20 @@ from typing import Literal
 
 from pydantic import Field
 
-from tuneproof.stages.job import Conditions, Stage, State
+from tuneproof.stages.conditions import Conditions
 from tuneproof.stages.receipts import Label
 from tuneproof.stages.recipes import Split
+from tuneproof.stages.stage import (
+    AnyStage,
+    BaselineStage,
+    DataStage,
+    EvalStage,
+    GateStage,
+    ProveStage,
+    State,
+    TeachStage,
+    TrainStage,
+)
 from tuneproof.storage import Frozen
 
 Role = Literal["ranked", "control", "level", "candidate", "reference", "imported", "transfer"]
@@ -25,13 +36,13 @@ class PlannedRun(Frozen):
     role: Role = "ranked"
     parent: str | None = None
     """It starts from the run of this name."""
-    before: Stage | None = None
+    before: GateStage | TeachStage | None = None
     """This is its gate, or the stage in which a teacher writes its demonstrations."""
-    train: Stage | None = None
-    prove: Stage | None = None
-    eval: Stage
+    train: TrainStage | None = None
+    prove: ProveStage | None = None
+    eval: EvalStage | BaselineStage
 
-    def stages(self) -> list[Stage]:
+    def stages(self) -> list[AnyStage]:
         return [stage for stage in (self.before, self.train, self.prove, self.eval) if stage]
 
 
@@ -43,7 +54,7 @@ class Plan(Frozen):
     public_names: dict[str, str]
     weights: dict[str, float]
     price_per_hour: float | None
-    sequence: list[Stage | PlannedRun]
+    sequence: list[AnyStage | PlannedRun]
     """These are in an order in which they can run."""
     guesses: Conditions
     """Some runs are planned only for the case that these candidates win their sweeps."""
@@ -57,25 +68,25 @@ class Plan(Frozen):
         return not self.guesses.is_expected()
 
     @property
-    def data(self) -> dict[Path, Stage]:
-        return {stage.folder: stage for stage in self.stages() if stage.recipe.kind == "data"}
+    def data(self) -> dict[Path, DataStage]:
+        return {stage.folder: stage for stage in self.stages() if isinstance(stage, DataStage)}
 
     @property
     def runs(self) -> list[PlannedRun]:
         return [part for part in self.sequence if isinstance(part, PlannedRun)]
 
-    def stages(self) -> list[Stage]:
+    def stages(self) -> list[AnyStage]:
         return [stage for part in self.sequence for stage in stages_of(part)]
 
-    def pending(self) -> list[Stage]:
+    def pending(self) -> list[AnyStage]:
         """Return what is left to do. Runs with one recipe share their stages, which run if any of them needs it."""
-        wanted: dict[Path, list[Stage]] = {}
+        wanted: dict[Path, list[AnyStage]] = {}
         for stage in self.stages():
             if stage.state() == "todo":
                 wanted.setdefault(stage.folder, []).append(stage)
         return [_shared(stages) for stages in wanted.values()]
 
-    def states(self) -> Iterator[tuple[Stage, State]]:
+    def states(self) -> Iterator[tuple[AnyStage, State]]:
         """Yield the stages as users see them: a training shows its verdict, and what follows a sweep shows once."""
         seen = set()
         for part in self.sequence:
@@ -87,17 +98,17 @@ class Plan(Frozen):
                     yield stage, "rejected" if is_rejected else stage.state()
 
 
-def stages_of(part: Stage | PlannedRun) -> list[Stage]:
+def stages_of(part: AnyStage | PlannedRun) -> list[AnyStage]:
     return part.stages() if isinstance(part, PlannedRun) else [part]
 
 
-def _awaited(stage: Stage) -> set[object]:
+def _awaited(stage: AnyStage) -> set[object]:
     return {*stage.when.choices, *stage.when.gates}
 
 
-def _shared(stages: list[Stage]) -> Stage:
+def _shared(stages: list[AnyStage]) -> AnyStage:
     """Join the uses of one stage. Conditions that only add to another's are dropped, or it could wait forever."""
-    easiest: list[Stage] = []
+    easiest: list[AnyStage] = []
     for stage in sorted(stages, key=lambda stage: len(_awaited(stage))):
         if not any(_awaited(other) <= _awaited(stage) for other in easiest):
             easiest.append(stage)

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
 
 from tuneproof.data.example import Example
 from tuneproof.data.survey import Survey
@@ -18,7 +17,7 @@ class Surveys(dict[Path, Survey]):
     """
 
     def __init__(self, plan: Plan) -> None:
-        self._stages: dict[Path, Any] = plan.data
+        self._stages = plan.data
 
     def examples(self, folder: Path) -> Iterable[Example]:
         """Return every example of the split."""

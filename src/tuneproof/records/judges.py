@@ -3,10 +3,10 @@
 from collections.abc import Iterable
 
 from tuneproof.records.files import JudgeRecord
-from tuneproof.stages.job import Stage
 from tuneproof.stages.receipts import PREFIX, altered
 from tuneproof.stages.recipes import GRADING
 from tuneproof.stages.scores import AGREEMENT, JudgeCalls, judge_calls_file
+from tuneproof.stages.stage import ScoringStage, Stage
 from tuneproof.tasks.judge_trial import Agreement
 
 
@@ -14,7 +14,7 @@ def judge_records(stages: Iterable[Stage]) -> list[JudgeRecord] | None:
     """Return what a run's finished stages say of their judges, or None if the trial of one is missing or damaged."""
     records = []
     for stage in stages:
-        for role, access in stage.judges.items():
+        for role, access in stage.judges.items() if isinstance(stage, ScoringStage) else ():
             if altered(access.trial):
                 return None
             files = {access.trial: access.trial / judge_calls_file(GRADING), stage.folder: access.calls}

@@ -26,10 +26,11 @@ from tuneproof.records.files import (
 from tuneproof.records.folders import claim_folder
 from tuneproof.records.judges import judge_records
 from tuneproof.records.shared_items import shared_in_stages
-from tuneproof.stages.job import Conditions, Stage
+from tuneproof.stages.conditions import Conditions
 from tuneproof.stages.receipts import Label, read_receipt
 from tuneproof.stages.recipes import ChooseRecipe
 from tuneproof.stages.scores import OVERLAP, REPRODUCTIONS, SCORES, Overlap, Reproductions, Scores, winner
+from tuneproof.stages.stage import DataStage, EvalStage, Stage
 from tuneproof.stages.store import STAGES
 from tuneproof.storage import altered_files, write_atomically
 
@@ -121,14 +122,14 @@ def _is_intact(folder: Path, *names: str) -> bool:
     return receipt is not None and not altered_files(folder, {name: receipt.files.get(name, "") for name in names})
 
 
-def _record(run: PlannedRun, label: Label, data: dict[Path, Stage]) -> Record | None:
+def _record(run: PlannedRun, label: Label, data: dict[Path, DataStage]) -> Record | None:
     if run.train and not read_receipt(run.train.inputs["data"]):  # The record holds what that stage reports.
         return None
     stages = [stage for stage in run.stages() if stage.state() in ("done", "rejected")]
     needed = [stage for stage in run.stages() if stage is not run.before]
     is_scored = all(stage in stages for stage in needed) and _is_intact(run.eval.folder, SCORES)
     # An imported adapter has no proof. Its evaluation audits it, and leaves the verdict.
-    train, prove = run.train, run.eval if getattr(run.eval.recipe, "imported", None) else run.prove
+    train, prove = run.train, run.eval if isinstance(run.eval, EvalStage) and run.eval.recipe.imported else run.prove
     if not (is_scored or (prove and prove.state() == "rejected")) or (prove and not _is_intact(prove.folder, VERDICT)):
         return None
     training = _training(train) if train and _is_intact(train.folder, EVIDENCE, EVENTS) else None

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from tuneproof.runtime import locks
 from tuneproof.shipped import shipped
-from tuneproof.stages.job import Image
+from tuneproof.stages.placement import Image
 from tuneproof.storage import digest, text_digest
 
 BASE_VARIABLE = "TUNEPROOF_BASE_IMAGE"

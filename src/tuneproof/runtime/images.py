@@ -15,7 +15,7 @@ from filelock import FileLock
 from tuneproof.errors import InputError
 from tuneproof.runtime.containers import BASE_VARIABLE, containerfile, failure_mark
 from tuneproof.shipped import shipped
-from tuneproof.stages.job import Image
+from tuneproof.stages.placement import Image
 
 PIP_PLACES = ("cert", "client-cert", "find-links", "index-url", "extra-index-url")
 PIP_SETTINGS = (*PIP_PLACES, "no-index", "proxy", "trusted-host", "default-timeout", "timeout")

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
 from tuneproof.data.example import IMAGES, PLACES, Example, read_places
 from tuneproof.data.formats.files import open_table
@@ -18,9 +18,9 @@ from tuneproof.data.shapes.layout import ColumnLayout
 from tuneproof.data.shapes.mixture import Mixture
 from tuneproof.data.shapes.rows.images import Images
 from tuneproof.errors import InputError
-from tuneproof.stages.job import Job
 from tuneproof.stages.receipts import Label
-from tuneproof.stages.recipes import DataFolder, DataRecipe, DataSource, Selection
+from tuneproof.stages.recipes import DataFolder, DataSource, Selection
+from tuneproof.stages.stage import DataStage
 from tuneproof.storage import digest, write_atomically
 
 
@@ -53,7 +53,7 @@ def source_table(source: DataSource, path: Path | None, is_header: IsHeader) -> 
 
 
 def source_role(index: int) -> str:
-    """Return the key of a data stage's first or further source among its job's files."""
+    """Return the key of a data stage's first or further source among its stage's files."""
     return f"source {index + 1}" if index else "source"
 
 
@@ -73,8 +73,8 @@ class SplitSource(NamedTuple):
     """The splits that claim their items first: what this one calls each, and its key among all that are planned."""
 
     @classmethod
-    def of(cls, job: Job[DataRecipe]) -> Self:
-        return cls(job.recipe, job.files, job.label, {role: role for role in job.recipe.without})
+    def of(cls, stage: DataStage) -> Self:
+        return cls(stage.recipe, stage.files, stage.label, {role: role for role in stage.recipe.without})
 
     @property
     def path(self) -> Path | None:
@@ -117,22 +117,21 @@ class SplitSource(NamedTuple):
         return InputError(f"{what} changed after this run was planned. Run the same command again.")
 
 
-def freeze(job: Job[DataRecipe]) -> Iterator[tuple[int, Example, bool]]:
+def freeze(stage: DataStage) -> Iterator[tuple[int, Example, bool]]:
     """Yield the split's examples with True, and the repeats to report with False, each after its row in the source.
 
     Images are copied. At the end, it refuses the examples unless they are those that planning read.
     """
-    assert job.outline
-    split, outline = SplitSource.of(job), job.outline
+    split, outline = SplitSource.of(stage), stage.outline
     layout, kept = split.layout(), set(outline.positions())
     rows = sorted(kept | {row for row, _, _ in outline.repeats})
     examples = layout.examples(set(rows))
     if layout.images:
-        (job.folder / IMAGES).mkdir(exist_ok=True)
+        (stage.folder / IMAGES).mkdir(exist_ok=True)
     hashes, places = [], []
     for row in rows:
         if layout.images:
-            layout.images.copy_to = job.folder / IMAGES if row in kept else None
+            layout.images.copy_to = stage.folder / IMAGES if row in kept else None
         if (example := next(examples, None)) is None:
             raise split.changed()
         if row in kept:
@@ -141,16 +140,16 @@ def freeze(job: Job[DataRecipe]) -> Iterator[tuple[int, Example, bool]]:
         if row in outline.copies:
             example = example.model_copy(update={"counts_as": outline.copies[row]})
         yield row, example, row in kept
-    if examples_digest(hashes, outline.copies) != job.recipe.examples:
+    if examples_digest(hashes, outline.copies) != stage.recipe.examples:
         raise split.changed()
-    write_atomically(job.folder / PLACES, json.dumps(places))
+    write_atomically(stage.folder / PLACES, json.dumps(places))
 
 
-def renumber(job: Job[Any]) -> None:
+def renumber(stage: DataStage) -> None:
     """Tell a finished data stage where its rows stand today, if they have moved, as after a new blank line."""
-    if not (job.outline and job.receipt()) or digest(read_places(job.folder)) == job.outline.places:
+    if not stage.receipt() or digest(read_places(stage.folder)) == stage.outline.places:
         return
-    rows = set(job.outline.positions())
-    places = [place for row, (place, _) in enumerate(SplitSource.of(job).layout(decodes=False).rows()) if row in rows]
-    if digest(places) == job.outline.places:
-        write_atomically(job.folder / PLACES, json.dumps(places))
+    rows = set(stage.outline.positions())
+    places = [place for row, (place, _) in enumerate(SplitSource.of(stage).layout(decodes=False).rows()) if row in rows]
+    if digest(places) == stage.outline.places:
+        write_atomically(stage.folder / PLACES, json.dumps(places))

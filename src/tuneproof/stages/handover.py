@@ -3,9 +3,8 @@
 from pathlib import Path
 
 from tuneproof.data.shapes.rows.cells import template_fields
-from tuneproof.stages.job import Job
-from tuneproof.stages.recipes import EvalRecipe
 from tuneproof.stages.scores import Scores
+from tuneproof.stages.stage import EvalStage
 from tuneproof.storage import Frozen, added_later
 
 MODELFILE, GGUF_RECORD = "Modelfile", "tuneproof-gguf.json"
@@ -60,7 +59,7 @@ class LlamaCpp(Frozen):
 class GgufOrder(Frozen):
     type: str
     programs: LlamaCpp
-    evaluation: Job[EvalRecipe]
+    evaluation: EvalStage
 
 
 class GgufScore(Frozen):
@@ -86,7 +85,7 @@ class ExportOrder(Frozen):
 
 
 class ChatOrder(Frozen):
-    evaluation: Job[EvalRecipe]
+    evaluation: EvalStage
     usage: Usage
     message: str | None
     """Without this, the messages are the lines of standard input."""

@@ -1,7 +1,7 @@
 """A recipe holds everything that can change a stage's result, and nothing else. Its digest is the fingerprint."""
 
 from functools import cached_property
-from typing import Any, Literal
+from typing import Literal, Self
 
 from pydantic import Field, JsonValue
 
@@ -35,18 +35,14 @@ class Recipe(Frozen):
         return digest(self.plain())
 
     @property
-    def target(self) -> Any:
-        """This is the `TargetRecipe` of the frozen model that answers its episodes, if it has one."""
-        prompting = getattr(self, "prompting", None)
-        return prompting and prompting.target
+    def judges(self) -> dict[str, "JudgeRecipe"]:
+        """The judges that score its episodes, by role."""
+        return {}
 
     @property
-    def judges(self) -> dict[str, "JudgeRecipe"]:
-        """These are the judges that score its episodes, by role. A training's grader is that of its validation."""
-        graded = validation.evaluation if (validation := getattr(self, "validation", None)) else self
-        scorers = [(GRADING, getattr(graded, "grader", None))]
-        scorers += [(REWARDING, part.scorer) for part in getattr(self, "components", {}).values()]
-        return {role: scorer.judge for role, scorer in scorers if scorer and scorer.judge}
+    def models(self) -> dict[str, "AnyModel"]:
+        """Its models, by the roles that their folders have in a stage's `files`."""
+        return {role: judge.model for role, judge in self.judges.items()}
 
 
 class DataFile(Frozen):
@@ -166,6 +162,10 @@ class CodeRecipe(Frozen):
         return hash(self.key)
 
 
+def _grading(grader: CodeRecipe) -> dict[str, JudgeRecipe]:
+    return {GRADING: grader.judge} if grader.judge else {}
+
+
 class Component(Frozen):
     scorer: CodeRecipe
     weight: float
@@ -202,6 +202,16 @@ class Prompting(Frozen):
     pools_references: bool = added_later(False)
     """If set, the rows that repeat a prompt are sampled as one example, which has the answers of them all."""
 
+    @property
+    def models(self) -> dict[str, AnyModel]:
+        """The target's model and its classifier, where they are no code."""
+        models: dict[str, AnyModel] = {}
+        if self.target and not isinstance(self.target.model, CodeRecipe):
+            models["target"] = self.target.model
+        if self.target and isinstance(self.target.scorer, ClassifierRecipe):
+            models["scorer"] = self.target.scorer.model
+        return models
+
 
 class Decoding(Frozen):
     """These rules hold for every sampled turn, in training and in evaluation alike."""
@@ -224,6 +234,10 @@ class Runtime(Frozen):
     """This is the definition of the image that the stage runs in."""
     quantization: Quantization | None = added_later(None)
     """This says how the frozen weights are held. `precision` is then that of the arithmetic."""
+
+    def of_a_helper(self) -> Self:
+        """Return the runtime of a judge or a target, which sees no images and is never quantised."""
+        return self.replace(vision=False, quantization=None)
 
 
 class GpuLayout(Frozen):
@@ -252,6 +266,11 @@ class Rewarded(Recipe):
             f"{name} {names[:place].count(name) + 1}" if names.count(name) > 1 else name: part
             for place, (name, part) in enumerate(zip(names, parts, strict=True))
         }
+
+    @property
+    def judges(self) -> dict[str, JudgeRecipe]:
+        judges = [part.scorer.judge for part in self.components.values() if part.scorer.judge]
+        return {REWARDING: judges[-1]} if judges else {}
 
 
 class Lora(Frozen):
@@ -289,6 +308,14 @@ class EvalRecipe(Recipe):
     imported: str | None = added_later(None)
     """This is the digest of the files of an adapter that was made elsewhere."""
 
+    @property
+    def judges(self) -> dict[str, JudgeRecipe]:
+        return _grading(self.grader)
+
+    @property
+    def models(self) -> dict[str, AnyModel]:
+        return {"model": self.model, **self.prompting.models, **super().models}
+
 
 class Validation(Frozen):
     """This says how a training scores its adapter on the validation split as it goes, and which one it keeps."""
@@ -317,6 +344,16 @@ class TrainRecipe(Rewarded):
     validation: Validation | None = added_later(None)
     runtime: Runtime
 
+    @property
+    def judges(self) -> dict[str, JudgeRecipe]:
+        """A training's grader is that of its validation."""
+        return (self.validation.evaluation.judges if self.validation else {}) | super().judges
+
+    @property
+    def models(self) -> dict[str, AnyModel]:
+        teacher = {"teacher": self.teacher.model} if self.teacher else {}
+        return {"model": self.model, **teacher, **self.prompting.models, **super().models}
+
 
 class ProveRecipe(Recipe):
     kind: Literal["prove"] = "prove"
@@ -326,6 +363,10 @@ class ProveRecipe(Recipe):
     runtime: Runtime
     engine: str
     """This is the digest of the evaluation engine's identity and runtime, which is all that the reload depends on."""
+
+    @property
+    def models(self) -> dict[str, AnyModel]:
+        return {"model": self.model}
 
 
 class BaselineRecipe(Recipe):
@@ -340,6 +381,10 @@ class BaselineRecipe(Recipe):
     runtime: Runtime | None = added_later(None)
     """Only a baseline that a judge grades loads a model."""
 
+    @property
+    def judges(self) -> dict[str, JudgeRecipe]:
+        return _grading(self.grader)
+
 
 class TrialRecipe(Recipe):
     """This is the recipe of the stage in which a judge proves itself."""
@@ -350,6 +395,10 @@ class TrialRecipe(Recipe):
     more_data: str | None
     """If the held-out split is small, this is the digest of the training examples that fill it up."""
     runtime: Runtime
+
+    @property
+    def judges(self) -> dict[str, JudgeRecipe]:
+        return _grading(self.grader)
 
 
 class ChooseRecipe(Recipe):
@@ -370,27 +419,22 @@ class Inference(Recipe):
     decoding: Decoding
     runtime: Runtime
 
+    @property
+    def models(self) -> dict[str, AnyModel]:
+        return {"model": self.model, **self.prompting.models, **super().models}
+
 
 class TeachRecipe(Inference):
     kind: Literal["teach"] = "teach"
     attempts: int
     grader: CodeRecipe
 
+    @property
+    def judges(self) -> dict[str, JudgeRecipe]:
+        return _grading(self.grader)
+
 
 class GateRecipe(Inference, Rewarded):
     kind: Literal["gate"] = "gate"
     prompts: int
     group_size: int
-
-
-AnyRecipe = (
-    TeachRecipe
-    | GateRecipe
-    | DataRecipe
-    | TrainRecipe
-    | ProveRecipe
-    | EvalRecipe
-    | BaselineRecipe
-    | ChooseRecipe
-    | TrialRecipe
-)

@@ -1,6 +1,6 @@
 """The contract between the runner and a stage's module, which has one function:
 
-def run(stage: Job[MyRecipe], progress: Reporter) -> Outputs:
+def run(stage: DataStage, progress: Reporter) -> Outputs:
     progress.say("counting")
     (stage.folder / "count.txt").write_text("3")
     return Outputs(["count.txt"])

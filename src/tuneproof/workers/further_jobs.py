@@ -18,7 +18,8 @@ from filelock import BaseFileLock, FileLock, Timeout
 
 from tuneproof.errors import Exit
 from tuneproof.stages.backlog import Backlog, ShortJob, finish_mark
-from tuneproof.stages.job import Stage, failure_path
+from tuneproof.stages.failure import failure_path
+from tuneproof.stages.stage import Stage, read_stage
 from tuneproof.workers import interruption
 from tuneproof.workers.process import (
     OPTIONAL_LIBRARIES,
@@ -34,13 +35,13 @@ MOST_SECONDS = {"transformers": 30, "vllm": 180}
 
 Snakemake learns only at the end that the worker's own job is done, so what waits for that job may be delayed as long.
 """
-_stage = cache(Stage.read)
+_stage = cache(read_stage)
 
 
 def run_and_go_on(job_files: list[Path], backlog_file: Path) -> int:
     """Return the exit code of the worker's own job. A further one that fails is left for Snakemake to start."""
     own = _stage(job_files[-1])
-    goes_on = backlog_file.exists() and getattr(own.recipe, "runtime", None) and own.state() == "todo"
+    goes_on = backlog_file.exists() and own.runtime and own.state() == "todo"
     short_jobs = Backlog.read(backlog_file).jobs if goes_on else []
     others = [job for job in short_jobs if job.job_files != job_files]
     # A long evaluation keeps a process of its own, whose threads need not wait as a training's do.

@@ -7,7 +7,7 @@ import os
 import signal
 import sys
 import traceback
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
@@ -19,8 +19,9 @@ from tuneproof.runtime.backends import BACKENDS
 from tuneproof.runtime.devices import lease_gpus
 from tuneproof.stages.attempts import failure_note
 from tuneproof.stages.code_lock import code_identity
-from tuneproof.stages.job import KEPT, LOG, Failure, Stage, failure_path, full_disk
+from tuneproof.stages.failure import KEPT, LOG, Failure, failure_path, full_disk
 from tuneproof.stages.recipes import TrainRecipe
+from tuneproof.stages.stage import Stage, TrainStage, read_stage
 from tuneproof.stages.stopping import is_stopped
 from tuneproof.workers import interruption
 from tuneproof.workers.progress import Progress
@@ -56,7 +57,7 @@ def set_up() -> None:
 
 def run_stages(job_files: list[Path], progress_file: Path | None = None) -> int:
     """Run the stages in order, until one fails. `progress_file` gets a copy of their progress lines."""
-    stages = list(map(Stage.read, job_files))
+    stages = list(map(read_stage, job_files))
     for index, (job_file, stage) in enumerate(zip(job_files, stages, strict=True)):
         progress = Progress(stage, _terminal(), copy=progress_file)
         try:
@@ -80,7 +81,7 @@ def preload(job_files: list[Path]) -> None:
     """Import what the stages need, for the children of this process. Whatever fails here, `run_stages` reports."""
     with suppress(Exception, Interrupted):
         KILLED.write(failure_path(job_files[0]))
-        if stages := list(filter(_needs_a_model, map(Stage.read, job_files))):
+        if stages := list(filter(_needs_a_model, map(read_stage, job_files))):
             os.environ.update(FOR_TRAINING | os.environ)
             _settle(stages, Progress(stages[0], _terminal()))
             with _output_to(Path(os.devnull)):
@@ -92,12 +93,12 @@ def preload(job_files: list[Path]) -> None:
 
 def unused_libraries(stage: Stage) -> frozenset[str]:
     """Return the optional libraries that the stage has no use for. vLLM and verl get all that is installed."""
-    runtime = getattr(stage.recipe, "runtime", None)
+    runtime = stage.runtime
     is_on_ray = isinstance(stage.recipe, TrainRecipe) and BACKENDS[stage.recipe.backend].runs_on_ray
     if is_on_ray or (runtime and runtime.sampler == "vllm"):
         return frozenset()
     used = {"bitsandbytes"} if runtime and runtime.quantization else set()
-    return OPTIONAL_LIBRARIES - used - ({"wandb"} if stage.report_to else set())
+    return OPTIONAL_LIBRARIES - used - ({"wandb"} if isinstance(stage, TrainStage) and stage.report_to else set())
 
 
 def is_in_its_environment(stage: Stage) -> bool:
@@ -110,10 +111,10 @@ def _terminal() -> TextIO:
 
 
 def _needs_a_model(stage: Stage) -> bool:
-    return bool(getattr(stage.recipe, "runtime", None)) and stage.state() == "todo"
+    return bool(stage.runtime) and stage.state() == "todo"
 
 
-def _settle(stages: list[Stage], progress: Progress) -> None:
+def _settle(stages: Sequence[Stage], progress: Progress) -> None:
     """Give this process the Python, the cards and the libraries to run these stages, from the first on."""
     _move_to_its_environment(stages[0], progress)
     lease_gpus(stages[0].gpus, progress.say)
@@ -123,7 +124,7 @@ def _settle(stages: list[Stage], progress: Progress) -> None:
 
 def _move_to_its_environment(stage: Stage, progress: Progress) -> None:
     """Start this process again with the Python of a locked environment, if the stage needs one and this is not it."""
-    if isinstance(stage.recipe, TrainRecipe):
+    if isinstance(stage, TrainStage):
         os.environ.update(BACKENDS[stage.recipe.backend].variables(stage.recipe.runtime.device, not stage.ray_address))
         os.environ.update(FOR_TRAINING | os.environ)
     if not stage.environment or is_in_its_environment(stage):

@@ -6,7 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TextIO
 
-from tuneproof.stages.job import Stage
+from tuneproof.stages.stage import Stage
 
 SECONDS_BETWEEN_LINES = 10
 ENOUGH_SECONDS, ENOUGH_SHARE, ENOUGH_UNITS = 30, 0.1, 50

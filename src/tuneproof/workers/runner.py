@@ -18,9 +18,9 @@ from tuneproof.runtime.models import folder_digest, model_files
 from tuneproof.runtime.software import installed_version, public_version
 from tuneproof.stages.attempts import LOCK_WAIT_SECONDS
 from tuneproof.stages.code_lock import code_identity
-from tuneproof.stages.job import Stage
 from tuneproof.stages.receipts import RECEIPT, RECIPE, Cost, Receipt, altered, receipt_digest, require_intact
 from tuneproof.stages.recipes import LocalModel, Model, ServedModel
+from tuneproof.stages.stage import BaselineStage, DataStage, ScoringStage, Stage
 from tuneproof.stages.store import link_to_twin, stage_lock
 from tuneproof.storage import file_digests, flush_to_disk
 from tuneproof.tasks.user.guard import EditGuard
@@ -64,15 +64,18 @@ def _run(stage: Stage, progress: Reporter) -> None:
     place = _checked_place(stage)
     print(f"Environment: {place}", flush=True)
     _check_files(stage)
-    for code in stage.code.values():
-        if code.ledger:
-            code.ledger.folder.mkdir(parents=True, exist_ok=True)
+    judges_calls = []
+    if isinstance(stage, ScoringStage):
+        EditGuard(stage.code.values())  # Before a model loads.
+        for ledger in filter(None, (code.ledger for code in stage.code.values())):
+            ledger.folder.mkdir(parents=True, exist_ok=True)
+        judges_calls = [judge.calls.name for judge in stage.judges.values()]
     for role, folder in stage.inputs.items():
         if role != "subject" or stage.recipe.kind != "prove":  # A proof reports damage as its verdict.
             require_intact(folder)
     outputs = importlib.import_module(stage.worker).run(stage, progress)
     files = [stage.folder / RECIPE]
-    for name in [*outputs.files, *(judge.calls.name for judge in stage.judges.values())]:
+    for name in [*outputs.files, *judges_calls]:
         files += [stage.folder / name, *(stage.folder / name).rglob("*")]
     flush_to_disk(files)
     subject = stage.inputs.get("subject")
@@ -119,11 +122,10 @@ def _checked_place(stage: Stage) -> str:
 
 def _checked_software(stage: Stage) -> dict[str, str]:
     """Return the full versions of what is installed, once they are known to be the recipe's."""
-    recipe = stage.recipe
     versions = {}
-    if code_identity(stage.worker) != recipe.code:
+    if code_identity(stage.worker) != stage.recipe.code:
         raise InputError("tuneproof's own code changed after this run was planned. Run the same command again.")
-    for package, planned in getattr(getattr(recipe, "runtime", None) or recipe, "software", {}).items():
+    for package, planned in _planned_software(stage).items():
         version = installed_version(package)
         if version is None or public_version(version) != planned:
             raise InputError(
@@ -134,10 +136,16 @@ def _checked_software(stage: Stage) -> dict[str, str]:
     return versions
 
 
+def _planned_software(stage: Stage) -> dict[str, str]:
+    if stage.runtime:
+        return stage.runtime.software
+    return stage.recipe.software if isinstance(stage, DataStage | BaselineStage) else {}
+
+
 def _check_files(stage: Stage) -> None:
     """Refuse a file that was edited after planning: the result would be stored under the wrong fingerprint."""
     for role, path in stage.files.items():
-        match stage.models().get(role) or getattr(stage.recipe, role, None):
+        match stage.recipe.models.get(role):
             case LocalModel(content=content):
                 is_same = path.is_dir() and folder_digest(path) == content
             case ServedModel(tokenizer=LocalModel(content=content)):
@@ -146,6 +154,5 @@ def _check_files(stage: Stage) -> None:
                 is_same = path.exists()
         if not is_same:
             raise InputError(f"{path} changed after this run was planned. Run the same command again.")
-        if isinstance(stage.models().get(role), Model):  # Planning may have had another transformers, or none.
+        if isinstance(stage.recipe.models.get(role), Model):  # Planning may have had another transformers, or none.
             check_model_files(path, f"{role} {path}", generates=role != "scorer")
-    EditGuard(stage.code.values())  # Before a model loads.

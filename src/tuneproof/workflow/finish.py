@@ -20,7 +20,7 @@ from tuneproof.records.earlier_scores import describe, repeats_in
 from tuneproof.records.files import read_manifest
 from tuneproof.records.publishing import publish
 from tuneproof.records.upgrading import upgrade_advice
-from tuneproof.stages.job import DISK_IS_FULL, FAILURE, Failure, full_disk
+from tuneproof.stages.failure import DISK_IS_FULL, FAILURE, Failure, full_disk
 from tuneproof.stages.receipts import require_intact
 from tuneproof.streams import harmless, tolerate_any_locale
 from tuneproof.workflow.launch import Launch, title

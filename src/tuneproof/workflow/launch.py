@@ -12,7 +12,6 @@ from collections import defaultdict
 from collections.abc import Iterable
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 from tuneproof.config.loading import pipeline_file
 from tuneproof.config.pipeline import Site
@@ -29,9 +28,9 @@ from tuneproof.runtime.backends import BACKENDS
 from tuneproof.runtime.devices import card_bytes, gpu_ids
 from tuneproof.stages.backlog import BACKLOG, Backlog, ShortJob, finish_mark
 from tuneproof.stages.freezing import SplitSource
-from tuneproof.stages.job import Job, Stage
 from tuneproof.stages.receipts import RECIPE
 from tuneproof.stages.recipes import EvalRecipe, TrainRecipe
+from tuneproof.stages.stage import AnyStage, DataStage, ScoringStage, Stage
 from tuneproof.storage import Frozen
 from tuneproof.streams import harmless
 
@@ -77,7 +76,7 @@ def plan_to_run(pipeline: Path, results: Path, site: Site | None = None) -> Plan
 
 def _work_seconds(stage: Stage, estimator: Estimator) -> int | None:
     """Return None if the time cannot be told. Users' code, servers and judges may take any time."""
-    if stage.code or stage.server or stage.target_server or stage.judges:
+    if isinstance(stage, ScoringStage) and (stage.code or stage.servers() or stage.judges):
         return None
     if stage.recipe.kind == "prove":
         return 0
@@ -85,9 +84,9 @@ def _work_seconds(stage: Stage, estimator: Estimator) -> int | None:
     return estimate.seconds - START_SECONDS if estimate and estimate.seconds else None
 
 
-def warn_of_data(pending: Iterable[Job[Any]]) -> None:
+def warn_of_data(pending: Iterable[Stage]) -> None:
     """Say what is passed over in each source that has yet to be frozen, so that later runs do not say it again."""
-    stages: list[Any] = [stage for stage in pending if stage.outline]
+    stages = [stage for stage in pending if isinstance(stage, DataStage)]
     lines = [
         f"warning: {name}: {caution}"
         for stage in stages
@@ -122,7 +121,7 @@ class Agenda(Frozen):
 
     plan: Plan
     asked: Plan | None
-    pending: list[Stage]
+    pending: list[AnyStage]
     """It is fixed once: another command may finish a stage meanwhile, and all jobs must still agree."""
 
 
@@ -130,7 +129,7 @@ class Launch:
     """`plan` is the whole pipeline, and `asked` the part of it to run. Stages go by the names of their folders."""
 
     def __init__(
-        self, plan: Plan, scratch: Path | None = None, asked: Plan | None = None, pending: list[Stage] | None = None
+        self, plan: Plan, scratch: Path | None = None, asked: Plan | None = None, pending: list[AnyStage] | None = None
     ) -> None:
         self.plan = plan
         self.asked = asked or plan

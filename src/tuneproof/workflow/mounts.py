@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from tuneproof.shipped import PACKAGE
-from tuneproof.stages.job import Stage
+from tuneproof.stages.stage import ScoringStage, Stage
 
 SOURCE = "/opt/tuneproof"
 
@@ -17,7 +17,7 @@ def apptainer_arguments(stages: Sequence[Stage]) -> str:
     from huggingface_hub.constants import HF_HUB_CACHE
 
     results = {stage.folder.parent for stage in stages}
-    user_code = [code for stage in stages for code in stage.code.values()]
+    user_code = [code for stage in stages if isinstance(stage, ScoringStage) for code in stage.code.values()]
     files = {path.absolute() for code in user_code for path in (code.main, *code.files.values()) if path}
     readable = {path if Path.cwd().is_relative_to(path.parent) else path.parent for path in files}
     models = {folder for stage in stages for folder in stage.files.values()}

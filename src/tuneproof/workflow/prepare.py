@@ -12,8 +12,10 @@ from tuneproof.records.publishing import publish
 from tuneproof.runtime import images, locks
 from tuneproof.runtime.models import fetch
 from tuneproof.stages.attempts import failure_note
+from tuneproof.stages.failure import FAILURE, Failure, full_disk
 from tuneproof.stages.freezing import renumber
-from tuneproof.stages.job import FAILURE, Failure, Image, Stage, full_disk
+from tuneproof.stages.placement import Image
+from tuneproof.stages.stage import PlacedStage, Stage
 from tuneproof.storage import file_digest
 from tuneproof.workflow.launch import AGAIN, Launch, shown_model
 from tuneproof.workflow.named_stages import note_borrower
@@ -31,12 +33,14 @@ _fetch_once = cache(fetch)
 
 def with_environment(stage: Stage, link: str | None) -> Stage:
     """Make the image or the environment that the stage runs in. `link` is where Snakemake looks for the image."""
-    if stage.why_no_vllm:
-        _say_once(f"Sampling without vLLM: {stage.why_no_vllm}.")
+    if not isinstance(stage, PlacedStage):
+        return stage
+    if stage.placement.why_no_vllm:
+        _say_once(f"Sampling without vLLM: {stage.placement.why_no_vllm}.")
     if stage.image and link:
-        return stage.model_copy(update={"image": _linked(stage.image, Path(link))})
-    if stage.why_no_image:
-        _say_once(f"Using a virtual environment, and no image: {stage.why_no_image}.")
+        return stage.replace(placement=stage.placement.replace(image=_linked(stage.image, Path(link))))
+    if stage.placement.why_no_image:
+        _say_once(f"Using a virtual environment, and no image: {stage.placement.why_no_image}.")
     if stage.environment:
         locks.create(stage.environment, _say_once)
     return stage

@@ -8,7 +8,7 @@ from pathlib import Path
 from tuneproof.config.pipeline import BASE, RUN_TABLES
 from tuneproof.errors import InputError
 from tuneproof.planning.plan import Plan, PlannedRun, stages_of
-from tuneproof.stages.job import Stage
+from tuneproof.stages.stage import AnyStage
 
 
 def select(plan: Plan, patterns: Collection[str], methods: Collection[str]) -> Plan:
@@ -48,16 +48,16 @@ def _matching(glob: str, names: set[str]) -> list[str]:
     return [glob] if glob in names else fnmatch.filter(names, glob)
 
 
-def _with_needs(runs: list[PlannedRun], plan: Plan) -> list[Stage | PlannedRun]:
+def _with_needs(runs: list[PlannedRun], plan: Plan) -> list[AnyStage | PlannedRun]:
     """Return the runs with all that they need, in the plan's order. A needed run is taken whole, so it gets a score."""
-    makers: dict[Path, list[Stage | PlannedRun]] = defaultdict(list)
+    makers: dict[Path, list[AnyStage | PlannedRun]] = defaultdict(list)
     for part in plan.sequence:
         is_transfer = isinstance(part, PlannedRun) and part.role == "transfer"  # Nothing needs one.
         for stage in () if is_transfer else stages_of(part):
             makers[stage.folder].append(part)
     scored = {(run.label.model, run.label.task) for run in runs}
     bases = [run for run in plan.runs if run.method == BASE and (run.label.model, run.label.task) in scored]
-    queue: list[Stage | PlannedRun] = [*runs, *bases]
+    queue: list[AnyStage | PlannedRun] = [*runs, *bases]
     taken = set()
     while queue:
         if id(part := queue.pop()) not in taken:

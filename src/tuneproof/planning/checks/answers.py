@@ -13,7 +13,7 @@ from tuneproof.errors import InputError
 from tuneproof.planning.checks.graders import COMMAND_TRIALS
 from tuneproof.planning.plan import Plan
 from tuneproof.planning.survey import Surveys
-from tuneproof.stages.job import Job
+from tuneproof.stages.stage import BaselineStage, EvalStage
 from tuneproof.tasks.contract import Episode, StepInfo
 from tuneproof.tasks.graders.built_in import LIKELIHOOD, built_in
 from tuneproof.tasks.prompting import field_text
@@ -26,7 +26,7 @@ MOST_CLASSES, ROWS_PER_CLASS = 200, 3
 OWN_TASK = "If the test is meant to differ so, make it a task of its own, and name that in `also_test`."
 
 
-def check_answers(stage: Job[Any], plan: Plan, surveys: Surveys) -> None:
+def check_answers(stage: EvalStage | BaselineStage, plan: Plan, surveys: Surveys) -> None:
     """Check the split that a stage scores, beside the training data of its task."""
     data: Any = plan.data[stage.inputs["data"]]
     grader, survey = stage.recipe.grader.name, surveys[data.folder]
@@ -38,10 +38,10 @@ def check_answers(stage: Job[Any], plan: Plan, surveys: Surveys) -> None:
             _require_real_labels(survey, training, grader)
 
 
-def _is_answer_a_reply(stage: Job[Any], survey: Survey) -> bool:
+def _is_answer_a_reply(stage: EvalStage | BaselineStage, survey: Survey) -> bool:
     """Tell whether the answer is a right reply. To a user's code it may be anything, such as a word to avoid."""
     grader = stage.recipe.grader
-    if stage.recipe.target:
+    if isinstance(stage, EvalStage) and stage.recipe.prompting.target:
         return False
     if grader.judge:
         return bool(grader.judge.references)

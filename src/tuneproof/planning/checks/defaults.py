@@ -2,7 +2,6 @@
 
 import sys
 from collections.abc import Callable
-from typing import Any
 
 from tuneproof.config.pipeline import Task
 from tuneproof.data.example import Example
@@ -12,8 +11,7 @@ from tuneproof.data.survey import Survey
 from tuneproof.errors import InputError
 from tuneproof.planning.plan import Plan
 from tuneproof.stages.freezing import SplitSource
-from tuneproof.stages.job import Job
-from tuneproof.stages.recipes import EvalRecipe
+from tuneproof.stages.stage import DataStage, EvalStage
 from tuneproof.streams import harmless
 from tuneproof.tasks.contract import Episode
 from tuneproof.tasks.graders.built_in import LIKELIHOOD, built_in
@@ -23,7 +21,7 @@ MOST_CUT_OFF = 0.01
 """This share of the golds may be too long for a reply, unless they are classes."""
 
 
-def require_a_grader_for_labels(plan: Plan, data: Job[Any], survey: Survey) -> None:
+def require_a_grader_for_labels(plan: Plan, data: DataStage, survey: Survey) -> None:
     """Refuse sets of labels under the default grader, which would take any one label of a set for right."""
     task, examples = str(data.label.task), [*survey.sample, *survey.golds]
     if "grader" in plan.given_keys[task] or not any(example.alternatives for example in examples):
@@ -37,9 +35,7 @@ def require_a_grader_for_labels(plan: Plan, data: Job[Any], survey: Survey) -> N
             )
 
 
-def check_reply_lengths(
-    plan: Plan, stage: Job[EvalRecipe], survey: Survey, count: Callable[[list[str]], list[int]]
-) -> None:
+def check_reply_lengths(plan: Plan, stage: EvalStage, survey: Survey, count: Callable[[list[str]], list[int]]) -> None:
     """Refuse the default `max_new_tokens` if right replies would be cut off, and warn of such a limit that was set."""
     recipe, task = stage.recipe, str(plan.data[stage.inputs["data"]].label.task)
     grader = None if recipe.grader.content else built_in(recipe.grader.name)

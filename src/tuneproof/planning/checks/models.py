@@ -1,7 +1,6 @@
 """Checks, from their configs and the headers of their weights, that a stage's models can do what it asks of them."""
 
 from pathlib import Path
-from typing import Any
 
 from tuneproof.errors import InputError, suggest
 from tuneproof.runtime import locks
@@ -9,33 +8,38 @@ from tuneproof.runtime.backends import BACKENDS
 from tuneproof.runtime.chat_templates import check_template
 from tuneproof.runtime.model_files import MXFP4, check_model_files, model_types, stored_quantization
 from tuneproof.runtime.models import cached_folder, config_folder, read_config, text_config, token_map
-from tuneproof.stages.job import Job, Stage
-from tuneproof.stages.recipes import HubModel, Model, ServedModel, TrainRecipe
+from tuneproof.stages.recipes import ClassifierRecipe, HubModel, Model, ServedModel
+from tuneproof.stages.stage import PlacedStage, SamplingStage, Stage, TrainStage
 
 
 def check_models(stage: Stage) -> None:
     """Raise an InputError if a model cannot serve. Of a model that is not downloaded yet, this sees the config."""
-    for role, model in stage.models().items():
+    if not isinstance(stage, PlacedStage):
+        return
+    for role, model in stage.recipe.models.items():
         if not isinstance(model, ServedModel):
             _require_loadable(role, model, stage)
-    recipe, student, teacher = stage.recipe, stage.files.get("model"), stage.files.get("teacher")
-    has_images = getattr(getattr(recipe, "runtime", None), "vision", False)
+    student, teacher = stage.files.get("model"), stage.files.get("teacher")
+    has_images = stage.runtime and stage.runtime.vision
+    has_other_model = isinstance(stage, SamplingStage) and stage.has_other_model
     for role, folder in stage.files.items():
         if has_images and role in ("model", "teacher"):
-            _require_vision(folder, stage, is_the_student=role == "model" and not stage.runs_a_teacher)
-        if role == "scorer":
+            _require_vision(folder, stage, is_the_student=role == "model" and not has_other_model)
+        if role == "scorer" and isinstance(stage, SamplingStage):
             _require_label(folder, stage)
         elif role != "adapter":
             check_template(folder)
-    if student and isinstance(recipe, TrainRecipe) and (size := recipe.layout.sequence_parallel) > 1:
+    if student and isinstance(stage, TrainStage) and (size := stage.recipe.layout.sequence_parallel) > 1:
         _require_divisible_heads(student, size, stage)
-    if student and teacher and isinstance(recipe, TrainRecipe):
+    if student and teacher and isinstance(stage, TrainStage):
         has_same_tokens = student == teacher or token_map(student) == token_map(teacher)
-        if problem := recipe.settings.teacher_problem(recipe.backend, has_same_tokens, is_served=bool(stage.server)):
+        if problem := stage.recipe.settings.teacher_problem(
+            stage.recipe.backend, has_same_tokens, is_served=bool(stage.server)
+        ):
             raise InputError(f"runs.{stage.label.run}.{problem}")
 
 
-def _require_loadable(role: str, model: Model, stage: Job[Any]) -> None:
+def _require_loadable(role: str, model: Model, stage: PlacedStage) -> None:
     folder = whole = stage.files.get(role)
     if isinstance(model, HubModel):
         whole = cached_folder(model)
@@ -43,23 +47,23 @@ def _require_loadable(role: str, model: Model, stage: Job[Any]) -> None:
     if not folder:
         return
     name = model.id if isinstance(model, HubModel) else str(folder)
-    is_teacher = role == "model" and stage.runs_a_teacher and not getattr(stage.recipe, "prompt", None)
+    is_teacher = role == "model" and isinstance(stage, SamplingStage) and stage.runs_a_teacher
     title = f"{'teacher' if is_teacher else role} {name}"
     check_model_files(folder, title, weights=bool(whole), generates=role != "scorer")
-    if isinstance(stage.recipe, TrainRecipe) and not BACKENDS[stage.recipe.backend].shares_evaluation_environment:
+    if isinstance(stage, TrainStage) and not BACKENDS[stage.recipe.backend].shares_evaluation_environment:
         _require_known_type(read_config(folder)["model_type"], title, stage)
     if stored_quantization(read_config(folder)) != MXFP4 or role not in ("model", "teacher"):
         return
-    if stage.recipe.runtime.quantization:
+    if stage.runtime and stage.runtime.quantization:
         raise InputError(f"quantization: {name} is stored in MXFP4, and cannot be quantised again. Remove this key.")
-    if isinstance(stage.recipe, TrainRecipe) and BACKENDS[stage.recipe.backend].runs_on_ray:
+    if isinstance(stage, TrainStage) and BACKENDS[stage.recipe.backend].runs_on_ray:
         raise InputError(
             f"runs.{stage.label.run}.backend: {name} is stored in MXFP4, which {stage.recipe.backend} cannot train. "
             'Set `backend = "trl"`, or name a copy in bf16.'
         )
 
 
-def _require_known_type(kind: str, title: str, stage: Job[Any]) -> None:
+def _require_known_type(kind: str, title: str, stage: TrainStage) -> None:
     """A backend's own transformers may be older. Until its environment is made, it is the worker that finds out."""
     if not stage.environment or stage.image:
         return
@@ -85,12 +89,14 @@ def _require_divisible_heads(folder: Path, size: int, stage: Stage) -> None:
         raise InputError(f"{key}: {heads} heads with {shared} for keys do not split by {size}. Choose from: {sizes}.")
 
 
-def _require_label(folder: Path, stage: Job[Any]) -> None:
+def _require_label(folder: Path, stage: SamplingStage) -> None:
     config, key = read_config(folder), f"tasks.{stage.label.task}.under_test.scorer"
     if not any(name.endswith("ForSequenceClassification") for name in config.get("architectures") or ()):
         raise InputError(f"{key}.classifier: this model classifies no text. Name one that does.")
     labels = list((config.get("id2label") or {0: "LABEL_0", 1: "LABEL_1"}).values())
-    if (label := stage.recipe.target.scorer.label) not in labels:
+    target = stage.recipe.prompting.target
+    assert target and isinstance(target.scorer, ClassifierRecipe)
+    if (label := target.scorer.label) not in labels:
         raise InputError(f"{key}.label: the classifier has no label {label!r}. {suggest(label, labels)}")
 
 

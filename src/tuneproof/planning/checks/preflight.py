@@ -5,7 +5,6 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 from tuneproof.data.shapes.rows.cells import template_fields
 from tuneproof.data.survey import Survey
@@ -22,17 +21,25 @@ from tuneproof.runtime.chat_templates import check_template
 from tuneproof.runtime.containers import own_image
 from tuneproof.runtime.driver import driver_problem
 from tuneproof.runtime.software import installed_version, trainers_are_installed
-from tuneproof.stages.job import Stage
 from tuneproof.stages.recipes import (
     BaselineRecipe,
     CodeRecipe,
-    DataRecipe,
     EvalRecipe,
     Rewarded,
     TargetRecipe,
     TeachRecipe,
     TrainRecipe,
     TrialRecipe,
+)
+from tuneproof.stages.stage import (
+    BaselineStage,
+    DataStage,
+    EvalStage,
+    PlacedStage,
+    SamplingStage,
+    ScoringStage,
+    Stage,
+    TrainStage,
 )
 from tuneproof.streams import harmless
 from tuneproof.tasks.graders.built_in import ENVIRONMENT
@@ -47,69 +54,106 @@ MOST_CLASSES = 1000
 
 
 def preflight(plan: Plan, surveys: Surveys) -> None:
-    tried: set[object] = set()
+    checks, pending = _Checks(plan, surveys), plan.pending()
+    validations = filter(None, (stage.validation for stage in pending if isinstance(stage, TrainStage)))
+    for stage in [*pending, *validations]:
+        if isinstance(stage, DataStage):
+            require_a_grader_for_labels(plan, stage, surveys[stage.folder])  # Making the survey checks every row.
+        if isinstance(stage, ScoringStage):
+            checks.check_task(stage)
+        if isinstance(stage, PlacedStage):
+            checks.check_models(stage)
+        if isinstance(stage, ScoringStage):
+            _require_keys(stage)
+        if isinstance(stage, TrainStage):
+            _require_loggers(stage)
 
-    def is_new(*what: object) -> bool:
-        is_known = what in tried
-        tried.add(what)
+
+class _Checks:
+    """What several stages share is checked once."""
+
+    def __init__(self, plan: Plan, surveys: Surveys) -> None:
+        self._plan, self._surveys, self._tokens = plan, surveys, TokenChecks(plan, surveys)
+        self._tried: set[object] = set()
+
+    def _is_new(self, *what: object) -> bool:
+        is_known = what in self._tried
+        self._tried.add(what)
         return not is_known
 
-    token_checks = TokenChecks(plan, surveys)
-    pending: list[Any] = plan.pending()
-    for stage in [*pending, *filter(None, (stage.validation for stage in pending))]:
-        recipe, folder = stage.recipe, stage.inputs.get("data", stage.folder)
+    def check_task(self, stage: ScoringStage) -> None:
+        """Check the stage's data, and try the code that it runs on it."""
+        recipe, data = stage.recipe, stage.inputs["data"]
+        survey = self._surveys[data]
         scorers: list[CodeRecipe] = []
         match recipe:
-            case DataRecipe():
-                require_a_grader_for_labels(plan, stage, surveys[folder])  # Making the survey checks every row.
             case EvalRecipe() | BaselineRecipe() | TeachRecipe():
                 scorers = [recipe.grader]
             case TrialRecipe():
-                require_golds(stage, [surveys[data] for data in stage.inputs.values()])
+                require_golds(stage, [self._surveys[folder] for folder in stage.inputs.values()])
             case Rewarded():
                 scorers = [component.scorer for component in recipe.components.values()]
-        if isinstance(recipe, TrainRecipe) and not recipe.demonstrations and is_new(folder, recipe.settings):
-            recipe.settings.check_data(surveys[folder])
-        if isinstance(recipe, EvalRecipe) and recipe.prompt and is_new(recipe.prompt, folder):
-            _try_prompt(stage, recipe.prompt, surveys)
+        if isinstance(recipe, TrainRecipe) and not recipe.demonstrations and self._is_new(data, recipe.settings):
+            recipe.settings.check_data(survey)
+        if isinstance(recipe, EvalRecipe) and recipe.prompt and self._is_new(recipe.prompt, data):
+            _try_prompt(stage, recipe.prompt, self._surveys)
         if isinstance(recipe, BaselineRecipe) and recipe.level == "words":
-            _require_classes(stage, surveys[stage.inputs["answers"]])
-        # A user's reward need not favour the gold answer: the proof judges it by what it does in training.
-        is_reward = isinstance(recipe, Rewarded)
-        for scorer in [scorer for scorer in scorers if not scorer.judge and is_new(scorer, folder)]:
-            with _unless_elsewhere(), open_scorer(code := stage.locate(scorer), stage.time_limit) as score:
-                if not (is_reward and scorer.content):
-                    try_grader(code, score, surveys[folder])
-                elif isinstance(score, UserFunction) and score.is_undecided and surveys[folder].golds[0].target:
-                    _warn_of_failed_trial(score, surveys[folder])
+            _require_classes(stage, self._surveys[stage.inputs["answers"]])
+        for scorer in scorers:
+            if not scorer.judge and self._is_new(scorer, data):
+                _try_scorer(stage, scorer, survey)
         needs_score = any(scorer.name == ENVIRONMENT and not scorer.content for scorer in scorers)
-        if isinstance(recipe, TrainRecipe | EvalRecipe) and is_new(recipe.prompting.world, needs_score):
-            with _unless_elsewhere(), open_environment(stage.environment_code(), stage.time_limit) as environment:
-                if needs_score and isinstance(environment, UserEnvironment) and not environment.has_score:
-                    key = f"tasks.{stage.label.task}.environment"
-                    raise InputError(f"{key}: it is to grade, so give it a `score` method.")
-        if (target := recipe.target) and is_new(target, folder):
-            _try_target(stage, target, surveys[folder])
+        if isinstance(stage, TrainStage | EvalStage) and self._is_new(stage.recipe.prompting.world, needs_score):
+            _try_environment(stage, needs_score)
+        if (
+            isinstance(stage, SamplingStage)
+            and (target := stage.recipe.prompting.target)
+            and self._is_new(target, data)
+        ):
+            _try_target(stage, target, survey)
         for judge in [scorer.judge for scorer in scorers if scorer.judge]:
-            require_references(stage, judge, surveys[folder])
-        if isinstance(recipe, EvalRecipe | BaselineRecipe) and is_new("answers", folder, recipe.grader):
+            require_references(stage, judge, survey)
+        if isinstance(stage, EvalStage | BaselineStage) and self._is_new("answers", data, stage.recipe.grader):
             with _unless_elsewhere():
-                check_answers(stage, plan, surveys)
+                check_answers(stage, self._plan, self._surveys)
+
+    def check_models(self, stage: PlacedStage) -> None:
         check_models(stage)
-        require_room(stage)
-        token_checks.check(stage)
-        model = None if stage.runs_a_teacher else stage.files.get("model")
-        if model and "data" in stage.inputs and is_new(model, folder):
-            _try_template(model, surveys[folder])
-        if stage.gpus and is_new("driver", stage.environment, stage.image):
+        if isinstance(stage, SamplingStage):
+            require_room(stage)
+            self._tokens.check(stage)
+            model, data = stage.files.get("model"), stage.inputs["data"]
+            if model and not stage.has_other_model and self._is_new(model, data):
+                _try_template(model, self._surveys[data])
+        if stage.gpus and self._is_new("driver", stage.environment, stage.image):
             _check_driver(stage)
-        servers = [stage.server, stage.target_server, *(judge.server for judge in stage.judges.values())]
-        for variable in filter(None, [server.api_key_env for server in servers if server]):
-            if not os.environ.get(variable, "").strip():
-                raise InputError(f"api_key_env: the variable {variable} is not set. Export the key in it.")
-        for logger in stage.report_to:
-            if trainers_are_installed() and not installed_version(logger):
-                raise InputError(f"report_to: {logger} is not installed. Run `pip install {logger}`, or remove it.")
+
+
+def _try_scorer(stage: ScoringStage, scorer: CodeRecipe, survey: Survey) -> None:
+    with _unless_elsewhere(), open_scorer(code := stage.locate(scorer), stage.time_limit) as score:
+        # A user's reward need not favour the gold answer: the proof judges it by what it does in training.
+        if not (isinstance(stage.recipe, Rewarded) and scorer.content):
+            try_grader(code, score, survey)
+        elif isinstance(score, UserFunction) and score.is_undecided and survey.golds[0].target:
+            _warn_of_failed_trial(score, survey)
+
+
+def _try_environment(stage: SamplingStage, needs_score: bool) -> None:
+    with _unless_elsewhere(), open_environment(stage.environment_code(), stage.time_limit) as environment:
+        if needs_score and isinstance(environment, UserEnvironment) and not environment.has_score:
+            raise InputError(f"tasks.{stage.label.task}.environment: it is to grade, so give it a `score` method.")
+
+
+def _require_keys(stage: ScoringStage) -> None:
+    for variable in filter(None, [server.api_key_env for server in stage.servers()]):
+        if not os.environ.get(variable, "").strip():
+            raise InputError(f"api_key_env: the variable {variable} is not set. Export the key in it.")
+
+
+def _require_loggers(stage: TrainStage) -> None:
+    for logger in stage.report_to:
+        if trainers_are_installed() and not installed_version(logger):
+            raise InputError(f"report_to: {logger} is not installed. Run `pip install {logger}`, or remove it.")
 
 
 def _warn_of_failed_trial(reward: UserFunction, survey: Survey) -> None:
@@ -163,7 +207,7 @@ def _check_driver(stage: Stage) -> None:
         raise InputError(f"device: {problem}")
 
 
-def _try_target(stage: Stage, target: TargetRecipe, survey: Survey) -> None:
+def _try_target(stage: ScoringStage, target: TargetRecipe, survey: Survey) -> None:
     with _unless_elsewhere():
         if isinstance(target.model, CodeRecipe):
             UserProcess("target", [stage.code[target.model.key]], stage.time_limit).close()

@@ -20,8 +20,8 @@ from tuneproof.runtime.chat_templates import rendered_prompt, special_tokens
 from tuneproof.runtime.model_files import embedding_rows
 from tuneproof.runtime.models import cached_folder, config_folder, fetch, text_config, vocabulary_of
 from tuneproof.stages.freezing import SplitSource
-from tuneproof.stages.job import Job
 from tuneproof.stages.recipes import AnyModel, EvalRecipe, HubModel, ServedModel
+from tuneproof.stages.stage import EvalStage, SamplingStage
 from tuneproof.tasks.graders.built_in import LIKELIHOOD
 from tuneproof.tasks.prompting import Prompter, PromptRecipe
 from tuneproof.tasks.replies import without_reasoning
@@ -38,16 +38,16 @@ class TokenChecks:
 
     def __init__(self, plan: Plan, surveys: Surveys) -> None:
         self._plan, self._surveys = plan, surveys
-        self._splits: dict[Path, Any] = plan.data
+        self._splits = plan.data
         self._tokens_of = cache(tokens_of)
         self._checked: set[str] = set()
 
-    def check(self, stage: Job[Any]) -> None:
+    def check(self, stage: SamplingStage) -> None:
         recipe = stage.recipe
         prompt = (recipe.prompt if isinstance(recipe, EvalRecipe) else None) or PromptRecipe()
         texts = list(filter(None, [prompt.system, prompt.template, prompt.prefill]))
         splits = [stage.inputs[role] for role in ("data", "shots") if stage.inputs.get(role) in self._splits]
-        for role, model in stage.models().items():
+        for role, model in stage.recipe.models.items():
             if role not in ("model", "teacher") or not (tokens := self._tokens_of(model, stage.files.get(role))):
                 continue
             for source in (SplitSource.of(self._splits[split]) for split in splits):
@@ -55,12 +55,12 @@ class TokenChecks:
                     name = model.id if isinstance(model, HubModel) else stage.files[role]
                     tokens.require_embeddings(f"{role} {name}", texts, source)
             # A local teacher that cannot do the task itself may teach all the same.
-            if isinstance(recipe, EvalRecipe) and (not stage.runs_a_teacher or stage.server or recipe.prompt):
+            if isinstance(stage, EvalStage) and (not stage.runs_a_teacher or stage.server):
                 self._require_room(stage, prompt, tokens)
                 if self._is_new(model, stage.inputs["data"], recipe.max_new_tokens, bool(prompt.shots)):
                     check_reply_lengths(self._plan, stage, self._surveys[stage.inputs["data"]], tokens.of_replies)
 
-    def _require_room(self, stage: Job[EvalRecipe], prompt: PromptRecipe, tokens: "ModelTokens") -> None:
+    def _require_room(self, stage: EvalStage, prompt: PromptRecipe, tokens: "ModelTokens") -> None:
         """Refuse a prompt that leaves no room for its reply. Its shots are taken to be the shortest known."""
         recipe, data = stage.recipe, stage.inputs["data"]
         context = (stage.server and stage.server.context) or tokens.context

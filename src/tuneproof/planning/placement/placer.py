@@ -4,7 +4,6 @@ import shutil
 from collections.abc import Callable, Iterable
 from functools import cache, partial
 from importlib import metadata
-from typing import Any, NamedTuple
 
 from tuneproof.config.pipeline import Pipeline, Task
 from tuneproof.methods.spec import Run
@@ -16,9 +15,9 @@ from tuneproof.runtime.backends import BACKENDS, EVALUATING_BACKEND, TOKEN_TREE,
 from tuneproof.runtime.containers import failure_mark, has_apptainer, own_image
 from tuneproof.runtime.devices import choose_device
 from tuneproof.stages.code_lock import imported_packages
-from tuneproof.stages.job import Image
+from tuneproof.stages.placement import Image, Placement
 from tuneproof.stages.receipts import Label
-from tuneproof.stages.recipes import GpuLayout, Lora, Runtime
+from tuneproof.stages.recipes import GpuLayout, JudgeRecipe, Lora, Runtime, ServedModel
 from tuneproof.storage import digest, file_digest
 from tuneproof.tasks.user.code import UserCode
 
@@ -28,11 +27,8 @@ REMEDIES = {NO_APPTAINER: "Install Apptainer", NO_VLLM_IMAGE: "Remove `sampler`"
 _distributions_of = cache(metadata.packages_distributions)
 
 
-class Placement(NamedTuple):
-    runtime: Runtime
-    """This part can change the result, so it goes into the recipe."""
-    job_fields: dict[str, Any]
-    """This part only says where things are on this machine."""
+Placed = tuple[Runtime, Placement]
+"""The runtime can change the result, so it goes into the recipe. The placement only says where things are."""
 
 
 def gpu_layout(run: Run) -> GpuLayout:
@@ -66,29 +62,35 @@ class Placer:
         extras: list[str],
         teacher: LocatedModel | None = None,
         may_use_vllm: bool = True,
-    ) -> Placement:
+    ) -> Placed:
         def choose(image: Image | None) -> SamplerChoice:
             return self._samplers.inference(label, self._default, image, teacher) if may_use_vllm else SamplerChoice()
 
         task, packages = self._pipeline.tasks[label.task], [*software.EVALUATION_PACKAGES, *extras]
         return self._place(task, EVALUATING_BACKEND, self._default, packages, code, choose)
 
-    def training(self, label: Label, run: Run, lora: Lora, code: Iterable[UserCode], extras: list[str]) -> Placement:
+    def training(self, label: Label, run: Run, lora: Lora, code: Iterable[UserCode], extras: list[str]) -> Placed:
         backend, layout, default = BACKENDS[run.backend], gpu_layout(run), self._default
         task = self._pipeline.tasks[label.task]
         wants_the_tree = default.fast_path if run.fast_path is None else run.fast_path
-        runtime = default.model_copy(
-            update={
-                "fast_path": wants_the_tree and TOKEN_TREE in backend.features,
-                "gpus": default.gpus * (layout.ranks + layout.teachers),
-            }
+        runtime = default.replace(
+            fast_path=wants_the_tree and TOKEN_TREE in backend.features,
+            gpus=default.gpus * (layout.ranks + layout.teachers),
         )
         for key, why in refusals(self._pipeline, run, task, runtime, layout):
             raise self._resolver.error(f"runs.{label.run}.{key}", why)
         choose = partial(self._samplers.training, label, runtime, run=run, lora=lora)
-        placement = self._place(task, backend, runtime, [*backend.packages, *extras], code, choose)
-        placement.job_fields["ray_address"] = self._pipeline.ray_address if backend.runs_on_ray else None
-        return placement
+        return self._place(task, backend, runtime, [*backend.packages, *extras], code, choose)
+
+    def judging(self, label: Label, judge: JudgeRecipe, extras: list[str]) -> Placed:
+        """Place a stage whose only model is a judge. For a served one, it takes no card."""
+        runtime, placement = self.inference(label, [], [], may_use_vllm=False)
+        for package in [package for package in extras if not software.has(package, placement.environment)]:
+            why = f"{label.run!r} needs {package}, which the judge's environment lacks. Remove it."
+            raise self._resolver.error(f"tasks.{label.task}.baseline", why)
+        gpus = 0 if isinstance(judge.model, ServedModel) else runtime.gpus
+        versions = runtime.software | software.versions(extras, placement.environment)
+        return runtime.of_a_helper().replace(gpus=gpus, software=versions), placement
 
     def _place(
         self,
@@ -98,13 +100,12 @@ class Placer:
         packages: list[str],
         code: Iterable[UserCode],
         choose_sampler: Callable[[Image | None], SamplerChoice],
-    ) -> Placement:
+    ) -> Placed:
         chosen = self._choose_image(backend, code)
         image, why_no_image = (None, chosen) if isinstance(chosen, str) else (chosen, None)
         choice = choose_sampler(image)
-        runtime = runtime.model_copy(update={"sampler": choice.sampler})
-        lock = image.lock if image else backend.environment(runtime.device, runtime.sampler)
-        if runtime.sampler == "vllm":
+        lock = image.lock if image else backend.environment(runtime.device, choice.sampler)
+        if choice.sampler == "vllm":
             packages.append("vllm")
         if runtime.quantization:
             if not software.has("bitsandbytes", lock):
@@ -113,10 +114,19 @@ class Placer:
             packages.append("bitsandbytes")
         if task.images:  # With torchvision, transformers takes another image processor.
             packages += ["pillow", "torchvision"] if software.has("torchvision", lock) else ["pillow"]
-        fields = {"vision": bool(task.images), "software": software.versions(packages, lock)}
-        runtime = runtime.model_copy(update=fields | {"container": image.definition if image else None})
-        job_fields = {"environment": lock, "image": image, "why_no_image": why_no_image}
-        return Placement(runtime, job_fields | {"vllm_needs": choice.vllm_needs, "why_no_vllm": choice.why_no_vllm})
+        runtime = runtime.replace(
+            sampler=choice.sampler,
+            vision=bool(task.images),
+            software=software.versions(packages, lock),
+            container=image.definition if image else None,
+        )
+        return runtime, Placement(
+            environment=lock,
+            image=image,
+            why_no_image=why_no_image,
+            vllm_needs=choice.vllm_needs,
+            why_no_vllm=choice.why_no_vllm,
+        )
 
     def _choose_image(self, backend: BackendSpec, code: Iterable[UserCode]) -> Image | str:
         """Return the image for a stage that runs `code`, or the reason why it has none."""
@@ -134,7 +144,7 @@ class Placer:
             return "the Ray cluster runs outside the image"
         if backend.name not in self._pipeline.container_images and (why := _needs_the_host(code, image.lock)):
             return why
-        return image.model_copy(update={"is_optional": True})
+        return image.replace(is_optional=True)
 
     def _find_image(self, backend: BackendSpec) -> Image | str:
         lock, named = backend.lock(self._default.device), self._pipeline.container_images.get(backend.name)

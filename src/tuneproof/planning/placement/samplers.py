@@ -15,7 +15,7 @@ from tuneproof.runtime.models import config_of
 from tuneproof.runtime.sizes import BYTES, model_sizes
 from tuneproof.runtime.vllm_memory import GIB, Workload, vllm_memory
 from tuneproof.runtime.vllm_support import CONFIRMED, LORA_RANKS, NEEDS_PARTNER, UNCONFIRMED
-from tuneproof.stages.job import Image, VllmNeeds
+from tuneproof.stages.placement import Image, VllmNeeds
 from tuneproof.stages.receipts import Label
 from tuneproof.stages.recipes import Lora, Runtime, SamplerName
 from tuneproof.tasks.other_models import ClassifierTable, JudgeTable
@@ -147,7 +147,8 @@ class SamplerChooser:
 
     def _target_bytes(self, task: Task, runtime: Runtime) -> int:
         """Return what the weights of a task's local target, of its classifier and of its largest local judge take."""
-        rewards = [getattr(run, "reward", None) for variants in self._variants.values() for run in variants.values()]
+        runs = [run for variants in self._variants.values() for run in variants.values()]
+        rewards = [run.named_reward for run in runs if isinstance(run, Run)]
         judges = [table.judge for table in (task.grader, task.reward, *rewards) if isinstance(table, JudgeTable)]
         sizes = [_parameters([self._config(judge)]) for judge in judges if isinstance(judge, str)]
         total = max(sizes, default=0) * BYTES[runtime.precision]

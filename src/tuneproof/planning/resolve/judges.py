@@ -8,10 +8,11 @@ from tuneproof.errors import InputError
 from tuneproof.planning.resolve.resolver import LocatedModel, Resolver, locate_model, locate_server
 from tuneproof.runtime.models import config_folder, text_config
 from tuneproof.stages.code_lock import code_identity
-from tuneproof.stages.job import JudgeAccess, Stage
+from tuneproof.stages.placement import JudgeAccess
 from tuneproof.stages.receipts import PREFIX
 from tuneproof.stages.recipes import GRADING, HubModel, JudgeRecipe, ServedModel
 from tuneproof.stages.scores import judge_calls_file
+from tuneproof.stages.stage import SamplingStage, ScoringStage, Stage
 from tuneproof.stages.store import VERDICTS
 from tuneproof.tasks.judge import QUESTION_DIGEST
 from tuneproof.tasks.judge_trial import FEWEST_ITEMS
@@ -48,7 +49,7 @@ def locate_judge(table: JudgeTable, key: str, resolver: Resolver) -> LocatedJudg
     return LocatedJudge(recipe, model, key)
 
 
-def require_room(stage: Stage) -> None:
+def require_room(stage: SamplingStage) -> None:
     """Refuse replies that a judge surely could not read, which would otherwise stop the stage at the first long one."""
     for role, judge in stage.recipe.judges.items():
         access, model = (
@@ -58,7 +59,7 @@ def require_room(stage: Stage) -> None:
         folder = config_folder(model) if isinstance(model, HubModel) else stage.files.get(role)
         config = text_config(folder) if folder else {}
         context = (access.server and access.server.context) or config.get("max_position_embeddings")
-        if context and (tokens := getattr(stage.recipe, "max_new_tokens", None) or 0) >= context:
+        if context and (tokens := stage.recipe.max_new_tokens or 0) >= context:
             raise InputError(
                 f"tasks.{stage.label.task}.max_new_tokens: a reply of {tokens} tokens would not fit the context of the "
                 f"judge {access.name}, {context} tokens. Lower it, or name a judge with a longer context."
@@ -74,7 +75,7 @@ def require_references(stage: Stage, judge: JudgeRecipe, survey: Survey) -> None
         )
 
 
-def require_golds(trial: Stage, surveys: list[Survey]) -> None:
+def require_golds(trial: ScoringStage, surveys: list[Survey]) -> None:
     """Refuse data that is plainly too little. The trial counts the pairs that it can make before it loads the judge."""
     key, sources = trial.judges[GRADING].key, " and ".join(dict.fromkeys(survey.source for survey in surveys))
     golds = {example.target for survey in surveys for example in (*survey.golds, *survey.sample)} - {""}

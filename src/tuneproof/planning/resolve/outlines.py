@@ -21,7 +21,7 @@ from tuneproof.data.splits.index import Index, text_hash
 from tuneproof.planning.resolve.splitting import Chosen, choose_rows
 from tuneproof.stages.code_lock import source_digest
 from tuneproof.stages.freezing import SplitSource
-from tuneproof.stages.job import Outline, spans_of
+from tuneproof.stages.outline import Outline, spans_of
 from tuneproof.stages.scores import Overlap
 from tuneproof.storage import digest, file_digest
 

@@ -12,7 +12,7 @@ from tuneproof.errors import InputError, suggest
 from tuneproof.proof.audit import audited_content, find_adapter
 from tuneproof.proof.weights import CONFIG, TENSORS
 from tuneproof.runtime.models import resolve_model
-from tuneproof.stages.job import Server
+from tuneproof.stages.placement import Server
 from tuneproof.stages.receipts import Label
 from tuneproof.stages.recipes import AnyModel, Model, ServedModel
 from tuneproof.storage import digest

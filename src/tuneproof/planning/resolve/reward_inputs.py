@@ -3,39 +3,36 @@
 import json
 from contextlib import closing
 from itertools import islice
-from typing import Any
 
 from tuneproof.data.notes import note_path, read_note, write_note
 from tuneproof.errors import InputError
 from tuneproof.stages.code_lock import source_digest
 from tuneproof.stages.freezing import SplitSource
-from tuneproof.stages.job import Job, Stage
-from tuneproof.stages.recipes import CodeRecipe, DataRecipe
+from tuneproof.stages.recipes import CodeRecipe
+from tuneproof.stages.stage import DataStage
 from tuneproof.tasks.user.child.reward_input import UNKNOWN_INPUT, FoundInput
 from tuneproof.tasks.user.code import UserCode
 from tuneproof.tasks.user.function import TRIAL_EXAMPLES, UserFunction
 
 
-def found_input(code: UserCode, recipe: CodeRecipe, data: Stage) -> FoundInput | None:
+def found_input(code: UserCode, recipe: CodeRecipe, data: DataStage, time_limit: float) -> FoundInput | None:
     """Return what the function takes, which is unknown if it fails here, or None if it is not written for trl.
 
     The finding is noted, so that a later plan of the same code and data runs none of the user's code, and agrees.
     """
-    assert isinstance(data.recipe, DataRecipe)
     note = note_path(source_digest(UserFunction.__module__), recipe.plain(), data.recipe.examples, code.is_interactive)
     if (noted := read_note(note)) is None:
         try:
-            noted = _tried(code, data)
+            noted = _tried(code, data, time_limit)
         except InputError:  # Preflight reports it, if a stage that is still to do needs this function.
             return UNKNOWN_INPUT
         write_note(note, json.dumps(noted))
     return FoundInput(*noted) if noted else None
 
 
-def _tried(code: UserCode, data: Job[Any]) -> list[str | None]:
+def _tried(code: UserCode, data: DataStage, time_limit: float) -> list[str | None]:
     """Return the fields of the finding, or none for a function that is not written for trl."""
-    assert data.outline
-    with closing(UserFunction(code, data.time_limit)) as function:
+    with closing(UserFunction(code, time_limit)) as function:
         if not function.is_for_trl:
             return []
         rows = set(data.outline.golds[:TRIAL_EXAMPLES])

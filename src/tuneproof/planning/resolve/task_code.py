@@ -20,8 +20,9 @@ from tuneproof.planning.resolve.library_environments import FORMS, EnvironmentRo
 from tuneproof.planning.resolve.resolver import Resolver, locate_server
 from tuneproof.planning.resolve.reward_inputs import found_input
 from tuneproof.stages.code_lock import user_imports
-from tuneproof.stages.job import Server, Stage
+from tuneproof.stages.placement import Server
 from tuneproof.stages.recipes import ClassifierRecipe, CodeRecipe, Component, JudgeRecipe, TargetRecipe
+from tuneproof.stages.stage import DataStage
 from tuneproof.storage import digest, files_under
 from tuneproof.tasks.constraints import Constraint
 from tuneproof.tasks.graders.built_in import ENVIRONMENT, GRADERS, NATURALNESS, OF_A_TARGET, built_in
@@ -51,7 +52,7 @@ class TaskCode:
         name: str,
         task: Task,
         resolver: Resolver,
-        data: Callable[[], Stage] | None = None,
+        data: Callable[[], DataStage] | None = None,
         stages: Path | None = None,
     ) -> None:
         """`data` gives the stage on whose golds a function for trl is tried. Without it, its first batch serves.
@@ -59,7 +60,7 @@ class TaskCode:
         `stages` is the folder of the stages, where the files that the code has opened are remembered.
         """
         self._data, self._stages = data, stages
-        self._key, self._task, self._resolver = f"tasks.{name}", task, resolver
+        self._key, self.task, self._resolver = f"tasks.{name}", task, resolver
         self._recipes: dict[str, CodeRecipe] = {}
         self._located: dict[str, UserCode] = {}
         self.judges: dict[JudgeRecipe, LocatedJudge] = {}
@@ -87,7 +88,7 @@ class TaskCode:
 
     def environment_rows(self) -> EnvironmentRows:
         """Return what lists the rows of the task's environment, which must be one of OpenEnv or verifiers."""
-        return EnvironmentRows(self._task, self._located[self.environment[0].key])
+        return EnvironmentRows(self.task, self._located[self.environment[0].key])
 
     def reward(self, key: str, reward: RewardNames) -> CodeRecipe | tuple[Component, ...]:
         if not isinstance(reward, dict):
@@ -98,7 +99,7 @@ class TaskCode:
         if not isinstance(table, JudgeTable):
             how = 'grader = { judge = MODEL, rubric = "..." }'
             raise self._resolver.error(key, f"{JUDGE!r} stands for a judge that is the task's grader. Set `{how}`.")
-        if self._task.under_test:
+        if self.task.under_test:
             why = "a judge is tried on golds, and a task with `under_test` has none. Remove one of them."
             raise self._resolver.error(key, why)
         located = locate_judge(table, key, self._resolver)
@@ -107,10 +108,10 @@ class TaskCode:
 
     def _scorer(self, key: str, name: str | JudgeTable) -> CodeRecipe:
         if isinstance(name, JudgeTable) or name == JUDGE:
-            return self._judge(key, self._task.grader if name == JUDGE else name)
-        if name == ENVIRONMENT and not self._task.environment:
+            return self._judge(key, self.task.grader if name == JUDGE else name)
+        if name == ENVIRONMENT and not self.task.environment:
             raise self._resolver.error(key, "this is the score of the task's `environment`, which is not set. Set it.")
-        if name in OF_A_TARGET and not self._task.under_test:
+        if name in OF_A_TARGET and not self.task.under_test:
             raise self._resolver.error(key, f"{name!r} is about the task's `under_test`, which is not set. Set it.")
         with self._resolver.at(key):
             if built_in(name):
@@ -118,15 +119,15 @@ class TaskCode:
         if name not in self._recipes:
             is_command = name.startswith(COMMAND)
             code = self._command(key, name) if is_command else self._python(key, name, "grader")
-            hiding: Hiding = "always" if name == self._task.grader else "from plain functions"
-            recipe = self._recipe(code, hiding if self._task.thinking and not is_command else "never")
+            hiding: Hiding = "always" if name == self.task.grader else "from plain functions"
+            recipe = self._recipe(code, hiding if self.task.thinking and not is_command else "never")
             self._recipes[name] = recipe if is_command else self._with_reward_input(recipe)
         return self._recipes[name]
 
     def _with_reward_input(self, recipe: CodeRecipe) -> CodeRecipe:
         """Settle whether a function for trl gets turns or text, in its located code and in its recipe."""
-        code, asked = self._located[recipe.key], self._task.reward_input
-        found = found_input(code, recipe, self._data()) if self._data else UNKNOWN_INPUT
+        code, asked = self._located[recipe.key], self.task.reward_input
+        found = found_input(code, recipe, self._data(), self.task.time_limit) if self._data else UNKNOWN_INPUT
         if found is None:
             return recipe
         form = asked or found.best
@@ -160,13 +161,13 @@ class TaskCode:
 
     def _packaged(self, key: str) -> CodeRecipe:
         with self._resolver.at(key):
-            code = locate_environment(self._task, self._resolver.folder)
+            code = locate_environment(self.task, self._resolver.folder)
         assert code.main
         top = code.main.parent if code.main.stem == "__init__" else code.main
         for path in files_under(top, is_skipped=lambda name: name.startswith(".")):
             if path.suffix == ".py" and (call := executing_call(path)):
                 self._require_decision(key, f"{path} uses {call}")
-        texts = [value for value in self._task.environment_options.values() if isinstance(value, str)]
+        texts = [value for value in self.task.environment_options.values() if isinstance(value, str)]
         named = {name: path for text in texts for name, path in self._files_under(text).items()}
         named |= {text: self._resolver.folder / text for text in texts if os.path.isfile(self._resolver.folder / text)}  # noqa: PTH113
         return self._recipe(code.model_copy(update={"files": named | self._extras}), "never")
@@ -201,15 +202,15 @@ class TaskCode:
                 files |= {path.relative_to(self._resolver.folder).as_posix(): path for path in inside}
         outside = tuple(Path(word) for word in words if word.startswith("/") and os.path.isfile(word))  # noqa: PTH113
         files |= self._extras
-        return UserCode(name=name, main=None, files=files, outside=outside, answer_file=self._task.answer_file)
+        return UserCode(name=name, main=None, files=files, outside=outside, answer_file=self.task.answer_file)
 
     def _require_decision(self, key: str, why: str) -> None:
-        if self._task.executes_output is None:
+        if self.task.executes_output is None:
             raise self._resolver.error(key, f"{why}. {DECIDE}")
 
     def _recipe(self, code: UserCode, hiding: Hiding) -> CodeRecipe:
-        execution = {"sandboxed": bool(self._task.executes_output), "is_interactive": self._task.is_interactive}
-        execution["may_execute"] = self._task.executes_output is not None
+        execution = {"sandboxed": bool(self.task.executes_output), "is_interactive": self.task.is_interactive}
+        execution["may_execute"] = self.task.executes_output is not None
         try:
             code = code.model_copy(update={"hides_reasoning": hiding, **execution, **self._dependencies(code)})
         except OSError as error:
@@ -219,7 +220,7 @@ class TaskCode:
             # A command line can hold paths, and recipes are published.
             name=code.name if code.main else "command",
             content=code.content(),
-            sandbox_seconds=self._task.time_limit if code.sandboxed else None,
+            sandbox_seconds=self.task.time_limit if code.sandboxed else None,
             hides_reasoning=hiding,
             packages=code.packages,
             variables=code.variables,
@@ -256,7 +257,7 @@ class TaskCode:
             "digests": {path: code_digest(path) for path in sorted({*own, *code.outside})},
             "packages": dict(sorted(packages.identities.items())),
             "package_files": packages.files,
-            "variables": {name: variable_digest(name) for name in sorted(self._task.variables or ())},
+            "variables": {name: variable_digest(name) for name in sorted(self.task.variables or ())},
         }
 
     def _files_under(self, name: str) -> dict[str, Path]:

@@ -18,8 +18,7 @@ from tuneproof.errors import Exit, InputError
 from tuneproof.proof.evidence import EVIDENCE, Evidence
 from tuneproof.proof.loading import loaded_model_is_the_trained_one
 from tuneproof.stages.handover import ChatOrder, Usage
-from tuneproof.stages.job import Job
-from tuneproof.stages.recipes import EvalRecipe
+from tuneproof.stages.stage import EvalStage
 from tuneproof.streams import harmless, print_json_lines, print_lines, tolerate_any_locale
 from tuneproof.tasks.contract import Environment, Episode, StepInfo
 from tuneproof.tasks.prompting import PROMPT, Prompter, PromptRecipe, draw_shots
@@ -52,11 +51,11 @@ class Conversation:
 
     def __init__(self, order: ChatOrder, collector: RolloutCollector) -> None:
         self._order, self._collector = order, collector
-        job = order.evaluation
-        recipe, shots = job.recipe.prompt or PromptRecipe(), []
+        stage = order.evaluation
+        recipe, shots = stage.recipe.prompt or PromptRecipe(), []
         if recipe.shots:
-            examples = read_prompts(job.inputs["shots"], job.recipe.prompting.pools_references)
-            shots = draw_shots(recipe.shots, examples, job.inputs["shots"] / IMAGES)
+            examples = read_prompts(stage.inputs["shots"], stage.recipe.prompting.pools_references)
+            shots = draw_shots(recipe.shots, examples, stage.inputs["shots"] / IMAGES)
         self._prompter = Prompter(recipe, shots)
         self._history: list[Message] = []
 
@@ -101,13 +100,13 @@ def _example(line: str, place: str, usage: Usage, fields: list[str]) -> Example:
     return Example(messages=(*system, question), answer="", target="", row=row, place=place)
 
 
-def _engine(job: Job[EvalRecipe]) -> AnyEngine:
+def _engine(stage: EvalStage) -> AnyEngine:
     """Load the model on the kind of device that scored it if there is one here, and hold its adapter to the probe."""
-    if job.server:
-        return engine_for(job)
-    runtime, training = job.recipe.runtime, job.inputs.get("subject")
+    if stage.server:
+        return engine_for(stage)
+    runtime, training = stage.recipe.runtime, stage.inputs.get("subject")
     device = runtime.device if torch.cuda.is_available() else "cpu"
-    engine = LocalEngine(job.files["model"], runtime.model_copy(update={"device": device}), training)
+    engine = LocalEngine(stage.files["model"], runtime.model_copy(update={"device": device}), training)
     if training and engine.reload:
         evidence = Evidence.read(training / EVIDENCE)
         require_reproduced(training, loaded_model_is_the_trained_one(evidence, engine.reload.trained))
@@ -157,13 +156,13 @@ def _note(text: str) -> None:
 
 
 def chat(order: ChatOrder) -> None:
-    job, is_interactive = order.evaluation, order.message is None and sys.stdin.isatty()
+    stage, is_interactive = order.evaluation, order.message is None and sys.stdin.isatty()
     if order.usage.system_varies:
         _note("warning: this task's items have system messages of their own, and none is used here.")
     if order.usage.has_tools:
         _note("warning: this task's items have tools of their own, and none is offered here.")
-    with open_environment(job.environment_code(), job.time_limit) as environment:
-        conversation = Conversation(order, collector_for(job, _engine(job), ToolsOnly(environment)))
+    with open_environment(stage.environment_code(), stage.time_limit) as environment:
+        conversation = Conversation(order, collector_for(stage, _engine(stage), ToolsOnly(environment)))
         output = os.fstat(1)
         for line, place in _lines(order, is_interactive):
             try:

@@ -1,6 +1,6 @@
-"""The part of `tuneproof check` that needs the tokenizer or the model. Arguments: PROMPTS TURNS JOB...
+"""The part of `tuneproof check` that needs the tokenizer or the model. Arguments: PROMPTS TURNS STAGE...
 
-For an evaluation's job it shows how the task is rendered. For a GRPO run's, it samples PROMPTS groups. A judge
+For an evaluation's stage it shows how the task is rendered. For a GRPO run's, it samples PROMPTS groups. A judge
 has its trial.
 """
 
@@ -10,7 +10,6 @@ import re
 import sys
 from itertools import groupby
 from pathlib import Path
-from typing import Any
 
 from transformers.utils import logging
 
@@ -19,8 +18,8 @@ from tuneproof.errors import Exit, InputError
 from tuneproof.methods.grpo import Grpo, rewards_varied_within_groups
 from tuneproof.proof.evidence import Request, RewardGroup, Step, first_copies
 from tuneproof.proof.thresholds import Thresholds
-from tuneproof.stages.job import Job, Stage
-from tuneproof.stages.recipes import GRADING, CodeRecipe, EvalRecipe, TrainRecipe, TrialRecipe
+from tuneproof.stages.recipes import GRADING, CodeRecipe
+from tuneproof.stages.stage import EvalStage, TrainStage, TrialStage, read_stage
 from tuneproof.streams import harmless, tolerate_any_locale
 from tuneproof.tasks.replies import split_reasoning
 from tuneproof.tasks.user.environment import open_environment
@@ -66,14 +65,14 @@ def graded(reply: str, scorers: list[CodeRecipe]) -> str:
     return reply if all(map(gets_reasoning, scorers)) else split_reasoning(reply)[1]
 
 
-def show_rendering(job: Job[EvalRecipe], all_turns: bool) -> None:
-    recipe = job.recipe
-    examples = read_examples(job.inputs["data"])
+def show_rendering(stage: EvalStage, all_turns: bool) -> None:
+    recipe = stage.recipe
+    examples = read_examples(stage.inputs["data"])
     measured = examples[:: math.ceil(len(examples) / MEASURED)]
-    with open_environment(job.environment_code(), job.time_limit) as environment:
-        renderer = Renderer.load(job.files["model"], recipe.runtime.vision).with_thinking(recipe.prompting.thinking)
-        prompt_builder = PromptBuilder(renderer, recipe.prompting, environment, job.inputs["data"])
-        say(f"{measured[0].place}, as {job.label.model} sees it. In SFT, the text in [[ ]] carries loss:")
+    with open_environment(stage.environment_code(), stage.time_limit) as environment:
+        renderer = Renderer.load(stage.files["model"], recipe.runtime.vision).with_thinking(recipe.prompting.thinking)
+        prompt_builder = PromptBuilder(renderer, recipe.prompting, environment, stage.inputs["data"])
+        say(f"{measured[0].place}, as {stage.label.model} sees it. In SFT, the text in [[ ]] carries loss:")
         say(marked(prompt_builder.supervised_row(measured[0], all_turns), renderer), indent=4)
         taught = prompt_builder.text(measured[0], renderer.reply(measured[0].supervised_turns[-1]))
         say(f"Of the last reply, {shortened(graded(taught, [recipe.grader]))} is graded.")
@@ -99,17 +98,17 @@ def show_rendering(job: Job[EvalRecipe], all_turns: bool) -> None:
             say(f"warning: {refused} of {len(replies)} replies are not of the form that `constraint` allows.")
 
 
-def show_signal(job: Job[TrainRecipe], count: int) -> None:
+def show_signal(stage: TrainStage, count: int) -> None:
     """Sample `count` groups, and judge them as the proof would judge a training of that one step."""
-    settings = job.recipe.settings
+    settings = stage.recipe.settings
     assert isinstance(settings, Grpo)
-    engine = LocalEngine(job.files["model"], job.recipe.runtime, parent := job.inputs.get("parent"))
-    origin = "the base model, as its parent is not trained yet" if job.recipe.parent else "the base model"
+    engine = LocalEngine(stage.files["model"], stage.recipe.runtime, parent := stage.inputs.get("parent"))
+    origin = "the base model, as its parent is not trained yet" if stage.recipe.parent else "the base model"
     if parent and engine.reload:
         require_reproduced(parent, reload_claim(parent, engine.reload))
         origin = "its parent"
     size = settings.group_size
-    rollouts, rewards = sample_groups(job, engine, count, size, settings.temperature)
+    rollouts, rewards = sample_groups(stage, engine, count, size, settings.temperature)
     cut = [rollout.episode.ending == "truncated" for rollout in rollouts]
     tokens = [
         0 if is_cut and settings.mask_truncated else len(rollout.row.scored)
@@ -125,31 +124,31 @@ def show_signal(job: Job[TrainRecipe], count: int) -> None:
         )
         for span in (slice(start, start + size) for start in range(0, len(rollouts), size))
     ]
-    request = Request(method=settings.method, steps=1, precision=job.recipe.runtime.precision, group_size=size)
+    request = Request(method=settings.method, steps=1, precision=stage.recipe.runtime.precision, group_size=size)
     step = Step.model_construct(groups=groups, flat_components=rewards.flat_components)  # type: ignore[call-arg]
     claim = rewards_varied_within_groups(request, [step], Thresholds())
-    say(f"{job.label.run}, sampled from {origin}: {claim.measured}; {sum(cut)} of {len(cut)} samples cut off.")
+    say(f"{stage.label.run}, sampled from {origin}: {claim.measured}; {sum(cut)} of {len(cut)} samples cut off.")
     for rollout, reward in zip(rollouts[:SHOWN_SAMPLES], rewards.values, strict=False):
         raw = engine.renderer.tokenizer.decode(rollout.turns[-1].completion.ids)
-        text = graded(rollout.episode.reply, [component.scorer for component in job.recipe.components.values()])
+        text = graded(rollout.episode.reply, [component.scorer for component in stage.recipe.components.values()])
         say(f"reward {reward:g}: {shortened(text)} is graded, of the raw reply {shortened(raw)}", indent=4)
     say(f"GRPO would have no signal from here. {claim.reasons[0]}" if claim.reasons else "GRPO would have signal.")
 
 
-def main(count: str, turns: str, *job_files: str) -> Exit:
+def main(count: str, turns: str, *stage_files: str) -> Exit:
     os.environ.update(ENVIRONMENT)
     tolerate_any_locale()
     logging.disable_progress_bar()
     logging.set_verbosity_error()
     try:
-        for file in job_files:
-            job: Any = Stage.read(Path(file))
-            if isinstance(job.recipe, EvalRecipe):
-                show_rendering(job, all_turns=turns == "all")
-            elif isinstance(job.recipe, TrialRecipe):
-                say(f"{job.judges[GRADING].key}: the judge passed its trial: {hold_trial(job)}.")
-            else:
-                show_signal(job, int(count))
+        for file in stage_files:
+            stage = read_stage(Path(file))
+            if isinstance(stage, EvalStage):
+                show_rendering(stage, all_turns=turns == "all")
+            elif isinstance(stage, TrialStage):
+                say(f"{stage.judges[GRADING].key}: the judge passed its trial: {hold_trial(stage)}.")
+            elif isinstance(stage, TrainStage):
+                show_signal(stage, int(count))
     except InputError as error:
         print(f"error: {harmless(str(error))}", file=sys.stderr)
         return Exit.BAD_INPUT

@@ -49,22 +49,22 @@ def check_converter(order: GgufOrder, base: Path) -> list[str]:
 
 def add_gguf(order: GgufOrder, usage: Usage, base: Path, target: Path, flags: list[str]) -> None:
     """Write the GGUF file, its score and its Modelfile into `target`, which holds the merged model."""
-    job, file = order.evaluation, target / f"model-{order.type}.gguf"
-    progress = Progress(job.model_copy(update={"shown_model": file.name}), sys.stderr)  # type: ignore[arg-type]
+    stage, file = order.evaluation, target / f"model-{order.type}.gguf"
+    progress = Progress(stage.replace(shown_model=file.name), sys.stderr)
     progress.say("converting")
     renderer, config = Renderer.load(base), AutoConfig.from_pretrained(base, trust_remote_code=False)
     with fixed_thinking(renderer, usage, target):
         _write_file(order, base, target, file, flags)
-    examples = read_prompts(job.inputs["data"], job.recipe.prompting.pools_references)
+    examples = read_prompts(stage.inputs["data"], stage.recipe.prompting.pools_references)
     asking = renderer.with_thinking(usage.thinking)
     prompts = [(example, asking.prompt(example.messages, example.tools)) for example in examples]
     # A whole context of 100,000 tokens or more would take many times the file's memory.
-    has_one_turn = job.recipe.decoding.max_turns == 1 and not job.recipe.prompting.world
-    tokens = max(len(ids) for _, ids in prompts) + job.recipe.max_new_tokens + 1 if has_one_turn else 0
-    with llama_server(order.programs.server, file, tokens, job.folder / "server.log") as client:
+    has_one_turn = stage.recipe.decoding.max_turns == 1 and not stage.recipe.prompting.world
+    tokens = max(len(ids) for _, ids in prompts) + stage.recipe.max_new_tokens + 1 if has_one_turn else 0
+    with llama_server(order.programs.server, file, tokens, stage.folder / "server.log") as client:
         sampler = LlamaSampler(client, context_length(config))
         engine: Any = SimpleNamespace(renderer=renderer, config=config, sampler=sampler)
-        evaluate(job, engine, None, progress)
+        evaluate(stage, engine, None, progress)
         # A power of two leaves room for prompts that are somewhat longer than any in the test set.
         context = int(min(max(LEAST_CONTEXT, 2 ** sampler.longest.bit_length()), sampler.context))
         plain = [(example, ids) for example, ids in prompts if not example.tools]
@@ -74,12 +74,12 @@ def add_gguf(order: GgufOrder, usage: Usage, base: Path, target: Path, flags: li
             size=file.stat().st_size,
             sha256=file_digest(file),
             llama_cpp=sampler.build(),
-            scores=Scores.read(job.folder / SCORES),
+            scores=Scores.read(stage.folder / SCORES),
             prompts=len(plain),
             prompts_alike=sum(_is_prompted_alike(sampler, example, ids, usage) for example, ids in plain),
             context=context,
         ).write(target / GGUF_RECORD)
-    text = modelfile(file.name, renderer, usage, job.recipe.max_new_tokens, context)
+    text = modelfile(file.name, renderer, usage, stage.recipe.max_new_tokens, context)
     (target / MODELFILE).write_text(text, encoding="utf-8")
 
 

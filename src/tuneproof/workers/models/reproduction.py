@@ -6,13 +6,12 @@ adapter again, perhaps with other code or other libraries, and can drop it witho
 
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
 
 from tuneproof.proof.evidence import EVIDENCE, Evidence
 from tuneproof.proof.loading import loaded_model_is_the_trained_one
 from tuneproof.proof.verdict import Claim
-from tuneproof.stages.job import Job
 from tuneproof.stages.scores import REPRODUCTIONS, Reproductions
+from tuneproof.stages.stage import SamplingStage
 from tuneproof.workers.models.log_probs import probe_rows
 from tuneproof.workers.models.rows import TokenRow
 
@@ -38,8 +37,8 @@ def require_reproduced(training: Path, claim: Claim, is_scored: bool = False) ->
         raise NotReproduced(f"the adapter in {training} was proved, but does not reproduce its probe here. {why}")
 
 
-def record_reproduction(job: Job[Any], role: str, claim: Claim) -> None:
-    """Require the claim on the job's input in that role, and add it to the stage's REPRODUCTIONS."""
-    require_reproduced(job.inputs[role], claim, is_scored=job.recipe.kind == "eval")
-    earlier = Reproductions.read(path).claims if (path := job.folder / REPRODUCTIONS).exists() else {}
+def record_reproduction(stage: SamplingStage, role: str, claim: Claim) -> None:
+    """Require the claim on the stage's input in that role, and add it to the stage's REPRODUCTIONS."""
+    require_reproduced(stage.inputs[role], claim, is_scored=stage.recipe.kind == "eval")
+    earlier = Reproductions.read(path).claims if (path := stage.folder / REPRODUCTIONS).exists() else {}
     Reproductions(claims=earlier | {role: claim}).write(path)

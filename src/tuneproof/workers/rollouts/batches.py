@@ -9,7 +9,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
 
-from tuneproof.stages.job import Job
+from tuneproof.stages.stage import InferenceStage
 from tuneproof.storage import Frozen, digest, flush_to_disk
 from tuneproof.workers.contract import Reporter
 from tuneproof.workers.training.checkpoints import CHECKPOINTS
@@ -19,22 +19,22 @@ BATCH_LIMITS = {"cpu": (256, 2**14), "cuda": (2048, 2**21), "vllm": (2048, 2**21
 """A batch has at most this many episodes, and this many new tokens a turn. No sampler takes more at once."""
 
 
-def prompts_per_batch(job: Job[Any], episodes_per_prompt: int) -> int:
-    recipe = job.recipe
-    episodes, tokens = BATCH_LIMITS["vllm" if is_on_vllm(job) else recipe.runtime.device]
+def prompts_per_batch(stage: InferenceStage, episodes_per_prompt: int) -> int:
+    recipe = stage.recipe
+    episodes, tokens = BATCH_LIMITS["vllm" if is_on_vllm(stage) else recipe.runtime.device]
     return max(1, min(episodes, tokens // recipe.max_new_tokens) // episodes_per_prompt)
 
 
-def is_on_vllm(job: Job[Any]) -> bool:
+def is_on_vllm(stage: InferenceStage) -> bool:
     """A server counts too, because it also schedules a large batch by itself."""
-    return job.recipe.runtime.sampler == "vllm" or job.server is not None
+    return stage.recipe.runtime.sampler == "vllm" or stage.server is not None
 
 
 class SavedBatches:
     """This keeps a stage's finished batches in files, a line for each. `adapter` is the digest of the one loaded."""
 
-    def __init__(self, job: Job[Any], adapter: str | None, prompts: int, progress: Reporter) -> None:
-        self._folder, self._identity = job.folder / CHECKPOINTS, [job.recipe.fingerprint, adapter]
+    def __init__(self, stage: InferenceStage, adapter: str | None, prompts: int, progress: Reporter) -> None:
+        self._folder, self._identity = stage.folder / CHECKPOINTS, [stage.recipe.fingerprint, adapter]
         self._prompts, self._progress = prompts, progress
         self.earlier_seconds = 0.0
         """Earlier attempts spent this time on the batches that were kept."""

@@ -17,8 +17,9 @@ from tuneproof.proof.thresholds import Thresholds
 from tuneproof.proof.verdict import Claim
 from tuneproof.proof.weights import adapter_digest, read_adapter
 from tuneproof.runtime.vllm_memory import Workload
-from tuneproof.stages.job import Job, VllmNeeds
-from tuneproof.stages.recipes import Runtime
+from tuneproof.stages.placement import VllmNeeds
+from tuneproof.stages.recipes import EvalRecipe, Runtime
+from tuneproof.stages.stage import InferenceStage, ProveStage, SamplingStage
 from tuneproof.tasks.contract import Environment
 from tuneproof.workers.models.loading import load_adapter, load_base
 from tuneproof.workers.models.log_probs import probe_rows, take_probe
@@ -122,14 +123,14 @@ class ServedEngine:
 AnyEngine = LocalEngine | VllmEngine | ServedEngine
 
 
-def engine_for(job: Job[Any]) -> AnyEngine:
-    """Return the job's model, with its subject's adapter if it has one, once that has reproduced its probe."""
-    if job.server:
-        role = "model" if getattr(job.recipe, "prompt", None) else "teacher"
-        return ServedEngine(job.files["model"], Client(job.server, role, stage_replies(job, role)))
-    engine, training = open_engine(job), job.inputs.get("subject")
+def engine_for(stage: InferenceStage) -> AnyEngine:
+    """Return the stage's model, with its subject's adapter if it has one, once that has reproduced its probe."""
+    if stage.server:
+        role = "teacher" if stage.runs_a_teacher else "model"
+        return ServedEngine(stage.files["model"], Client(stage.server, role, stage_replies(stage, role)))
+    engine, training = open_engine(stage), stage.inputs.get("subject")
     if training and engine.reload:
-        record_reproduction(job, "subject", reload_claim(training, engine.reload))
+        record_reproduction(stage, "subject", reload_claim(training, engine.reload))
     return engine
 
 
@@ -142,19 +143,21 @@ _kept: dict[tuple[object, ...], LocalEngine | VllmEngine] = {}
 """This holds the last engine, under all that it was made for."""
 
 
-def open_engine(job: Job[Any]) -> AnyEngine:
+def open_engine(stage: InferenceStage | ProveStage) -> AnyEngine:
     """Reuse the last engine if it will do: for a proof's evaluation, and on vLLM for any adapter of the same shape."""
-    model, runtime, training = job.files["model"], job.recipe.runtime, job.inputs.get("subject")
+    model, runtime, training = stage.files["model"], stage.recipe.runtime, stage.inputs.get("subject")
     on_vllm = runtime.sampler == "vllm"
     adapter = training and (_lora_shape(training / ADAPTER) if on_vllm else _subject(training))
     # The lists of software differ by what only an evaluation uses.
-    key = (model, json.dumps(runtime.plain() | {"software": {}}), job.vllm_needs, adapter)
+    key = (model, json.dumps(runtime.plain() | {"software": {}}), stage.placement.vllm_needs, adapter)
     engine = _kept.get(key)
     # vLLM is closed if it has failed, or if a training has opened another.
     if engine is None or (isinstance(engine, VllmEngine) and not engine.sampler.is_open):
         close_engine()
         engine = (
-            VllmEngine(model, runtime, training, job.vllm_needs) if on_vllm else LocalEngine(model, runtime, training)
+            VllmEngine(model, runtime, training, stage.placement.vllm_needs)
+            if on_vllm
+            else LocalEngine(model, runtime, training)
         )
         _kept[key] = engine
     elif isinstance(engine, VllmEngine) and training:
@@ -179,10 +182,13 @@ def _lora_shape(adapter: Path) -> frozenset[tuple[str, int]]:
     return frozenset((name, len(layer.a)) for name, layer in read_adapter(adapter).items())
 
 
-def collector_for(job: Job[Any], engine: AnyEngine, environment: Environment) -> RolloutCollector:
-    recipe = job.recipe
-    builder = PromptBuilder(engine.renderer, recipe.prompting, environment, job.inputs["data"], not job.runs_a_teacher)
-    if (prompt := getattr(recipe, "prompt", None)) and prompt.prefill:
+def collector_for(stage: SamplingStage, engine: AnyEngine, environment: Environment) -> RolloutCollector:
+    recipe = stage.recipe
+    assert recipe.decoding and recipe.max_new_tokens
+    builder = PromptBuilder(
+        engine.renderer, recipe.prompting, environment, stage.inputs["data"], not stage.has_other_model
+    )
+    if isinstance(recipe, EvalRecipe) and recipe.prompt and recipe.prompt.prefill:
         builder.reader = builder.renderer.after_prefill()
     return RolloutCollector(engine.sampler, engine.config, builder, recipe.decoding, recipe.max_new_tokens)
 

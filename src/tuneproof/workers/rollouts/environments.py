@@ -1,4 +1,4 @@
-"""Opens a job's environment, for every stage that samples: the user's own, or that of a two-model task."""
+"""Opens a stage's environment, for every stage that samples: the user's own, or that of a two-model task."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
@@ -11,8 +11,8 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 from tuneproof.data.example import Message
 from tuneproof.errors import InputError
-from tuneproof.stages.job import Job
-from tuneproof.stages.recipes import ClassifierRecipe, CodeRecipe, TargetRecipe
+from tuneproof.stages.recipes import ClassifierRecipe, CodeRecipe, Rewarded, TargetRecipe
+from tuneproof.stages.stage import SamplingStage
 from tuneproof.storage import digest
 from tuneproof.tasks.contract import Environment, Episode, Exchange, Score, Scorer, StepInfo
 from tuneproof.tasks.graders.built_in import NATURALNESS
@@ -37,22 +37,25 @@ Respond = Callable[[Sequence[Conversation], StepInfo], Sequence[tuple[str, float
 
 
 @contextmanager
-def environment_for(job: Job[Any]) -> Iterator[Environment]:
+def environment_for(stage: SamplingStage) -> Iterator[Environment]:
     with ExitStack() as stack:
-        if not (target := job.recipe.prompting.target):
-            yield stack.enter_context(open_environment(job.environment_code(), job.time_limit))
+        if not (target := stage.recipe.prompting.target):
+            yield stack.enter_context(open_environment(stage.environment_code(), stage.time_limit))
             return
-        wants_log_probs = NATURALNESS in getattr(job.recipe, "components", ())
+        wants_log_probs = isinstance(stage.recipe, Rewarded) and NATURALNESS in stage.recipe.components
         if isinstance(target.model, CodeRecipe):
-            process = stack.enter_context(closing(UserProcess("target", [job.code[target.model.key]], job.time_limit)))
-            respond = _function_target(process, job.time_limit, wants_log_probs)
+            process = stack.enter_context(
+                closing(UserProcess("target", [stage.code[target.model.key]], stage.time_limit))
+            )
+            respond = _function_target(process, stage.time_limit, wants_log_probs)
         else:
-            respond = ModelTarget(job, target, wants_log_probs)
+            respond = ModelTarget(stage, target, wants_log_probs)
         if isinstance(target.scorer, ClassifierRecipe):
-            score: Scorer = Classifier(job.files["scorer"], target.scorer.label, job.recipe.runtime.device)
+            score: Scorer = Classifier(stage.files["scorer"], target.scorer.label, stage.recipe.runtime.device)
         else:
-            score = stack.enter_context(open_scorer(job.locate(target.scorer), job.time_limit))
-        yield TargetEnvironment(target, job.recipe.decoding.max_turns, respond, score)
+            score = stack.enter_context(open_scorer(stage.locate(target.scorer), stage.time_limit))
+        assert stage.recipe.decoding
+        yield TargetEnvironment(target, stage.recipe.decoding.max_turns, respond, score)
 
 
 class TargetEnvironment(Environment):
@@ -109,18 +112,19 @@ def _function_target(process: UserProcess, time_limit: float, wants_log_probs: b
 class ModelTarget:
     """This replies to probes with a language model, in this process or behind a server."""
 
-    def __init__(self, job: Job[Any], recipe: TargetRecipe, wants_log_probs: bool) -> None:
-        folder = job.files["target"]
+    def __init__(self, stage: SamplingStage, recipe: TargetRecipe, wants_log_probs: bool) -> None:
+        folder = stage.files["target"]
         self._recipe = recipe
         self._renderer = Renderer.load(folder).with_thinking(recipe.thinking)
-        if server := job.target_server:
-            kept = None if job.recipe.kind == "train" else stage_replies(job, "target")  # A training saves its steps.
+        if server := stage.target_server:
+            kept = (
+                None if stage.recipe.kind == "train" else stage_replies(stage, "target")
+            )  # A training saves its steps.
             client = Client(server, "under_test.model", kept)
             self._sampler: Sampler = ServedSampler(client, self._renderer, served_context(server, folder))
             self._score: RowScorer | None = ServedScorer(client, self._renderer) if wants_log_probs else None
         else:
-            # A target is what the task tests, so it is never quantised.
-            runtime = job.recipe.runtime.model_copy(update={"vision": False, "quantization": None})
+            runtime = stage.recipe.runtime.of_a_helper()
             self.frozen = FrozenModel(load_base(folder, runtime, self._renderer), runtime)
             self._sampler = self.frozen.sampler
             self._score = self.frozen.score if wants_log_probs else None

@@ -13,9 +13,9 @@ from typing import Any
 
 from tuneproof.data.example import Example
 from tuneproof.errors import InputError
-from tuneproof.stages.job import Job
 from tuneproof.stages.recipes import GRADING, CodeRecipe
 from tuneproof.stages.scores import COMPLETIONS, ClassScore, Commonest, Probing
+from tuneproof.stages.stage import BaselineStage, EvalStage, TeachStage
 from tuneproof.storage import write_atomically
 from tuneproof.tasks.contract import Episode, Score, Scorer, StepInfo
 from tuneproof.tasks.graders.built_in import ENVIRONMENT, OUT_OF_RANGE, built_in
@@ -29,15 +29,15 @@ Grade = Callable[[Sequence[Sequence[Episode]]], list[list[Score]]]
 
 
 @contextmanager
-def open_grader(job: Job[Any]) -> Iterator[Grade]:
+def open_grader(stage: EvalStage | TeachStage | BaselineStage) -> Iterator[Grade]:
     """Yield `grade` for a stage that calls it often, so that the user's code is started only once."""
-    with open_stage_scorer(job, job.recipe.grader, GRADING) as scorer:
-        yield partial(_grade, str(job.locate(job.recipe.grader)), scorer)
+    with open_stage_scorer(stage, stage.recipe.grader, GRADING) as scorer:
+        yield partial(_grade, str(stage.locate(stage.recipe.grader)), scorer)
 
 
-def grade(job: Job[Any], groups: Sequence[Sequence[Episode]]) -> list[list[Score]]:
+def grade(stage: EvalStage | TeachStage | BaselineStage, groups: Sequence[Sequence[Episode]]) -> list[list[Score]]:
     """Return the scores that the task's grader gives the episodes, grouped as they are."""
-    with open_grader(job) as grade_groups:
+    with open_grader(stage) as grade_groups:
         return grade_groups(groups)
 
 

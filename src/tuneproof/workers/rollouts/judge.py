@@ -4,8 +4,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from tuneproof.errors import InputError
-from tuneproof.stages.job import Job
 from tuneproof.stages.scores import AGREEMENT, JudgeCalls
+from tuneproof.stages.stage import ScoringStage
 from tuneproof.storage import digest
 from tuneproof.tasks.contract import Episode, Score, StepInfo
 from tuneproof.tasks.judge import question
@@ -20,15 +20,18 @@ BATCH = 96
 class Judge:
     """This scores a reply with the probability of the verdict Yes. A call that fails raises, and is never a 0."""
 
-    def __init__(self, job: Job[Any], role: str, on_progress: Callable[[int, int], None] = lambda *_: None) -> None:
-        self._recipe, self._access, self._on_progress = job.recipe.judges[role], job.judges[role], on_progress
-        runtime, server = job.recipe.runtime, self._access.server
-        self._unshared = stage_replies(job, role)
+    def __init__(
+        self, stage: ScoringStage, role: str, on_progress: Callable[[int, int], None] = lambda *_: None
+    ) -> None:
+        self._recipe, self._access, self._on_progress = stage.recipe.judges[role], stage.judges[role], on_progress
+        runtime, server = stage.runtime, self._access.server
+        assert runtime
+        self._unshared = stage_replies(stage, role)
         if server:
-            self.verdicts = served_verdicts(server, job.files.get(role), self._unshared)
+            self.verdicts = served_verdicts(server, stage.files.get(role), self._unshared)
             place: Any = [self.verdicts.options]
         else:
-            self.verdicts = local_verdicts(job.files[role], runtime)
+            self.verdicts = local_verdicts(stage.files[role], runtime)
             place = [runtime.device, runtime.precision, *map(runtime.software.get, ("torch", "transformers"))]
         name = digest([self._recipe.plain(), place, self.verdicts.source])[:32]
         self._cache = ReplyCache(self._access.cache / f"{name}.jsonl")
@@ -64,9 +67,9 @@ class Judge:
         JudgeCalls.total([more, JudgeCalls.read(path)] if path.exists() else [more]).write(path)
 
 
-def open_judge(job: Job[Any], role: str) -> Judge:
-    """Return the job's judge in that role, if it still is the judge that passed the trial."""
-    judge, tried = Judge(job, role), Agreement.read(job.judges[role].trial / AGREEMENT).verdicts
+def open_judge(stage: ScoringStage, role: str) -> Judge:
+    """Return the stage's judge in that role, if it still is the judge that passed the trial."""
+    judge, tried = Judge(stage, role), Agreement.read(stage.judges[role].trial / AGREEMENT).verdicts
     if judge.verdicts.source != tried:
         raise InputError(
             f"judge: it was tried on its verdict's {tried}, but the server now gives {judge.verdicts.source}. "

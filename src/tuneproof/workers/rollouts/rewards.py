@@ -3,11 +3,11 @@
 import random
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from tuneproof.proof.evidence import is_flat
-from tuneproof.stages.job import Job
 from tuneproof.stages.recipes import REWARDING
+from tuneproof.stages.stage import GateStage, TrainStage
 from tuneproof.tasks.contract import Episode, Score, Scorer, StepInfo
 from tuneproof.tasks.scoring import weighted_sum
 from tuneproof.workers.rollouts.scorers import open_stage_scorer
@@ -65,10 +65,10 @@ def _varies(scores: Sequence[Score], episodes: Sequence[Episode]) -> bool:
 
 
 @contextmanager
-def open_reward(job: Job[Any]) -> Iterator[WeightedReward]:
+def open_reward(stage: TrainStage | GateStage) -> Iterator[WeightedReward]:
     reward = WeightedReward({}, {})
     with ExitStack() as stack:
-        for name, component in job.recipe.components.items():
-            reward.scorers[name] = stack.enter_context(open_stage_scorer(job, component.scorer, REWARDING))
+        for name, component in stage.recipe.components.items():
+            reward.scorers[name] = stack.enter_context(open_stage_scorer(stage, component.scorer, REWARDING))
             reward.weights[name] = component.weight
         yield reward

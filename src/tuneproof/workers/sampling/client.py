@@ -16,7 +16,7 @@ import httpx
 from tenacity import RetryCallState, Retrying, retry_if_exception_type, stop_after_attempt, wait_exponential
 
 from tuneproof.errors import InputError
-from tuneproof.stages.job import Server
+from tuneproof.stages.placement import Server
 from tuneproof.storage import digest
 from tuneproof.tasks.other_models import api_root
 from tuneproof.workers.sampling.reply_cache import ReplyCache

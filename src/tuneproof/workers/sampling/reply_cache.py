@@ -8,8 +8,8 @@ from typing import Any
 
 from filelock import FileLock
 
-from tuneproof.stages.job import Job
 from tuneproof.stages.receipts import RECEIPT
+from tuneproof.stages.stage import Stage
 from tuneproof.storage import digest
 from tuneproof.workers.training.checkpoints import CHECKPOINTS
 
@@ -39,9 +39,11 @@ class ReplyCache:
         self._path.unlink(missing_ok=True)
 
 
-def stage_replies(job: Job[Any], role: str) -> ReplyCache | None:
+def stage_replies(stage: Stage, role: str) -> ReplyCache | None:
     """Return the replies of the server in that role, which go with the stage's checkpoints when it is finished.
 
     A finished stage, which `chat` may open, keeps none.
     """
-    return None if (job.folder / RECEIPT).exists() else ReplyCache(job.folder / CHECKPOINTS / f"{role} replies.jsonl")
+    return (
+        None if (stage.folder / RECEIPT).exists() else ReplyCache(stage.folder / CHECKPOINTS / f"{role} replies.jsonl")
+    )

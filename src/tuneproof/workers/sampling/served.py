@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from tuneproof.runtime.models import text_config
-from tuneproof.stages.job import Server
+from tuneproof.stages.placement import Server
 from tuneproof.tasks.log_probs import ROUNDING
 from tuneproof.workers.models.rendering import Renderer
 from tuneproof.workers.models.rows import TokenRow

@@ -13,7 +13,7 @@ import torch
 
 from tuneproof.data.example import Example, Message
 from tuneproof.errors import InputError
-from tuneproof.stages.job import Server
+from tuneproof.stages.placement import Server
 from tuneproof.stages.recipes import Runtime
 from tuneproof.tasks.contract import Episode
 from tuneproof.tasks.judge import ANY_TAG, NO, VERDICTS, YES, Quoter, question
@@ -73,7 +73,7 @@ class _Said(NamedTuple):
 
 def local_verdicts(folder: Path, runtime: Runtime) -> Verdicts:
     # The pipeline's `quantization` is about the model under training.
-    runtime, renderer = runtime.model_copy(update={"vision": False, "quantization": None}), _renderer(folder)
+    runtime, renderer = runtime.of_a_helper(), _renderer(folder)
     model = FrozenModel(load_base(folder, runtime, renderer), runtime)
     return _on_tokens(partial(_weigh_both, model.score, renderer), "log-probs", renderer, model.sampler.context)
 

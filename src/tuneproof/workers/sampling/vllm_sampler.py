@@ -19,7 +19,7 @@ from tuneproof.runtime.sizes import model_sizes, sizes_in
 from tuneproof.runtime.verl_variables import ON_LOOPBACK
 from tuneproof.runtime.vllm_memory import GIB, HEADROOM, TOKENS_PER_PASS, Workload, vllm_memory
 from tuneproof.runtime.vllm_support import LORA_RANKS
-from tuneproof.stages.job import VllmNeeds
+from tuneproof.stages.placement import VllmNeeds
 from tuneproof.stages.recipes import Runtime
 from tuneproof.workers.models.loading import DTYPES
 from tuneproof.workers.models.rows import TokenRow

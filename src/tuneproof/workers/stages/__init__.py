@@ -1,1 +1,1 @@
-"""One module for each kind of stage but training. The runner calls its `run(job, progress)`."""
+"""One module for each kind of stage but training. The runner calls its `run(stage, progress)`."""

@@ -8,9 +8,8 @@ from statistics import fmean
 from tuneproof.data.example import Example, read_examples
 from tuneproof.data.references import read_prompts
 from tuneproof.errors import InputError
-from tuneproof.stages.job import Job
-from tuneproof.stages.recipes import BaselineRecipe
 from tuneproof.stages.scores import COMPLETIONS, SCORES, Scores
+from tuneproof.stages.stage import BaselineStage
 from tuneproof.tasks.contract import Episode
 from tuneproof.tasks.graders.built_in import pools_references
 from tuneproof.tasks.graders.notation import composed
@@ -23,12 +22,12 @@ WORD = rf"[\w{SIGNS}]+"
 """Python's word characters leave out the vowel signs and tone marks of scripts such as Hindi and Thai."""
 
 
-def run(job: Job[BaselineRecipe], progress: Reporter) -> Outputs:
-    level, training = job.recipe.level, read_examples(job.inputs["answers"])
-    grader = job.recipe.grader
-    examples = list(read_prompts(job.inputs["data"], pools_references(grader.name) and not grader.content))
+def run(stage: BaselineStage, progress: Reporter) -> Outputs:
+    level, training = stage.recipe.level, read_examples(stage.inputs["answers"])
+    grader = stage.recipe.grader
+    examples = list(read_prompts(stage.inputs["data"], pools_references(grader.name) and not grader.content))
     if level == "words":
-        guesses = [[answer] for answer in _by_words(job, training, examples)]
+        guesses = [[answer] for answer in _by_words(stage, training, examples)]
     else:
         counts = Counter(composed(example.answer) for example in training)
         commonest = sorted(counts, key=lambda answer: (-counts[answer], answer))
@@ -36,18 +35,18 @@ def run(job: Job[BaselineRecipe], progress: Reporter) -> Outputs:
     groups = [
         [Episode.replying(example, guess) for guess in group] for example, group in zip(examples, guesses, strict=True)
     ]
-    values = [fmean(score.value or 0.0 for score in group) for group in grade(job, groups)]
+    values = [fmean(score.value or 0.0 for score in group) for group in grade(stage, groups)]
     if level != "chance":
         episodes = [group[0] for group in groups]
-        write_completions(job.folder, episodes, values, read_answers(job.recipe.grader, episodes))
-    classes = by_class(examples, values) if job.recipe.per_class else {}
+        write_completions(stage.folder, episodes, values, read_answers(stage.recipe.grader, episodes))
+    classes = by_class(examples, values) if stage.recipe.per_class else {}
     scores = Scores(items=by_prompt(examples, values), classes=classes)
-    scores.write(job.folder / SCORES)
+    scores.write(stage.folder / SCORES)
     progress.say(f"score {scores.mean:.1%} on {len(scores.items)} items")
     return Outputs([SCORES, COMPLETIONS])
 
 
-def _by_words(job: Job[BaselineRecipe], training: Sequence[Example], examples: Sequence[Example]) -> list[str]:
+def _by_words(stage: BaselineStage, training: Sequence[Example], examples: Sequence[Example]) -> list[str]:
     """Return the answers of a linear support vector machine, on the tf-idf of words and of pairs of words.
 
     In a script without spaces, each character is a word.
@@ -59,7 +58,7 @@ def _by_words(job: Job[BaselineRecipe], training: Sequence[Example], examples: S
     try:
         features = words.fit_transform(map(_text, training))
     except ValueError:
-        raise InputError(f"tasks.{job.label.task}.baseline: the prompts have no words. Remove 'words'.") from None
+        raise InputError(f"tasks.{stage.label.task}.baseline: the prompts have no words. Remove 'words'.") from None
     classifier = LinearSVC(random_state=0).fit(features, [composed(example.answer) for example in training])
     return classifier.predict(words.transform(map(_text, examples))).tolist()
 

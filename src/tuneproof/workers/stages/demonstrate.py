@@ -2,9 +2,8 @@
 
 from tuneproof.data.example import EXAMPLES, Example, Message, write_examples
 from tuneproof.data.references import read_prompts
-from tuneproof.stages.job import Job
-from tuneproof.stages.recipes import TeachRecipe
 from tuneproof.stages.scores import COVERAGE, REPRODUCTIONS, Coverage
+from tuneproof.stages.stage import TeachStage
 from tuneproof.storage import Frozen
 from tuneproof.tasks.contract import StepInfo
 from tuneproof.tasks.graders.built_in import is_partial
@@ -26,46 +25,46 @@ class FinishedBatch(Frozen):
     attempts: int
 
 
-def run(job: Job[TeachRecipe], progress: Reporter) -> Outputs:
-    examples = read_prompts(job.inputs["data"], job.recipe.prompting.pools_references)
-    engine = engine_for(job)
-    saved = SavedBatches(job, engine.reload.adapter if engine.reload else None, len(examples), progress)
-    with environment_for(job) as environment, grading.open_grader(job) as grade:
-        collector = collector_for(job, engine, environment)
+def run(stage: TeachStage, progress: Reporter) -> Outputs:
+    examples = read_prompts(stage.inputs["data"], stage.recipe.prompting.pools_references)
+    engine = engine_for(stage)
+    saved = SavedBatches(stage, engine.reload.adapter if engine.reload else None, len(examples), progress)
+    with environment_for(stage) as environment, grading.open_grader(stage) as grade:
+        collector = collector_for(stage, engine, environment)
 
         def attempt(batch: range) -> FinishedBatch:
             progress.advance("prompt", batch.start, len(examples))
-            return _attempt(job, collector, {index: examples[index] for index in batch}, grade)
+            return _attempt(stage, collector, {index: examples[index] for index in batch}, grade)
 
-        size = prompts_per_batch(job, 1) if is_on_vllm(job) else BATCH
+        size = prompts_per_batch(stage, 1) if is_on_vllm(stage) else BATCH
         batches = saved.results("batches", FinishedBatch, size, attempt)
     kept = {index: turns for batch in batches for index, turns in batch.kept.items()}
-    write_examples(job.folder, (_with_demonstration(examples[index], kept[index]) for index in sorted(kept)))
+    write_examples(stage.folder, (_with_demonstration(examples[index], kept[index]) for index in sorted(kept)))
     coverage = Coverage(prompts=len(examples), solved=len(kept), attempts=sum(batch.attempts for batch in batches))
-    coverage.write(job.folder / COVERAGE)
+    coverage.write(stage.folder / COVERAGE)
     progress.say(str(coverage))
     return Outputs([EXAMPLES, COVERAGE, REPRODUCTIONS], earlier_seconds=saved.earlier_seconds)
 
 
 def _attempt(
-    job: Job[TeachRecipe], collector: RolloutCollector, examples: dict[int, Example], grade: grading.Grade
+    stage: TeachStage, collector: RolloutCollector, examples: dict[int, Example], grade: grading.Grade
 ) -> FinishedBatch:
     rows = {index: collector.prompt_builder.prompt(example) for index, example in examples.items()}
     kept: dict[int, list[Message]] = {}
     best: dict[int, float] = {}
     attempts = 0
     # Free text hardly ever gets full marks, so there the best attempt that earns anything is kept.
-    takes_partial = is_partial(job.recipe.grader.name) and not job.recipe.grader.content
-    for attempt in range(job.recipe.attempts):
+    takes_partial = is_partial(stage.recipe.grader.name) and not stage.recipe.grader.content
+    for attempt in range(stage.recipe.attempts):
         unsolved = [index for index, row in rows.items() if best.get(index) != 1 and collector.has_room_after(row)]
         if not unsolved:
             break
         prompts = [(examples[index], rows[index]) for index in unsolved]
         step_info = StepInfo(step_seed(min(rows), attempt))
-        rollouts = collector.collect(prompts, [job.recipe.temperature] * len(prompts), step_info)
+        rollouts = collector.collect(prompts, [stage.recipe.temperature] * len(prompts), step_info)
         episodes = [rollout.episode for rollout in rollouts]
         for index, episode, score in zip(unsolved, episodes, grade([episodes])[0], strict=True):
-            value = (score.value or 0.0) if takes_partial else float(grading.is_right(job.recipe.grader, score))
+            value = (score.value or 0.0) if takes_partial else float(grading.is_right(stage.recipe.grader, score))
             # A reply that was cut off would teach the student to stop there.
             if value > best.get(index, 0) and episode.ending == "finished":
                 kept[index], best[index] = episode.turns, value

@@ -12,9 +12,9 @@ from tuneproof.data.example import IMAGES, Example
 from tuneproof.data.references import read_prompts
 from tuneproof.errors import InputError
 from tuneproof.runtime.chat_templates import TemplateFault
-from tuneproof.stages.job import Job
-from tuneproof.stages.recipes import CodeRecipe, EvalRecipe, Tree
+from tuneproof.stages.recipes import CodeRecipe, Tree
 from tuneproof.stages.scores import COMPLETIONS, REPRODUCTIONS, SCORES, Scores, TokensPerAnswer
+from tuneproof.stages.stage import EvalStage
 from tuneproof.storage import Frozen
 from tuneproof.tasks.contract import Episode, Score, StepInfo
 from tuneproof.tasks.graders.built_in import LIKELIHOOD
@@ -49,32 +49,32 @@ class PromptTooLong(InputError):
     """A held-out prompt leaves no room for a reply in the model's context."""
 
 
-def run(job: Job[EvalRecipe], progress: Reporter) -> Outputs:
+def run(stage: EvalStage, progress: Reporter) -> Outputs:
     try:
-        engine = engine_for(job)
-        return evaluate(job, engine, engine.reload.adapter if engine.reload else None, progress)
+        engine = engine_for(stage)
+        return evaluate(stage, engine, engine.reload.adapter if engine.reload else None, progress)
     except (TemplateFault, PromptTooLong) as error:
-        if not job.runs_a_teacher or job.server or job.recipe.prompt:
+        if not stage.runs_a_teacher or stage.server:
             raise
         # A local teacher that cannot do the task itself may teach all the same, from the student's ids.
         progress.say(f"warning: the teacher gets no score of its own: {error}")
         return Outputs([])
 
 
-def evaluate(job: Job[EvalRecipe], engine: AnyEngine, adapter: str | None, progress: Reporter) -> Outputs:
+def evaluate(stage: EvalStage, engine: AnyEngine, adapter: str | None, progress: Reporter) -> Outputs:
     """Score the engine's model. `adapter` is the digest of the adapter that it has loaded."""
-    recipe = job.recipe
-    examples, prompter = list(read_prompts(job.inputs["data"], recipe.prompting.pools_references)), _prompter(job)
-    saved = SavedBatches(job, adapter, len(examples), progress)
+    recipe = stage.recipe
+    examples, prompter = list(read_prompts(stage.inputs["data"], recipe.prompting.pools_references)), _prompter(stage)
+    saved = SavedBatches(stage, adapter, len(examples), progress)
     leaves = []
     if recipe.grader == CodeRecipe(name=LIKELIHOOD):
-        batches = _chosen_options(job, engine, prompter, examples, saved, progress)
+        batches = _chosen_options(stage, engine, prompter, examples, saved, progress)
     else:
-        with environment_for(job) as environment:
-            collector = collector_for(job, engine, environment)
-            prompts = [(example, _prompt_row(job, collector, prompter, example)) for example in examples]
-            batches = _graded_batches(job, collector, prompts, saved, progress)
-            leaves = _best_leaves(job, recipe.tree, collector, prompts, saved) if recipe.tree else []
+        with environment_for(stage) as environment:
+            collector = collector_for(stage, engine, environment)
+            prompts = [(example, _prompt_row(stage, collector, prompter, example)) for example in examples]
+            batches = _graded_batches(stage, collector, prompts, saved, progress)
+            leaves = _best_leaves(stage, recipe.tree, collector, prompts, saved) if recipe.tree else []
 
     greedy = [episode for batch in batches for episode in batch.greedy]
     grades = [group for batch in batches for group in batch.grades]
@@ -83,8 +83,8 @@ def evaluate(job: Job[EvalRecipe], engine: AnyEngine, adapter: str | None, progr
     greedy_values = [score.value or 0.0 for score in greedy_grades]
     sampled_values = [[float(grading.is_right(recipe.grader, score)) for score in group[1:]] for group in grades]
     answers = grading.read_answers(recipe.grader, greedy)
-    grading.write_completions(job.folder, greedy, greedy_values, answers)
-    probed = {"greedy": greedy if recipe.target else [], "tree": leaves}
+    grading.write_completions(stage.folder, greedy, greedy_values, answers)
+    probed = {"greedy": greedy if recipe.prompting.target else [], "tree": leaves}
     scores = Scores(
         adapter=adapter,
         items=grading.by_prompt(examples, greedy_values),
@@ -100,22 +100,22 @@ def evaluate(job: Job[EvalRecipe], engine: AnyEngine, adapter: str | None, progr
         commonest=grading.commonest(greedy, answers),
         tokens=TokensPerAnswer(prompt=fmean(read), reply=fmean(written)),
     )
-    scores.write(job.folder / SCORES)
+    scores.write(stage.folder / SCORES)
     late = f"; {scores.timed_out:.1%} ran out of time" if scores.timed_out else ""
     progress.say(f"score {scores.mean:.1%} on {len(scores.items)} items{late}")
     return Outputs([SCORES, COMPLETIONS, REPRODUCTIONS], earlier_seconds=saved.earlier_seconds)
 
 
-def _prompter(job: Job[EvalRecipe]) -> Prompter:
-    recipe = job.recipe.prompt or PromptRecipe()
+def _prompter(stage: EvalStage) -> Prompter:
+    recipe = stage.recipe.prompt or PromptRecipe()
     if not recipe.shots:
         return Prompter(recipe)
-    examples = read_prompts(job.inputs["shots"], job.recipe.prompting.pools_references)
-    return Prompter(recipe, draw_shots(recipe.shots, examples, job.inputs["shots"] / IMAGES))
+    examples = read_prompts(stage.inputs["shots"], stage.recipe.prompting.pools_references)
+    return Prompter(recipe, draw_shots(recipe.shots, examples, stage.inputs["shots"] / IMAGES))
 
 
 def _chosen_options(
-    job: Job[EvalRecipe],
+    stage: EvalStage,
     engine: AnyEngine,
     prompter: Prompter,
     examples: list[Example],
@@ -129,7 +129,7 @@ def _chosen_options(
         )
         if (longest := max(len(row.ids) for row in rows)) > engine.sampler.context:
             raise _too_long(
-                job, example, f"has {longest} tokens with an option, and passes the model's {engine.sampler.context}"
+                stage, example, f"has {longest} tokens with an option, and passes the model's {engine.sampler.context}"
             )
 
     def choose_and_grade(batch: range) -> GradedBatch:
@@ -137,16 +137,16 @@ def _chosen_options(
         chosen = zip(batch, likeliest_letters(engine.score, items[batch.start : batch.stop]), strict=True)
         greedy = [Episode.replying(examples[index], letter) for index, letter in chosen]
         tokens = [(items[index][1][0].start + sum(len(row.scored) for row in items[index][1]), 0) for index in batch]
-        return GradedBatch(greedy=greedy, grades=grading.grade(job, [[episode] for episode in greedy]), tokens=tokens)
+        return GradedBatch(greedy=greedy, grades=grading.grade(stage, [[episode] for episode in greedy]), tokens=tokens)
 
     return saved.results("graded", GradedBatch, ITEMS_PER_BATCH_OF_OPTIONS, choose_and_grade)
 
 
 def _graded_batches(
-    job: Job[EvalRecipe], collector: RolloutCollector, prompts: list[Prompt], saved: SavedBatches, progress: Reporter
+    stage: EvalStage, collector: RolloutCollector, prompts: list[Prompt], saved: SavedBatches, progress: Reporter
 ) -> list[GradedBatch]:
     temperatures = [0.0]
-    if pass_at := job.recipe.pass_at:
+    if pass_at := stage.recipe.pass_at:
         temperatures += [pass_at.temperature] * max(pass_at.k)
     turns_per_prompt = len(temperatures) * collector.max_turns
     total = len(prompts) * turns_per_prompt
@@ -170,8 +170,8 @@ def _graded_batches(
         tokens = [(len(group[0].row.ids) - count, count) for group, count in zip(groups, written, strict=True)]
         return GradedBatch(greedy=[group[0] for group in episodes], grades=grade(episodes), tokens=tokens)
 
-    with grading.open_grader(job) as grade:
-        return saved.results("graded", GradedBatch, prompts_per_batch(job, len(temperatures)), sample_and_grade)
+    with grading.open_grader(stage) as grade:
+        return saved.results("graded", GradedBatch, prompts_per_batch(stage, len(temperatures)), sample_and_grade)
 
 
 def roll_out(
@@ -188,7 +188,7 @@ def roll_out(
 
 
 def _best_leaves(
-    job: Job[EvalRecipe], tree: Tree, collector: RolloutCollector, prompts: list[Prompt], saved: SavedBatches
+    stage: EvalStage, tree: Tree, collector: RolloutCollector, prompts: list[Prompt], saved: SavedBatches
 ) -> list[Episode]:
     def grow(batch: range) -> TreeBatch:
         roots, temperatures = prompts[batch.start : batch.stop], [tree.temperature] * len(batch)
@@ -196,19 +196,21 @@ def _best_leaves(
         trees = [[leaf.episode for leaf in group] for _, group in groupby(leaves, lambda leaf: leaf.lineage[0])]
         return TreeBatch(best_leaves=[min(group, key=lambda leaf: leaf.first_success or math.inf) for group in trees])
 
-    size = prompts_per_batch(job, tree.width**collector.max_turns)
+    size = prompts_per_batch(stage, tree.width**collector.max_turns)
     return [leaf for batch in saved.results("trees", TreeBatch, size, grow) for leaf in batch.best_leaves]
 
 
-def _prompt_row(job: Job[EvalRecipe], collector: RolloutCollector, prompter: Prompter, example: Example) -> TokenRow:
+def _prompt_row(stage: EvalStage, collector: RolloutCollector, prompter: Prompter, example: Example) -> TokenRow:
     row = collector.prompt_builder.prompt(example, prompter.messages(example), prompter.prefill(example))
     if not collector.has_room_after(row):
-        sizes = f"has {len(row.ids)} tokens, and with {job.recipe.max_new_tokens} new ones"
-        raise _too_long(job, example, f"{sizes} passes the model's {collector.sampler.context}")
+        sizes = f"has {len(row.ids)} tokens, and with {stage.recipe.max_new_tokens} new ones"
+        raise _too_long(stage, example, f"{sizes} passes the model's {collector.sampler.context}")
     return row
 
 
-def _too_long(job: Job[EvalRecipe], example: Example, how: str) -> PromptTooLong:
-    where = f"runs.{job.label.run}" if job.recipe.prompt else f"tasks.{job.label.task}"
-    remedy = "Lower `shots` or `max_new_tokens`." if "shots" in job.inputs else "Shorten it, or lower `max_new_tokens`."
+def _too_long(stage: EvalStage, example: Example, how: str) -> PromptTooLong:
+    where = f"runs.{stage.label.run}" if stage.recipe.prompt else f"tasks.{stage.label.task}"
+    remedy = (
+        "Lower `shots` or `max_new_tokens`." if "shots" in stage.inputs else "Shorten it, or lower `max_new_tokens`."
+    )
     return PromptTooLong(f"{where}: the held-out prompt at {example.place} {how}. {remedy}")

@@ -1,14 +1,12 @@
 """The gate stage: samples and rewards a few groups as GRPO would, and has the run skipped if none earns a reward."""
 
 import random
-from typing import Any
 
 from tuneproof.data.references import read_prompts
 from tuneproof.errors import InputError
-from tuneproof.stages.job import Job
 from tuneproof.stages.receipts import GATE_OPEN
-from tuneproof.stages.recipes import GateRecipe
 from tuneproof.stages.scores import REPRODUCTIONS
+from tuneproof.stages.stage import GateStage, TrainStage
 from tuneproof.tasks.contract import StepInfo
 from tuneproof.workers.contract import Outputs, Reporter
 from tuneproof.workers.rollouts.collector import Rollout
@@ -17,9 +15,9 @@ from tuneproof.workers.rollouts.environments import environment_for
 from tuneproof.workers.rollouts.rewards import Rewards, open_reward
 
 
-def run(job: Job[GateRecipe], progress: Reporter) -> Outputs:
-    recipe = job.recipe
-    rewards = sample_groups(job, engine_for(job), recipe.prompts, recipe.group_size, recipe.temperature)[1].values
+def run(stage: GateStage, progress: Reporter) -> Outputs:
+    recipe = stage.recipe
+    rewards = sample_groups(stage, engine_for(stage), recipe.prompts, recipe.group_size, recipe.temperature)[1].values
     # A reward that is no number is a fault for the proof to name, and no reason to skip.
     earned = sum(not reward <= 0 for reward in rewards)
     progress.say(f"{earned} of {len(rewards)} samples earned a reward{'' if earned else ', so the run is skipped'}")
@@ -27,16 +25,16 @@ def run(job: Job[GateRecipe], progress: Reporter) -> Outputs:
 
 
 def sample_groups(
-    job: Job[Any], engine: AnyEngine, count: int, group_size: int, temperature: float
+    stage: GateStage | TrainStage, engine: AnyEngine, count: int, group_size: int, temperature: float
 ) -> tuple[list[Rollout], Rewards]:
     """Return the rollouts and rewards of up to `count` groups, one group after another. `check` uses this too."""
-    examples = read_prompts(job.inputs["data"], job.recipe.prompting.pools_references)
+    examples = read_prompts(stage.inputs["data"], stage.recipe.prompting.pools_references)
     chosen = [examples[index] for index in random.Random(0).sample(range(len(examples)), min(count, len(examples)))]
-    with environment_for(job) as environment, open_reward(job) as reward:
-        collector = collector_for(job, engine, environment)
+    with environment_for(stage) as environment, open_reward(stage) as reward:
+        collector = collector_for(stage, engine, environment)
         rows = [(example, collector.prompt_builder.prompt(example)) for example in chosen]
         prompts = [(example, row) for example, row in rows if collector.has_room_after(row) for _ in range(group_size)]
         if not prompts:
-            raise InputError(f"tasks.{job.label.task}: no sampled prompt fits the model. Lower `max_new_tokens`.")
+            raise InputError(f"tasks.{stage.label.task}: no sampled prompt fits the model. Lower `max_new_tokens`.")
         rollouts = collector.collect(prompts, [temperature] * len(prompts), StepInfo())
         return rollouts, reward([rollout.episode for rollout in rollouts], StepInfo())

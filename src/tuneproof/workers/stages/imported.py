@@ -10,8 +10,7 @@ from tuneproof.proof.audit import audit, audited_content, find_adapter
 from tuneproof.proof.thresholds import Thresholds
 from tuneproof.proof.verdict import VERDICT, Claim, Verdict, cannot_tell, judged, reason
 from tuneproof.proof.weights import adapter_digest
-from tuneproof.stages.job import Job
-from tuneproof.stages.recipes import EvalRecipe
+from tuneproof.stages.stage import EvalStage
 from tuneproof.workers.contract import Outputs, Reporter
 from tuneproof.workers.models.foreign_tokens import fit_embeddings, own_renderer
 from tuneproof.workers.models.loading import load_adapter
@@ -22,27 +21,27 @@ from tuneproof.workers.stages.evaluate import evaluate
 PROBE_TEXT = "Name a colour, such as red or green, and add 12 to 30."
 
 
-def run(job: Job[EvalRecipe], progress: Reporter) -> Outputs:
-    folder = job.files["adapter"]
-    if not (adapter := find_adapter(folder)) or audited_content(folder, adapter) != job.recipe.imported:
+def run(stage: EvalStage, progress: Reporter) -> Outputs:
+    folder = stage.files["adapter"]
+    if not (adapter := find_adapter(folder)) or audited_content(folder, adapter) != stage.recipe.imported:
         raise InputError(f"{folder} changed after this run was planned. Run the same command again.")
     verdict = audit(folder, adapter, None)
     if not verdict.reasons:
         close_engine()
-        engine = LocalEngine(job.files["model"], job.recipe.runtime, None)
+        engine = LocalEngine(stage.files["model"], stage.recipe.runtime, None)
         probe = TokenRow.ending(ids := engine.renderer.tokenizer(PROBE_TEXT)["input_ids"], len(ids) - 1)
         before = engine.score([probe])
         try:
-            _put_on(engine, adapter, folder, job.label.model)
+            _put_on(engine, adapter, folder, stage.label.model)
         except InputError as error:
-            raise InputError(f"runs.{job.label.run}.adapter: {error}") from None
+            raise InputError(f"runs.{stage.label.run}.adapter: {error}") from None
         effect = _effect(float(np.abs(np.subtract(engine.score([probe]), before)).max()))
         verdict = Verdict(claims=[effect if claim.name == effect.name else claim for claim in verdict.claims])
-    verdict.write(job.folder / VERDICT)
+    verdict.write(stage.folder / VERDICT)
     if verdict.reasons:
         progress.say(f"rejected. {verdict.reasons[0]}")
         return Outputs([VERDICT], rejected=True)
-    outputs = evaluate(job, engine, adapter_digest(adapter), progress)
+    outputs = evaluate(stage, engine, adapter_digest(adapter), progress)
     return outputs._replace(files=[*outputs.files, VERDICT])
 
 

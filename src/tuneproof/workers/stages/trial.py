@@ -5,9 +5,9 @@ from functools import partial
 
 from tuneproof.data.references import read_prompts
 from tuneproof.errors import InputError
-from tuneproof.stages.job import Job
-from tuneproof.stages.recipes import GRADING, TrialRecipe
+from tuneproof.stages.recipes import GRADING
 from tuneproof.stages.scores import AGREEMENT
+from tuneproof.stages.stage import TrialStage
 from tuneproof.tasks.judge_trial import DECOYS, FEWEST_ITEMS, Agreement, trial_pairs, try_judge
 from tuneproof.workers.contract import Outputs, Reporter
 from tuneproof.workers.rollouts.judge import Judge
@@ -19,28 +19,28 @@ REMEDIES = {
 }
 
 
-def run(job: Job[TrialRecipe], progress: Reporter) -> Outputs:
-    agreement = hold_trial(job, partial(progress.advance, "verdict"))
-    progress.say(f"the judge {job.judges[GRADING].name} passed: {agreement}")
+def run(stage: TrialStage, progress: Reporter) -> Outputs:
+    agreement = hold_trial(stage, partial(progress.advance, "verdict"))
+    progress.say(f"the judge {stage.judges[GRADING].name} passed: {agreement}")
     return Outputs([AGREEMENT])
 
 
-def hold_trial(job: Job[TrialRecipe], on_progress: Callable[[int, int], None] = lambda *_: None) -> Agreement:
+def hold_trial(stage: TrialStage, on_progress: Callable[[int, int], None] = lambda *_: None) -> Agreement:
     """Write and return the judge's agreement, or refuse the judge. `check` uses this too."""
-    access = job.judges[GRADING]
-    folders = [job.inputs[role] for role in ("data", "more_data") if role in job.inputs]
+    access = stage.judges[GRADING]
+    folders = [stage.inputs[role] for role in ("data", "more_data") if role in stage.inputs]
     pairs = trial_pairs([read_prompts(folder, pools_references=True) for folder in folders])
     if 2 * len(pairs) < FEWEST_ITEMS:
         raise InputError(
             f"{access.key}: the judge's trial needs {FEWEST_ITEMS} items in pairs with different golds, and the task "
             f"has {2 * len(pairs)}. Add examples with other answers."
         )
-    judge = Judge(job, GRADING, on_progress)
+    judge = Judge(stage, GRADING, on_progress)
     agreement = try_judge(judge, pairs, judge.verdicts.source)
     if not agreement.is_passed:
         served = " If the server's model has changed, change `revision`." if access.server else ""
         raise InputError(f"{access.key}: the judge {access.name} is refused: {agreement}. {_remedy(agreement)}{served}")
-    agreement.write(job.folder / AGREEMENT)
+    agreement.write(stage.folder / AGREEMENT)
     return agreement
 
 

@@ -9,8 +9,8 @@ from transformers.pytorch_utils import Conv1D
 
 from tuneproof.errors import InputError, suggest
 from tuneproof.proof.evidence import ADAPTER
-from tuneproof.stages.job import Job
-from tuneproof.stages.recipes import HubModel, TrainRecipe
+from tuneproof.stages.recipes import HubModel
+from tuneproof.stages.stage import TrainStage
 from tuneproof.workers.models.loading import keeping_full_names, load_adapter
 from tuneproof.workers.training.plan import TrainingPlan
 
@@ -21,15 +21,15 @@ FROZEN_EXPERTS = "the experts and their routers stay frozen: LoRA goes on the ot
 
 
 def with_starting_adapter(training: TrainingPlan, base: Any) -> Any:
-    job = training.job
+    stage = training.stage
     if _has_experts(base):
         training.notes["experts"] = "frozen"
         training.progress.say(FROZEN_EXPERTS)
-    if parent := job.inputs.get("parent"):
+    if parent := stage.inputs.get("parent"):
         return load_adapter(base, parent / ADAPTER, trainable=True)
-    lora, origin = job.recipe.lora, job.recipe.model
-    modules = _target_modules(job, base)
-    set_seed(job.recipe.seed)
+    lora, origin = stage.recipe.lora, stage.recipe.model
+    modules = _target_modules(stage, base)
+    set_seed(stage.recipe.seed)
     config = LoraConfig(r=lora.rank, lora_alpha=lora.alpha, target_modules=modules, task_type="CAUSAL_LM")
     with keeping_full_names(config):
         model = get_peft_model(base, config)
@@ -43,7 +43,7 @@ def _has_experts(model: Any) -> bool:
     return any(name.endswith(f".{EXPERTS}") for name, _ in model.named_modules())
 
 
-def _target_modules(job: Job[TrainRecipe], base: Any) -> str | list[str]:
+def _target_modules(stage: TrainStage, base: Any) -> str | list[str]:
     """Return layers that all text passes through. In a vision tower or an idle expert, LoRA could never move."""
     decoder, head = set(base.get_decoder().modules()), base.get_output_embeddings()
     linear = {
@@ -51,12 +51,12 @@ def _target_modules(job: Job[TrainRecipe], base: Any) -> str | list[str]:
     }
     frozen = {EXPERTS, *ROUTERS} if _has_experts(base) else set()
     adaptable = [name for name, layer in linear.items() if layer in decoder and frozen.isdisjoint(name.split("."))]
-    asked = job.recipe.lora.modules
+    asked = stage.recipe.lora.modules
     for wanted in asked or ():
         if not any(f".{name}".endswith(f".{wanted}") for name in adaptable):
             where = " outside its experts and routers, which stay frozen" if frozen else ""
             remedy = suggest(wanted, {name.rpartition(".")[2] for name in adaptable})
-            key = f"runs.{job.label.run}.lora_modules"
+            key = f"runs.{stage.label.run}.lora_modules"
             raise InputError(f"{key}: the decoder has no linear layer {wanted!r}{where}. {remedy}")
     if len(adaptable) == len(linear) and not frozen:
         return list(asked) if asked else "all-linear"

@@ -12,9 +12,8 @@ from tuneproof.data.references import read_prompts, read_supervised
 from tuneproof.errors import InputError
 from tuneproof.methods.spec import SamplingSettings
 from tuneproof.proof.evidence import ADAPTER, EVENTS, EVIDENCE, ROLLOUTS, START, Step, dead_components, prompts_digest
-from tuneproof.stages.job import Job
-from tuneproof.stages.recipes import TrainRecipe
 from tuneproof.stages.scores import COVERAGE, REPRODUCTIONS, SCORES, Coverage, Scores
+from tuneproof.stages.stage import TrainStage
 from tuneproof.tasks.contract import Environment, StepInfo
 from tuneproof.workers.contract import Outputs, Reporter
 from tuneproof.workers.models.loading import context_length
@@ -35,13 +34,13 @@ class TrainingPlan:
     them, so what it draws depends on no earlier step, and a resumed run needs no position in the data.
     """
 
-    def __init__(self, job: Job[TrainRecipe], progress: Reporter, environment: Environment) -> None:
-        self.job, self.recipe, self.progress = job, job.recipe, progress
-        settings = job.recipe.settings
-        self.renderer = Renderer.load(job.files["model"], self.recipe.runtime.vision)
-        self.config = AutoConfig.from_pretrained(job.files["model"], trust_remote_code=False)
-        self.prompt_builder = PromptBuilder(self.renderer, self.recipe.prompting, environment, job.inputs["data"])
-        data, pools = job.inputs.get("demonstrations", job.inputs["data"]), self.recipe.prompting.pools_references
+    def __init__(self, stage: TrainStage, progress: Reporter, environment: Environment) -> None:
+        self.stage, self.recipe, self.progress = stage, stage.recipe, progress
+        settings = stage.recipe.settings
+        self.renderer = Renderer.load(stage.files["model"], self.recipe.runtime.vision)
+        self.config = AutoConfig.from_pretrained(stage.files["model"], trust_remote_code=False)
+        self.prompt_builder = PromptBuilder(self.renderer, self.recipe.prompting, environment, stage.inputs["data"])
+        data, pools = stage.inputs.get("demonstrations", stage.inputs["data"]), self.recipe.prompting.pools_references
         self.examples = read_prompts(data, pools) if settings.samples else read_supervised(data)
         self.group_size = settings.rows_per_prompt
         self.notes: dict[str, str] = {}
@@ -106,8 +105,8 @@ class TrainingPlan:
 
     def check_loaded(self, role: str, take_probe: TakeProbe) -> None:
         """If the run's "parent" or "teacher" is another run, hold the model that was loaded for it to its probe."""
-        if role in self.job.inputs:
-            record_reproduction(self.job, role, probe_claim(self.job.inputs[role], take_probe))
+        if role in self.stage.inputs:
+            record_reproduction(self.stage, role, probe_claim(self.stage.inputs[role], take_probe))
 
     def report(self, step: Step) -> None:
         parts = {f"({name})": mean for name, mean in step.components.items()}
@@ -123,12 +122,14 @@ class TrainingPlan:
         return Outputs(files, earlier_seconds=sum(step.seconds for step in steps[:resumed]))
 
     def _check_teacher(self) -> None:
-        if written := self.job.inputs.get("demonstrations"):
+        if written := self.stage.inputs.get("demonstrations"):
             self.notes["demonstrations"] = str(coverage := Coverage.read(written / COVERAGE))
             if not coverage.solved:
-                raise InputError(f"runs.{self.job.label.run}.teacher: {coverage}. Raise `attempts`, or choose another.")
-        if self.job.compared and all((folder / SCORES).exists() for folder in self.job.compared):
-            teacher, student = (Scores.read(folder / SCORES).mean for folder in self.job.compared)
+                raise InputError(
+                    f"runs.{self.stage.label.run}.teacher: {coverage}. Raise `attempts`, or choose another."
+                )
+        if self.stage.compared and all((folder / SCORES).exists() for folder in self.stage.compared):
+            teacher, student = (Scores.read(folder / SCORES).mean for folder in self.stage.compared)
             if teacher <= student:
                 self.notes["warning"] = f"the teacher scores {teacher:.1%}, no better than the student's {student:.1%}"
                 self.progress.say(f"warning: {self.notes['warning']}")
@@ -151,7 +152,7 @@ class TrainingPlan:
         order, too_long = schedule(len(self.examples), length, self.recipe.seed, fits)
         if not order:
             raise InputError(
-                f"tasks.{self.job.label.task}: no training example fits the model's {context} tokens with its reply. "
+                f"tasks.{self.stage.label.task}: no training example fits the model's {context} tokens with its reply. "
                 "Shorten the examples, or lower `max_new_tokens`."
             )
         if too_long:

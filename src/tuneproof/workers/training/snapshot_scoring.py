@@ -9,9 +9,8 @@ from tuneproof.methods.registry import METHODS
 from tuneproof.proof.claims import judge
 from tuneproof.proof.evidence import Evidence, Step
 from tuneproof.proof.thresholds import Thresholds
-from tuneproof.stages.job import Job
-from tuneproof.stages.recipes import EvalRecipe
 from tuneproof.stages.scores import SCORES, Scores
+from tuneproof.stages.stage import EvalStage
 from tuneproof.workers.contract import Reporter
 from tuneproof.workers.rollouts.engine import close_engine, open_engine
 from tuneproof.workers.stages.evaluate import evaluate
@@ -21,16 +20,16 @@ NOT_LOADED_AS_TRAINED = ("adapter_unreadable", "prompt_mismatch", "probe_mismatc
 
 
 def score_and_judge(
-    job: Job[EvalRecipe], progress: Reporter, evidence: Evidence, steps: Sequence[Step]
+    stage: EvalStage, progress: Reporter, evidence: Evidence, steps: Sequence[Step]
 ) -> tuple[float | None, bool]:
-    """Return the score of the job's subject, if it can have one, and whether the proof would accept it."""
+    """Return the score of the stage's subject, if it can have one, and whether the proof would accept it."""
     try:
-        engine, method = open_engine(job), METHODS[evidence.request.method]
+        engine, method = open_engine(stage), METHODS[evidence.request.method]
         verdict = judge(evidence, steps, engine.reload, Thresholds(), method.check_signal, method.can_sample)
         if fault := next((reason for reason in verdict.reasons if reason.code in NOT_LOADED_AS_TRAINED), None):
             progress.say(f"no score. {fault.code}: {fault.message}")
             return None, False
-        evaluate(job, engine, evidence.adapter, progress)
+        evaluate(stage, engine, evidence.adapter, progress)
     finally:
         close_engine()
-    return Scores.read(job.folder / SCORES).mean, verdict.outcome == "proved"
+    return Scores.read(stage.folder / SCORES).mean, verdict.outcome == "proved"

@@ -2,14 +2,14 @@
 
 from collections import Counter
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from transformers import AutoConfig
 
 from tuneproof.data.example import Message
 from tuneproof.proof.evidence import Alignment
 from tuneproof.runtime.models import token_map
-from tuneproof.stages.job import Job
+from tuneproof.stages.stage import TrainStage
 from tuneproof.tasks.replies import OPEN, read_turn, split_reasoning
 from tuneproof.workers.models.chat_template import Tools
 from tuneproof.workers.models.loading import context_length
@@ -168,36 +168,41 @@ def _spaces(text: bytes) -> int:
     return len(text) - len(text.lstrip())
 
 
-def has_same_tokens(job: Job[Any]) -> bool:
-    student, teacher = job.files["model"], job.files["teacher"]
+def has_same_tokens(stage: TrainStage) -> bool:
+    student, teacher = stage.files["model"], stage.files["teacher"]
     return student == teacher or token_map(student) == token_map(teacher)
 
 
-def reads_for_itself(job: Job[Any]) -> bool:
+def reads_for_itself(stage: TrainStage) -> bool:
     """Return whether the teacher must be an `AlignedTeacher`. Otherwise it is given the student's ids as they are."""
-    return bool(job.server) or job.recipe.runtime.vision or not has_same_tokens(job)
+    return bool(stage.server) or stage.recipe.runtime.vision or not has_same_tokens(stage)
 
 
-def may_be_the_student_rounded(job: Job[Any]) -> bool:
+def may_be_the_student_rounded(stage: TrainStage) -> bool:
     """Return whether rounding could be all that sets the teacher apart. A server's precision is not known."""
-    recipe = job.recipe
+    recipe = stage.recipe
+    assert recipe.teacher
     has_another_adapter = recipe.teacher.model == recipe.model and recipe.teacher.train != recipe.parent
-    return bool(job.server) or (recipe.runtime.precision != "fp32" and not has_another_adapter)
+    return bool(stage.server) or (recipe.runtime.precision != "fp32" and not has_another_adapter)
 
 
 def open_teacher(training: TrainingPlan, local: Callable[[Renderer], RowScorer]) -> AlignedTeacher:
     """Return the run's teacher. `local` makes the scorer of a teacher that is no server."""
-    job, folder = training.job, training.job.files["teacher"]
-    renderer = Renderer.load(folder, job.recipe.runtime.vision)
+    stage, folder = training.stage, training.stage.files["teacher"]
+    renderer = Renderer.load(folder, stage.recipe.runtime.vision)
     prompt_builder = PromptBuilder(
-        renderer, job.recipe.prompting, training.prompt_builder.environment, job.inputs["data"], is_the_students=False
+        renderer,
+        stage.recipe.prompting,
+        training.prompt_builder.environment,
+        stage.inputs["data"],
+        is_the_students=False,
     )
-    if job.server:
-        score: RowScorer = ServedScorer(Client(job.server), renderer)
-        context = served_context(job.server, folder) - 1  # It generates one token.
+    if stage.server:
+        score: RowScorer = ServedScorer(Client(stage.server), renderer)
+        context = served_context(stage.server, folder) - 1  # It generates one token.
     else:
         score, context = local(renderer), context_length(AutoConfig.from_pretrained(folder, trust_remote_code=False))
-    is_same = has_same_tokens(job)
-    where = "served" if job.server else "local"
+    is_same = has_same_tokens(stage)
+    where = "served" if stage.server else "local"
     training.notes["teacher"] = where if is_same else f"{where}, by aligned groups"
     return AlignedTeacher(training.prompt_builder.renderer, prompt_builder, score, is_same, context)

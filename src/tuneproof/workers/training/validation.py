@@ -20,8 +20,7 @@ import torch
 from tuneproof.errors import Interrupted
 from tuneproof.proof.evidence import ADAPTER, EVIDENCE, START, Evidence, Step, read_steps
 from tuneproof.proof.weights import adapter_digest, measure_change
-from tuneproof.stages.job import SNAPSHOT_SCORER, Job
-from tuneproof.stages.recipes import TrainRecipe
+from tuneproof.stages.stage import SNAPSHOT_SCORER, TrainStage
 from tuneproof.storage import Frozen
 from tuneproof.workers import interruption
 from tuneproof.workers.contract import Outputs, Reporter
@@ -52,35 +51,35 @@ class SnapshotResult(Frozen):
     seconds: float
 
 
-def save_snapshots(job: Job[TrainRecipe], event_log: EventLog) -> None:
+def save_snapshots(stage: TrainStage, event_log: EventLog) -> None:
     """Call this after each step, before its checkpoint. With the first step's, it saves the starting adapter too."""
-    validation, step, start = job.recipe.validation, len(event_log.steps), event_log.starting_state
+    validation, step, start = stage.recipe.validation, len(event_log.steps), event_log.starting_state
     if not (validation and start):
         return
     if step == 1:
-        with writing_snapshot(job.folder, 0) as folder:
-            shutil.copytree(job.folder / START, folder / ADAPTER)
+        with writing_snapshot(stage.folder, 0) as folder:
+            shutil.copytree(stage.folder / START, folder / ADAPTER)
             SnapshotProbe(log_probs=start.log_probs).write(folder / PROBE)
-    if step % validation.every == 0 or step == job.recipe.settings.steps:
-        with event_log.clock.paused(), writing_snapshot(job.folder, step) as folder:
+    if step % validation.every == 0 or step == stage.recipe.settings.steps:
+        with event_log.clock.paused(), writing_snapshot(stage.folder, step) as folder:
             event_log.policy.save(folder / ADAPTER)
             SnapshotProbe(log_probs=event_log.probe_again()).write(folder / PROBE)
 
 
-def train_and_validate(job: Job[TrainRecipe], progress: Reporter, train: Callable[[], Outputs]) -> Outputs:
+def train_and_validate(stage: TrainStage, progress: Reporter, train: Callable[[], Outputs]) -> Outputs:
     """Call `train` unless an earlier attempt finished it, and then validate if the recipe asks for that."""
-    if not job.recipe.validation:
+    if not stage.recipe.validation:
         return train()
-    checkpoint = job.folder / CHECKPOINTS / TRAINED
-    if damaged_files(job.folder, checkpoint):
+    checkpoint = stage.folder / CHECKPOINTS / TRAINED
+    if damaged_files(stage.folder, checkpoint):
         shutil.rmtree(checkpoint, ignore_errors=True)
         started, outputs = time.monotonic(), train()
-        evidence = Evidence.read(job.folder / EVIDENCE)
-        if evidence.stopped_early or len(read_steps(job.folder)) != evidence.request.steps:
+        evidence = Evidence.read(stage.folder / EVIDENCE)
+        if evidence.stopped_early or len(read_steps(stage.folder)) != evidence.request.steps:
             return outputs  # The proof rejects such a run, whichever adapter it keeps.
         finished = FinishedTraining(evidence=evidence, outputs=outputs, seconds=time.monotonic() - started)
         finished.write(checkpoint / FINISHED)
-        seal(job.folder, checkpoint, job.recipe.settings.steps)
+        seal(stage.folder, checkpoint, stage.recipe.settings.steps)
         if interruption.is_requested():
             raise Interrupted
         earlier_seconds = outputs.earlier_seconds
@@ -89,14 +88,14 @@ def train_and_validate(job: Job[TrainRecipe], progress: Reporter, train: Callabl
             say("resuming after the last step")
         finished = FinishedTraining.read(checkpoint / FINISHED)
         earlier_seconds = finished.outputs.earlier_seconds + finished.seconds
-    earlier_seconds += _validate(job, progress, finished.evidence)
+    earlier_seconds += _validate(stage, progress, finished.evidence)
     return finished.outputs._replace(earlier_seconds=earlier_seconds)
 
 
-def _validate(job: Job[TrainRecipe], progress: Reporter, last: Evidence) -> float:
+def _validate(stage: TrainStage, progress: Reporter, last: Evidence) -> float:
     """Give the stage the kept snapshot's adapter and evidence. Return the time that earlier attempts spent on this."""
-    assert job.recipe.validation
-    steps, folders = read_steps(job.folder), snapshots(job.folder, last.request.steps)
+    assert stage.recipe.validation
+    steps, folders = read_steps(stage.folder), snapshots(stage.folder, last.request.steps)
     results, earlier_seconds = {}, 0.0
     for step, folder in folders.items():
         with suppress(OSError, ValueError):
@@ -105,20 +104,20 @@ def _validate(job: Job[TrainRecipe], progress: Reporter, last: Evidence) -> floa
         if step not in results:
             gc.collect()  # The trainer, or the last snapshot's model, gives its memory back.
             torch.cuda.empty_cache()
-            evidence = _evidence_of(folder, job.folder / START, last, step)
-            results[step] = _score(job, _ValidationProgress(progress, step), folder, evidence, steps)
+            evidence = _evidence_of(folder, stage.folder / START, last, step)
+            results[step] = _score(stage, _ValidationProgress(progress, step), folder, evidence, steps)
             results[step].write(folder / RESULT)
     scores = {step: result.score for step, result in results.items() if result.score is not None}
     candidates = [step for step in scores if results[step].would_be_proved]
     # If none would be proved, the last one stays, and the proof says what is wrong with it.
     kept, evidence = last.request.steps, last
-    if job.recipe.validation.keep == "best" and candidates:
+    if stage.recipe.validation.keep == "best" and candidates:
         kept = max(candidates, key=lambda step: (scores[step], step))
-        evidence = _evidence_of(folders[kept], job.folder / START, last, kept)
+        evidence = _evidence_of(folders[kept], stage.folder / START, last, kept)
         progress.say(f"kept the adapter of step {kept} of {len(steps)}, which scores {scores[kept]:.1%} on validation")
-    shutil.rmtree(job.folder / ADAPTER, ignore_errors=True)
-    shutil.copytree(folders[kept] / ADAPTER, job.folder / ADAPTER)
-    evidence.model_copy(update={"validation_scores": scores}).write(job.folder / EVIDENCE)
+    shutil.rmtree(stage.folder / ADAPTER, ignore_errors=True)
+    shutil.copytree(folders[kept] / ADAPTER, stage.folder / ADAPTER)
+    evidence.model_copy(update={"validation_scores": scores}).write(stage.folder / EVIDENCE)
     return earlier_seconds
 
 
@@ -135,19 +134,19 @@ def _evidence_of(snapshot: Path, start: Path, last: Evidence, step: int) -> Evid
 
 
 def _score(
-    job: Job[TrainRecipe], progress: Reporter, snapshot: Path, evidence: Evidence, steps: Sequence[Step]
+    stage: TrainStage, progress: Reporter, snapshot: Path, evidence: Evidence, steps: Sequence[Step]
 ) -> SnapshotResult:
     """Lay the snapshot out as a train stage's folder, judge it as the proof would, and evaluate it in that folder."""
-    assert job.validation
+    assert stage.validation
     started = time.monotonic()
     if not all(map(math.isfinite, evidence.probe.trained)):
         progress.say("no score, because the model's log-probs are not finite")
         return SnapshotResult(score=None, would_be_proved=False, seconds=0)
     if not (snapshot / START).exists():
-        (snapshot / START).symlink_to(os.path.relpath(job.folder / START, snapshot))
+        (snapshot / START).symlink_to(os.path.relpath(stage.folder / START, snapshot))
     evidence.write(snapshot / EVIDENCE)
-    inputs = job.validation.inputs | {"subject": snapshot}
-    evaluation = job.validation.model_copy(update={"folder": snapshot, "inputs": inputs})
+    inputs = stage.validation.inputs | {"subject": snapshot}
+    evaluation = stage.validation.model_copy(update={"folder": snapshot, "inputs": inputs})
     scorer = importlib.import_module(SNAPSHOT_SCORER)
     score, would_be_proved = scorer.score_and_judge(evaluation, progress, evidence, steps)
     return SnapshotResult(score=score, would_be_proved=would_be_proved, seconds=time.monotonic() - started)

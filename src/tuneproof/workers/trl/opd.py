@@ -40,7 +40,7 @@ class TreeDistillationTrainer(TreeTrainer, DistillationRolloutOverrides):
         def local_scorer(renderer: Renderer) -> RowScorer:
             return FrozenModel(_load_teacher(training, renderer), training.recipe.runtime, settings.temperature).score
 
-        self.aligned_teacher = open_teacher(training, local_scorer) if reads_for_itself(training.job) else None
+        self.aligned_teacher = open_teacher(training, local_scorer) if reads_for_itself(training.stage) else None
         if self.aligned_teacher:
             # trl wants a teacher of the student's vocabulary. This one takes no memory, and is never called.
             teacher = bare_twin(training.model)
@@ -64,7 +64,7 @@ class TreeDistillationTrainer(TreeTrainer, DistillationRolloutOverrides):
             self._targets, self.recorder.step.alignment = self.aligned_teacher.teach(self.rollouts)
             for rollout, targets in zip(self.rollouts, self._targets, strict=True):
                 rollout.train_only_on(targets)
-        if may_be_the_student_rounded(self.training.job):
+        if may_be_the_student_rounded(self.training.stage):
             rows = [rollout.row for rollout in self.rollouts]
             self.recorder.step.rounding_gap = self.recorder.event_log.rounding_gap(rows, self.settings.temperature)
         return [rollout.episode.ids for rollout in self.rollouts]
@@ -123,12 +123,14 @@ class TreeDistillationTrainer(TreeTrainer, DistillationRolloutOverrides):
 
 
 def _load_teacher(training: TrlTraining, renderer: Renderer) -> Any:
-    job = training.job
-    is_twin = job.files["teacher"] == job.files["model"]
-    teacher = bare_twin(training.model) if is_twin else load_base(job.files["teacher"], job.recipe.runtime, renderer)
-    if "teacher" in job.inputs:
+    stage = training.stage
+    is_twin = stage.files["teacher"] == stage.files["model"]
+    teacher = (
+        bare_twin(training.model) if is_twin else load_base(stage.files["teacher"], stage.recipe.runtime, renderer)
+    )
+    if "teacher" in stage.inputs:
         # The adapter is not merged: a student that equals its teacher must then show a gap of exactly nothing.
-        teacher = load_adapter(teacher, job.inputs["teacher"] / ADAPTER)
+        teacher = load_adapter(teacher, stage.inputs["teacher"] / ADAPTER)
     training.check_loaded("teacher", partial(take_probe, teacher))
     return teacher
 

@@ -1,4 +1,4 @@
-"""Runs a training stage on trl. Each method's `run(job, progress)` is `train` with its trainer's class."""
+"""Runs a training stage on trl. Each method's `run(stage, progress)` is `train` with its trainer's class."""
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -14,8 +14,7 @@ from tuneproof.methods.spec import SamplingSettings
 from tuneproof.proof.stopping import should_stop
 from tuneproof.runtime.budgets import REPLAYED_TREES
 from tuneproof.runtime.vllm_memory import Workload
-from tuneproof.stages.job import Job
-from tuneproof.stages.recipes import TrainRecipe
+from tuneproof.stages.stage import TrainStage
 from tuneproof.tasks.contract import Environment
 from tuneproof.workers import interruption
 from tuneproof.workers.contract import Outputs, Reporter
@@ -41,21 +40,19 @@ BUDGETS_PER_MICRO_BATCH = 1.5
 """One of trl's own micro-batches holds this many token budgets of padded tokens."""
 
 
-def train(job: Job[TrainRecipe], progress: Reporter, trainer_class: Callable[["TrlTraining"], Any]) -> Outputs:
+def train(stage: TrainStage, progress: Reporter, trainer_class: Callable[["TrlTraining"], Any]) -> Outputs:
     """Train from the last good checkpoint, or from the start, and leave the adapter and its evidence."""
-    return train_and_validate(job, progress, partial(_take_all_steps, job, progress, trainer_class))
+    return train_and_validate(stage, progress, partial(_take_all_steps, stage, progress, trainer_class))
 
 
-def _take_all_steps(
-    job: Job[TrainRecipe], progress: Reporter, trainer_class: Callable[["TrlTraining"], Any]
-) -> Outputs:
-    with open_reward(job) as reward, environment_for(job) as environment:
+def _take_all_steps(stage: TrainStage, progress: Reporter, trainer_class: Callable[["TrlTraining"], Any]) -> Outputs:
+    with open_reward(stage) as reward, environment_for(stage) as environment:
 
         def attempt() -> Outputs:
-            training = TrlTraining(job, progress, environment, reward)
+            training = TrlTraining(stage, progress, environment, reward)
             trainer = trainer_class(training)
-            checkpoint, done = last_good(job.folder, progress)
-            progress.advance("step", done, job.recipe.settings.steps)
+            checkpoint, done = last_good(stage.folder, progress)
+            progress.advance("step", done, stage.recipe.settings.steps)
             with training.running_vllm(), interruption.deferred():
                 try:
                     trainer.train(resume_from_checkpoint=checkpoint and str(checkpoint))
@@ -66,19 +63,17 @@ def _take_all_steps(
             return training.outputs(trainer.recorder.event_log.steps, done)
 
         # Our forward passes retry a batch that does not fit. With trl's, the run resumes with smaller micro-batches.
-        return within_memory(job.recipe.runtime.device, attempt)
+        return within_memory(stage.recipe.runtime.device, attempt)
 
 
 class TrlTraining(TrainingPlan):
     """This holds what every method's trainer is made from: the model, its sampler, the reward and trl's arguments."""
 
-    def __init__(
-        self, job: Job[TrainRecipe], progress: Reporter, environment: Environment, reward: WeightedReward
-    ) -> None:
-        super().__init__(job, progress, environment)
+    def __init__(self, stage: TrainStage, progress: Reporter, environment: Environment, reward: WeightedReward) -> None:
+        super().__init__(stage, progress, environment)
         self.reward = reward
-        self.notes["fast_path"] = "on" if job.recipe.runtime.fast_path else "off"
-        base = load_base(job.files["model"], job.recipe.runtime, self.renderer)
+        self.notes["fast_path"] = "on" if stage.recipe.runtime.fast_path else "off"
+        base = load_base(stage.files["model"], stage.recipe.runtime, self.renderer)
         self.require_tree_support(base, "model")
         self.model = with_starting_adapter(self, base)
         self.check_loaded("parent", partial(take_probe, self.model))
@@ -112,7 +107,7 @@ class TrlTraining(TrainingPlan):
             tokens = self.longest + 2 * (self.most_sampled - (self.recipe.max_new_tokens or 0))
             rows, context = self.recipe.settings.batch_size * self.group_size, context_length(self.config)
             work = Workload(rows, int(min(tokens, context)), trains=True)
-            model, needs = self.job.files["model"], self.job.vllm_needs
+            model, needs = self.stage.files["model"], self.stage.placement.vllm_needs
             return VllmSampler(model, self.recipe.runtime, work, self._save_for_vllm(), needs)
         if self.on_tree:
             return LocalSampler(self.model, partial(decode_on_tree, activations=self.activations))
@@ -133,7 +128,7 @@ class TrlTraining(TrainingPlan):
             VllmSampler.close()
 
     def _save_for_vllm(self) -> Path:
-        save_adapter(self.model, folder := self.job.folder / CHECKPOINTS / "sampled")
+        save_adapter(self.model, folder := self.stage.folder / CHECKPOINTS / "sampled")
         return folder
 
     def sample(self, indices: list[int], done: int, width: int = 1, draw: int = 0) -> list[Rollout]:
@@ -160,7 +155,7 @@ class TrlTraining(TrainingPlan):
             most = max(1, int(BUDGETS_PER_MICRO_BATCH * token_budget(self.model) / self.longest))
             micro_batch = max(size for size in range(1, most + 1) if rows % size == 0)
         return {
-            "output_dir": str(self.job.folder / CHECKPOINTS),
+            "output_dir": str(self.stage.folder / CHECKPOINTS),
             "max_steps": settings.steps,
             "per_device_train_batch_size": micro_batch,
             "gradient_accumulation_steps": rows // micro_batch,
@@ -175,12 +170,12 @@ class TrlTraining(TrainingPlan):
             "activation_checkpointing": runtime.device == "cuda",
             "dataloader_pin_memory": False,
             "pad_to_multiple_of": None,
-            "save_steps": self.job.save_every,
+            "save_steps": self.stage.save_every,
             "logging_steps": 1,
             "logging_nan_inf_filter": False,
             "disable_tqdm": True,
-            "report_to": self.job.report_to or "none",
-            "run_name": str(self.job.label),
+            "report_to": self.stage.report_to or "none",
+            "run_name": str(self.stage.label),
         }
 
     def sampling_arguments(self) -> dict[str, Any]:
@@ -204,13 +199,13 @@ class StageCallback(TrainerCallback):
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         steps = self.recorder.event_log.steps
         self.training.report(steps[-1])
-        save_snapshots(self.training.job, self.recorder.event_log)
+        save_snapshots(self.training.stage, self.recorder.event_log)
         if should_stop(steps, getattr(self.training.recipe.settings, "patience", 1)):
             self.recorder.stopped_early = control.should_training_stop = True
         control.should_save = (control.should_save or interruption.is_requested()) and not control.should_training_stop
 
     def on_save(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        folder = self.training.job.folder
+        folder = self.training.stage.folder
         seal(folder, folder / CHECKPOINTS / f"checkpoint-{state.global_step}", state.global_step)
         if interruption.is_requested():
             raise Interrupted

@@ -36,7 +36,7 @@ class TreeTrainer(RecordedTrainer):
     """This is their prompt, if it is shared with other parts and so has been computed already."""
 
     def __init__(self, training: TrlTraining, **trl_arguments: Any) -> None:
-        self.training, folder = training, training.job.folder
+        self.training, folder = training, training.stage.folder
         self.settings: Any = training.recipe.settings
         # transformers' loggers write there, if the pipeline asks for any.
         os.environ.update(TENSORBOARD_LOGGING_DIR=str(folder / "tensorboard"), WANDB_DIR=str(folder))

@@ -20,8 +20,7 @@ from verl.trainer.constants_ppo import get_ppo_ray_runtime_env
 from tuneproof.errors import InputError
 from tuneproof.runtime import locks
 from tuneproof.runtime.devices import card_bytes
-from tuneproof.stages.job import Job
-from tuneproof.stages.recipes import TrainRecipe
+from tuneproof.stages.stage import TrainStage
 from tuneproof.storage import digest
 from tuneproof.workers.contract import Reporter
 from tuneproof.workers.verl import private_sockets
@@ -34,17 +33,17 @@ HANDED_ON = ("VERL_", "HF_", "VLLM_", "PYTHONPATH", "DO_NOT_TRACK", "RAY_USAGE",
 
 
 @contextmanager
-def ray_cluster(job: Job[TrainRecipe], progress: Reporter) -> Iterator[None]:
-    """Join the cluster at the job's address, or start one that ends with the run."""
+def ray_cluster(stage: TrainStage, progress: Reporter) -> Iterator[None]:
+    """Join the cluster at the stage's address, or start one that ends with the run."""
     with ExitStack() as stack:
-        if address := job.ray_address:  # A cluster has one queue of rollouts, which two runs would mix up.
+        if address := stage.ray_address:  # A cluster has one queue of rollouts, which two runs would mix up.
             lock = FileLock(locks.root() / f"ray-{digest(address)[:12]}.lock")
             try:
                 stack.enter_context(lock.acquire(timeout=0))
             except Timeout:
                 progress.say("waiting for another run on the Ray cluster")
                 stack.enter_context(lock)
-        layout = job.recipe.layout
+        layout = stage.recipe.layout
         gpus = layout.ranks + layout.teachers
         # This is in /tmp whatever TMPDIR says, because the paths of Ray's sockets must be short.
         scratch = stack.enter_context(TemporaryDirectory(prefix="ray-", dir="/tmp", ignore_cleanup_errors=True))

@@ -7,8 +7,8 @@ from typing import Any
 from tuneproof.methods.grpo import Grpo
 from tuneproof.methods.spec import MAX_IMPORTANCE
 from tuneproof.proof.evidence import RewardGroup, first_copies, is_flat, net_rewards
-from tuneproof.stages.job import Job
 from tuneproof.stages.recipes import TrainRecipe
+from tuneproof.stages.stage import TrainStage
 from tuneproof.workers.contract import Outputs, Reporter
 from tuneproof.workers.rollouts.collector import Rollout
 from tuneproof.workers.rollouts.rewards import WeightedReward, open_reward
@@ -105,6 +105,6 @@ def _kl_to_reference(stored: Sequence[StoredTrajectory]) -> float:
     return (gaps.exp() - gaps - 1).sum().item() / max(1, len(gaps))
 
 
-def run(job: Job[TrainRecipe], progress: Reporter) -> Outputs:
-    with open_reward(job) as reward:
-        return VerlGRPOTrainer.run(job, progress, reward=reward)
+def run(stage: TrainStage, progress: Reporter) -> Outputs:
+    with open_reward(stage) as reward:
+        return VerlGRPOTrainer.run(stage, progress, reward=reward)

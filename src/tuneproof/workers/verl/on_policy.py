@@ -23,8 +23,8 @@ from verl.utils.config import omega_conf_to_dataclass, validate_config
 from verl.utils.tensordict_utils import list_of_dict_to_tensordict
 
 from tuneproof.proof.evidence import Leads, is_flat
-from tuneproof.stages.job import Job
 from tuneproof.stages.recipes import TrainRecipe
+from tuneproof.stages.stage import TrainStage
 from tuneproof.workers.contract import Outputs, Reporter
 from tuneproof.workers.models.rows import TokenRow
 from tuneproof.workers.rollouts.collector import Rollout
@@ -95,19 +95,19 @@ class VerlOnPolicyTrainer(PPOTrainerSync):
         return config
 
     @classmethod
-    def run(cls, job: Job[TrainRecipe], progress: Reporter, **arguments: Any) -> Outputs:
-        """Train the job from start to end. `arguments` go to the trainer's constructor."""
-        return train_and_validate(job, progress, partial(cls._train_on_a_cluster, job, progress, arguments))
+    def run(cls, stage: TrainStage, progress: Reporter, **arguments: Any) -> Outputs:
+        """Train the stage from start to end. `arguments` go to the trainer's constructor."""
+        return train_and_validate(stage, progress, partial(cls._train_on_a_cluster, stage, progress, arguments))
 
     @classmethod
-    def _train_on_a_cluster(cls, job: Job[TrainRecipe], progress: Reporter, arguments: dict[str, Any]) -> Outputs:
-        with environment_for(job) as environment:
-            training = VerlTraining(job, progress, environment)
+    def _train_on_a_cluster(cls, stage: TrainStage, progress: Reporter, arguments: dict[str, Any]) -> Outputs:
+        with environment_for(stage) as environment:
+            training = VerlTraining(stage, progress, environment)
             inputs = training.write_inputs(training.order)
-            config = cls.configure(job.recipe, inputs)
-            with ray_cluster(job, progress):
+            config = cls.configure(stage.recipe, inputs)
+            with ray_cluster(stage, progress):
                 if inputs.sampler == "vllm":
-                    update_config(config, card_shares(job.recipe, inputs, need_critic(config), cluster_card_bytes()))
+                    update_config(config, card_shares(stage.recipe, inputs, need_critic(config), cluster_card_bytes()))
                 transfer_queue.init(config.transfer_queue)
                 try:
                     trainer = cls(config, training, **arguments)

@@ -9,8 +9,8 @@ from verl.experimental.teacher_loop.teacher_manager import AsyncTeacherLLMServer
 from verl.utils.config import omega_conf_to_dataclass
 
 from tuneproof.proof.evidence import Alignment
-from tuneproof.stages.job import Job
 from tuneproof.stages.recipes import TrainRecipe
+from tuneproof.stages.stage import TrainStage
 from tuneproof.workers.contract import Outputs, Reporter
 from tuneproof.workers.models.rows import TokenRow
 from tuneproof.workers.rollouts.collector import Rollout
@@ -28,8 +28,8 @@ class VerlOPDTrainer(VerlOnPolicyTrainer):
 
     def __init__(self, config: Any, training: VerlTraining) -> None:
         super().__init__(config, training)
-        self.use_teacher_policy = not training.job.server
-        is_aligned = reads_for_itself(training.job)
+        self.use_teacher_policy = not training.stage.server
+        is_aligned = reads_for_itself(training.stage)
         self._aligned_teacher = open_teacher(training, lambda renderer: self._teacher_log_probs) if is_aligned else None
 
     @staticmethod
@@ -75,7 +75,7 @@ class VerlOPDTrainer(VerlOnPolicyTrainer):
         return [_trajectory_with_targets(*pair) for pair in zip(rollouts, targets, strict=True)]
 
     def _update_actor(self, batch: Any, metrics: dict[str, Any]) -> Any:
-        if may_be_the_student_rounded(self.training.job):  # Only now has the sampler given its memory back.
+        if may_be_the_student_rounded(self.training.stage):  # Only now has the sampler given its memory back.
             self._rounding_gap = self.training.event_log.rounding_gap([rollout.row for rollout in self.rollouts])
         return super()._update_actor(batch, metrics)
 
@@ -102,5 +102,5 @@ def _trajectory_with_targets(rollout: Rollout, targets: dict[int, float]) -> Tra
     }
 
 
-def run(job: Job[TrainRecipe], progress: Reporter) -> Outputs:
-    return VerlOPDTrainer.run(job, progress)
+def run(stage: TrainStage, progress: Reporter) -> Outputs:
+    return VerlOPDTrainer.run(stage, progress)

@@ -6,8 +6,8 @@ from typing import Any
 from tuneproof.methods.ppo import Ppo
 from tuneproof.proof.evidence import Critic, RewardGroup
 from tuneproof.proof.stopping import has_signal
-from tuneproof.stages.job import Job
 from tuneproof.stages.recipes import TrainRecipe
+from tuneproof.stages.stage import TrainStage
 from tuneproof.workers.contract import Outputs, Reporter
 from tuneproof.workers.rollouts.collector import Rollout
 from tuneproof.workers.rollouts.rewards import open_reward
@@ -72,6 +72,6 @@ class VerlPPOTrainer(VerlGRPOTrainer):
         return evidence | {"groups": [whole_batch], "reward_change": self._reward_change}
 
 
-def run(job: Job[TrainRecipe], progress: Reporter) -> Outputs:
-    with open_reward(job) as reward:
-        return VerlPPOTrainer.run(job, progress, reward=reward)
+def run(stage: TrainStage, progress: Reporter) -> Outputs:
+    with open_reward(stage) as reward:
+        return VerlPPOTrainer.run(stage, progress, reward=reward)

@@ -9,8 +9,7 @@ from verl.trainer.sft_trainer_ray import SFTTrainer
 from verl.utils import tensordict_utils
 from verl.utils.config import omega_conf_to_dataclass
 
-from tuneproof.stages.job import Job
-from tuneproof.stages.recipes import TrainRecipe
+from tuneproof.stages.stage import TrainStage
 from tuneproof.workers.contract import Outputs, Reporter
 from tuneproof.workers.models.rows import TokenRow
 from tuneproof.workers.rollouts.environments import environment_for
@@ -64,14 +63,14 @@ class VerlSFTTrainer(SFTTrainer):
         self._training.after_saving(step)
 
 
-def run(job: Job[TrainRecipe], progress: Reporter) -> Outputs:
-    return train_and_validate(job, progress, partial(_take_all_steps, job, progress))
+def run(stage: TrainStage, progress: Reporter) -> Outputs:
+    return train_and_validate(stage, progress, partial(_take_all_steps, stage, progress))
 
 
-def _take_all_steps(job: Job[TrainRecipe], progress: Reporter) -> Outputs:
-    with environment_for(job) as environment:
-        training = VerlTraining(job, progress, environment)
+def _take_all_steps(stage: TrainStage, progress: Reporter) -> Outputs:
+    with environment_for(stage) as environment:
+        training = VerlTraining(stage, progress, environment)
         config = VerlSFTTrainer.configure(training)
-    with ray_cluster(job, progress):
+    with ray_cluster(stage, progress):
         trainer = VerlSFTTrainer(config, training)
         return training.train(trainer.training_client, trainer.fit)

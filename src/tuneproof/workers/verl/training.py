@@ -21,8 +21,7 @@ from tuneproof.proof.stopping import should_stop
 from tuneproof.proof.weights import CONFIG, TENSORS
 from tuneproof.runtime import locks
 from tuneproof.settings import Precision
-from tuneproof.stages.job import Job
-from tuneproof.stages.recipes import TrainRecipe
+from tuneproof.stages.stage import TrainStage
 from tuneproof.storage import digest
 from tuneproof.tasks.contract import Environment
 from tuneproof.workers.contract import Outputs, Reporter
@@ -94,42 +93,42 @@ class ShardedPolicy(NamedTuple):
 class VerlTraining(TrainingPlan):
     """This is one run on verl, as the driver process sees it."""
 
-    def __init__(self, job: Job[TrainRecipe], progress: Reporter, environment: Environment) -> None:
-        super().__init__(job, progress, environment)
+    def __init__(self, stage: TrainStage, progress: Reporter, environment: Environment) -> None:
+        super().__init__(stage, progress, environment)
         layout = self.recipe.layout
         self.notes["backend"] = f"verl, {layout.ranks} ranks, sequence parallel {layout.sequence_parallel}"
-        self._scratch = job.folder / CHECKPOINTS / "given"
-        self._checkpoint, self.resumed = last_good(job.folder, progress)
+        self._scratch = stage.folder / CHECKPOINTS / "given"
+        self._checkpoint, self.resumed = last_good(stage.folder, progress)
         # verl's loggers write here, if the pipeline asks for any.
-        os.environ.update(TENSORBOARD_DIR=str(job.folder / "tensorboard"), WANDB_DIR=str(job.folder))
+        os.environ.update(TENSORBOARD_DIR=str(stage.folder / "tensorboard"), WANDB_DIR=str(stage.folder))
 
     def write_inputs(self, rows: list[Any]) -> VerlInputs:
         """Write the starting adapter, the schedule's rows and a merged teacher, for verl to read."""
-        job, recipe = self.job, self.recipe
+        stage, recipe = self.stage, self.recipe
         self._write_starting_adapter()
         (self._scratch / "rows.json").write_text(json.dumps(rows))
-        teacher = job.files.get("teacher")
-        if teacher_run := job.inputs.get("teacher"):  # verl's teachers take no adapter.
+        teacher = stage.files.get("teacher")
+        if teacher_run := stage.inputs.get("teacher"):  # verl's teachers take no adapter.
             teacher = self._scratch / "teacher"
             base = self._on_the_cpu("teacher", "fp32")  # In bf16, merging would round twice.
             load_adapter(base, teacher_run / ADAPTER).merge_and_unload().save_pretrained(teacher)
             self.renderer.tokenizer.save_pretrained(teacher)
-        limit = context_length(AutoConfig.from_pretrained(teacher)) if teacher and not job.server else float("inf")
-        teacher_takes_ids = teacher and not reads_for_itself(job)
+        limit = context_length(AutoConfig.from_pretrained(teacher)) if teacher and not stage.server else float("inf")
+        teacher_takes_ids = teacher and not reads_for_itself(stage)
         later_turns = recipe.decoding.max_turns - 1 if recipe.decoding else 0
         longest = self.longest + later_turns * (ROOM_FOR_AN_ANSWER + (recipe.max_new_tokens or 0))
         if teacher_run:  # verl's teacher must also have room for that run's probe.
             longest = max(longest, *map(len, Evidence.read(teacher_run / EVIDENCE).probe.sequences))
         return VerlInputs(
-            name=str(job.label).replace("$", "_"),
-            model=_safe_path(job.files["model"]),
+            name=str(stage.label).replace("$", "_"),
+            model=_safe_path(stage.files["model"]),
             adapter=_safe_path(self._scratch) / ADAPTER,
             teacher=teacher and _safe_path(teacher),
             rows=_safe_path(self._scratch) / "rows.json",
-            checkpoints=_safe_path(job.folder) / CHECKPOINTS,
+            checkpoints=_safe_path(stage.folder) / CHECKPOINTS,
             resume=self._checkpoint and _safe_path(self._checkpoint.parent) / self._checkpoint.name,
-            save_every=1 if job.server else job.save_every or -1,  # verl cannot save once a server has failed.
-            loggers=list(job.report_to),
+            save_every=1 if stage.server else stage.save_every or -1,  # verl cannot save once a server has failed.
+            loggers=list(stage.report_to),
             longest=int(min(longest, context_length(self.config) - 1, limit - 1 if teacher_takes_ids else longest)),
             teacher_context=int(min(limit, LONGEST_FOR_A_TEACHER)) if teacher and not teacher_takes_ids else None,
             most_sampled=self.most_sampled,
@@ -141,7 +140,7 @@ class VerlTraining(TrainingPlan):
         base = self._on_the_cpu("model", self.recipe.runtime.precision)
         if self.recipe.layout.sequence_parallel > 1 and base.config._attn_implementation != "sdpa":
             raise InputError(
-                f"runs.{self.job.label.run}.sequence_parallel: only torch's own attention can be split, "
+                f"runs.{self.stage.label.run}.sequence_parallel: only torch's own attention can be split, "
                 f"and {type(base).__name__} has another. Remove this key."
             )
         save_adapter(with_starting_adapter(self, base), self._scratch / ADAPTER)
@@ -149,7 +148,7 @@ class VerlTraining(TrainingPlan):
     def _on_the_cpu(self, role: str, precision: Precision) -> Any:
         """Load the model or the teacher on the CPU, because the GPUs belong to the ranks."""
         runtime = self.recipe.runtime.model_copy(update={"device": "cpu", "precision": precision})
-        return load_base(self.job.files[role], runtime, self.renderer)
+        return load_base(self.stage.files[role], runtime, self.renderer)
 
     def train(self, group: Any, fit: Callable[[], None], servers: Sequence[Any] = ()) -> Outputs:
         """`fit` runs verl's trainer, which must call `before_update`, `after_update` and `after_saving`.
@@ -160,7 +159,7 @@ class VerlTraining(TrainingPlan):
         settings = self.recipe.settings
         policy = ShardedPolicy(group, self._scratch / ADAPTER)
         clock = WorkClock(self.recipe.runtime.gpus, partial(cpu_seconds, [*group.workers, *servers]))
-        self.event_log = EventLog(self.job.folder, policy, self.recipe.runtime.precision, clock)
+        self.event_log = EventLog(self.stage.folder, policy, self.recipe.runtime.precision, clock)
         self.event_log.rewind_to(self.resumed)
         self.progress.advance("step", self.resumed, settings.steps)
         self._step_started = time.monotonic()
@@ -213,9 +212,9 @@ class VerlTraining(TrainingPlan):
         self._step_started = time.monotonic()
         self.event_log.add(step)
         self.report(step)
-        save_snapshots(self.job, self.event_log)
+        save_snapshots(self.stage, self.event_log)
         if should_stop(self.event_log.steps, getattr(settings, "patience", 1)):
             raise EarlyStop
 
     def after_saving(self, step: int) -> None:
-        seal(self.job.folder, self.job.folder / CHECKPOINTS / f"global_step_{step}", step)
+        seal(self.stage.folder, self.stage.folder / CHECKPOINTS / f"global_step_{step}", step)

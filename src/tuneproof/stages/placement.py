@@ -1,0 +1,64 @@
+"""Where on this machine a stage runs, and how it reaches served models. None of it is in a fingerprint."""
+
+from pathlib import Path
+
+from tuneproof.storage import Frozen
+
+
+class Image(Frozen):
+    lock: str
+    definition: str
+    """The digest of what it is built from, of the file that was named, or of the address to pull."""
+    file: Path
+    address: str | None = None
+    is_optional: bool = False
+    """If set, a virtual environment will do when the image cannot be made."""
+    digest: str | None = None
+    """The digest of the file, once there is one."""
+
+
+class VllmNeeds(Frozen):
+    """What vLLM must know of a task when it starts. A proof starts it for the evaluation that follows."""
+
+    has_constraint: bool = False
+    reserved_bytes: int = 0
+    """The task's target, classifier and judge are loaded later, and take this much of the card."""
+
+
+class Placement(Frozen):
+    environment: str | None = None
+    """The lock in envs/ whose environment runs the stage. None stands for tuneproof's own."""
+    image: Image | None = None
+    why_no_image: str | None = None
+    vllm_needs: VllmNeeds = VllmNeeds()
+    why_no_vllm: str | None = None
+    """Why `sampler = "auto"` did not choose vLLM on a GPU."""
+
+
+class Server(Frozen):
+    """How to reach a served model. It names the variable that holds the key, and never holds the key."""
+
+    url: str
+    model: str
+    context: int | None = None
+    api_key_env: str | None
+    timeout: float
+    retries: int
+    batch_size: int
+    concurrency: int
+
+
+class JudgeAccess(Frozen):
+    """How a stage reaches one of its judges. The model's folder is in the stage's `files`."""
+
+    name: str
+    """What published files call the judge."""
+    key: str
+    """The key of the pipeline file that names it."""
+    server: Server | None
+    trial: Path
+    """The folder of its trial."""
+    cache: Path
+    """The folder of the cached verdicts."""
+    calls: Path
+    """The file in which the stage counts its calls."""
