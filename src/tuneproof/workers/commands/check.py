@@ -16,7 +16,7 @@ from transformers.utils import logging
 from tuneproof.data.example import read_examples
 from tuneproof.errors import Exit, InputError
 from tuneproof.methods.grpo import Grpo, rewards_varied_within_groups
-from tuneproof.proof.evidence import Request, RewardGroup, Step, first_copies
+from tuneproof.proof.evidence import Request, Step
 from tuneproof.proof.thresholds import Thresholds
 from tuneproof.stages.recipes import GRADING, CodeRecipe
 from tuneproof.stages.stage import EvalStage, TrainStage, TrialStage, read_stage
@@ -34,6 +34,7 @@ from tuneproof.workers.rollouts.prompts import PromptBuilder
 from tuneproof.workers.sampling.completions import matcher_for
 from tuneproof.workers.stages.gate import sample_groups
 from tuneproof.workers.stages.trial import hold_trial
+from tuneproof.workers.training.event_log import consecutive, reward_groups
 
 MEASURED, SHOWN_SAMPLES, SHOWN_END = 200, 3, 100
 REPEATED = re.compile(r"(<[^<>]+>)\1{3,}")
@@ -109,21 +110,9 @@ def show_signal(stage: TrainStage, count: int) -> None:
         origin = "its parent"
     size = settings.group_size
     rollouts, rewards = sample_groups(stage, engine, count, size, settings.temperature)
-    cut = [rollout.episode.ending == "truncated" for rollout in rollouts]
-    tokens = [
-        0 if is_cut and settings.mask_truncated else len(rollout.row.scored)
-        for rollout, is_cut in zip(rollouts, cut, strict=True)
-    ]
-    groups = [
-        RewardGroup(
-            prompts=1,
-            rewards=rewards.values[span],
-            tokens=tokens[span],
-            truncated=sum(cut[span]),
-            copies=first_copies([rollout.row.ids for rollout in rollouts[span]]),
-        )
-        for span in (slice(start, start + size) for start in range(0, len(rollouts), size))
-    ]
+    cut = [rollout.is_truncated for rollout in rollouts]
+    rows = [rollout.learning_row(settings.mask_truncated) for rollout in rollouts]
+    groups = reward_groups(consecutive(len(rows), size), rows, rewards.values, cut)
     request = Request(method=settings.method, steps=1, precision=stage.recipe.runtime.precision, group_size=size)
     step = Step.model_construct(groups=groups, flat_components=rewards.flat_components)  # type: ignore[call-arg]
     claim = rewards_varied_within_groups(request, [step], Thresholds())

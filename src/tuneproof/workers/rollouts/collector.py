@@ -46,6 +46,14 @@ class Rollout:
     lineage: tuple[int, ...] = ()
     """This holds the index of its prompt and then, for each turn that branched, its index among its siblings."""
 
+    @property
+    def is_truncated(self) -> bool:
+        return self.episode.ending == "truncated"
+
+    def learning_row(self, mask_truncated: bool) -> TokenRow:
+        """Return the row as it enters the loss."""
+        return self.row._replace(scored=()) if mask_truncated and self.is_truncated else self.row
+
     def branch(self, index: int) -> "Rollout":
         episode = replace(self.episode, turns=[*self.episode.turns], exchanges=[*self.episode.exchanges])
         return Rollout(episode, self.row, self.temperature, [*self.log_probs], [*self.turns], (*self.lineage, index))

@@ -3,7 +3,7 @@
 import random
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from tuneproof.proof.evidence import is_flat
 from tuneproof.stages.recipes import REWARDING
@@ -30,6 +30,10 @@ class Rewards(NamedTuple):
             means[name] = total / sum(len(batch.values) for batch in given)
         flat = tuple(name for name in self.flat_components if name in later.flat_components)
         return Rewards(self.values + later.values, means, self.timeouts + later.timeouts, flat)
+
+    def step_fields(self) -> dict[str, Any]:
+        """Return what a `Step` records of these, beside its groups."""
+        return {"components": self.components, "flat_components": self.flat_components, "timeouts": self.timeouts}
 
     def shuffled(self, group_size: int, seed: int) -> list[float]:
         """Return the values shuffled within each group, for a control run."""

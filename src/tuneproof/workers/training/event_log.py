@@ -1,7 +1,8 @@
 """Writes a run's evidence as it trains, in a way that survives a resume. Each backend's recorder calls it."""
 
 import shutil
-from collections.abc import Collection, Sequence
+import time
+from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
 from statistics import fmean
 from typing import Any, Literal
@@ -16,10 +17,13 @@ from tuneproof.proof.evidence import (
     Leads,
     Probe,
     Request,
+    RewardGroup,
     Sample,
     Step,
     Version,
     dead_components,
+    first_copies,
+    prompts_digest,
     read_steps,
 )
 from tuneproof.proof.nearness import lead_over_rival
@@ -56,10 +60,12 @@ class StartingState(Frozen):
 
 
 class EventLog:
-    """A trainer calls `rewind_to`, `probe_start` before any update, `add` for each step, and `write_evidence`."""
+    """A trainer calls `rewind_to`, `probe_start` before any update, `end_step` for each step, and `write_evidence`."""
 
-    def __init__(self, folder: Path, policy: Policy, precision: Precision, clock: WorkClock) -> None:
-        self.folder, self.policy, self.precision, self.clock = folder, policy, precision, clock
+    def __init__(
+        self, folder: Path, policy: Policy, renderer: Renderer, precision: Precision, clock: WorkClock
+    ) -> None:
+        self.folder, self.policy, self.renderer, self.precision, self.clock = folder, policy, renderer, precision, clock
         self.steps: list[Step] = []
         self.starting_state: StartingState | None = None
 
@@ -73,6 +79,7 @@ class EventLog:
         self.starting_state = StartingState.read(self.folder / STARTING_STATE) if step else None
         if not step:
             self.policy.save(self.folder / START)
+        self._step_started = time.monotonic()
 
     def probe_start(self, sequences: list[list[int]], images: Collection[int] = ()) -> None:
         """Probe the starting model on sequences from the first batch, without `images`, so that it needs no data."""
@@ -127,6 +134,50 @@ class EventLog:
             exact, rounded = (self.policy.probe(rows, version, temperature) for version in ("current", "rounded"))
         return fmean((first - second) ** 2 / 2 for first, second in zip(exact, rounded, strict=True))
 
+    def begin_step(self) -> None:
+        """Leave the time since the last step out of this one's."""
+        self._step_started = time.monotonic()
+        self.clock.restart()
+
+    def end_step(
+        self,
+        number: int,
+        last: int,
+        rows: Sequence[TokenRow],
+        discarded_rows: Sequence[TokenRow] = (),
+        tokens_beyond_rows: int = 0,
+        samples: Sequence[Sample] = (),
+        **measured: Any,
+    ) -> None:
+        """Log step `number` of `last`, which trained on `rows`. `measured` are the other fields of `Step`."""
+        if number not in (1, last) and number % STEPS_BETWEEN_SAMPLES:
+            samples = []
+        elif not samples:
+            samples = [self.sample_of(row) for row in rows[:SAMPLE_ROWS]]
+        drawn = [*rows, *discarded_rows]
+        step = Step(
+            step=number,
+            prompts=prompts_digest(row.prompt for row in drawn),
+            all_tokens=sum(len(row.ids) for row in drawn) + tokens_beyond_rows,
+            samples=list(samples),
+            seconds=round(time.monotonic() - self._step_started, 3),
+            work_seconds=self.clock.lap(),
+            **measured,
+        )
+        self._step_started = time.monotonic()
+        self.add(step)
+
+    def sample_of(self, row: TokenRow, reward: float | None = None) -> Sample:
+        decode = self.renderer.tokenizer.decode
+        return Sample(prompt=decode(row.prompt), completion=decode(row.ids[row.start :]), reward=reward)
+
+    def group_samples(
+        self, groups: Sequence[RewardGroup], members: Sequence[Sequence[int]], rows: Sequence[TokenRow]
+    ) -> list[Sample]:
+        """Return the samples of the first of these `reward_groups` that has signal, or else of the first."""
+        group, places = max(zip(groups, members, strict=True), key=lambda pair: pair[0].is_informative())
+        return [self.sample_of(rows[place], reward) for place, reward in zip(places, group.rewards, strict=True)]
+
     def add(self, step: Step) -> None:
         self.steps.append(step)
         with (self.folder / EVENTS).open("ab") as log:
@@ -162,13 +213,30 @@ class EventLog:
         return self.policy.probe(rows) if rows else []
 
 
-def shows_samples(step: int, steps: int) -> bool:
-    return step in (1, steps) or step % STEPS_BETWEEN_SAMPLES == 0
+def reward_groups(
+    members: Iterable[Sequence[int]],
+    rows: Sequence[TokenRow],
+    rewards: Sequence[float],
+    truncated: Sequence[bool],
+    true_rewards: Sequence[float] | None = None,
+) -> list[RewardGroup]:
+    """Return a group for each list of places in `members`. The other arguments have an entry for each sample."""
+    return [
+        RewardGroup(
+            prompts=len({tuple(rows[place].prompt) for place in places}),
+            rewards=[rewards[place] for place in places],
+            true_rewards=[true_rewards[place] for place in places] if true_rewards else None,
+            tokens=[len(rows[place].scored) for place in places],
+            truncated=sum(truncated[place] for place in places),
+            copies=first_copies([rows[place].ids[rows[place].start :] for place in places]),
+        )
+        for places in members
+    ]
 
 
-def sample_of(row: TokenRow, renderer: Renderer, reward: float | None = None) -> Sample:
-    decode = renderer.tokenizer.decode
-    return Sample(prompt=decode(row.prompt), completion=decode(row.ids[row.start :]), reward=reward)
+def consecutive(count: int, size: int) -> list[range]:
+    """Return the places of each group's members, among `count` samples that stand one group after another."""
+    return [range(count)[start : start + size] for start in range(0, count, size)]
 
 
 def first_events(folder: Path, steps: int) -> bytes:

@@ -4,11 +4,12 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
-from tuneproof.proof.evidence import RewardGroup, first_copies
+from tuneproof.proof.evidence import RewardGroup
 from tuneproof.tasks.contract import StepInfo
 from tuneproof.workers.models.rows import TokenRow
 from tuneproof.workers.rollouts.collector import Rollout
 from tuneproof.workers.rollouts.rewards import Rewards, WeightedReward
+from tuneproof.workers.training.event_log import consecutive, reward_groups
 from tuneproof.workers.training.plan import TrainingPlan
 
 
@@ -88,17 +89,12 @@ def _rewarded_groups(
     is_control, masks = (getattr(plan.recipe.settings, key, False) for key in ("shuffle_rewards", "mask_truncated"))
     rewards = reward([rollout.episode for rollout in rollouts], step_info)
     values = rewards.shuffled(size, step_info.seed) if is_control else rewards.values
-    groups = []
-    for span in (slice(start, start + size) for start in range(0, len(rollouts), size)):
-        rows = [rollout.row for rollout in rollouts[span]]
-        truncated = [rollout.episode.ending == "truncated" for rollout in rollouts[span]]
-        evidence = RewardGroup(
-            prompts=len({tuple(row.prompt) for row in rows}),
-            rewards=values[span],
-            true_rewards=rewards.values[span] if is_control else None,
-            tokens=[0 if masks and is_cut else len(row.scored) for row, is_cut in zip(rows, truncated, strict=True)],
-            truncated=sum(truncated),
-            copies=first_copies([row.ids for row in rows]),
-        )
-        groups.append(_Group(examples[span.start], rollouts[span], evidence))
+    members = consecutive(len(rollouts), size)
+    rows = [rollout.learning_row(masks) for rollout in rollouts]
+    truncated = [rollout.is_truncated for rollout in rollouts]
+    evidence = reward_groups(members, rows, values, truncated, rewards.values if is_control else None)
+    groups = [
+        _Group(examples[places[0]], [rollouts[place] for place in places], group)
+        for places, group in zip(members, evidence, strict=True)
+    ]
     return groups, rewards

@@ -40,7 +40,7 @@ def sibling_pairs(leaves: Sequence[Rollout], rewards: Sequence[float]) -> tuple[
             continue
         rows = [_from_turn(leaves[places[0]], len(parent) - 1, to_the_end=len(places) == 1) for places in children]
         values = [fmean(rewards[place] for place in places) for places in children]
-        cut = sum(leaves[places[0]].episode.ending == "truncated" for places in children if len(places) == 1)
+        cut = sum(leaves[places[0]].is_truncated for places in children if len(places) == 1)
         groups.append(RewardGroup(prompts=1, rewards=values, tokens=[len(row.scored) for row in rows], truncated=cut))
         pair = Pair(rows[values.index(max(values))], rows[values.index(min(values))])
         if not is_flat(values) and pair.winner.ids != pair.loser.ids and all(row.scored for row in pair):

@@ -12,6 +12,7 @@ from tuneproof.data.references import read_prompts, read_supervised
 from tuneproof.errors import InputError
 from tuneproof.methods.spec import SamplingSettings
 from tuneproof.proof.evidence import ADAPTER, EVENTS, EVIDENCE, ROLLOUTS, START, Step, dead_components, prompts_digest
+from tuneproof.proof.stopping import should_stop
 from tuneproof.stages.scores import COVERAGE, REPRODUCTIONS, SCORES, Coverage, Scores
 from tuneproof.stages.stage import TrainStage
 from tuneproof.tasks.contract import Environment, StepInfo
@@ -24,7 +25,9 @@ from tuneproof.workers.rollouts.collector import Rollout, RolloutCollector
 from tuneproof.workers.rollouts.prompts import PromptBuilder
 from tuneproof.workers.sampling.samplers import Sampler
 from tuneproof.workers.training.checkpoints import step_seed
+from tuneproof.workers.training.event_log import EventLog
 from tuneproof.workers.training.pairs import written_pair
+from tuneproof.workers.training.validation import save_snapshots
 
 
 class TrainingPlan:
@@ -108,10 +111,14 @@ class TrainingPlan:
         if role in self.stage.inputs:
             record_reproduction(self.stage, role, probe_claim(self.stage.inputs[role], take_probe))
 
-    def report(self, step: Step) -> None:
+    def after_step(self, event_log: EventLog) -> bool:
+        """Report the step that was just logged, save a snapshot if one is due, and return whether to stop early."""
+        step = event_log.steps[-1]
         parts = {f"({name})": mean for name, mean in step.components.items()}
         values = {"reward": fmean(step.rewards), **parts} if step.rewards else {"loss": step.loss}
         self.progress.advance("step", step.step, self.recipe.settings.steps, **values)
+        save_snapshots(self.stage, event_log)
+        return should_stop(event_log.steps, getattr(self.recipe.settings, "patience", 1))
 
     def outputs(self, steps: list[Step], resumed: int) -> Outputs:
         if len(steps) < self.recipe.settings.steps:

@@ -77,7 +77,7 @@ class AlignedTeacher:
         """Count what aligned, apart from stop tokens: they always align, so they would flatter the figures."""
         spanned = sum(len(self._text_ids(turn)) for turn in rollout.turns)
         sizes = [len(span) for turn, (span, _) in reading.groups if span.start < len(self._text_ids(turn))]
-        counts = {"truncated": int(rollout.episode.ending == "truncated"), "teacher_tokens": len(reading.row.ids)}
+        counts = {"truncated": int(rollout.is_truncated), "teacher_tokens": len(reading.row.ids)}
         if not reading.groups or (spanned and not sizes):
             return counts | {"empty_sequences": 1}
         return counts | {"sequences": 1, "tokens": spanned, "grouped_tokens": sum(sizes), "groups": len(sizes)}

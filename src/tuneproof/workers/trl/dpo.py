@@ -12,7 +12,7 @@ from trl.trainer.utils import use_adapter
 from tuneproof.workers.models.loading import evaluating
 from tuneproof.workers.models.rows import TokenRow
 from tuneproof.workers.sampling.frozen_model import FrozenModel
-from tuneproof.workers.training.event_log import SAMPLE_ROWS, sample_of
+from tuneproof.workers.training.event_log import SAMPLE_ROWS
 from tuneproof.workers.training.pairs import Pair, sibling_pairs, written_pair
 from tuneproof.workers.trl.overrides import DPOOverrides
 from tuneproof.workers.trl.rows import EXAMPLE
@@ -64,8 +64,7 @@ class TreeDPOTrainer(TreeTrainer, DPOOverrides):
         rewards = self.training.reward([leaf.episode for leaf in self.rollouts], step_info)
         pairs, step.groups = sibling_pairs(self.rollouts, rewards.values)
         step.ties = len(step.groups) - len(pairs)
-        step.components, step.timeouts = rewards.components, rewards.timeouts
-        step.flat_components = rewards.flat_components
+        step.of_rewards = rewards.step_fields()
         return pairs
 
     def _record_pairs(self, examples: list[int]) -> None:
@@ -75,7 +74,7 @@ class TreeDPOTrainer(TreeTrainer, DPOOverrides):
         if rows:
             step.tokens_beyond_rows = sum(len(row.ids) for row in rows) - sum(len(row.ids) for row in step.rows)
         # A winner is shown with the reward 1, and a loser with 0.
-        step.samples = [sample_of(row, self.recorder.renderer, 1 - row.place % 2) for row in rows[:SAMPLE_ROWS]]
+        step.samples = [self.recorder.event_log.sample_of(row, 1 - row.place % 2) for row in rows[:SAMPLE_ROWS]]
         self.recorder.probe_start_once(rows or step.rows)
 
     def _find_slopes(self) -> None:

@@ -59,12 +59,10 @@ class TreeGRPOTrainer(TreeTrainer, GRPOOverrides):
             training, training.reward, done, self.examples, self.rollouts, partial(training.sample, done=done)
         )
         self.examples, self.rollouts = self.rewarded.examples, self.rewarded.rollouts
-        self.truncated = [rollout.episode.ending == "truncated" for rollout in self.rollouts]
-        self.current_rows = [rollout.row._replace(place=place) for place, rollout in enumerate(self.rollouts)]
-        if self.settings.mask_truncated:
-            self.current_rows = [
-                row._replace(scored=()) if self.truncated[row.place] else row for row in self.current_rows
-            ]
+        self.current_rows = [
+            rollout.learning_row(self.settings.mask_truncated)._replace(place=place)
+            for place, rollout in enumerate(self.rollouts)
+        ]
         log_probs = None
         if self.training.has_separate_sampler:
             log_probs = [rollout.aligned_log_probs() for rollout in self.rollouts]
@@ -80,8 +78,7 @@ class TreeGRPOTrainer(TreeTrainer, GRPOOverrides):
     def reward(self, log_metric: Callable[[str, float], None], **_: Any) -> list[float]:
         """Return each rollout's reward, or for a control, the rewards shuffled within each group."""
         rewards = self.rewarded.drawn
-        self.recorder.step.components, self.recorder.step.timeouts = rewards.components, rewards.timeouts
-        self.recorder.step.flat_components = rewards.flat_components
+        self.recorder.step.of_rewards = rewards.step_fields()
         for name, mean in rewards.components.items():
             log_metric(f"components/{name}", mean)
         return self.rewarded.rewards
@@ -89,9 +86,9 @@ class TreeGRPOTrainer(TreeTrainer, GRPOOverrides):
     # 3. Record the groups, and settle the advantages.
 
     def finish_batch(self, batch: dict[str, Any], rewards: Tensor, completions: list[list[int]]) -> dict[str, Any]:
-        by_group = (-1, self.num_generations)
+        by_group, truncated = (-1, self.num_generations), [rollout.is_truncated for rollout in self.rollouts]
         self.groups = self.recorder.record_groups(
-            batch, rewards.tolist(), completions, self.truncated, self.rewarded.true_rewards
+            batch, rewards.tolist(), completions, truncated, self.rewarded.true_rewards
         )
         self.recorder.step.groups += self.rewarded.discarded_groups
         self.recorder.step.discarded_rows += self.rewarded.discarded_rows

@@ -3,7 +3,6 @@
 The recorder only observes. The pipeline's trainers use it, and so do those that `with_proof` wraps.
 """
 
-import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -13,30 +12,13 @@ import torch
 from torch import Tensor
 from transformers import ProcessorMixin, TrainerCallback
 
-from tuneproof.proof.evidence import (
-    START,
-    Alignment,
-    Leads,
-    Request,
-    RewardGroup,
-    Sample,
-    Step,
-    first_copies,
-    prompts_digest,
-)
+from tuneproof.proof.evidence import START, Alignment, Leads, Request, RewardGroup, Sample, Step
 from tuneproof.workers.models.loading import evaluating
 from tuneproof.workers.models.log_probs import plain_log_probs
 from tuneproof.workers.models.rendering import Renderer
 from tuneproof.workers.models.rows import TokenRow
 from tuneproof.workers.models.vision import placeholder_ids
-from tuneproof.workers.training.event_log import (
-    COMPARED_TOKENS,
-    SAMPLE_ROWS,
-    EventLog,
-    LoggedSample,
-    sample_of,
-    shows_samples,
-)
+from tuneproof.workers.training.event_log import COMPARED_TOKENS, EventLog, LoggedSample, consecutive, reward_groups
 from tuneproof.workers.training.policy import LocalPolicy
 from tuneproof.workers.training.work_clock import WorkClock
 from tuneproof.workers.trl.overrides import TrainerOverrides
@@ -45,9 +27,8 @@ from tuneproof.workers.trl.rows import IGNORED, labelled_rows, loss_mask, sample
 
 @dataclass
 class StepInProgress:
-    """This gathers a step over its micro-batches. A field that `Step` has too is copied there when the step ends."""
+    """A step's arguments for `EventLog.end_step`, gathered over its micro-batches."""
 
-    started: float = field(default_factory=time.monotonic)
     rows: list[TokenRow] = field(default_factory=list)
     discarded_rows: list[TokenRow] = field(default_factory=list)
     groups: list[RewardGroup] = field(default_factory=list)
@@ -59,9 +40,8 @@ class StepInProgress:
     tokens: int = 0
     tokens_beyond_rows: int = 0
     """This counts the step's tokens that `rows` lack, such as those of a completion that trl masked."""
-    components: dict[str, float] = field(default_factory=dict)
-    flat_components: tuple[str, ...] = ()
-    timeouts: int = 0
+    of_rewards: dict[str, Any] = field(default_factory=dict)
+    """The `step_fields` of its rewards."""
     pairs: int = 0
     ties: int = 0
     stop_tokens: int = 0
@@ -97,7 +77,7 @@ class EvidenceRecorder(TrainerCallback):
         args, policy = self.trainer.args, LocalPolicy(self.model, self.on_tree, self.folder / START)
         is_exact = self.model.dtype == torch.float32 and not (args.bf16 or args.fp16 or args.tf32)
         clock = WorkClock(cards=int(self.model.device.type != "cpu"))
-        self.event_log = EventLog(self.folder, policy, "fp32" if is_exact else "bf16", clock)
+        self.event_log = EventLog(self.folder, policy, self.renderer, "fp32" if is_exact else "bf16", clock)
         self.step = StepInProgress()
         self.trainer.callback_handler.callbacks.insert(1, self)  # Right after the one that ends and saves runs.
 
@@ -108,7 +88,7 @@ class EvidenceRecorder(TrainerCallback):
 
     def on_step_begin(self, *args: Any, **kwargs: Any) -> None:
         self.step = StepInProgress()
-        self.event_log.clock.restart()
+        self.event_log.begin_step()
 
     def is_sampler_check_due(self) -> bool:
         """Return whether the next samples are the run's last. trl can train on one generation for several steps."""
@@ -143,27 +123,13 @@ class EvidenceRecorder(TrainerCallback):
         true_rewards: list[float] | None = None,
     ) -> list[RewardGroup]:
         """Record and return GRPO's groups, and keep one as the step's samples. A control gives its `true_rewards`."""
-        prompts, tokens = [row.prompt for row in sampled_rows(batch)], loss_mask(batch).sum(1).tolist()
-        size = self.trainer.num_generations
-        spans = [slice(start, start + size) for start in range(0, len(prompts), size)]
-        groups = [
-            RewardGroup(
-                prompts=len(set(map(tuple, prompts[span]))),
-                rewards=rewards[span],
-                true_rewards=true_rewards and true_rewards[span],
-                tokens=tokens[span],
-                truncated=sum(truncated[span]),
-                copies=first_copies(completions[span]),
-            )
-            for span in spans
-        ]
+        # Where trl masks a completion, its row lacks the tokens.
+        rows = [row._replace(ids=row.prompt + ids) for row, ids in zip(sampled_rows(batch), completions, strict=True)]
+        members = consecutive(len(rows), self.trainer.num_generations)
+        groups = reward_groups(members, rows, rewards, truncated, true_rewards)
         self.step.groups += groups
         self.step.tokens_beyond_rows += sum(map(len, completions)) - int(batch["completion_mask"].sum())
-        shown = next((span for span, group in zip(spans, groups, strict=True) if group.is_informative()), spans[0])
-        self.step.samples = [
-            sample_of(TokenRow.ending(prompt + ids, len(ids)), self.renderer, reward)
-            for prompt, ids, reward in zip(prompts[shown], completions[shown], rewards[shown], strict=True)
-        ]
+        self.step.samples = self.event_log.group_samples(groups, members, rows)
         return groups
 
     def record_batch(self, inputs: dict[str, Any]) -> None:
@@ -194,22 +160,10 @@ class EvidenceRecorder(TrainerCallback):
         self.step.learning_rate = float(optimizer.param_groups[0]["lr"])
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        step = self.step
-        if not shows_samples(state.global_step, state.max_steps):
-            step.samples = []
-        elif not step.samples:
-            step.samples = [sample_of(row, self.renderer) for row in step.rows[:SAMPLE_ROWS]]
-        rows = step.rows + step.discarded_rows
-        finished = Step(
-            step=state.global_step,
-            prompts=prompts_digest(row.prompt for row in rows),
-            all_tokens=sum(len(row.ids) for row in rows) + step.tokens_beyond_rows,
-            kl=None if step.kl_sum is None else step.kl_sum / max(step.tokens, 1),
-            seconds=round(time.monotonic() - step.started, 3),
-            work_seconds=self.event_log.clock.lap(),
-            **{name: value for name, value in vars(step).items() if name in Step.model_fields},
-        )
-        self.event_log.add(finished)
+        fields = dict(vars(self.step))
+        kl_sum, of_rewards = fields.pop("kl_sum"), fields.pop("of_rewards")
+        kl = None if kl_sum is None else kl_sum / max(self.step.tokens, 1)
+        self.event_log.end_step(state.global_step, state.max_steps, kl=kl, **of_rewards, **fields)
 
     def write_evidence(self) -> None:
         args = self.trainer.args

@@ -11,7 +11,6 @@ from transformers import TrainerCallback, set_seed
 
 from tuneproof.errors import Interrupted
 from tuneproof.methods.spec import SamplingSettings
-from tuneproof.proof.stopping import should_stop
 from tuneproof.runtime.budgets import REPLAYED_TREES
 from tuneproof.runtime.vllm_memory import Workload
 from tuneproof.stages.stage import TrainStage
@@ -33,7 +32,7 @@ from tuneproof.workers.token_tree.decoding import decode_on_tree
 from tuneproof.workers.training.adapters import with_starting_adapter
 from tuneproof.workers.training.checkpoints import CHECKPOINTS, last_good, seal, step_seed
 from tuneproof.workers.training.plan import TrainingPlan
-from tuneproof.workers.training.validation import save_snapshots, train_and_validate
+from tuneproof.workers.training.validation import train_and_validate
 from tuneproof.workers.trl.recorder import EvidenceRecorder
 
 BUDGETS_PER_MICRO_BATCH = 1.5
@@ -197,10 +196,7 @@ class StageCallback(TrainerCallback):
         set_seed(step_seed(args.seed, state.global_step))
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        steps = self.recorder.event_log.steps
-        self.training.report(steps[-1])
-        save_snapshots(self.training.stage, self.recorder.event_log)
-        if should_stop(steps, getattr(self.training.recipe.settings, "patience", 1)):
+        if self.training.after_step(self.recorder.event_log):
             self.recorder.stopped_early = control.should_training_stop = True
         control.should_save = (control.should_save or interruption.is_requested()) and not control.should_training_stop
 

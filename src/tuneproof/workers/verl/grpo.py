@@ -6,13 +6,13 @@ from typing import Any
 
 from tuneproof.methods.grpo import Grpo
 from tuneproof.methods.spec import MAX_IMPORTANCE
-from tuneproof.proof.evidence import RewardGroup, first_copies, is_flat, net_rewards
+from tuneproof.proof.evidence import first_copies, is_flat, net_rewards
 from tuneproof.stages.recipes import TrainRecipe
 from tuneproof.stages.stage import TrainStage
 from tuneproof.workers.contract import Outputs, Reporter
 from tuneproof.workers.rollouts.collector import Rollout
 from tuneproof.workers.rollouts.rewards import WeightedReward, open_reward
-from tuneproof.workers.training.event_log import sample_of
+from tuneproof.workers.training.event_log import reward_groups
 from tuneproof.workers.training.groups import rewarded_batch
 from tuneproof.workers.verl import on_policy
 from tuneproof.workers.verl.on_policy import StoredTrajectory, Trajectory, VerlOnPolicyTrainer
@@ -60,7 +60,7 @@ class VerlGRPOTrainer(VerlOnPolicyTrainer):
 
     def trajectories(self, rollouts: Sequence[Rollout]) -> list[Trajectory]:
         return [
-            on_policy.trajectory_of(rollout, reward, self._masks_truncated and rollout.episode.ending == "truncated")
+            on_policy.trajectory_of(rollout, reward, self._masks_truncated and rollout.is_truncated)
             for rollout, reward in zip(rollouts, self._rewards_for_verl(rollouts), strict=True)
         ]
 
@@ -73,30 +73,17 @@ class VerlGRPOTrainer(VerlOnPolicyTrainer):
             yield from net if is_flat(net) else rewards
 
     def step_evidence(self, stored: Sequence[StoredTrajectory]) -> dict[str, Any]:
-        rewards, true_rewards, drawn = self._rewarded.rewards, self._rewarded.true_rewards, self._rewarded.drawn
-        members: dict[str, list[int]] = {}
-        for index, trajectory in enumerate(stored):
-            members.setdefault(trajectory.prompt_id, []).append(index)
-        groups = [
-            RewardGroup(
-                prompts=len({tuple(stored[index].row.prompt) for index in group}),
-                rewards=[rewards[index] for index in group],
-                true_rewards=[true_rewards[index] for index in group] if true_rewards else None,
-                tokens=[len(stored[index].row.scored) for index in group],
-                truncated=sum(self.rollouts[index].episode.ending == "truncated" for index in group),
-                copies=first_copies([stored[index].row.ids for index in group]),
-            )
-            for group in members.values()
-        ]
-        _, shown = max(zip(groups, members.values(), strict=True), key=lambda pair: pair[0].is_informative())
-        return {
-            "groups": groups + self._rewarded.discarded_groups,
-            "discarded_rows": self._rewarded.discarded_rows,
-            "components": drawn.components,
-            "flat_components": drawn.flat_components,
-            "timeouts": drawn.timeouts,
+        rewarded, rows = self._rewarded, [trajectory.row for trajectory in stored]
+        by_prompt: dict[str, list[int]] = {}
+        for place, trajectory in enumerate(stored):
+            by_prompt.setdefault(trajectory.prompt_id, []).append(place)
+        members, truncated = list(by_prompt.values()), [rollout.is_truncated for rollout in self.rollouts]
+        groups = reward_groups(members, rows, rewarded.rewards, truncated, rewarded.true_rewards)
+        return rewarded.drawn.step_fields() | {
+            "groups": groups + rewarded.discarded_groups,
+            "discarded_rows": rewarded.discarded_rows,
             "kl": _kl_to_reference(stored) if self._has_kl else None,
-            "samples": [sample_of(stored[index].row, self.training.renderer, rewards[index]) for index in shown],
+            "samples": self.training.event_log.group_samples(groups, members, rows),
         }
 
 

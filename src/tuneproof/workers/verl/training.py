@@ -3,7 +3,6 @@
 import json
 import os
 import shutil
-import time
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
@@ -16,8 +15,7 @@ from transformers import AutoConfig
 
 from tuneproof.errors import InputError
 from tuneproof.methods.spec import RewardSettings
-from tuneproof.proof.evidence import ADAPTER, EVIDENCE, Evidence, Probed, Request, Sample, Step, prompts_digest
-from tuneproof.proof.stopping import should_stop
+from tuneproof.proof.evidence import ADAPTER, EVIDENCE, Evidence, Probed, Request
 from tuneproof.proof.weights import CONFIG, TENSORS
 from tuneproof.runtime import locks
 from tuneproof.settings import Precision
@@ -30,10 +28,9 @@ from tuneproof.workers.models.loading import context_length, load_adapter, load_
 from tuneproof.workers.models.rows import TokenRow
 from tuneproof.workers.training.adapters import with_starting_adapter
 from tuneproof.workers.training.checkpoints import CHECKPOINTS, last_good, seal
-from tuneproof.workers.training.event_log import SAMPLE_ROWS, EventLog, sample_of, shows_samples
+from tuneproof.workers.training.event_log import EventLog
 from tuneproof.workers.training.plan import TrainingPlan
 from tuneproof.workers.training.teacher import reads_for_itself
-from tuneproof.workers.training.validation import save_snapshots
 from tuneproof.workers.training.work_clock import WorkClock
 from tuneproof.workers.verl import data, plugin  # noqa: F401  verl loads both by name. This puts them in the digest.
 from tuneproof.workers.verl.cluster import call_engines, cpu_seconds
@@ -159,10 +156,9 @@ class VerlTraining(TrainingPlan):
         settings = self.recipe.settings
         policy = ShardedPolicy(group, self._scratch / ADAPTER)
         clock = WorkClock(self.recipe.runtime.gpus, partial(cpu_seconds, [*group.workers, *servers]))
-        self.event_log = EventLog(self.stage.folder, policy, self.recipe.runtime.precision, clock)
+        self.event_log = EventLog(self.stage.folder, policy, self.renderer, self.recipe.runtime.precision, clock)
         self.event_log.rewind_to(self.resumed)
         self.progress.advance("step", self.resumed, settings.steps)
-        self._step_started = time.monotonic()
         stopped_early = False
         try:
             fit()
@@ -185,35 +181,19 @@ class VerlTraining(TrainingPlan):
                 self.check_loaded("parent", lambda probed, on_tree: self.event_log.policy.probe(probed))
             self.event_log.probe_start([row.ids for row in rows])
 
-    def after_update(
-        self,
-        rows: Sequence[TokenRow],
-        samples: Sequence[Sample] = (),
-        discarded_rows: Sequence[TokenRow] = (),
-        **measured: Any,
-    ) -> None:
-        """Record a step. `rows` are what verl trained on, as it held them, and `measured` are fields of `Step`."""
-        settings = self.recipe.settings
-        number = len(self.event_log.steps) + 1
+    def after_update(self, rows: Sequence[TokenRow], **measured: Any) -> None:
+        """Record a step. `rows` are what verl trained on, as it held them. `measured` goes to `EventLog.end_step`."""
         rates_by_rank = call_engines(self.group, "applied_rates")
-        samples = samples or [sample_of(row, self.renderer) for row in rows[:SAMPLE_ROWS]]
-        step = Step(
-            step=number,
+        self.event_log.end_step(
+            len(self.event_log.steps) + 1,
+            self.recipe.settings.steps,
+            rows,
             learning_rate=rates_by_rank[0][0] if rates_by_rank[0] else 0.0,
             applied=all(len(rates) == 1 for rates in rates_by_rank),
-            prompts=prompts_digest(row.prompt for row in (*rows, *discarded_rows)),
             tokens=sum(len(row.scored) for row in rows),
-            all_tokens=sum(len(row.ids) for row in (*rows, *discarded_rows)),
-            samples=list(samples) if shows_samples(number, settings.steps) else [],
-            seconds=round(time.monotonic() - self._step_started, 3),
-            work_seconds=self.event_log.clock.lap(),
             **measured,
         )
-        self._step_started = time.monotonic()
-        self.event_log.add(step)
-        self.report(step)
-        save_snapshots(self.stage, self.event_log)
-        if should_stop(self.event_log.steps, getattr(settings, "patience", 1)):
+        if self.after_step(self.event_log):
             raise EarlyStop
 
     def after_saving(self, step: int) -> None:
