@@ -12,6 +12,10 @@ from tuneproof.settings import Precision
 from tuneproof.stages.recipes import Quantization
 
 BYTES = {"fp32": 4, "bf16": 2}
+OPTIMIZER_BYTES = 3 * BYTES["fp32"]
+"""What training adds to each parameter of an adapter: a gradient, and Adam's two moments."""
+LOGIT_COPIES = 4
+"""How many distributions over the vocabulary are held at once, for each token that is drawn or learnt."""
 NF4_BYTES = 0.5 + 4 / 64
 """A weight takes four bits, and each block of 64 has a scale in fp32."""
 TREE_LAYERS = ("full_attention", "sliding_attention")
@@ -52,6 +56,11 @@ class ModelSizes(NamedTuple):
         attention = 4 * self.width + 2 * self.query_width + 2 * self.key_width
         mlp = 3 * (self.width + self.mlp_width)
         return self.layers * rank * (attention + mlp)
+
+    def held_bytes(self, lora_rank: int, precision: Precision, quantization: Quantization | None = None) -> int:
+        """Return what a trainer holds between updates: the weights, and an adapter with its start and its optimizer."""
+        per_parameter = 2 * BYTES["fp32"] + OPTIMIZER_BYTES
+        return self.weight_bytes(precision, quantization) + self.adapter_parameters(lora_rank) * per_parameter
 
     def cache_bytes_per_token(self, precision: Precision) -> int:
         """A layer with a sliding window counts in full, which is exact up to the window's length."""

@@ -1,8 +1,11 @@
-"""Works out vLLM's share of a card from the model, the batch and what else is on the card. It needs no torch."""
+"""Works out vLLM's share of a card from the model, the batch and what else is on the card. It needs no torch.
+
+Planning and our sampler call `vllm_memory`, and verl's trainers call `server_room`.
+"""
 
 from typing import NamedTuple
 
-from tuneproof.runtime.sizes import BYTES, ModelSizes
+from tuneproof.runtime.sizes import BYTES, LOGIT_COPIES, OPTIMIZER_BYTES, ModelSizes
 from tuneproof.settings import Precision
 
 GIB = 2**30
@@ -12,15 +15,14 @@ GRAPH_BYTES = 3 * GIB // 2
 """This allows for vLLM's CUDA graphs, and its kernels' workspaces."""
 MOST_SEQUENCES, TOKENS_PER_PASS = 256, 4096
 """vLLM is told to run at most this many sequences at once, and to read at most this many tokens in one pass."""
-LOGIT_COPIES = 4
 SPARE_TOKENS = 256
 """The cache comes in blocks, so a sequence may take this many tokens more than it has."""
 STATE_BYTES_PER_WIDTH = 3 * 1024
 """A layer with a recurrent state, such as Qwen3.5's, keeps up to three states of 1 KiB for each unit of its width."""
 LEARNING_TOKENS = 2048
 """An update keeps the activations of this many tokens at once, or of one row if that is longer."""
-OPTIMIZER_BYTES = 3 * BYTES["fp32"]
-"""Each parameter of an adapter gets a gradient, and Adam's two moments."""
+SERVER_RESERVE_BYTES, LARGEST_SERVER_SHARE = 3 * GIB, 0.9
+"""What a server's share leaves out: each process's CUDA context, NCCL's buffers and vLLM's graphs."""
 
 
 class Workload(NamedTuple):
@@ -78,3 +80,8 @@ def vllm_memory(sizes: ModelSizes, precision: Precision, work: Workload, card: i
     if state:  # vLLM 0.30 refuses to start with more sequences than it has states for.
         sequences = min(sequences, cache // state)
     return VllmMemory(fixed + cache, cache, sequences, sleeps)
+
+
+def server_room(card: int, taken: int) -> float:
+    """Return the bytes for one of verl's servers. It sleeps through each update, so it gets all that is not `taken`."""
+    return min(card - taken - SERVER_RESERVE_BYTES, LARGEST_SERVER_SHARE * card)

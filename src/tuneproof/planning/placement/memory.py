@@ -7,7 +7,7 @@ from bisect import bisect_left
 from typing import NamedTuple
 
 from tuneproof.runtime.budgets import MOST_ROWS, REPLAYED_TREES, SLICES_PER_TREE, STARTING_TOKEN_BUDGET, budgets_for
-from tuneproof.runtime.sizes import BYTES, ModelSizes
+from tuneproof.runtime.sizes import BYTES, LOGIT_COPIES, ModelSizes
 from tuneproof.runtime.vllm_memory import GIB, Workload, vllm_memory
 from tuneproof.settings import Precision
 from tuneproof.stages.recipes import Quantization, SamplerName
@@ -17,9 +17,6 @@ LIBRARY_BYTES = {"cpu": 700 * MIB, "cuda": GIB}
 """On a card, this is CUDA's context and its libraries' workspaces."""
 SLACK = 1.25
 """An allocator holds this much for each byte of tensors that come and go."""
-BYTES_PER_TRAINED_PARAMETER = 5 * BYTES["fp32"]
-"""It has a value, a starting value, a gradient and Adam's two moments."""
-LOGIT_COPIES = 4
 REPLAYED_SHARE = 0.42
 """The outputs of the linear layers, which the activation cache keeps, are this share of a token's activations."""
 LARGEST_CARD_MIB = 2**24
@@ -112,8 +109,8 @@ def _peak(load: Load, budget: int) -> int:
     if load.quantization and load.device == "cpu":  # The file that the weights were made from stays mapped.
         held += model.weight_bytes("bf16")
     if load.lora_rank or load.sampler != "vllm":
-        trained = model.adapter_parameters(load.lora_rank) * BYTES_PER_TRAINED_PARAMETER
-        held += (1 + load.has_critic) * (_weights(load, model) + trained) // load.ranks
+        whole = model.held_bytes(load.lora_rank, load.precision, load.quantization)
+        held += (1 + load.has_critic) * whole // load.ranks
         held += _replayed(load, model, budget)
     peaks = [own_card, held + round(SLACK * _update(load, model, budget)) if load.lora_rank else held]
     peaks.append(held + round(SLACK * _judging(load, budget)))

@@ -1,19 +1,11 @@
-"""Works out the share of a card that each of verl's vLLM servers takes, for `on_policy`. This module imports no verl.
-
-The policy's server sleeps through the update, so it can have all that a rank does not hold between updates.
-"""
+"""Gives each of verl's vLLM servers its share of a card, for `on_policy`. This module imports no verl."""
 
 from tuneproof.errors import InputError
 from tuneproof.runtime.sizes import ModelSizes, sizes_in
+from tuneproof.runtime.vllm_memory import GIB, server_room
 from tuneproof.stages.recipes import TrainRecipe
 from tuneproof.workers.verl.translation import TEACHER, TEACHER_CHUNK_TOKENS, VerlInputs, VerlSettings
 
-GIB = 2**30
-RESERVE_BYTES = 3 * GIB
-"""This is left for what no share counts: each process's CUDA context, NCCL's buffers and vLLM's graphs."""
-LARGEST_SHARE = 0.9
-BYTES_PER_TRAINED_PARAMETER = 20
-"""Its value, its starting value, its gradient and Adam's two moments are each in fp32."""
 COPIES_OF_LOGITS = 3
 """vLLM 0.24 holds this many for a prompt's log-probs, and leaves no room for them within its share."""
 
@@ -22,9 +14,7 @@ def card_shares(recipe: TrainRecipe, inputs: VerlInputs, has_critic: bool, card:
     """Return the settings for cards of `card` bytes. Where a size is unknown, verl's own half of the card stays."""
     shares: VerlSettings = {}
     if card and (policy := sizes_in(inputs.model)):
-        adapter = policy.adapter_parameters(recipe.lora.rank) * BYTES_PER_TRAINED_PARAMETER
-        models = 2 if has_critic else 1
-        shard = models * (policy.weight_bytes(recipe.runtime.precision) + adapter) // recipe.layout.ranks
+        shard = (1 + has_critic) * policy.held_bytes(recipe.lora.rank, recipe.runtime.precision) // recipe.layout.ranks
         remedy = (
             "Raise `gpus`, which makes the trainer's part smaller, lower `max_new_tokens`, or take a smaller model."
         )
@@ -41,7 +31,7 @@ def card_shares(recipe: TrainRecipe, inputs: VerlInputs, has_critic: bool, card:
 def _share(recipe: TrainRecipe, sizes: ModelSizes, tokens: int, taken: int, card: int, role: str, remedy: str) -> float:
     precision = recipe.runtime.precision
     needed = sizes.weight_bytes(precision) + tokens * sizes.cache_bytes_per_token(precision)
-    room = min(card - taken - RESERVE_BYTES, LARGEST_SHARE * card)
+    room = server_room(card, taken)
     if room < needed:
         raise InputError(
             f"gpus: vLLM needs {needed / GIB:.1f} GiB for {role} and one sequence of {tokens} tokens, and "
