@@ -1,8 +1,11 @@
-"""Start-up: the whole time of a pipeline of four trivial runs, with the first release and with this checkout.
+"""Start-up: this checkout's time as a ratio of another commit's, for a first run and for one with nothing to do.
 
-The runs have the quickstart's shape, on the tests' tiny model, so that nearly all of the time is start-up. Both sources
-run in this environment, compiled as `make setup` leaves them, and take turns. Their scores must agree, and their
-adapters too, up to rounding.
+    python benchmarks/startup.py a3aa37f
+
+The first run is four trivial trainings, from nothing to the leaderboard. They have the quickstart's shape, on the
+tests' tiny model, so that nearly all of the time is start-up. Each case goes through `tuneproof run` and through
+`snakemake`. Both sources run in this environment, compiled as `make setup` leaves them, and take turns. Their scores
+must agree, and their adapters too, up to rounding.
 """
 
 import argparse
@@ -15,16 +18,22 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections import defaultdict
+from itertools import product
 from pathlib import Path
 from statistics import median
+from typing import NamedTuple
 
 import numpy
 from safetensors.numpy import load_file
 
-ROOT = Path(__file__).parents[1]
-RELEASE = "3720fec"
+ROOT = Path(__file__).resolve().parents[1]
+CHECKOUT = "checkout"
+ENTRIES = ("tuneproof run", "snakemake")
+FIRST, IDLE = "four trainings", "nothing to do"
+IDLE_REPEATS = 3
 ROUNDING = 1e-6
-"""The adapters may differ by this share of their norm, because the two sources add in different orders."""
+"""The adapters may differ by this share of their norm, because two sources may add in different orders."""
 PIPELINE = """
 model = "model"
 device = "cpu"
@@ -43,6 +52,12 @@ opd = { method = "opd", teacher = "sft", steps = 4, learning_rate = 1e-2 }
 """
 
 
+class Seconds(NamedTuple):
+    wall: float
+    cpu: float
+    """Of the command, and of all the processes that it waited for."""
+
+
 def write_project(folder: Path) -> None:
     tiny = runpy.run_path(str(ROOT / "tests" / "tiny.py"))
     tiny["make_model"](folder / "model")
@@ -50,17 +65,30 @@ def write_project(folder: Path) -> None:
     (folder / "pipeline.toml").write_text(PIPELINE)
 
 
-def run(source: Path, folder: Path, cores: int) -> tuple[float, float]:
-    """Return the wall and the CPU seconds of `tuneproof run` with this source, from nothing to the leaderboard."""
-    command = [sys.executable, "-m", "tuneproof", "run", "pipeline.toml", "--cores", str(cores)]
-    variables = os.environ | {"PYTHONPATH": str(source), "HF_HUB_OFFLINE": "1"}
+def unpack(commit: str, folder: Path) -> Path:
+    archive = subprocess.run(["git", "archive", commit], cwd=ROOT, stdout=subprocess.PIPE)
+    if archive.returncode:
+        sys.exit(f"git cannot give the files of {commit}. Name a commit of this repository.")
+    folder.mkdir()
+    subprocess.run(["tar", "-x"], input=archive.stdout, cwd=folder, check=True)
+    return folder
+
+
+def run(entry: str, tree: Path, folder: Path, cores: int) -> Seconds:
+    """Time one command with the source in `tree`, on the project in `folder`."""
+    if entry == "snakemake":
+        words = ["snakemake", "--snakefile", str(tree / "Snakefile"), "--config", "pipeline=pipeline.toml"]
+    else:
+        words = ["tuneproof", "run", "pipeline.toml"]
+    command = [sys.executable, "-m", *words, "--cores", str(cores)]
+    variables = os.environ | {"PYTHONPATH": str(tree / "src"), "HF_HUB_OFFLINE": "1"}
     with (folder / "output.txt").open("w") as output:
         started = time.perf_counter()
         process = subprocess.Popen(command, cwd=folder, env=variables, stdout=output, stderr=output)
         _, status, usage = os.wait4(process.pid, 0)
     if status:
-        sys.exit(f"The pipeline failed with {source}:\n{(folder / 'output.txt').read_text()}")
-    return time.perf_counter() - started, usage.ru_utime + usage.ru_stime
+        sys.exit(f"`{entry}` failed with {tree}:\n{(folder / 'output.txt').read_text()}")
+    return Seconds(time.perf_counter() - started, usage.ru_utime + usage.ru_stime)
 
 
 def scores(folder: Path) -> dict[str, float]:
@@ -74,36 +102,48 @@ def adapter_weights(folder: Path) -> numpy.ndarray:
     return numpy.concatenate([weights.ravel() for file in files for _, weights in sorted(load_file(file).items())])
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--cores", type=int, default=2)
-    parser.add_argument("--rounds", type=int, default=2)
-    options = parser.parse_args()
-    with tempfile.TemporaryDirectory() as name:
-        scratch = Path(name)
-        archive = subprocess.check_output(["git", "archive", RELEASE], cwd=ROOT)
-        subprocess.run(["tar", "-x"], input=archive, cwd=scratch, check=True)
-        sources = {RELEASE: scratch / "src", "today": ROOT / "src"}
-        for source in sources.values():
-            compileall.compile_dir(source, quiet=1)
-        write_project(project := scratch / "project")
-        seconds: dict[str, list[tuple[float, float]]] = {version: [] for version in sources}
-        folders = []
-        for number in range(options.rounds):
-            for version, source in sources.items():
-                folder = shutil.copytree(project, scratch / f"{version}-{number}" / "demo")
-                seconds[version].append(measured := run(source, folder, options.cores))
-                folders.append(folder)
-                print("{:8} {:5.1f} s wall {:5.1f} s CPU".format(version, *measured), flush=True)
-        outcomes = [scores(folder) for folder in folders]
-        first, *others = map(adapter_weights, folders)
-    before, now = ([median(column) for column in zip(*rounds, strict=True)] for rounds in seconds.values())
-    print(f"today / {RELEASE}, by medians: {now[0] / before[0]:.2f} wall, {now[1] / before[1]:.2f} CPU")
+def print_ratios(seconds: dict[tuple[str, str, str], list[Seconds]], commit: str) -> None:
+    print(f"\nThe checkout against {commit}, by medians:\n\n| Case | Command | Wall time | CPU time |")
+    print("|---|---|---|---|")
+    for case, entry in product((FIRST, IDLE), ENTRIES):
+        now, before = (map(median, zip(*seconds[case, entry, name], strict=True)) for name in (CHECKOUT, commit))
+        ratios = [f"{new / old:.2f} ({new:.1f} s against {old:.1f} s)" for new, old in zip(now, before, strict=True)]
+        print(f"| {case} | `{entry}` | {' | '.join(ratios)} |")
+
+
+def require_same_results(folders: list[Path]) -> None:
+    outcomes = [scores(folder) for folder in folders]
+    first, *others = map(adapter_weights, folders)
     distance = max(numpy.linalg.norm(other - first) for other in others) / numpy.linalg.norm(first)
-    print(f"The adapters differ by {distance:.1e} of their norm.")
+    print(f"\nThe adapters differ by {distance:.1e} of their norm.")
     if distance > ROUNDING or any(outcome != outcomes[0] for outcome in outcomes):
         sys.exit("The results differ. The scores are:\n" + "\n".join(map(str, outcomes)))
     print("The scores are the same.")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("commit", help="the commit to compare this checkout with")
+    parser.add_argument("--cores", type=int, default=2)
+    parser.add_argument("--rounds", type=int, default=2)
+    options = parser.parse_args()
+    with tempfile.TemporaryDirectory() as temporary:
+        scratch = Path(temporary)
+        trees = {options.commit: unpack(options.commit, scratch / "other"), CHECKOUT: ROOT}
+        for tree in trees.values():
+            compileall.compile_dir(tree / "src", quiet=1)
+        write_project(scratch / "project")
+        seconds: dict[tuple[str, str, str], list[Seconds]] = defaultdict(list)
+        folders: list[Path] = []
+        for _, entry, name in product(range(options.rounds), ENTRIES, trees):
+            folder = shutil.copytree(scratch / "project", scratch / str(len(folders)) / "demo")
+            folders.append(folder)
+            for case in [FIRST] + [IDLE] * IDLE_REPEATS:
+                measured = run(entry, trees[name], folder, options.cores)
+                seconds[case, entry, name].append(measured)
+                print(f"{name:9} {entry:14} {case:15} {measured.wall:5.1f} s, {measured.cpu:5.1f} s CPU", flush=True)
+        print_ratios(seconds, options.commit)
+        require_same_results(folders)
 
 
 if __name__ == "__main__":
