@@ -73,12 +73,12 @@ class _Checks:
     """What several stages share is checked once."""
 
     def __init__(self, plan: Plan, surveys: Surveys) -> None:
-        self._plan, self._surveys, self._tokens = plan, surveys, TokenChecks(plan, surveys)
-        self._tried: set[object] = set()
+        self._plan, self._surveys, self._tokens = plan, surveys, TokenChecks(plan, surveys, self._is_new)
+        self._tried: set[str] = set()
 
     def _is_new(self, *what: object) -> bool:
-        is_known = what in self._tried
-        self._tried.add(what)
+        is_known = repr(what) in self._tried
+        self._tried.add(repr(what))
         return not is_known
 
     def check_task(self, stage: ScoringStage) -> None:

@@ -4,7 +4,7 @@ A worker would find the same faults, but only after the hours of training that c
 """
 
 import json
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import cache, cached_property
 from pathlib import Path
@@ -34,13 +34,12 @@ RESIZE = "Call `resize_token_embeddings(len(tokenizer))` and save the model agai
 
 
 class TokenChecks:
-    """Checks each stage of a plan. What several stages share is checked once."""
+    """Checks each stage of a plan. `is_new` tells whether its arguments come for the first time."""
 
-    def __init__(self, plan: Plan, surveys: Surveys) -> None:
-        self._plan, self._surveys = plan, surveys
+    def __init__(self, plan: Plan, surveys: Surveys, is_new: Callable[..., bool]) -> None:
+        self._plan, self._surveys, self._is_new = plan, surveys, is_new
         self._splits = plan.data
         self._tokens_of = cache(tokens_of)
-        self._checked: set[str] = set()
 
     def check(self, stage: SamplingStage) -> None:
         recipe = stage.recipe
@@ -82,11 +81,6 @@ class TokenChecks:
                     f"tokens{' or more' if prompt.shots else ''}, and with {new} new ones passes the model's "
                     f"{context}. {remedy}"
                 )
-
-    def _is_new(self, *what: object) -> bool:
-        is_known = repr(what) in self._checked
-        self._checked.add(repr(what))
-        return not is_known
 
 
 def tokens_of(named: AnyModel, folder: Path | None) -> "ModelTokens | None":

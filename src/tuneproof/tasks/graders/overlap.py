@@ -47,6 +47,11 @@ def caseless(text: str) -> str:
     return narrow(narrow(text).casefold().replace("i\N{COMBINING DOT ABOVE}", "i"))
 
 
+def with_spaces(text: str) -> str:
+    """Return the text with each character of UNSPACED as a word of its own."""
+    return UNSPACED.sub(r" \g<0> ", text)
+
+
 def _f1_words(text: str) -> list[str]:
     words = _words(THOUSANDS.sub("", text), F1_MARK, ascii_mark="")
     return [word for word in words[:-1] if word not in ARTICLES] + words[-1:]  # "Vitamin A" ends in no article.
@@ -66,7 +71,7 @@ def _words(text: str, marks: re.Pattern[str], ascii_mark: str) -> list[str]:
         return f" {match[0]} " if kind in ("So", "Sm") else " "
 
     text = caseless(text).translate(LOOK_ALIKES)
-    return UNSPACED.sub(r" \g<0> ", marks.sub(replacement, text)).split() or text.split()
+    return with_spaces(marks.sub(replacement, text)).split() or text.split()
 
 
 @cache

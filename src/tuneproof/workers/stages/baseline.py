@@ -13,7 +13,7 @@ from tuneproof.stages.stage import BaselineStage
 from tuneproof.tasks.contract import Episode
 from tuneproof.tasks.graders.built_in import pools_references
 from tuneproof.tasks.graders.notation import composed
-from tuneproof.tasks.graders.overlap import UNSPACED, caseless
+from tuneproof.tasks.graders.overlap import caseless, with_spaces
 from tuneproof.workers.contract import Outputs, Reporter
 from tuneproof.workers.rollouts.grading import MAX_CLASSES, by_class, by_prompt, grade, read_answers, write_completions
 
@@ -54,7 +54,7 @@ def _by_words(stage: BaselineStage, training: Sequence[Example], examples: Seque
     from sklearn.feature_extraction.text import TfidfVectorizer
     from sklearn.svm import LinearSVC
 
-    words = TfidfVectorizer(preprocessor=_spaced, token_pattern=WORD, ngram_range=(1, 2), sublinear_tf=True)
+    words = TfidfVectorizer(lowercase=False, token_pattern=WORD, ngram_range=(1, 2), sublinear_tf=True)
     try:
         features = words.fit_transform(map(_text, training))
     except ValueError:
@@ -63,9 +63,5 @@ def _by_words(stage: BaselineStage, training: Sequence[Example], examples: Seque
     return classifier.predict(words.transform(map(_text, examples))).tolist()
 
 
-def _spaced(text: str) -> str:
-    return UNSPACED.sub(r" \g<0> ", caseless(text))
-
-
 def _text(example: Example) -> str:
-    return "\n".join(turn.content for turn in example.messages if turn.role != "system")
+    return with_spaces(caseless("\n".join(turn.content for turn in example.messages if turn.role != "system")))

@@ -14,7 +14,7 @@ import sys
 import threading
 import time
 import traceback
-from contextlib import nullcontext, suppress
+from contextlib import nullcontext
 from functools import cache
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -82,13 +82,9 @@ def exit_with(parent: int) -> None:
 
 def end_with_descendants() -> None:
     """End this process, whose parent is gone and cannot, with all that the user's code has started."""
-    import psutil
+    from tuneproof.tasks.user.descendants import kill_all  # Late, so that no start pays for importing psutil.
 
-    for descendant in psutil.Process().children(recursive=True):
-        with suppress(psutil.Error):
-            descendant.kill()
-    if os.getpgrp() == os.getpid():
-        os.killpg(0, signal.SIGKILL)
+    kill_all(os.getpid())
     os._exit(1)
 
 
