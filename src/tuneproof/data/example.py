@@ -3,7 +3,7 @@
 import hashlib
 import unicodedata
 from array import array
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property, lru_cache
 from itertools import accumulate, starmap
 from json.encoder import encode_basestring_ascii
@@ -123,10 +123,29 @@ def _extras(message: Message) -> list[Any]:
     return [{"images": message.images, "tool_calls": [[call.name, call.arguments] for call in message.tool_calls]}]
 
 
-class StoredExamples(Sequence[Example]):
-    """This is a file of examples, each of which is parsed only when it is asked for."""
+class LazyExamples(Sequence[Example]):
+    """Examples that are made only when it is asked for, so that a large split stays on disk."""
+
+    def __init__(self, size: Callable[[], int], make: Callable[[int], Example]) -> None:
+        self._size, self._make = size, make
+
+    def __len__(self) -> int:
+        return self._size()
+
+    @overload
+    def __getitem__(self, index: int) -> Example: ...
+    @overload
+    def __getitem__(self, index: slice) -> list[Example]: ...
+    def __getitem__(self, index: int | slice) -> Example | list[Example]:
+        positions = range(len(self))[index]
+        return list(map(self._make, positions)) if isinstance(positions, range) else self._make(positions)
+
+
+class StoredExamples(LazyExamples):
+    """A file of examples. Going through them all needs no index of its lines."""
 
     def __init__(self, path: Path) -> None:
+        super().__init__(lambda: len(self._offsets) - 1, self._read)
         self._path = path
 
     @cached_property
@@ -143,17 +162,7 @@ class StoredExamples(Sequence[Example]):
         has_moved = index < len(self._places) and self._places[index] != example.place
         return example.model_copy(update={"place": self._places[index]}) if has_moved else example
 
-    def __len__(self) -> int:
-        return len(self._offsets) - 1
-
-    @overload
-    def __getitem__(self, index: int) -> Example: ...
-    @overload
-    def __getitem__(self, index: slice) -> list[Example]: ...
-    def __getitem__(self, index: int | slice) -> Example | list[Example]:
-        if isinstance(index, slice):
-            return [self[position] for position in range(len(self))[index]]
-        position = range(len(self))[index]
+    def _read(self, position: int) -> Example:
         with self._path.open("rb") as file:
             file.seek(self._offsets[position])
             return self._parsed(position, file.readline())

@@ -30,7 +30,4 @@ def examples_digest(hashes: Iterable[bytes], copies: Mapping[int, str]) -> str:
 
 
 def joined(hashes: Iterable[bytes]) -> str:
-    whole = hashlib.sha256()
-    for part in hashes:
-        whole.update(part)
-    return whole.hexdigest()
+    return hashlib.sha256(b"".join(hashes)).hexdigest()

@@ -4,30 +4,10 @@ Whatever samples takes the first, so that a reply is scored against all referenc
 """
 
 from array import array
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import overload
 
-from tuneproof.data.example import EXAMPLES, Example, read_examples
-
-
-class _View(Sequence[Example]):
-    """This makes each example only when it is asked for, so that a large split stays on disk."""
-
-    def __init__(self, size: int, make: Callable[[int], Example]) -> None:
-        self._positions, self._make = range(size), make
-
-    def __len__(self) -> int:
-        return len(self._positions)
-
-    @overload
-    def __getitem__(self, index: int) -> Example: ...
-    @overload
-    def __getitem__(self, index: slice) -> list[Example]: ...
-    def __getitem__(self, index: int | slice) -> Example | list[Example]:
-        if isinstance(index, slice):
-            return list(map(self._make, self._positions[index]))
-        return self._make(self._positions[index])
+from tuneproof.data.example import EXAMPLES, Example, LazyExamples, read_examples
 
 
 def pooled(examples: Iterable[Example]) -> Example:
@@ -46,7 +26,7 @@ def read_prompts(folder: Path, pools_references: bool) -> Sequence[Example]:
     for row, example in enumerate(examples):
         rows.setdefault(example.prompt_id, []).append(row)
     groups = list(rows.values())
-    return _View(len(groups), lambda index: pooled(examples[row] for row in groups[index]))
+    return LazyExamples(lambda: len(groups), lambda index: pooled(examples[row] for row in groups[index]))
 
 
 def taught_replies(example: Example) -> tuple[str, ...]:
@@ -68,4 +48,4 @@ def read_supervised(folder: Path) -> Sequence[Example]:
         example = examples[rows[index]]
         return example.model_copy(update={"target": taught_replies(example)[replies[index]]})
 
-    return _View(len(rows), teaching)
+    return LazyExamples(lambda: len(rows), teaching)

@@ -10,13 +10,13 @@ from typing import Any
 
 from tuneproof.data.formats import limits
 from tuneproof.data.formats.headers import column_names
-from tuneproof.data.formats.table import IsHeader, Rows, TypedNumber
+from tuneproof.data.formats.table import Rows, TypedNumber
 from tuneproof.errors import InputError
 
 BATCH = 256
 
 
-def read_arrow(path: Path, is_header: IsHeader) -> Rows:
+def read_arrow(path: Path) -> Rows:
     import pyarrow as pa
 
     limits.check_file(path)

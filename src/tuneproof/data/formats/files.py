@@ -35,7 +35,7 @@ def open_table(path: Path, is_header: IsHeader, sheet: str | None = None, encodi
     if suffix in DELIMITED:
         return Table(DelimitedFile(path, is_header, encoding).rows, is_spreadsheet=True)
     if suffix in ARROW_FILES:
-        return Table(partial(read_arrow, path, is_header), may_hold_bytes=True)
+        return Table(partial(read_arrow, path), may_hold_bytes=True)
     if suffix in TEXT_FILES:
         beside: set[str] = set()
         reader = read_json_lines if suffix in JSON_LINES else read_json

@@ -12,7 +12,7 @@ from typing import Any
 from tuneproof.data.formats.files import SUFFIXES, open_table, suffix_of
 from tuneproof.data.formats.sources import Dataset
 from tuneproof.data.formats.table import IsHeader, Rows, Table
-from tuneproof.data.notes import note_path, write_note
+from tuneproof.data.notes import note_path, read_note, write_note
 from tuneproof.errors import InputError, suggest
 from tuneproof.storage import digest, file_digests, files_under, write_atomically
 
@@ -50,7 +50,7 @@ def pinned_commit(source: Dataset) -> str:
 
 def open_hub_dataset(source: Dataset, is_header: IsHeader) -> Table:
     note = note_path(source.dataset, source.revision, source.config, source.split)
-    files = [Path(name) for name in json.loads(note.read_bytes())] if note.is_file() else []
+    files = [Path(name) for name in read_note(note) or ()]
     if not files or not all(file.is_file() for file in files):
         files = _download(source)
         write_atomically(note, json.dumps([str(file) for file in files]))
