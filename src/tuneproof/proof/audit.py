@@ -1,6 +1,5 @@
 """Judges a run that recorded no evidence, for `verify`: an adapter made elsewhere, or a trl output folder."""
 
-import json
 import math
 import re
 from pathlib import Path
@@ -14,7 +13,7 @@ from tuneproof.proof.evidence import Weights
 from tuneproof.proof.thresholds import REWARD_TOLERANCE, Thresholds
 from tuneproof.proof.verdict import CLAIMS, Claim, Verdict, cannot_tell, judged, reason
 from tuneproof.proof.weights import CONFIG, TENSORS, Unreadable, b_matrices, measure_change, read_adapter, same_layout
-from tuneproof.storage import digest, file_digests, newest_first
+from tuneproof.storage import digest, file_digests, newest_first, read_object
 
 STATE = "trainer_state.json"
 PROMPTING_FILES = (
@@ -57,7 +56,7 @@ def audited_content(folder: Path, adapter: Path) -> str:
 
 
 def audit(folder: Path, adapter: Path, parent: Path | None) -> Verdict:
-    state = _first_json([place / STATE for place in _places(folder)])
+    state = next(filter(None, (read_object(place / STATE) for place in _places(folder))), {})
     # An earlier checkpoint's log says nothing of the steps after it.
     is_whole = (adapter / STATE).exists() or state.get("global_step") == state.get("max_steps")
     found = {
@@ -66,16 +65,6 @@ def audit(folder: Path, adapter: Path, parent: Path | None) -> Verdict:
         if claim
     }
     return Verdict(claims=[found.get(name) or cannot_tell(name, "the files hold no evidence") for name in CLAIMS])
-
-
-def _first_json(paths: list[Path]) -> dict[str, Any]:
-    for path in paths:
-        try:
-            if isinstance(value := json.loads(path.read_bytes()), dict):
-                return value
-        except (OSError, ValueError):
-            continue
-    return {}
 
 
 def _logged(state: dict[str, Any], key: str) -> dict[int, float]:
@@ -108,7 +97,7 @@ def _plan(state: dict[str, Any]) -> Claim | None:
 
 
 def _weights(adapter: Path, parent: Path | None) -> Claim:
-    config = _first_json([adapter / CONFIG])
+    config = read_object(adapter / CONFIG)
     if config.get("peft_type", "LORA") != "LORA":
         return cannot_tell("weights", f"it is a {config['peft_type']} adapter, and only LoRA is understood")
     is_pefts = (adapter / TENSORS).exists() and (not config or "peft_type" in config or "lora_alpha" in config)

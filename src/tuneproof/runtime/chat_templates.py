@@ -12,6 +12,7 @@ from jinja2 import Template, TemplateError, TemplateSyntaxError
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from tuneproof.errors import InputError
+from tuneproof.storage import read_object
 
 REMEDY = "Correct it in chat_template.jinja or tokenizer_config.json, or choose another model."
 GENERATION_TAG = re.compile(r"{%[-+]?\s*(?:end)?generation\s*[-+]?%}")
@@ -69,10 +70,7 @@ def rendered_prompt(
 
 def special_tokens(folder: Path) -> dict[str, str]:
     """Return the text of `bos_token` and its like."""
-    try:
-        config = json.loads((folder / "tokenizer_config.json").read_bytes())
-    except (OSError, ValueError):
-        return {}
+    config = read_object(folder / "tokenizer_config.json")
     tokens = {key: token.get("content") if isinstance(token, dict) else token for key, token in config.items()}
     return {key: token for key, token in tokens.items() if key.endswith("_token") and isinstance(token, str)}
 
@@ -82,9 +80,9 @@ def template_source(folder: Path) -> str | None:
     try:
         if (file := folder / "chat_template.jinja").exists():
             return file.read_text(encoding="utf-8")
-        source = json.loads((folder / "tokenizer_config.json").read_bytes()).get("chat_template")
-    except (OSError, ValueError, AttributeError):  # The checks of the model's files say what is wrong with them.
+    except (OSError, ValueError):  # The checks of the model's files say what is wrong with them.
         return None
+    source = read_object(folder / "tokenizer_config.json").get("chat_template")
     return source if isinstance(source, str) else None
 
 

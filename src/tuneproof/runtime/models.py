@@ -12,7 +12,7 @@ from urllib.parse import quote
 from tuneproof.data.notes import write_note
 from tuneproof.errors import InputError
 from tuneproof.stages.recipes import AnyModel, HubModel, LocalModel, Model
-from tuneproof.storage import digest, file_digest, file_digests
+from tuneproof.storage import digest, file_digest, file_digests, read_object
 
 # Data only: pickled weights and a model's own Python code are neither fetched nor run.
 MODEL_FILES = [
@@ -167,11 +167,7 @@ def read_config(folder: Path) -> dict[str, Any]:
 def config_of(model: AnyModel, folder: Path | None) -> dict[str, Any]:
     """Return a model's config, and download nothing else for it. It is empty if it cannot be had or read."""
     folder = config_folder(model) if isinstance(model, HubModel) else folder
-    try:
-        config = read_config(folder) if folder else {}
-    except (OSError, ValueError):  # The checks of the model say what is wrong.
-        return {}
-    return config if isinstance(config, dict) else {}
+    return read_object(folder / "config.json") if folder else {}  # The checks of the model say what is wrong.
 
 
 def text_config(folder: Path) -> dict[str, Any]:

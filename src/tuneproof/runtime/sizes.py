@@ -3,13 +3,15 @@
 Planning adds these up to tell whether a stage fits the card, and vLLM's share of the card comes from them too.
 """
 
-import json
 import math
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from safetensors import SafetensorError, safe_open
+
 from tuneproof.settings import Precision
 from tuneproof.stages.recipes import Quantization
+from tuneproof.storage import read_object
 
 BYTES = {"fp32": 4, "bf16": 2}
 OPTIMIZER_BYTES = 3 * BYTES["fp32"]
@@ -132,22 +134,17 @@ def sizes_in(folder: Path, parameters: int | None = None) -> ModelSizes | None:
 
     Give `parameters`, or 0 to have them estimated, if the folder may lack some of the weights.
     """
-    try:
-        config = json.loads((folder / "config.json").read_bytes())
-    except (OSError, ValueError):
-        return None
     parameters = stored_parameters(folder) if parameters is None else parameters
-    return model_sizes(config, parameters) if isinstance(config, dict) else None
+    return model_sizes(read_object(folder / "config.json"), parameters)
 
 
 def stored_parameters(folder: Path) -> int:
     """Count the parameters from the headers of the weight files. A damaged file gives 0."""
     total = 0
     for path in folder.glob("model*.safetensors"):
-        with path.open("rb") as file:
-            try:
-                header = json.loads(file.read(min(int.from_bytes(file.read(8), "little"), path.stat().st_size)))
-            except ValueError:
-                return 0
-        total += sum(math.prod(tensor["shape"]) for name, tensor in header.items() if name != "__metadata__")
+        try:
+            with safe_open(path, "numpy") as tensors:
+                total += sum(math.prod(tensors.get_slice(name).get_shape()) for name in tensors.keys())  # noqa: SIM118
+        except SafetensorError:
+            return 0
     return total
