@@ -5,7 +5,6 @@ import json
 import os
 import ssl
 import threading
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from functools import cache
@@ -60,21 +59,20 @@ Read = Callable[[Request, dict[str, Any]], T]
 Keep = Callable[[str, Any], None]
 
 
-class _Route(ABC):
-    """What the two routes of a server have in common. They differ in how they take prompts."""
+class Client:
+    """Sends token ids to the completions route."""
+
+    route = "/completions"
 
     def __init__(self, server: Server, role: str = "teacher", kept: ReplyCache | None = None) -> None:
         self.server, self._role, self._kept = server, role, kept
         self._key = os.environ.get(server.api_key_env or "", "").strip()
-        self._url = api_root(server.url) + self._path()
+        self._url = api_root(server.url) + self.route
         if server.api_key_env and not (self._key.isascii() and self._key.isprintable() and self._key):
             raise InputError(f"{role}.api_key_env: the variable {server.api_key_env} holds no key here. Export it.")
 
-    @abstractmethod
-    def _path(self) -> str: ...
-
-    @abstractmethod
-    def _prompt_fields(self, prompts: list[Any]) -> dict[str, Any]: ...
+    def _prompt_fields(self, prompts: list[Any]) -> dict[str, Any]:
+        return {"prompt": prompts}
 
     def complete(self, requests: Sequence[Request], read: Read[T]) -> list[T]:
         """Return what `read` makes of each request's choice. Each is kept as it comes, and is never asked for again."""
@@ -205,24 +203,13 @@ class _Route(ABC):
         return text.replace(self._key, "(the key)") if self._key else text
 
 
-class Client(_Route):
-    """Sends token ids to the completions route."""
-
-    def _path(self) -> str:
-        return "/completions"
-
-    def _prompt_fields(self, prompts: list[list[int]]) -> dict[str, Any]:
-        return {"prompt": prompts}
-
-
-class ChatClient(_Route):
+class ChatClient(Client):
     """Sends each text to the chat route, as the one turn of a request of its own."""
+
+    route = "/chat/completions"
 
     def __init__(self, server: Server, role: str, kept: ReplyCache | None = None) -> None:
         super().__init__(server.model_copy(update={"batch_size": 1}), role, kept)
-
-    def _path(self) -> str:
-        return "/chat/completions"
 
     def _prompt_fields(self, prompts: list[str]) -> dict[str, Any]:
         return {"messages": [{"role": "user", "content": content} for content in prompts]}
