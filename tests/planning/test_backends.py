@@ -15,7 +15,7 @@ from tuneproof.errors import InputError
 from tuneproof.methods.grpo import Grpo
 from tuneproof.methods.registry import METHODS
 from tuneproof.methods.spec import MAX_IMPORTANCE
-from tuneproof.runtime.backends import BACKENDS
+from tuneproof.runtime.backends import BACKENDS, IMAGES, NF4
 from tuneproof.stages.recipes import LocalModel, Lora, Runtime, TrainRecipe
 from tuneproof.workers.sampling.completions import Completion, DecodingRules
 from tuneproof.workers.sampling.samplers import follow
@@ -143,7 +143,8 @@ def support_table():
     available_on |= {option.title: option.backends for method in METHODS.values() for option in method.options}
     rows = {title: [backend.name in names for backend, _ in columns.values()] for title, names in available_on.items()}
     for feature in (feature for backend in BACKENDS.values() for feature in backend.features):
-        rows[feature.title] = [backend.supports(feature, sampler) for backend, sampler in columns.values()]
+        samplers = ["transformers"] if feature in (IMAGES, NF4) else ["transformers", "vllm"]
+        rows[feature.title] = [feature in b.features and sampler in samplers for b, sampler in columns.values()]
     body = [[title, *("yes" if mark else "no" for mark in marks)] for title, marks in rows.items()]
     return "".join(f"| {' | '.join(cells)} |\n" for cells in [["", *columns], ["---"] * (len(columns) + 1), *body])
 

@@ -15,14 +15,13 @@ class Feature(NamedTuple):
     key: str
     """Planning refuses a run that cannot have the feature under this key of its table."""
     remedy: str
-    works_with_vllm: bool = True
 
 
 _ON_TRL = 'Set `backend = "trl"`'
 _ON_VERL = 'Set `backend = "verl"`, or remove it'
-IMAGES = Feature("Images", "backend", _ON_TRL, works_with_vllm=False)
+IMAGES = Feature("Images", "backend", _ON_TRL)
 STRUCTURED_OUTPUT = Feature("Structured output", "backend", _ON_TRL)
-NF4 = Feature("4-bit weights", "backend", f"{_ON_TRL}, or remove `quantization`", works_with_vllm=False)
+NF4 = Feature("4-bit weights", "backend", f"{_ON_TRL}, or remove `quantization`")
 TOKEN_TREE = Feature("The token tree", "fast_path", "Remove `fast_path`")
 SEVERAL_GPUS = Feature("Several GPUs", "gpus", _ON_VERL)
 SEQUENCE_PARALLELISM = Feature("Sequence parallelism", "sequence_parallel", _ON_VERL)
@@ -53,9 +52,6 @@ class BackendSpec(NamedTuple):
         if self.shares_evaluation_environment and (sampler != "vllm" or vllm_is_installed(device)):
             return locks.for_trainers()
         return self.lock(device)
-
-    def supports(self, feature: Feature, sampler: str) -> bool:
-        return feature in self.features and (feature.works_with_vllm or sampler != "vllm")
 
 
 TRL = BackendSpec(

@@ -71,9 +71,7 @@ def _sorted_indices(sequences: Sequence[Sequence[int]]) -> list[int]:
     return sorted(range(len(sequences)), key=lambda index: list(sequences[index]))
 
 
-def split_by_budget(
-    sequences: Sequence[Sequence[int]], budget: int, max_rows: float = float("inf")
-) -> Iterator[list[int]]:
+def split_by_budget(sequences: Sequence[Sequence[int]], budget: int) -> Iterator[list[int]]:
     """Yield the sequences' indices in batches whose trees fit the budget. One that is too long is a batch by itself."""
     batch: list[int] = []
     size = limit = 0
@@ -82,7 +80,7 @@ def split_by_budget(
         added = len(sequences[index]) - shared
         if len(batch) == 1:  # A long prompt is paid for anyway, so its samples may add a budget of their own.
             limit = budget + (shared if shared > budget // 2 else 0)
-        if batch and ((added and size + added > limit) or len(batch) >= max_rows):
+        if batch and added and size + added > limit:
             yield batch
             batch, size = [], 0
             added = len(sequences[index])
