@@ -2,7 +2,7 @@
 
 Each override says why no public hook will do, and hands over to a method with a plain name, which our trainers
 implement. Where a hook is given `by_trl`, calling that runs trl's own code on the same arguments. After an upgrade,
-tests/workers/test_overrides.py tells which of the signatures have changed.
+tests/workers/trl/test_overrides.py tells which of the signatures have changed.
 """
 
 from functools import partial
