@@ -195,6 +195,11 @@ class SamplingStage(ScoringStage):
     def runs_a_teacher(self) -> bool:
         return self.has_other_model
 
+    @property
+    def gpus(self) -> int:
+        """Served models need no card. The user's own code may load a model, and so keeps it."""
+        return super().gpus if self.loads_a_model or self.code else 0
+
     def environment_code(self) -> list[UserCode]:
         return [self.code[part.key] for part in self.recipe.prompting.world]
 

@@ -6,12 +6,15 @@ import threading
 from contextlib import contextmanager, suppress
 
 import pytest
+import torch
 
 import tiny
 from harness import Project
 from serving import KEY, serve
 from tuneproof.errors import InputError
+from tuneproof.runtime import devices
 from tuneproof.stages.placement import Server
+from tuneproof.stages.scores import SCORES, Scores
 from tuneproof.workers.runner import run_stage
 from tuneproof.workers.sampling.client import Client, Request
 
@@ -62,6 +65,20 @@ def test_two_servers_with_one_model_name_get_a_score_each_and_no_record_tells_wh
     guess.config = project.config
     assert project.stage("eval", "good", None).recipe.fingerprint in published
     assert guess.stage("eval", "good", None).recipe.fingerprint not in published
+
+
+def test_a_served_competitor_on_a_gpu_takes_no_card_unless_it_runs_the_users_code(project, served, monkeypatch):
+    compete(project, served=served)
+    project.run(kinds=["data"])
+    monkeypatch.setattr(devices, "_gpu_capabilities", lambda: [8.9])
+    monkeypatch.setattr(torch.cuda, "_lazy_init", lambda: pytest.fail("it started CUDA"))
+    project.config["device"] = "cuda"
+    stage = project.stage("eval", "served", None)
+    assert (stage.recipe.runtime.device, stage.gpus, project.stage("eval", "base").gpus) == ("cuda", 0, 1)
+    run_stage(stage, project.heard)
+    assert Scores.read(stage.folder / SCORES).mean == 1
+    project.task["grader"] = project.function("return float(completion == answer)")
+    assert project.stage("eval", "served", None).gpus == 1
 
 
 WITHHELD = {
