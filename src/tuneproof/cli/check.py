@@ -103,7 +103,7 @@ def _with_grpo_everywhere(pipeline: Pipeline) -> Pipeline:
     covered = {task for name, run in pipeline.runs.items() if isinstance(run, Grpo) for task in pipeline.tasks_of(name)}
     if not (others := [task for task in pipeline.tasks if task not in covered and pipeline.tasks[task].train]):
         return pipeline
-    return pipeline.model_copy(update={"runs": pipeline.runs | {DEFAULT_RUN: GrpoRun(tasks=others)}})
+    return pipeline.replace(runs=pipeline.runs | {DEFAULT_RUN: GrpoRun(tasks=others)})
 
 
 def _trainings(plan: Plan, task: str, store: Store) -> list[TrainStage]:
@@ -114,7 +114,7 @@ def _trainings(plan: Plan, task: str, store: Store) -> list[TrainStage]:
             inputs = {"data": run.train.inputs["data"]}
             if (parent := store.find(run.train.recipe.parent)) and read_receipt(parent):
                 inputs["parent"] = parent
-            trainings.setdefault((run.label.model, run.label.run), run.train.model_copy(update={"inputs": inputs}))
+            trainings.setdefault((run.label.model, run.label.run), run.train.replace(inputs=inputs))
     return list(trainings.values())
 
 
@@ -178,13 +178,13 @@ def _render_and_sample(
     sample: int,
     scratch: Path,
 ) -> int:
-    rendered = [stage.model_copy(update={"inputs": {"data": split.folder}}) for stage in evaluations]
+    rendered = [stage.replace(inputs={"data": split.folder}) for stage in evaluations]
     sampled = [stage for stage in trainings if sample and isinstance(stage.recipe.settings, Grpo)]
     stages: list[Stage] = []
     for stage in [*judges, *rendered, *sampled]:
         loads = sample > 0 or stage.recipe.kind == "trial"
         files = {role: fetch(model, weights and loads) for role, (model, weights) in stage.hub_models().items()}
-        stages.append(stage.model_copy(update={"files": stage.files | files}))
+        stages.append(stage.replace(files=stage.files | files))
         check_models(stages[-1])
     all_turns = any(stage.recipe.settings.teaches_all_turns for stage in trainings)
     return _run_worker("tuneproof.workers.commands.check", stages, scratch, str(sample), "all" if all_turns else "last")

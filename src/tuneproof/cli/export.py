@@ -77,7 +77,7 @@ def _gguf_order(run: StoredRun, kind: str, llama_cpp: Path | None, base: Path | 
 def _published_score(run: StoredRun, file: Path) -> GgufScore:
     """Give the items in a GGUF file's score the ids of the run's record, in place of the worker's plain hashes."""
     measured = GgufScore.read(file)
-    published = measured.model_copy(update={"scores": as_published(measured.scores, run.record, run.store)})
+    published = measured.replace(scores=as_published(measured.scores, run.record, run.store))
     published.write(file)
     return published
 

@@ -122,7 +122,7 @@ def write_pipeline(
     if skeleton := SKELETONS.get(grader):
         _require_new(folder / FILE)
         grader = f"{FILE}:score"
-    as_written = columns.model_copy(update={"lists_are_references": grader in TEXT_GRADERS})
+    as_written = columns.replace(lists_are_references=grader in TEXT_GRADERS)
     examples = _answered_examples(layout(data, as_written))
     thinks = any(THOUGHT_END in example.target for example in examples)  # A closed thought would drop the reasoning.
     settings = task | _settings_for(examples, grader, has_images) | {"images": has_images or None, "thinking": thinks}
@@ -135,7 +135,7 @@ def write_pipeline(
     tested = _answered_examples(layout(test, as_written)) if test else []
     settings |= {"max_new_tokens": _reply_tokens([*examples, *tested], model), "executes_output": executes_output}
     model = _relative(Path(model), folder) if Path(model).is_dir() else model
-    as_written = as_written.model_copy(update={"images": has_images})
+    as_written = as_written.replace(images=has_images)
     print(harmless(str(description := describe(layout(data, as_written)))))
     if test:
         of_test = describe(layout(test, as_written))

@@ -58,7 +58,7 @@ class Found(NamedTuple):
     def title(self) -> str:
         label = self.run.entry.label
         model = f" of {label.model}" if label.model else ""
-        return f"{self.pipeline.folder.resolve().name}: {label.model_copy(update={'seed': None})}{model}"
+        return f"{self.pipeline.folder.resolve().name}: {label.replace(seed=None)}{model}"
 
     @property
     def store(self) -> Store:

@@ -85,7 +85,7 @@ def _rivals(found: Found, seed: int | None) -> dict[str, dict[str, Item]]:
         if len(rivals) == MOST_RIVALS:
             break
         label = run.entry.label
-        name = str(label.model_copy(update={"seed": None})).removeprefix(f"{label.task}/")
+        name = str(label.replace(seed=None)).removeprefix(f"{label.task}/")
         name += f" of {label.model}" if label.model not in (None, entry.label.model) else ""
         with suppress(InputError):  # Another run's damaged stage is for `verify` to report.
             items, _ = read_items(Found(pipeline, run.with_seeds([own for own in run.seeds if own == seed])))

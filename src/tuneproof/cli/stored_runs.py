@@ -99,20 +99,16 @@ class StoredRun(NamedTuple):
         is_graded_by_others = recipe.grader.content or recipe.grader.judge or recipe.prompting.target
         if not training or recipe.prompting.world or (is_graded and is_graded_by_others):
             planned = self._planned(recipe)
-            recipe = recipe.model_copy(update={field: getattr(planned.recipe, field) for field in SAME_EVALUATION})
+            recipe = recipe.replace(**{field: getattr(planned.recipe, field) for field in SAME_EVALUATION})
             # A judge counts its calls in a file, which must not be that of the finished stage.
-            judges = {
-                role: judge.model_copy(update={"calls": folder / judge.calls.name})
-                for role, judge in planned.judges.items()
-            }
-            own = {"recipe": recipe, "label": label, "folder": folder, "judges": judges}
-            stage = EvalStage(**dict(planned) | own)
+            judges = {role: judge.replace(calls=folder / judge.calls.name) for role, judge in planned.judges.items()}
+            stage = planned.replace(recipe=recipe, label=label, folder=folder, judges=judges)
         needed = [role for role in stage.hub_models() if (not training if role == "model" else is_graded)]
         files = {role: fetch(*stage.hub_models()[role]) for role in needed}
         inputs = {"data": self.data() or folder}
         if training:
             files["model"], inputs["subject"] = self.base_model(base), training
-        return stage.model_copy(update={"files": stage.files | files, "inputs": stage.inputs | inputs})
+        return stage.replace(files=stage.files | files, inputs=stage.inputs | inputs)
 
     def _planned(self, recipe: EvalRecipe) -> EvalStage:
         results, path = self.store.root.parent, self.result.record_path

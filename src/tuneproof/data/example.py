@@ -160,7 +160,7 @@ class StoredExamples(LazyExamples):
     def _parsed(self, index: int, line: bytes) -> Example:
         example = Example.model_validate_json(line)
         has_moved = index < len(self._places) and self._places[index] != example.place
-        return example.model_copy(update={"place": self._places[index]}) if has_moved else example
+        return example.replace(place=self._places[index]) if has_moved else example
 
     def _read(self, position: int) -> Example:
         with self._path.open("rb") as file:

@@ -14,7 +14,7 @@ def pooled(examples: Iterable[Example]) -> Example:
     """Return the first of these examples of one prompt, with the references of them all."""
     first, *others = examples
     references = dict.fromkeys(reference for example in (first, *others) for reference in example.references)
-    return first.model_copy(update={"alternatives": tuple(references)[1:]})
+    return first.replace(alternatives=tuple(references)[1:])
 
 
 def read_prompts(folder: Path, pools_references: bool) -> Sequence[Example]:
@@ -46,6 +46,6 @@ def read_supervised(folder: Path) -> Sequence[Example]:
 
     def teaching(index: int) -> Example:
         example = examples[rows[index]]
-        return example.model_copy(update={"target": taught_replies(example)[replies[index]]})
+        return example.replace(target=taught_replies(example)[replies[index]])
 
     return LazyExamples(lambda: len(rows), teaching)

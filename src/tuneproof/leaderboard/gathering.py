@@ -36,7 +36,7 @@ def gather_runs(folder: Path) -> PipelineRuns:
     for result in current_runs(folder):
         entry = result.entry
         first = RunScores(entry, shared=shared.get(entry.label.task, {}))
-        runs.setdefault((entry.label.model_copy(update={"seed": None}), entry.role), first).add(result)
+        runs.setdefault((entry.label.replace(seed=None), entry.role), first).add(result)
         # A run that has no score on its own task, and never will, is listed there and not again for each transfer.
         is_listed_already = entry.role == "transfer" and (entry.blocked or entry.skipped or _failed_its_proof(result))
         if not (result.scores or is_listed_already):

@@ -53,8 +53,8 @@ class RunScores:
             self.scores[result.entry.label.seed] = np.array([items[key] for key in sorted(items)])
             self.item_ids = sys.intern(" ".join(sorted(items)))
             self.setup = digest([self.item_ids, grader["name"], grader.get("judge") or grader["content"]])
-            without_items = record.scores.model_copy(update={"items": {}})
-            self.records[result.record_path.name] = record.model_copy(update={"scores": without_items})
+            without_items = record.scores.replace(items={})
+            self.records[result.record_path.name] = record.replace(scores=without_items)
 
     def with_seeds(self, seeds: Sequence[int]) -> "RunScores":
         """Return the run with only these seeds. If none are named, or it has none, it stays whole."""

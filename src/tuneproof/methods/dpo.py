@@ -20,7 +20,7 @@ class Dpo(RewardSettings):
     beta: Positive = 0.1
     pairs: Literal["data", "rollouts"] = "data"
     rejected: Name = "rejected"
-    """This names the column of the reply that loses to the task's answer."""
+    """The column of the reply that loses to the task's answer."""
     width: SeveralSamples = 4
     """A rollout has this many siblings at each turn."""
 

@@ -24,12 +24,12 @@ class Grpo(RewardSettings):
     group_size: SeveralSamples = 8
     loss: Literal["dr_grpo", "grpo", "dapo"] = "dr_grpo"
     kl_coef: NonNegative = 0.0
-    """This weights the KL to the policy that the run started from."""
+    """The weight of the KL to the policy that the run started from."""
     mask_truncated: bool = True
     shuffle_rewards: bool = False
-    """This makes the run a control: it trains just as much, on rewards that say nothing about the completion."""
+    """If set, the run is a control: it trains just as much, on rewards that say nothing about the completion."""
     resample_flat: bool = added_later(False)
-    """This replaces each group that carries no signal with one of another prompt, as in DAPO's dynamic sampling."""
+    """If set, each group without signal is replaced by one of another prompt, as in DAPO's dynamic sampling."""
     resample_rounds: Annotated[int, Field(ge=1, le=100)] = added_later(3)
     """A step replaces its flat groups at most this many times."""
 
@@ -45,7 +45,7 @@ class Grpo(RewardSettings):
 class GrpoRun(Grpo, Run):
     reward: RewardNames | None = None
     shuffled_control: bool = False
-    """This adds the run NAME-shuffled, which is this one with `shuffle_rewards`."""
+    """If set, the run NAME-shuffled is added, which is this one with `shuffle_rewards`."""
     gate: bool = False
     gate_prompts: Samples = 32
 

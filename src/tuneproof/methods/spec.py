@@ -36,9 +36,9 @@ class TrainingSettings(Settings):
 
     method: str
     steps: Steps = 50
-    """This counts optimizer updates."""
+    """The number of optimizer updates."""
     batch_size: Samples = 8
-    """This counts the prompts of one update."""
+    """The number of prompts of one update."""
     learning_rate: Positive = 3e-4
     schedule: Schedule = "linear"
     warmup_steps: Annotated[int, Field(ge=0)] = added_later(0)
@@ -138,13 +138,13 @@ class Run(TrainingSettings):
     start_from: Name | None = None
     backend: Name = "trl"
     gpus: Parallelism | None = None
-    """This counts the GPUs of all nodes, a teacher's included. None is as few as will do."""
+    """The number of GPUs of all nodes, a teacher's included. None is as few as will do."""
     nodes: Parallelism = 1
     sequence_parallel: Parallelism = 1
     fast_path: bool | None = None
     save_every: Count = 20
     train: Annotated[list[Source], BeforeValidator(as_list), Field(min_length=1, max_length=MOST_MIXED)] | None = None
-    """These sources are mixed, and stand in for the task's. So does `limit`."""
+    """Sources that are mixed, and stand in for the task's. So does `limit`."""
     limit: Count | None = None
     epochs: Positive | None = None
     """Planning turns this into `steps`."""
@@ -231,7 +231,7 @@ class MethodSpec(NamedTuple):
     run_table: type[Run]
     backends: tuple[str, ...]
     check_signal: SignalCheck
-    """This is the proof's first claim: there was something to learn, and it reached the loss."""
+    """The proof's first claim: there was something to learn, and it reached the loss."""
     passes_per_token: float
     """`plan` estimates time from this cost, in forward passes. Sampling a token is 1, and training on it 2.5."""
     options: tuple[Option, ...] = ()

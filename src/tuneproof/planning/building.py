@@ -1,6 +1,5 @@
 """Builds one stage of each kind, for expansion.py. This is where it is decided what goes into a fingerprint."""
 
-import math
 from collections.abc import Mapping, Sequence
 from functools import cache, partial
 from pathlib import Path
@@ -9,19 +8,25 @@ from typing import NamedTuple, TypedDict, TypeVar
 from tuneproof.config.competitors import Competitor, ImportRun, PromptRun
 from tuneproof.config.consistency import Variants
 from tuneproof.config.pipeline import Pipeline
-from tuneproof.errors import InputError
-from tuneproof.methods.registry import METHODS
-from tuneproof.methods.spec import RewardSettings, Run, TrainingSettings
+from tuneproof.methods.spec import RewardSettings, Run
 from tuneproof.planning.data_stages import data_stages
 from tuneproof.planning.placement.placer import Placer, gpu_layout
 from tuneproof.planning.plan import PlannedRun
+from tuneproof.planning.recipe_parts import (
+    any_pools_references,
+    as_prompted,
+    decoding_of,
+    libraries,
+    lora_of,
+    prompting_of,
+    settings_of,
+    validation_of,
+)
 from tuneproof.planning.resolve.resolver import LocatedModel, Resolver, locate_adapter, locate_model, locate_teacher
 from tuneproof.planning.resolve.sources import splits_by_task, training_split
 from tuneproof.planning.resolve.task_code import TaskCode
-from tuneproof.planning.task_recipes import any_pools_references, as_prompted, decoding_of, libraries, prompting_of
 from tuneproof.runtime import software
 from tuneproof.runtime.backends import BACKENDS
-from tuneproof.settings import MOST_STEPS
 from tuneproof.stages.code_lock import code_identity
 from tuneproof.stages.conditions import Conditions
 from tuneproof.stages.placement import Placement
@@ -38,7 +43,6 @@ from tuneproof.stages.recipes import (
     EvalRecipe,
     GateRecipe,
     JudgeRecipe,
-    Lora,
     PassAt,
     Prompting,
     ProveRecipe,
@@ -50,10 +54,8 @@ from tuneproof.stages.recipes import (
     TrainRecipe,
     Tree,
     TrialRecipe,
-    Validation,
 )
 from tuneproof.stages.stage import (
-    SNAPSHOT_SCORER,
     BaselineStage,
     ChooseStage,
     DataStage,
@@ -74,9 +76,6 @@ from tuneproof.tasks.judge import JUDGE
 from tuneproof.tasks.judge_trial import MOST_ITEMS
 from tuneproof.tasks.prompting import PromptRecipe, Shots
 
-DEFAULT_RANK = 16
-USUAL_VALIDATIONS = 5
-"""With `keep = "best"` and no `evaluate_every`, a run is scored this many times."""
 WORKERS = "tuneproof.workers"
 Scoring = TypeVar("Scoring", bound=ScoringStage)
 Inferring = TypeVar("Inferring", bound=InferenceStage)
@@ -143,17 +142,17 @@ class Builder:
         self, label: Label, run: Run, earlier: Mapping[str, Stage], when: Conditions, compared: tuple[Path, ...]
     ) -> TrainStage:
         """Build a train stage. `earlier` holds its parent, its teacher and its demonstrations, where it has them."""
-        code, splits = self.code[label.task], self.splits[label.task]
+        code, splits, key = self.code[label.task], self.splits[label.task], f"runs.{label.run}"
         data, parent = splits[training_split(run)], earlier.get("parent")
-        model, folder = self.resolver.model("model", str(label.model))
+        model = self._model(label)
         scorers: list[CodeRecipe]
         reward, scorers = self._reward(label, run) if isinstance(run, RewardSettings) and run.samples else (None, [])
-        prompting = prompting_of(code, folder, scorers, run.samples)
-        settings = self._settings(label, run, data, prompting)
-        validates = bool(run.evaluate_every) or run.keep == "best"
-        scorers = [*scorers, *([code.grader] if validates else []), *code.responders]
-        extras = libraries(scorers, (run.samples or validates) and bool(code.constraint))
-        lora = self._lora(label, run, parent)
+        prompting = prompting_of(code, model.folder, scorers, run.samples)
+        settings = settings_of(run, key, data, prompting, self.resolver)
+        held_out = splits["validation"] if run.evaluate_every or run.keep == "best" else None
+        scorers = [*scorers, *([code.grader] if held_out else []), *code.responders]
+        extras = libraries(scorers, bool(code.constraint and (run.samples or held_out)))
+        lora = lora_of(run, key, parent, self.resolver)
         runtime, placement = self.placer.training(label, run, lora, code.located(*scorers).values(), extras)
         teacher = self.teacher(label, run) if run.learns_from_teacher_log_probs else None
         worker = f"{WORKERS}.{run.backend}.{run.method}"
@@ -161,7 +160,7 @@ class Builder:
             code=code_identity(worker),
             backend=run.backend,
             layout=gpu_layout(run),
-            model=model,
+            model=model.model,
             parent=_fingerprint(parent),
             data=data.recipe.examples,
             seed=label.seed,
@@ -173,7 +172,7 @@ class Builder:
             prompting=prompting,
             decoding=decoding_of(code) if run.samples else None,
             reward=reward,
-            validation=self._validation(label, run, settings.steps, runtime) if validates else None,
+            validation=validation_of(run, settings.steps, code, model, held_out, runtime) if held_out else None,
             runtime=runtime,
         )
         stage = TrainStage(
@@ -181,8 +180,8 @@ class Builder:
             label=label,
             folder=self._folder(recipe, label),
             worker=worker,
-            inputs=_paths(data=data, **earlier, validation=splits["validation"] if validates else None),
-            files=_paths(model=folder, teacher=teacher.folder if teacher else None),
+            inputs=_paths(data=data, **earlier, validation=held_out),
+            files=_paths(model=model.folder, teacher=teacher.folder if teacher else None),
             when=when,
             placement=placement,
             server=teacher.server if teacher else None,
@@ -196,53 +195,6 @@ class Builder:
             stage = stage.replace(inputs=stage.inputs | {f"{GRADING} trial": trial.folder})
         return self._with_scorers(stage, scorers)
 
-    def _settings(self, label: Label, run: Run, data: DataStage, prompting: Prompting) -> TrainingSettings:
-        """Return the run's settings with `epochs` as steps, so that a recipe is the same whichever was written."""
-        kind = METHODS[run.method].settings
-        settings = kind(**run.model_dump(include=set(kind.model_fields)))
-        if run.epochs:
-            size = data.outline.items(prompting.pools_references) if run.samples else data.outline.replies
-            steps = max(1, math.ceil(round(run.epochs * size / run.batch_size, 6)))
-            if steps > MOST_STEPS:
-                why = f"it makes {steps:,} steps, and the limit is {MOST_STEPS:,}. Lower it, or set `limit`."
-                raise self.resolver.error(f"runs.{label.run}.epochs", why)
-            settings = settings.replace(steps=steps)
-        if problem := settings.schedule_problem():
-            raise InputError(f"{self.resolver.file}: runs.{label.run}.{problem}")
-        return settings
-
-    def _validation(self, label: Label, run: Run, steps: int, runtime: Runtime) -> Validation:
-        code, (model, folder) = self.code[label.task], self.resolver.model("model", str(label.model))
-        if BACKENDS[run.backend].runs_on_ray:  # Its vLLM servers end with the training.
-            runtime = runtime.replace(sampler="transformers")
-        evaluation = EvalRecipe(
-            code=code_identity(SNAPSHOT_SCORER),
-            model=model,
-            train=None,
-            data=self.splits[label.task]["validation"].recipe.examples,
-            grader=code.grader,
-            max_new_tokens=code.task.max_new_tokens,
-            prompting=prompting_of(code, folder),
-            decoding=decoding_of(code),
-            per_class=False,
-            pass_at=None,
-            runtime=runtime,
-        )
-        every = run.evaluate_every or math.ceil(steps / USUAL_VALIDATIONS)
-        return Validation(every=every, keep=run.keep, evaluation=evaluation)
-
-    def _lora(self, label: Label, run: Run, parent: Stage | None) -> Lora:
-        modules = tuple(sorted(run.lora_modules)) if run.lora_modules else None
-        if not isinstance(parent, TrainStage):
-            rank = run.lora_rank or DEFAULT_RANK
-            return Lora(rank=rank, alpha=run.lora_alpha or 2.0 * rank, modules=modules)
-        asked = {"rank": run.lora_rank, "alpha": run.lora_alpha, "modules": modules}
-        for key, inherited in parent.recipe.lora:
-            if asked[key] not in (None, inherited):
-                message = f"a run goes on with its parent's adapter. Set this key in runs.{run.start_from} instead."
-                raise self.resolver.error(f"runs.{label.run}.lora_{key}", message)
-        return parent.recipe.lora
-
     def _reward(self, label: Label, run: Run) -> tuple[CodeRecipe | tuple[Component, ...], list[CodeRecipe]]:
         code = self.code[label.task]
         reward = code.reward(f"runs.{label.run}.reward", run.named_reward or code.task.reward or code.task.grader)
@@ -250,12 +202,11 @@ class Builder:
 
     def prove(self, train: TrainStage) -> ProveStage:
         label, code, worker = train.label, self.code[train.label.task], f"{WORKERS}.stages.prove"
-        model, folder = self.resolver.model("model", str(label.model))
         # It is placed with its evaluation, because they share a process.
         runtime, placement = self.placer.inference(label, code.located(code.grader, *code.responders).values(), [])
         recipe = ProveRecipe(
             code=code_identity(worker),
-            model=model,
+            model=train.recipe.model,
             train=train.recipe.fingerprint,
             thresholds=self.pipeline.proof,
             runtime=runtime,
@@ -267,7 +218,7 @@ class Builder:
             folder=self._folder(recipe, label),
             worker=worker,
             inputs=_paths(subject=train),
-            files=_paths(model=folder),
+            files=_paths(model=self._model(label).folder),
             when=train.when,
             placement=placement,
         )
@@ -366,7 +317,7 @@ class Builder:
         Its model has the adapter of `train`, or the imported `adapter`.
         """
         code, splits, worker = self.code[label.task], self.splits[label.task], f"{WORKERS}.stages.{module}"
-        model = other_model or LocatedModel(*self.resolver.model("model", str(label.model)))
+        model = other_model or self._model(label)
         prompting, decoding = prompting_of(code, model.folder, rewards), decoding_of(code)
         if prompted:
             prompting, decoding = as_prompted(code, f"runs.{label.run}", prompted, prompting)
@@ -476,6 +427,9 @@ class Builder:
         recipe = ChooseRecipe(code=code_identity(worker), candidates=scored)
         folder = self._folder(recipe, label)
         return ChooseStage(recipe=recipe, label=label, folder=folder, worker=worker, when=when, trials=trials)
+
+    def _model(self, label: Label) -> LocatedModel:
+        return LocatedModel(*self.resolver.model("model", str(label.model)))
 
     def _folder(self, recipe: Recipe, label: Label) -> Path:
         return self.store.place(recipe.kind, label, recipe.fingerprint)

@@ -53,14 +53,14 @@ DECODING_SECONDS = 0.04
 
 class Estimate(Frozen):
     tokens: int
-    """This counts every prompt and reply, with replies and resampling at their limits."""
+    """Those of every prompt and reply, with replies and resampling at their limits."""
     seconds: int | None
     memory_mb: int | None
     """Time and memory are None if the model's config cannot be had."""
 
 
 class Lengths(NamedTuple):
-    """These are one split's lengths, in tokens. Unless a name says otherwise, they are means."""
+    """One split's lengths, in tokens. Unless a name says otherwise, they are means."""
 
     rows: int
     prompt: float

@@ -108,7 +108,7 @@ def _weights(adapter: Path, parent: Path | None) -> Claim:
     modules = (weights := measure_change(start, adapter)).modules
     idle = _idle_modules(weights)
     reached = {name: change for name, change in modules.items() if name not in idle}
-    claim = weights_moved(weights.model_copy(update={"modules": reached}), Thresholds())
+    claim = weights_moved(weights.replace(modules=reached), Thresholds())
     if claim.reasons:
         return claim
     if not start and config.get("init_lora_weights", True) not in (True, "gaussian"):
@@ -119,7 +119,7 @@ def _weights(adapter: Path, parent: Path | None) -> Claim:
             f"; {len(idle)} more did not move, such as {idle[0]}, which is no fault: no text passes through a vision "
             "or audio tower, or through an expert that is never picked"
         )
-    return claim.model_copy(update={"measured": measured})
+    return claim.replace(measured=measured)
 
 
 def _idle_modules(weights: Weights) -> list[str]:
@@ -172,7 +172,7 @@ def _reworded(claim: Claim) -> Claim:
         reason(found.code, found.message, OTHER_TRAINERS_REMEDIES.get(found.code, found.remedy))
         for found in claim.reasons
     ]
-    return claim.model_copy(update={"reasons": reasons})
+    return claim.replace(reasons=reasons)
 
 
 def _parent_adapter(parent: Path, adapter: Path) -> Path:

@@ -50,7 +50,7 @@ def signal_reached_the_adapter(
     # What came after the kept step taught its adapter nothing.
     claim = check_signal(evidence.request, steps[:kept], thresholds)
     measured = f"{claim.measured}, up to step {kept} of {len(steps)}, whose adapter was kept"
-    return claim.model_copy(update={"measured": measured, "values": claim.values | {"kept_step": kept}})
+    return claim.replace(measured=measured, values=claim.values | {"kept_step": kept})
 
 
 def plan_was_carried_out(evidence: Evidence, steps: Sequence[Step]) -> Claim:

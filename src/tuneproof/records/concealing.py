@@ -78,7 +78,7 @@ def _item_ids(recipes: Recipes, local_ids: Iterable[str]) -> dict[str, str]:
 def _with_ids(scores: Scores, ids: dict[str, str]) -> Scores:
     """Rename the items, and sort them again: their old order would tell which is which."""
     items = sorted((ids[local_id], score) for local_id, score in scores.items.items())
-    return scores.model_copy(update={"items": dict(items)})
+    return scores.replace(items=dict(items))
 
 
 def _hash(key: str, text: str) -> str:

@@ -123,9 +123,7 @@ def _without_private_rewards(label: Label, seen: list[str] | None) -> Label:
         return f'"{kind} {seen.index(found[0]) + 1}"'
 
     before, key, rewards = (label.variant or "").partition("reward = ")
-    return (
-        label.model_copy(update={"variant": before + key + PRIVATE_REWARD.sub(public_name, rewards)}) if key else label
-    )
+    return label.replace(variant=before + key + PRIVATE_REWARD.sub(public_name, rewards)) if key else label
 
 
 def _name(fingerprint: str, body_digest: str) -> str:
@@ -185,7 +183,7 @@ class Manifest(Frozen):
     @classmethod
     def _public_labels(cls, entries: list[ManifestEntry]) -> list[ManifestEntry]:
         seen: list[str] = []
-        return [entry.model_copy(update={"label": _without_private_rewards(entry.label, seen)}) for entry in entries]
+        return [entry.replace(label=_without_private_rewards(entry.label, seen)) for entry in entries]
 
 
 def read_manifest(folder: Path) -> Manifest:

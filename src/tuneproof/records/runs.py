@@ -115,13 +115,15 @@ def _earlier_entries(training: Path | None, store: Store) -> Iterator[tuple[Mani
     )
     files = [file for file, described in records_with_trainings(store.root.parent) if described == training]
     for file in sorted(files, key=lambda file: -file.path.stat().st_mtime):
-        fields: dict[str, object] = {}
+        entry = bare
         if record := file.record:
-            fields = {"label": record.label, "prove": record.fingerprint("prove"), "eval": record.fingerprint("eval")}
-        yield bare.model_copy(update=fields), file
+            entry = bare.replace(
+                label=record.label, prove=record.fingerprint("prove"), eval=record.fingerprint("eval") or ""
+            )
+        yield entry, file
     for stage in store:
         if stage.name.startswith("prove-") and store.find(stored_recipe(stage).get("train")) == training:
-            yield bare.model_copy(update={"prove": stage.name[-PREFIX:]}), None
+            yield bare.replace(prove=stage.name[-PREFIX:]), None
     yield bare, None
 
 

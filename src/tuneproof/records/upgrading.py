@@ -37,7 +37,7 @@ def upgrade(folder: Path) -> int:
     # Of several reproductions that no entry names, the first by name counts. The new names may sort otherwise.
     used = [run.record_path.name if run.record_path else run.entry.record for run in runs]
     entries = [
-        run.entry.model_copy(update={"record": renamed.get(name or "", run.entry.record)})
+        run.entry.replace(record=renamed.get(name or "", run.entry.record))
         for run, name in zip(runs, used, strict=True)
     ]
     Manifest(**dict(manifest) | {"format": 2, "entries": entries, "shared_items": shared}).write(folder / MANIFEST)

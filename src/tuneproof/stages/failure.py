@@ -23,5 +23,5 @@ def full_disk(folder: Path) -> Failure:
     return Failure(exit=Exit.CRASH, message=f"the disk that holds {folder} {DISK_IS_FULL} {KEPT}")
 
 
-def failure_path(job_file: Path) -> Path:
-    return job_file.with_name(FAILURE)
+def failure_path(stage_file: Path) -> Path:
+    return stage_file.with_name(FAILURE)

@@ -138,7 +138,7 @@ def freeze(stage: DataStage) -> Iterator[tuple[int, Example, bool]]:
             hashes.append(example_hash(example, row_hash(example, split.path)))
             places.append(example.place)
         if row in outline.copies:
-            example = example.model_copy(update={"counts_as": outline.copies[row]})
+            example = example.replace(counts_as=outline.copies[row])
         yield row, example, row in kept
     if examples_digest(hashes, outline.copies) != stage.recipe.examples:
         raise split.changed()

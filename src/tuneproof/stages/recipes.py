@@ -21,13 +21,13 @@ from tuneproof.tasks.user.code import Hiding
 Split = Literal["train", "validation", "test"]
 NearDuplicates = Literal["remove", "keep"]
 GRADING, REWARDING = "judge", "reward judge"
-"""These are the roles that a judge can have in a stage."""
+"""The roles that a judge can have in a stage."""
 
 
 class Recipe(Frozen):
     format: Literal[1] = 1
     code: str
-    """This is the identity of the tuneproof code that the stage runs. See code_lock.py."""
+    """The identity of the tuneproof code that the stage runs. See code_lock.py."""
     kind: str
 
     @cached_property
@@ -49,11 +49,11 @@ class DataFile(Frozen):
     suffix: str
     sheet: str | None = None
     encoding: str | None = added_later(None)
-    """This is the encoding that the user named. One that was detected counts through the examples alone."""
+    """The encoding that the user named. One that was detected counts through the examples alone."""
 
 
 class DataFolder(Frozen):
-    """This is a Hugging Face dataset on this machine."""
+    """A Hugging Face dataset on this machine."""
 
     config: str | None
     split: str
@@ -63,7 +63,7 @@ DataSource = DataFile | DataFolder | Dataset | Generator
 
 
 class Selection(Frozen):
-    """This says which rows of a source make a split, and how they become examples."""
+    """Which rows of a source make a split, and how they become examples."""
 
     source: DataSource
     mixed_with: tuple[DataSource, ...] = added_later(())
@@ -77,7 +77,7 @@ class Selection(Frozen):
     """If set, `limit` counts prompts, and each keeps all its rows, because they are its references."""
     split_seed: int = 0
     images: str | None = None
-    """This is the digest of the image files that the source's rows name."""
+    """The digest of the image files that the source's rows name."""
     group: str | None = added_later(None)
     near_duplicates: NearDuplicates = added_later("remove")
     software: dict[str, str]
@@ -86,9 +86,9 @@ class Selection(Frozen):
 class DataRecipe(Selection, Recipe):
     kind: Literal["data"] = "data"
     examples: str
-    """This is the digest of the split's examples. Other recipes hold it as their `data`, and nothing else of this."""
+    """The digest of the split's examples. Other recipes hold it as their `data`, and nothing else of this."""
     rows: str
-    """This is the digest of their rows alone, which tasks with other templates or system messages can share."""
+    """The digest of their rows alone, which tasks with other templates or system messages can share."""
     without: dict[str, str]
     """The digest of each earlier split's prompts. Rows that repeat those are removed."""
     removed: str
@@ -107,7 +107,7 @@ class HubModel(Frozen):
 
 class LocalModel(Frozen):
     content: str
-    """This is the digest of the weights, the config, the tokenizer and the chat template."""
+    """The digest of the weights, the config, the tokenizer and the chat template."""
 
 
 Model = HubModel | LocalModel
@@ -132,22 +132,22 @@ class JudgeRecipe(Frozen):
     rubric: str
     references: bool
     question: str
-    """This is the digest of tuneproof's own words around the rubric and the reply."""
+    """The digest of tuneproof's own words around the rubric and the reply."""
 
 
 class CodeRecipe(Frozen):
-    """This identifies a grader, a reward, a tool or an environment."""
+    """The identity of a grader, a reward, a tool or an environment."""
 
     name: str
     content: str | None = None
-    """This is the digest of the user's file and of the files that it needs. A built-in grader has none."""
+    """The digest of the user's file and of the files that it needs. A built-in grader has none."""
     sandbox_seconds: float | None = None
     """If set, the code executes the model's output, which is wrong if it takes longer than this."""
     hides_reasoning: Hiding = "never"
     packages: dict[str, str] = added_later({})
-    """This identifies each package that the code imports. See planning/resolve/imported_packages.py."""
+    """The identity of each package that the code imports. See planning/resolve/imported_packages.py."""
     variables: dict[str, str] = added_later({})
-    """This holds the digest of each environment variable that the task names."""
+    """The digest of each environment variable that the task names."""
     opened: dict[str, str] = added_later({})
     """A digest for each file that the code opens, once that file has changed. See tasks/user/ledger.py."""
     reward_input: RewardInput | None = added_later(None)
@@ -177,7 +177,7 @@ class ClassifierRecipe(Frozen):
 
 
 class TargetRecipe(Frozen):
-    """This identifies the frozen system that a two-model task tests, and what judges its replies."""
+    """The frozen system that a two-model task tests, and what judges its replies."""
 
     model: AnyModel | CodeRecipe
     scorer: CodeRecipe | ClassifierRecipe
@@ -189,16 +189,16 @@ class TargetRecipe(Frozen):
 
 
 class Prompting(Frozen):
-    """This says how a task's examples become tokens."""
+    """How a task's examples become tokens."""
 
     thinking: bool | None = None
     world: tuple[CodeRecipe, ...] = ()
-    """These are the task's tools and its environment. The field keeps the name under which it is stored."""
+    """The task's tools and its environment. The field keeps the name under which it is stored."""
     target: TargetRecipe | None = None
     """Only a stage that samples has a target."""
     image_options: dict[str, JsonValue] = Field(default_factory=dict)
     processor: str | None = None
-    """This is the digest of a local model's image processor."""
+    """The digest of a local model's image processor."""
     pools_references: bool = added_later(False)
     """If set, the rows that repeat a prompt are sampled as one example, which has the answers of them all."""
 
@@ -214,7 +214,7 @@ class Prompting(Frozen):
 
 
 class Decoding(Frozen):
-    """These rules hold for every sampled turn, in training and in evaluation alike."""
+    """The rules for every sampled turn, in training and in evaluation alike."""
 
     max_turns: int = 1
     stop: tuple[str, ...] = ()
@@ -231,9 +231,9 @@ class Runtime(Frozen):
     """If set, the model is loaded with its vision tower."""
     sampler: SamplerName = "transformers"
     container: str | None = None
-    """This is the definition of the image that the stage runs in."""
+    """The definition of the image that the stage runs in."""
     quantization: Quantization | None = added_later(None)
-    """This says how the frozen weights are held. `precision` is then that of the arithmetic."""
+    """How the frozen weights are held. `precision` is then that of the arithmetic."""
 
     def of_a_helper(self) -> Self:
         """Return the runtime of a judge or a target, which sees no images and is never quantised."""
@@ -241,7 +241,7 @@ class Runtime(Frozen):
 
 
 class GpuLayout(Frozen):
-    """This says how a training is spread over GPUs, or on a CPU over processes."""
+    """How a training is spread over GPUs, or on a CPU over processes."""
 
     ranks: int = 1
     teachers: int = 0
@@ -259,7 +259,7 @@ class Rewarded(Recipe):
 
     @property
     def components(self) -> dict[str, Component]:
-        """These are the reward's parts, by the names under which they are logged."""
+        """The reward's parts, by the names under which they are logged."""
         parts = (Component(scorer=self.reward, weight=1),) if isinstance(self.reward, CodeRecipe) else self.reward or ()
         names = [part.scorer.name.partition(":")[0] for part in parts]
         return {
@@ -306,7 +306,7 @@ class EvalRecipe(Recipe):
     prompt: PromptRecipe | None = added_later(None)
     """Only a run with `method = "prompt"` has this."""
     imported: str | None = added_later(None)
-    """This is the digest of the files of an adapter that was made elsewhere."""
+    """The digest of the files of an adapter that was made elsewhere."""
 
     @property
     def judges(self) -> dict[str, JudgeRecipe]:
@@ -318,7 +318,7 @@ class EvalRecipe(Recipe):
 
 
 class Validation(Frozen):
-    """This says how a training scores its adapter on the validation split as it goes, and which one it keeps."""
+    """How a training scores its adapter on the validation split as it goes, and which one it keeps."""
 
     every: int
     keep: Literal["last", "best"]
@@ -339,7 +339,7 @@ class TrainRecipe(Rewarded):
     decoding: Decoding | None = None
     teacher: TeacherRecipe | None = None
     demonstrations: str | None = None
-    """This is the fingerprint of the stage in which a teacher wrote the replies."""
+    """The fingerprint of the stage in which a teacher wrote the replies."""
     layout: GpuLayout = GpuLayout()
     validation: Validation | None = added_later(None)
     runtime: Runtime
@@ -362,7 +362,7 @@ class ProveRecipe(Recipe):
     thresholds: Thresholds
     runtime: Runtime
     engine: str
-    """This is the digest of the evaluation engine's identity and runtime, which is all that the reload depends on."""
+    """The digest of the evaluation engine's identity and runtime, which is all that the reload depends on."""
 
     @property
     def models(self) -> dict[str, AnyModel]:
@@ -387,7 +387,7 @@ class BaselineRecipe(Recipe):
 
 
 class TrialRecipe(Recipe):
-    """This is the recipe of the stage in which a judge proves itself."""
+    """The recipe of the stage in which a judge proves itself."""
 
     kind: Literal["trial"] = "trial"
     grader: CodeRecipe
@@ -408,7 +408,7 @@ class ChooseRecipe(Recipe):
 
 
 class Inference(Recipe):
-    """This is the recipe of a stage that samples on training prompts from a model that it does not train."""
+    """The recipe of a stage that samples on training prompts from a model that it does not train."""
 
     model: AnyModel
     train: str | None

@@ -50,9 +50,9 @@ def draw_shots(shots: Shots, examples: Sequence[Example], images: Path) -> list[
     generator.shuffle(drawn)
 
     def located(turn: Message) -> Message:
-        return turn.model_copy(update={"images": tuple(str(images / name) for name in turn.images)})
+        return turn.replace(images=tuple(str(images / name) for name in turn.images))
 
-    return [shot.model_copy(update={"messages": tuple(map(located, shot.messages))}) for shot in drawn]
+    return [shot.replace(messages=tuple(map(located, shot.messages))) for shot in drawn]
 
 
 def field_text(example: Example, field: str) -> str | None:
@@ -88,7 +88,7 @@ class Prompter(NamedTuple):
             turns += [
                 *self._asked_as_a_shot(shot, example),
                 *earlier,
-                reply.model_copy(update={"content": prefill + space + reply.content}),
+                reply.replace(content=prefill + space + reply.content),
             ]
         return turns + self._asked(example)
 
@@ -117,7 +117,7 @@ class Prompter(NamedTuple):
         first, *others = self._asked(shot)
         own = self._system_turns(shot)
         if own and own != self._system_turns(example):
-            first = first.model_copy(update={"content": f"{own[0].content}\n\n{first.content}"})
+            first = first.replace(content=f"{own[0].content}\n\n{first.content}")
         return [first, *others]
 
     def _asked(self, example: Example) -> list[Message]:
@@ -127,5 +127,5 @@ class Prompter(NamedTuple):
             if example.choices and CHOICES not in template_fields(template):
                 template += f"\n{{{CHOICES}}}"
             last = max(place for place, turn in enumerate(turns) if turn.role == "user")
-            turns[last] = turns[last].model_copy(update={"content": _filled(template, example)})
+            turns[last] = turns[last].replace(content=_filled(template, example))
         return turns

@@ -27,7 +27,7 @@ def split_reasoning(text: str) -> tuple[str, str]:
 
 
 def without_reasoning(turn: Message) -> Message:
-    return turn.model_copy(update={"content": split_reasoning(turn.content)[1]}) if turn.role == "assistant" else turn
+    return turn.replace(content=split_reasoning(turn.content)[1]) if turn.role == "assistant" else turn
 
 
 def read_turn(text: str) -> Message:
@@ -61,7 +61,7 @@ def spelt_out(messages: Sequence[Message], tools: Sequence[dict[str, Any]]) -> l
     turns: list[Message] = []
     for before, turn in zip([None, *messages], messages, strict=False):
         if turn.role != "tool":
-            turns.append(turn.model_copy(update={"content": written(turn), "tool_calls": ()}))
+            turns.append(turn.replace(content=written(turn), tool_calls=()))
             continue
         earlier = f"{turns.pop().content}\n" if before and before.role == "tool" else ""
         turns.append(Message(role="user", content=f"{earlier}<tool_response>{turn.content}</tool_response>"))
@@ -69,7 +69,7 @@ def spelt_out(messages: Sequence[Message], tools: Sequence[dict[str, Any]]) -> l
         listed = "\n".join(json.dumps(tool.get("function", tool), ensure_ascii=False) for tool in tools)
         guide = f'Tools:\n{listed}\nTo call one, write <tool_call>{{"name": ..., "arguments": {{...}}}}</tool_call>'
         parts = [turns[0].content, guide] if turns[0].role == "system" else [guide, turns[0].content]
-        turns[0] = turns[0].model_copy(update={"content": "\n\n".join(parts)})
+        turns[0] = turns[0].replace(content="\n\n".join(parts))
     return turns
 
 
@@ -80,7 +80,7 @@ def one_call_a_turn(messages: Sequence[Message]) -> list[Message]:
         turn = waiting.pop(0)
         count = len(turn.tool_calls)
         if count > 1 and [result.role for result in waiting[:count]] == ["tool"] * count:
-            waiting.insert(1, turn.model_copy(update={"content": "", "tool_calls": turn.tool_calls[1:]}))
-            turn = turn.model_copy(update={"tool_calls": turn.tool_calls[:1]})
+            waiting.insert(1, turn.replace(content="", tool_calls=turn.tool_calls[1:]))
+            turn = turn.replace(tool_calls=turn.tool_calls[:1])
         turns.append(turn)
     return turns

@@ -187,7 +187,7 @@ class ColumnLayout:
         if options and self.lists_choices:
             last = max(index for index, turn in enumerate(messages) if turn.role == "user")
             listed = f"{messages[last].content}\n{options.listed()}".strip()
-            messages[last] = messages[last].model_copy(update={"content": listed})
+            messages[last] = messages[last].replace(content=listed)
         tools = tool_schemas(cell(row, self.tools)) if self.tools else ()
         if tools is None and any(turn.tool_calls for turn in turns):
             raise BadRow("not a list of tool schemas. Give each a `name` and `parameters`.", self.tools)

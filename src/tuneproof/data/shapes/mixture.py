@@ -20,7 +20,7 @@ class Mixture(NamedTuple):
     def examples(self, wanted: Container[int] | None = None) -> Iterator[Example]:
         for position, (number, layout, place, row) in enumerate(self._rows()):
             if wanted is None or position in wanted:
-                yield layout.example(place, row).model_copy(update={"place": _in_source(place, number)})
+                yield layout.example(place, row).replace(place=_in_source(place, number))
 
     def lists_references(self, row: Row) -> bool:
         return any(layout.lists_references(row) for layout in self.layouts)

@@ -86,7 +86,7 @@ class Rehearsal(NamedTuple):
     empty: dict[str, float | None]
     """These two hold each scorer's score, by its name."""
     surprise: str | None
-    """This is what a tool really said, where the demonstration has it say something else."""
+    """What a tool really said, where the demonstration has it say something else."""
 
 
 def rehearse(examples: Sequence[Example], environment: Environment, scorers: dict[str, Scorer]) -> Iterator[Rehearsal]:

@@ -18,7 +18,7 @@ class Fit(Frozen):
     """A card must have at least this much."""
     card_mb: int | None
     fits: bool | None
-    """This and `card_mb` are None if no card is visible, as on a login node."""
+    """None, like `card_mb`, if no card is visible, as on a login node."""
     remedies: tuple[str, ...] = ()
     """Each of these would make it fit."""
 
@@ -35,7 +35,7 @@ class Fit(Frozen):
 
 
 class Trial(NamedTuple):
-    """This is a setting as a user would write it, and the fields of a `Load` that it changes."""
+    """A setting as a user would write it, and the fields of a `Load` that it changes."""
 
     setting: str
     fields: dict[str, Any]

@@ -25,7 +25,7 @@ QUESTION_TOKENS = 120
 
 
 class Load(NamedTuple):
-    """This is all that a stage's memory depends on. To try a setting, replace its field."""
+    """All that a stage's memory depends on. To try a setting, replace its field."""
 
     device: str
     precision: Precision
@@ -48,14 +48,14 @@ class Load(NamedTuple):
     max_new_tokens: int = 0
     turns: int = 1
     lora_rank: int = 0
-    """This is 0 unless the stage trains."""
+    """0 unless the stage trains."""
     is_sharded: bool = False
     """If set, the model is split over `ranks` cards, and a teacher has a card of its own."""
     ranks: int = 1
     sequence_parallel: int = 1
     has_critic: bool = False
     judge: ModelSizes | None = None
-    """This is the larger of the stage's local judges. It never holds two at once."""
+    """The larger of the stage's local judges. It never holds two at once."""
 
     @property
     def models(self) -> tuple[ModelSizes | None, ...]:

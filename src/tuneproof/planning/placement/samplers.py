@@ -23,7 +23,7 @@ from tuneproof.tasks.other_models import ClassifierTable, JudgeTable
 USUAL_PROMPT_TOKENS = 1024
 """A sampler is chosen before any prompt is rendered, so this stands for their length."""
 Adapters = Sequence[tuple[int | None, Sequence[str] | None]]
-"""These are the `lora_rank` and the `lora_modules` of each adapter that a sampler must serve."""
+"""The `lora_rank` and the `lora_modules` of each adapter that a sampler must serve."""
 
 
 class SamplerChoice(NamedTuple):

@@ -77,7 +77,7 @@ class EnvironmentRows:
         ]
         if not code.sandboxed:  # The rows are listed anew once a file has changed that the package read for them.
             ledger, changes = current_ledger(note_path("ledgers"), code.packaged.folder, digest(self._key))
-            self._code = code.model_copy(update={"ledger": ledger})
+            self._code = code.replace(ledger=ledger)
             self._key.append(changes)
 
     def own(self) -> dict[str, Path]:
@@ -142,7 +142,7 @@ def columns_of_rows(of_the_task: Columns, are_its_own: bool) -> Columns:
     """Return how to read such a file. The task's keys apply to it, unless they applied to the user's data before."""
     if not are_its_own:
         return Columns(prompt="messages", answer="answer", opening="first question")
-    return of_the_task.model_copy(update={"prompt": "messages", "answer": "answer", "opening": "last question"})
+    return of_the_task.replace(prompt="messages", answer="answer", opening="last question")
 
 
 def _row_of(example: Example) -> dict[str, Any]:

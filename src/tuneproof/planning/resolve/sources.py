@@ -61,7 +61,7 @@ class TaskSources:
         rows = TaskCode(name, task, resolver).environment_rows() if task.library else None
         if rows and task.has_rows_of_its_environment:
             with resolver.at(f"tasks.{name}.environment"):
-                task = task.model_copy(update={split: str(file) for split, file in rows.own().items()})
+                task = task.replace(**{split: str(file) for split, file in rows.own().items()})
         self._name, self._task, self._resolver, self._rows = name, task, resolver, rows
         opening: Opening = "first question" if task.environment else "last question" if task.tools else "last reply"
         self._columns = task.columns(opening, lists_are_references=task.grader_name in TEXT_GRADERS)
@@ -165,7 +165,7 @@ def _identify(
     folder, split = (resolver.folder / Path(source.dataset).expanduser()).resolve(), source.split or key
     with resolver.at(f"{table}.{key}"):
         if not folder.is_dir():
-            return source.model_copy(update={"split": split, "revision": pinned_commit(source)}), None
+            return source.replace(split=split, revision=pinned_commit(source)), None
         if source.revision:
             raise InputError(f"{source} is a folder, which has no revisions. Remove `revision`.")
         if resolver.folder.is_relative_to(folder):

@@ -131,8 +131,8 @@ class TaskCode:
         if found is None:
             return recipe
         form = asked or found.best
-        self._located[recipe.key] = code.model_copy(update={"reward_input": form})
-        return recipe.model_copy(update={"reward_input": None if form == found.implied else form})
+        self._located[recipe.key] = code.replace(reward_input=form)
+        return recipe.replace(reward_input=None if form == found.implied else form)
 
     def _target(self, key: str, table: UnderTest) -> LocatedTarget:
         resolver, model, scorer = self._resolver, table.model, table.scorer
@@ -170,7 +170,7 @@ class TaskCode:
         texts = [value for value in self.task.environment_options.values() if isinstance(value, str)]
         named = {name: path for text in texts for name, path in self._files_under(text).items()}
         named |= {text: self._resolver.folder / text for text in texts if os.path.isfile(self._resolver.folder / text)}  # noqa: PTH113
-        return self._recipe(code.model_copy(update={"files": named | self._extras}), "never")
+        return self._recipe(code.replace(files=named | self._extras), "never")
 
     def _python(self, key: str, name: str, kind: str) -> UserCode:
         file, _, function = name.rpartition(":")
@@ -209,10 +209,14 @@ class TaskCode:
             raise self._resolver.error(key, f"{why}. {DECIDE}")
 
     def _recipe(self, code: UserCode, hiding: Hiding) -> CodeRecipe:
-        execution = {"sandboxed": bool(self.task.executes_output), "is_interactive": self.task.is_interactive}
-        execution["may_execute"] = self.task.executes_output is not None
         try:
-            code = code.model_copy(update={"hides_reasoning": hiding, **execution, **self._dependencies(code)})
+            code = code.replace(
+                hides_reasoning=hiding,
+                sandboxed=bool(self.task.executes_output),
+                is_interactive=self.task.is_interactive,
+                may_execute=self.task.executes_output is not None,
+                **self._dependencies(code),
+            )
         except OSError as error:
             message = f"{code} needs {error.filename}, which cannot be read ({error.strerror}). Check its permissions."
             raise self._resolver.error(self._key, message) from None
@@ -230,7 +234,7 @@ class TaskCode:
                 offered_files(code)
         if self._stages and not code.sandboxed:
             ledger, changes = current_ledger(self._stages, self._project_of(code), digest(recipe.plain()))
-            code, recipe = code.model_copy(update={"ledger": ledger}), recipe.model_copy(update={"opened": changes})
+            code, recipe = code.replace(ledger=ledger), recipe.replace(opened=changes)
         self._located[recipe.key] = code
         return recipe
 

@@ -106,7 +106,7 @@ def _engine(stage: EvalStage) -> AnyEngine:
         return engine_for(stage)
     runtime, training = stage.recipe.runtime, stage.inputs.get("subject")
     device = runtime.device if torch.cuda.is_available() else "cpu"
-    engine = LocalEngine(stage.files["model"], runtime.model_copy(update={"device": device}), training)
+    engine = LocalEngine(stage.files["model"], runtime.replace(device=device), training)
     if training and engine.reload:
         evidence = Evidence.read(training / EVIDENCE)
         require_reproduced(training, loaded_model_is_the_trained_one(evidence, engine.reload.trained))

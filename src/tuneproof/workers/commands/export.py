@@ -44,14 +44,14 @@ def export(
     evidence = Evidence.read(training / EVIDENCE)
     rows = probe_rows(evidence.probe.sequences, evidence.probe.scored)
     # A merged model is kept in fp32: narrower weights would round much of the adapter away.
-    in_fp32 = runtime.model_copy(update={"precision": "fp32", "quantization": None})
+    in_fp32 = runtime.replace(precision="fp32", quantization=None)
     model = _load(base, in_fp32 if merge and not runtime.quantization else runtime)
     if merge and runtime.quantization:  # It was loaded in the run's precision, which decides the 4-bit weights.
         compute_in_fp32(model)
     start, model = probe_start(model, training, rows, on_tree=False)
     proved = load_adapter(model, training / ADAPTER)
     # Once the adapter as loaded here has met the trainer's probe, it is the reference, which rounds as the export does.
-    probe = evidence.probe.model_copy(update={"start": start, "trained": take_probe(proved, rows, on_tree=False)})
+    probe = evidence.probe.replace(start=start, trained=take_probe(proved, rows, on_tree=False))
     if (loaded := loaded_model_is_the_trained_one(evidence, probe.trained)).reasons:
         return loaded
     if merge:
@@ -76,7 +76,7 @@ def export(
         )
     trained, prompt_ids = take_probe(exported, rows, on_tree=False), rendered_again(renderer, probe)
     reload = Reload(adapter=evidence.adapter, start=start, trained=trained, prompt_ids=prompt_ids)
-    return scored_model_is_the_trained_one(evidence.model_copy(update={"probe": probe}), reload, Thresholds())
+    return scored_model_is_the_trained_one(evidence.replace(probe=probe), reload, Thresholds())
 
 
 def _without_paths(config: dict[str, Any]) -> dict[str, Any]:

@@ -97,7 +97,7 @@ class TargetEnvironment(Environment):
 def _targets_episode(episode: Episode, reply: str) -> Episode:
     """Return an episode with the probe as its `prompt` and the reply as its `completion`, for any grader to score."""
     probe = Message(role="user", content=episode.final)
-    return Episode.replying(episode.example.model_copy(update={"messages": (probe,)}), reply)
+    return Episode.replying(episode.example.replace(messages=(probe,)), reply)
 
 
 def _function_target(process: UserProcess, time_limit: float, wants_log_probs: bool) -> Respond:

@@ -209,7 +209,7 @@ class ChatClient(Client):
     route = "/chat/completions"
 
     def __init__(self, server: Server, role: str, kept: ReplyCache | None = None) -> None:
-        super().__init__(server.model_copy(update={"batch_size": 1}), role, kept)
+        super().__init__(server.replace(batch_size=1), role, kept)
 
     def _prompt_fields(self, prompts: list[str]) -> dict[str, Any]:
         return {"messages": [{"role": "user", "content": content} for content in prompts]}

@@ -73,4 +73,4 @@ def _attempt(
 
 
 def _with_demonstration(example: Example, turns: list[Message]) -> Example:
-    return example.model_copy(update={"target": turns[-1].content, "demonstration": tuple(turns)})
+    return example.replace(target=turns[-1].content, demonstration=tuple(turns))

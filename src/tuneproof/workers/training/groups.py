@@ -65,7 +65,7 @@ def rewarded_batch(
         rewards=[value for group in groups for value in group.evidence.rewards],
         true_rewards=[value for group in groups for value in group.evidence.true_rewards or ()] or None,
         drawn=drawn,
-        discarded_groups=[group.evidence.model_copy(update={"discarded": True}) for group in discarded],
+        discarded_groups=[group.evidence.replace(discarded=True) for group in discarded],
         discarded_rows=[rollout.row for group in discarded for rollout in group.rollouts],
     )
 

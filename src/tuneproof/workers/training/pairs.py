@@ -20,7 +20,7 @@ class Pair(NamedTuple):
 def written_pair(prompt_builder: PromptBuilder, example: Example, column: str) -> Pair | None:
     """Return the example's pair, or None for a tie or a pair in which a reply is empty."""
     texts = replies(example, column)
-    with_each_reply = (example.model_copy(update={"target": text, "demonstration": ()}) for text in texts)
+    with_each_reply = (example.replace(target=text, demonstration=()) for text in texts)
     pair = Pair(*map(prompt_builder.supervised_row, with_each_reply))
     return pair if all(texts) and pair.winner.ids != pair.loser.ids else None
 

@@ -117,19 +117,17 @@ def _validate(stage: TrainStage, progress: Reporter, last: Evidence) -> float:
         progress.say(f"kept the adapter of step {kept} of {len(steps)}, which scores {scores[kept]:.1%} on validation")
     shutil.rmtree(stage.folder / ADAPTER, ignore_errors=True)
     shutil.copytree(folders[kept] / ADAPTER, stage.folder / ADAPTER)
-    evidence.model_copy(update={"validation_scores": scores}).write(stage.folder / EVIDENCE)
+    evidence.replace(validation_scores=scores).write(stage.folder / EVIDENCE)
     return earlier_seconds
 
 
 def _evidence_of(snapshot: Path, start: Path, last: Evidence, step: int) -> Evidence:
     """Return the training's evidence as it is if this snapshot is kept."""
-    return last.model_copy(
-        update={
-            "kept_step": step,
-            "adapter": adapter_digest(snapshot / ADAPTER),
-            "weights": measure_change(start, snapshot / ADAPTER),
-            "probe": last.probe.model_copy(update={"trained": SnapshotProbe.read(snapshot / PROBE).log_probs}),
-        }
+    return last.replace(
+        kept_step=step,
+        adapter=adapter_digest(snapshot / ADAPTER),
+        weights=measure_change(start, snapshot / ADAPTER),
+        probe=last.probe.replace(trained=SnapshotProbe.read(snapshot / PROBE).log_probs),
     )
 
 
@@ -146,7 +144,7 @@ def _score(
         (snapshot / START).symlink_to(os.path.relpath(stage.folder / START, snapshot))
     evidence.write(snapshot / EVIDENCE)
     inputs = stage.validation.inputs | {"subject": snapshot}
-    evaluation = stage.validation.model_copy(update={"folder": snapshot, "inputs": inputs})
+    evaluation = stage.validation.replace(folder=snapshot, inputs=inputs)
     scorer = importlib.import_module(SNAPSHOT_SCORER)
     score, would_be_proved = scorer.score_and_judge(evaluation, progress, evidence, steps)
     return SnapshotResult(score=score, would_be_proved=would_be_proved, seconds=time.monotonic() - started)

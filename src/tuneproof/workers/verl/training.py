@@ -144,7 +144,7 @@ class VerlTraining(TrainingPlan):
 
     def _on_the_cpu(self, role: str, precision: Precision) -> Any:
         """Load the model or the teacher on the CPU, because the GPUs belong to the ranks."""
-        runtime = self.recipe.runtime.model_copy(update={"device": "cpu", "precision": precision})
+        runtime = self.recipe.runtime.replace(device="cpu", precision=precision)
         return load_base(self.stage.files[role], runtime, self.renderer)
 
     def train(self, group: Any, fit: Callable[[], None], servers: Sequence[Any] = ()) -> Outputs:

@@ -95,12 +95,12 @@ class RowImages(NamedTuple):
             if PLACEHOLDER in turn.content:
                 images = [self.take() for _ in range(turn.content.count(PLACEHOLDER) - len(turn.images))]
                 text = turn.content.replace(PLACEHOLDER, "").strip()
-                turns[index] = turn.model_copy(update={"content": text, "images": (*turn.images, *images)})
+                turns[index] = turn.replace(content=text, images=(*turn.images, *images))
         if questions:
             shown = {image for turn in turns for image in turn.images}
             left = [image for image in self.waiting if image not in shown]
             first = turns[questions[0]]
-            turns[questions[0]] = first.model_copy(update={"images": (*first.images, *left)})
+            turns[questions[0]] = first.replace(images=(*first.images, *left))
         return turns
 
 
