@@ -38,6 +38,14 @@ class Grpo(RewardSettings):
         return self.group_size
 
     @property
+    def is_control(self) -> bool:
+        return self.shuffle_rewards
+
+    @property
+    def masks_truncated(self) -> bool:
+        return self.mask_truncated
+
+    @property
     def most_draws(self) -> int:
         return 1 + self.resample_rounds if self.resample_flat else 1
 
@@ -52,10 +60,6 @@ class GrpoRun(Grpo, Run):
     @property
     def named_reward(self) -> RewardNames | None:
         return self.reward
-
-    @property
-    def is_control(self) -> bool:
-        return self.shuffle_rewards
 
     def control(self) -> Run | None:
         return self.replace(shuffle_rewards=True) if self.shuffled_control else None

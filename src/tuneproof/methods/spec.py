@@ -80,6 +80,19 @@ class TrainingSettings(Settings):
     def has_critic(self) -> bool:
         return False
 
+    @property
+    def is_control(self) -> bool:
+        return False
+
+    @property
+    def masks_truncated(self) -> bool:
+        return False
+
+    @property
+    def steps_to_show_signal(self) -> int:
+        """The run stops if none of its first so many steps has signal."""
+        return 1
+
     def schedule_problem(self) -> str | None:
         """Return "key: what is wrong. The remedy." if the warm-up never ends. Ask once `steps` is settled."""
         if self.warmup_steps >= self.steps:
@@ -114,6 +127,10 @@ class RewardSettings(SamplingSettings):
     schedule: Schedule = "constant"
     patience: Count = 20
     """The run stops if none of its first `patience` steps has signal."""
+
+    @property
+    def steps_to_show_signal(self) -> int:
+        return self.patience
 
 
 class Gate(NamedTuple):
@@ -172,10 +189,6 @@ class Run(TrainingSettings):
     def learns_from_teacher_log_probs(self) -> bool:
         """Whether the teacher takes part in the training itself, and does not just write its data."""
         return bool(self.named_teacher and not self.demonstration_settings())
-
-    @property
-    def is_control(self) -> bool:
-        return False
 
     def control(self) -> "Run | None":
         """Return the control run to add beside this one, if it asks for one."""

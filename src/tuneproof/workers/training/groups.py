@@ -86,7 +86,7 @@ def _rewarded_groups(
 ) -> tuple[list[_Group], Rewards]:
     """Reward one draw. A control's rewards are shuffled here, so that it keeps the groups that move its weights."""
     size, step_info = plan.group_size, plan.step_info_after(done, draw)
-    is_control, masks = (getattr(plan.recipe.settings, key, False) for key in ("shuffle_rewards", "mask_truncated"))
+    is_control, masks = plan.recipe.settings.is_control, plan.recipe.settings.masks_truncated
     rewards = reward([rollout.episode for rollout in rollouts], step_info)
     values = rewards.shuffled(size, step_info.seed) if is_control else rewards.values
     members = consecutive(len(rollouts), size)

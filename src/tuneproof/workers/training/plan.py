@@ -118,7 +118,7 @@ class TrainingPlan:
         values = {"reward": fmean(step.rewards), **parts} if step.rewards else {"loss": step.loss}
         self.progress.advance("step", step.step, self.recipe.settings.steps, **values)
         save_snapshots(self.stage, event_log)
-        return should_stop(event_log.steps, getattr(self.recipe.settings, "patience", 1))
+        return should_stop(event_log.steps, self.recipe.settings.steps_to_show_signal)
 
     def outputs(self, steps: list[Step], resumed: int) -> Outputs:
         if len(steps) < self.recipe.settings.steps:

@@ -38,7 +38,7 @@ class VerlGRPOTrainer(VerlOnPolicyTrainer):
     def __init__(self, config: Any, training: VerlTraining, reward: WeightedReward) -> None:
         super().__init__(config, training)
         self._reward = reward
-        self._masks_truncated = getattr(training.recipe.settings, "mask_truncated", False)
+        self._masks_truncated = training.recipe.settings.masks_truncated
         self._has_kl = config.actor_rollout_ref.actor.use_kl_loss
         self.evidence_fields = ("ref_log_prob",) if self._has_kl else ()
 
