@@ -140,3 +140,10 @@ def test_digests_are_equal_just_when_values_are(first, second):
     assert (digest(first) == digest(second)) == (
         json.dumps(first, sort_keys=True) == json.dumps(second, sort_keys=True)
     )
+
+
+@pytest.mark.parametrize("run", [{"method": "grpo"}, {"method": "ppo"}, {"method": "ipo", "pairs": "rollouts"}])
+def test_a_runs_own_reward_stands_in_for_the_tasks(project, run):
+    project.runs.update(own=run | {"reward": "f1"}, usual=run)
+    rewards = [project.stage("train", name).recipe.reward.name for name in ("own", "usual")]
+    assert rewards == ["f1", "exact"]

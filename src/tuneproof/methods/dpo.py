@@ -7,12 +7,11 @@ from typing import Literal
 from tuneproof.data.shapes.rows.preferences import replies
 from tuneproof.data.survey import Survey
 from tuneproof.errors import InputError
-from tuneproof.methods.spec import MethodSpec, RewardSettings, Run
+from tuneproof.methods.spec import MethodSpec, RewardRun, RewardSettings
 from tuneproof.proof.evidence import Request, Step
 from tuneproof.proof.thresholds import Thresholds
 from tuneproof.proof.verdict import Claim, Reason, judged, reason
 from tuneproof.settings import Name, Positive, SeveralSamples
-from tuneproof.tasks.other_models import RewardNames
 
 
 class Dpo(RewardSettings):
@@ -48,9 +47,7 @@ class Dpo(RewardSettings):
             raise InputError(f"{survey.source}: no row has both replies. {remedy}")
 
 
-class DpoRun(Dpo, Run):
-    reward: RewardNames | None = None
-
+class DpoRun(Dpo, RewardRun):
     def problem(self, has_images: bool, has_constraint: bool) -> str | None:
         useless = {"rejected"} if self.samples else {"width", "temperature", "reward"}
         if given := self.model_fields_set & useless:

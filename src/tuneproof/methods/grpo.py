@@ -6,13 +6,12 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from tuneproof.methods.spec import Gate, MethodSpec, RewardSettings, Run
+from tuneproof.methods.spec import Gate, MethodSpec, RewardRun, RewardSettings, Run
 from tuneproof.proof.evidence import Request, RewardGroup, Step, dead_components, is_flat
 from tuneproof.proof.thresholds import Thresholds
 from tuneproof.proof.verdict import Claim, Reason, judged, reason
 from tuneproof.settings import NonNegative, Samples, SeveralSamples
 from tuneproof.storage import added_later
-from tuneproof.tasks.other_models import RewardNames
 
 ALL_WRONG = "Warm-start from SFT with `start_from`, raise `max_new_tokens`, or use easier prompts."
 ALL_RIGHT = "Use harder prompts or a stricter reward, or start from a run that has trained less."
@@ -50,16 +49,11 @@ class Grpo(RewardSettings):
         return 1 + self.resample_rounds if self.resample_flat else 1
 
 
-class GrpoRun(Grpo, Run):
-    reward: RewardNames | None = None
+class GrpoRun(Grpo, RewardRun):
     shuffled_control: bool = False
     """If set, the run NAME-shuffled is added, which is this one with `shuffle_rewards`."""
     gate: bool = False
     gate_prompts: Samples = 32
-
-    @property
-    def named_reward(self) -> RewardNames | None:
-        return self.reward
 
     def control(self) -> Run | None:
         return self.replace(shuffle_rewards=True) if self.shuffled_control else None

@@ -7,13 +7,12 @@ from typing import Literal
 from pydantic import Field
 
 from tuneproof.methods.grpo import ONLY_NOISE, rewards_varied_within_groups
-from tuneproof.methods.spec import MethodSpec, RewardSettings, Run
+from tuneproof.methods.spec import MethodSpec, RewardRun, RewardSettings
 from tuneproof.proof.evidence import Request, Step
 from tuneproof.proof.stopping import reward_ignored_replies
 from tuneproof.proof.thresholds import Thresholds
 from tuneproof.proof.verdict import Claim, Reason, judged, reason
 from tuneproof.settings import Name, NonNegative, Positive, Samples, SeveralSamples
-from tuneproof.tasks.other_models import RewardNames
 
 
 class Ppo(RewardSettings):
@@ -34,13 +33,8 @@ class Ppo(RewardSettings):
         return True
 
 
-class PpoRun(Ppo, Run):
+class PpoRun(Ppo, RewardRun):
     backend: Name = "verl"
-    reward: RewardNames | None = None
-
-    @property
-    def named_reward(self) -> RewardNames | None:
-        return self.reward
 
 
 def rewards_varied_and_the_critic_learnt(request: Request, steps: Sequence[Step], thresholds: Thresholds) -> Claim:

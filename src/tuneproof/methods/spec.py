@@ -147,7 +147,7 @@ class Demonstrations(NamedTuple):
 class Run(TrainingSettings):
     """A run's table in the pipeline file: a method's settings, and keys that planning resolves before it hashes them.
 
-    A method's table lists its settings first, as in `class GrpoRun(Grpo, Run)`, so that their defaults win. The
+    A method's table lists its settings first, as in `class SftRun(Sft, Run)`, so that their defaults win. The
     methods below are planning's questions to a run, and each default answer is "nothing special".
     """
 
@@ -181,11 +181,6 @@ class Run(TrainingSettings):
         return False
 
     @property
-    def named_reward(self) -> RewardNames | None:
-        """The reward that stands in for the task's."""
-        return None
-
-    @property
     def learns_from_teacher_log_probs(self) -> bool:
         """Whether the teacher takes part in the training itself, and does not just write its data."""
         return bool(self.named_teacher and not self.demonstration_settings())
@@ -213,6 +208,12 @@ class Run(TrainingSettings):
         if not getattr(self, without) and (given := self.model_fields_set & set(keys)):
             return f"{min(given)}: it does nothing without `{without}`. Set that, or remove this key."
         return None
+
+
+class RewardRun(Run):
+    """The table of a run that may name a reward in the place of the task's."""
+
+    reward: RewardNames | None = None
 
 
 class Option(NamedTuple):

@@ -8,7 +8,7 @@ from typing import NamedTuple, TypedDict, TypeVar
 from tuneproof.config.competitors import Competitor, ImportRun, PromptRun
 from tuneproof.config.consistency import Variants
 from tuneproof.config.pipeline import Pipeline
-from tuneproof.methods.spec import RewardSettings, Run
+from tuneproof.methods.spec import RewardRun, RewardSettings, Run
 from tuneproof.planning.data_stages import data_stages
 from tuneproof.planning.placement.placer import Placer, gpu_layout
 from tuneproof.planning.plan import PlannedRun
@@ -196,8 +196,8 @@ class Builder:
         return self._with_scorers(stage, scorers)
 
     def _reward(self, label: Label, run: Run) -> tuple[CodeRecipe | tuple[Component, ...], list[CodeRecipe]]:
-        code = self.code[label.task]
-        reward = code.reward(f"runs.{label.run}.reward", run.named_reward or code.task.reward or code.task.grader)
+        code, own = self.code[label.task], run.reward if isinstance(run, RewardRun) else None
+        reward = code.reward(f"runs.{label.run}.reward", own or code.task.reward or code.task.grader)
         return reward, [part.scorer for part in reward] if isinstance(reward, tuple) else [reward]
 
     def prove(self, train: TrainStage) -> ProveStage:

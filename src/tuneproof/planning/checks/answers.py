@@ -28,7 +28,7 @@ OWN_TASK = "If the test is meant to differ so, make it a task of its own, and na
 
 def check_answers(stage: EvalStage | BaselineStage, plan: Plan, surveys: Surveys) -> None:
     """Check the split that a stage scores, beside the training data of its task."""
-    data: Any = plan.data[stage.inputs["data"]]
+    data = plan.data[stage.inputs["data"]]
     grader, survey = stage.recipe.grader.name, surveys[data.folder]
     splits = [split for split in plan.data.values() if split.label.task == data.label.task]
     training = [surveys[split.folder] for split in splits if split.label.split == "train"]

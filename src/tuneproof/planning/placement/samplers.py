@@ -6,7 +6,7 @@ from functools import cache
 from typing import Any, NamedTuple
 
 from tuneproof.config.pipeline import Pipeline, Task
-from tuneproof.methods.spec import Run
+from tuneproof.methods.spec import RewardRun, Run
 from tuneproof.planning.placement.memory import LIBRARY_BYTES
 from tuneproof.planning.resolve.resolver import LocatedModel, Resolver, locate_teacher
 from tuneproof.runtime import devices, software
@@ -148,7 +148,7 @@ class SamplerChooser:
     def _target_bytes(self, task: Task, runtime: Runtime) -> int:
         """Return what the weights of a task's local target, of its classifier and of its largest local judge take."""
         runs = [run for variants in self._variants.values() for run in variants.values()]
-        rewards = [run.named_reward for run in runs if isinstance(run, Run)]
+        rewards = [run.reward for run in runs if isinstance(run, RewardRun)]
         judges = [table.judge for table in (task.grader, task.reward, *rewards) if isinstance(table, JudgeTable)]
         sizes = [_parameters([self._config(judge)]) for judge in judges if isinstance(judge, str)]
         total = max(sizes, default=0) * BYTES[runtime.precision]
