@@ -139,25 +139,25 @@ def _rehearse(
     with ExitStack() as stack:
         environment = stack.enter_context(open_environment(evaluation.environment_code(), evaluation.time_limit))
         scorers = {name: stack.enter_context(open_scorer(code, evaluation.time_limit)) for name, code in codes.items()}
-        trials = list(rehearse(examples[:rows] if rows else examples, environment, scorers))
-    golds = [trial for trial in trials if trial.example.target]
+        rehearsals = list(rehearse(examples[:rows] if rows else examples, environment, scorers))
+    golds = [each for each in rehearsals if each.example.target]
     is_packaged = codes.get(GRADER) == ENVIRONMENT and any(code.packaged for code in evaluation.environment_code())
     if codes.get(GRADER) == "regex" or is_packaged:  # The answer is then no reply: a pattern, or what a parser finds.
-        golds = [trial for trial in golds if trial.example.target != trial.example.answer]
+        golds = [each for each in golds if each.example.target != each.example.answer]
     failing, passing = [], []
     if GRADER in codes:
-        failing = [trial for trial in golds if trial.gold[GRADER] != 1]
-        passing = [trial for trial in trials if (trial.empty[GRADER] or 0) >= (trial.gold[GRADER] or 1)]
+        failing = [each for each in golds if each.gold[GRADER] != 1]
+        passing = [each for each in rehearsals if (each.empty[GRADER] or 0) >= (each.gold[GRADER] or 1)]
         if is_packaged:
-            passing = [trial for trial in passing if trial.empty[GRADER] == 1]
+            passing = [each for each in passing if each.empty[GRADER] == 1]
         print(
             f"  {split.label.split}: {len(golds) - len(failing)} of {len(golds)} golds pass; "
-            f"an empty answer fails on {len(trials) - len(passing)} of {len(trials)}"
+            f"an empty answer fails on {len(rehearsals) - len(passing)} of {len(rehearsals)}"
         )
     for name in [name for name in codes if name != GRADER]:
-        gold, empty = mean([trial.gold[name] for trial in golds]), mean([trial.empty[name] for trial in trials])
+        gold, empty = mean([each.gold[name] for each in golds]), mean([each.empty[name] for each in rehearsals])
         print(harmless(f"    {name} gives a gold {gold:.3g} and an empty answer {empty:.3g}, on average"))
-    if odd := [trial for trial in trials if trial.surprise is not None]:
+    if odd := [each for each in rehearsals if each.surprise is not None]:
         where = f"first at {odd[0].example.place}: {odd[0].surprise!r:.200}"
         print(f"    in {len(odd)} demonstrations a tool really answers otherwise, {where}")
     remedy = "Correct the gold or the grader, or give the form that it wants as `target`."
@@ -165,9 +165,9 @@ def _rehearse(
     return faults + _fault(source, passing, "an empty answer passes the grader", "Make the grader reject one.")
 
 
-def _fault(source: str, trials: list[Rehearsal], what: str, remedy: str) -> list[str]:
-    others = f", as on {len(trials) - 1} more rows" if len(trials) > 1 else ""
-    return [f"{source}, {trials[0].example.place}: {what}{others}. {remedy}"] if trials else []
+def _fault(source: str, rehearsals: list[Rehearsal], what: str, remedy: str) -> list[str]:
+    others = f", as on {len(rehearsals) - 1} more rows" if len(rehearsals) > 1 else ""
+    return [f"{source}, {rehearsals[0].example.place}: {what}{others}. {remedy}"] if rehearsals else []
 
 
 def _render_and_sample(

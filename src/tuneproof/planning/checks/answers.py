@@ -10,7 +10,7 @@ from tuneproof.data.shapes.rows.cells import as_text, template_fields, unpacked
 from tuneproof.data.shapes.rows.choices import Options
 from tuneproof.data.survey import Survey
 from tuneproof.errors import InputError
-from tuneproof.planning.checks.graders import COMMAND_TRIALS
+from tuneproof.planning.checks.graders import COMMAND_EXAMPLES
 from tuneproof.planning.plan import Plan
 from tuneproof.planning.survey import Surveys
 from tuneproof.stages.stage import BaselineStage, EvalStage
@@ -48,7 +48,9 @@ def _is_answer_a_reply(stage: EvalStage | BaselineStage, survey: Survey) -> bool
     if not grader.content:
         known = built_in(grader.name)
         return bool(known and known.needs_answers) and grader.name != "regex"
-    copies = [Episode.replying(example, example.answer) for example in survey.sample[:COMMAND_TRIALS] if example.answer]
+    copies = [
+        Episode.replying(example, example.answer) for example in survey.sample[:COMMAND_EXAMPLES] if example.answer
+    ]
     with open_scorer(stage.locate(grader), stage.time_limit) as score:
         return bool(copies) and all(value == 1 for value, _ in score(copies, StepInfo()))
 

@@ -13,7 +13,7 @@ from tuneproof.tasks.contract import Environment, Episode, Scorer, StepInfo
 from tuneproof.tasks.graders.built_in import LABELS, LIKELIHOOD, built_in
 from tuneproof.tasks.user.code import UserCode
 
-USER_TRIALS, COMMAND_TRIALS, FORMULA_TRIALS = 20, 3, 300
+FUNCTION_EXAMPLES, COMMAND_EXAMPLES, FORMULA_EXAMPLES = 20, 3, 300
 BATCH = 64
 ONE_VALUE = ("number", "math", "choice")
 
@@ -26,7 +26,7 @@ def try_grader(grader: str | UserCode, score: Scorer, survey: Survey) -> None:
     assert spec
     if spec.needs_answers:
         survey.require_answers()
-    examples = survey.golds[: FORMULA_TRIALS if grader == "math" else None] if spec.needs_answers else []
+    examples = survey.golds[: FORMULA_EXAMPLES if grader == "math" else None] if spec.needs_answers else []
     # Where the answer is no reply, as with a pattern, this still shows that the grader can use it.
     episodes = [Episode.replying(example, spec.gold(example) if spec.gold else "?") for example in examples]
     for example, (value, _) in zip(examples, score(episodes, StepInfo()), strict=True):
@@ -64,7 +64,7 @@ def _refuse_lists(grader: str, score: Scorer, examples: Sequence[Example], sourc
 
 
 def _try_users(code: UserCode, score: Scorer, survey: Survey) -> None:
-    examples = survey.sample[: USER_TRIALS if code.main else COMMAND_TRIALS]
+    examples = survey.sample[: FUNCTION_EXAMPLES if code.main else COMMAND_EXAMPLES]
     gold, empty = (
         [float("nan") if value is None else value for value, _ in score(episodes, StepInfo())]
         for episodes in (list(map(Episode.gold, examples)), [Episode.replying(example, "") for example in examples])

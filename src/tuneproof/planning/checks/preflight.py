@@ -47,7 +47,7 @@ from tuneproof.tasks.prompting import PROMPT, Prompter, PromptRecipe, field_text
 from tuneproof.tasks.scoring import open_scorer
 from tuneproof.tasks.user.code import NotInstalled
 from tuneproof.tasks.user.environment import UserEnvironment, open_environment
-from tuneproof.tasks.user.function import TRIAL_EXAMPLES, UserFunction
+from tuneproof.tasks.user.function import TRIED_GOLDS, UserFunction
 from tuneproof.tasks.user.process import UserProcess
 
 MOST_CLASSES = 1000
@@ -135,7 +135,7 @@ def _try_scorer(stage: ScoringStage, scorer: CodeRecipe, survey: Survey) -> None
         if not (isinstance(stage.recipe, Rewarded) and scorer.content):
             try_grader(code, score, survey)
         elif isinstance(score, UserFunction) and score.is_undecided and survey.golds[0].target:
-            _warn_of_failed_trial(score, survey)
+            _warn_if_it_fails_on_golds(score, survey)
 
 
 def _try_environment(stage: SamplingStage, needs_score: bool) -> None:
@@ -156,10 +156,10 @@ def _require_loggers(stage: TrainStage) -> None:
             raise InputError(f"report_to: {logger} is not installed. Run `pip install {logger}`, or remove it.")
 
 
-def _warn_of_failed_trial(reward: UserFunction, survey: Survey) -> None:
+def _warn_if_it_fails_on_golds(reward: UserFunction, survey: Survey) -> None:
     """This is no refusal: a reward may need whole groups, or a card or a server that only the training has."""
     try:
-        reward.try_on_golds(survey.golds[:TRIAL_EXAMPLES])
+        reward.try_on_golds(survey.golds[:TRIED_GOLDS])
     except InputError as error:
         print(
             harmless(f"warning: {error} The training will try both forms again, on its first batch."), file=sys.stderr

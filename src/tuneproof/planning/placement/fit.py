@@ -34,7 +34,7 @@ class Fit(Frozen):
         return f"does not fit {card}: it needs {needed}. It would with {', or with '.join(self.remedies)}"
 
 
-class Trial(NamedTuple):
+class Change(NamedTuple):
     """A setting as a user would write it, and the fields of a `Load` that it changes."""
 
     setting: str
@@ -52,52 +52,52 @@ def fit_of(load: Load, card: int | None, has_bf16: bool) -> Fit:
 
 def _remedies(load: Load, card: int, has_bf16: bool) -> tuple[str, ...]:
     """Return ways to fit that change no setting needlessly, with the fewest settings first."""
-    keys = [trials for trials in _trials_by_key(load, has_bf16) if trials]
+    keys = [changes for changes in _changes_by_key(load, has_bf16) if changes]
     found: dict[frozenset[int], str] = {}
     for count in range(1, MOST_SETTINGS + 1):
         for chosen in map(frozenset, combinations(range(len(keys)), count)):
             if len(found) < MOST_REMEDIES and not any(enough <= chosen for enough in found):
                 options = product(*(keys[index] for index in sorted(chosen)))
-                if trials := next((trials for trials in options if _would_fit(load, trials, card)), None):
-                    found[chosen] = " and ".join(trial.setting for trial in trials)
+                if changes := next((changes for changes in options if _would_fit(load, changes, card)), None):
+                    found[chosen] = " and ".join(change.setting for change in changes)
     return tuple(found.values())
 
 
-def _would_fit(load: Load, trials: tuple[Trial, ...], card: int) -> bool:
+def _would_fit(load: Load, changes: tuple[Change, ...], card: int) -> bool:
     """A combination that planning would refuse does not count."""
-    changed = load._replace(**{field: value for trial in trials for field, value in trial.fields.items()})
+    changed = load._replace(**{field: value for change in changes for field, value in change.fields.items()})
     if changed.quantization and (changed.sampler == "vllm" or changed.is_sharded):
         return False
     return (changed.is_sharded or changed.ranks == 1) and least_bytes(changed) <= card
 
 
-def _trials_by_key(load: Load, has_bf16: bool) -> Iterator[list[Trial]]:
+def _changes_by_key(load: Load, has_bf16: bool) -> Iterator[list[Change]]:
     """Yield the values worth trying for each key, the mildest first."""
     if load.precision == "fp32" and has_bf16:
-        yield [Trial('`precision = "bf16"`', {"precision": "bf16"})]
+        yield [Change('`precision = "bf16"`', {"precision": "bf16"})]
     if load.is_sharded:
         teachers = bool(load.teacher)
         counts = [load.ranks * factor for factor in RANKS]
-        yield [Trial(f"`gpus = {ranks + teachers}`", {"ranks": ranks}) for ranks in counts]
+        yield [Change(f"`gpus = {ranks + teachers}`", {"ranks": ranks}) for ranks in counts]
         if load.ranks == 1 and not load.has_critic:
             own_sampler = ' and `sampler = "transformers"`' if load.sampler == "vllm" else ""
             fields = {"is_sharded": False, "sampler": "transformers", "fast_path": True}
-            yield [Trial(f'`backend = "trl"`{own_sampler}', fields)]
+            yield [Change(f'`backend = "trl"`{own_sampler}', fields)]
     elif load.sampler == "vllm":
-        yield [Trial('`sampler = "transformers"`', {"sampler": "transformers"})]
+        yield [Change('`sampler = "transformers"`', {"sampler": "transformers"})]
     if not load.quantization:
-        yield [Trial('`quantization = "nf4"`', {"quantization": "nf4"})]
+        yield [Change('`quantization = "nf4"`', {"quantization": "nf4"})]
     if load.teacher:
-        yield [Trial("a teacher on a server", {"teacher": None})]
+        yield [Change("a teacher on a server", {"teacher": None})]
     if load.target:
-        yield [Trial("`under_test.model` on a server", {"target": None})]
+        yield [Change("`under_test.model` on a server", {"target": None})]
     if load.judge:
-        yield [Trial("a judge on a server", {"judge": None})]
+        yield [Change("a judge on a server", {"judge": None})]
     yield _smaller("max_new_tokens", "max_new_tokens", load.max_new_tokens)
     if load.lora_rank:
         yield _smaller("batch_size", "prompts", load.prompts)
         yield _smaller("lora_rank", "lora_rank", load.lora_rank)
 
 
-def _smaller(key: str, field: str, value: int) -> list[Trial]:
-    return [Trial(f"`{key} = {less}`", {field: less}) for divisor in DIVISORS if (less := value // divisor) > 1]
+def _smaller(key: str, field: str, value: int) -> list[Change]:
+    return [Change(f"`{key} = {less}`", {field: less}) for divisor in DIVISORS if (less := value // divisor) > 1]

@@ -12,7 +12,7 @@ from tuneproof.stages.recipes import CodeRecipe
 from tuneproof.stages.stage import DataStage
 from tuneproof.tasks.user.child.reward_input import UNKNOWN_INPUT, FoundInput
 from tuneproof.tasks.user.code import UserCode
-from tuneproof.tasks.user.function import TRIAL_EXAMPLES, UserFunction
+from tuneproof.tasks.user.function import TRIED_GOLDS, UserFunction
 
 
 def found_input(code: UserCode, recipe: CodeRecipe, data: DataStage, time_limit: float) -> FoundInput | None:
@@ -35,6 +35,6 @@ def _tried(code: UserCode, data: DataStage, time_limit: float) -> list[str | Non
     with closing(UserFunction(code, time_limit)) as function:
         if not function.is_for_trl:
             return []
-        rows = set(data.outline.golds[:TRIAL_EXAMPLES])
+        rows = set(data.outline.golds[:TRIED_GOLDS])
         examples = SplitSource.of(data).layout(decodes=False).examples(rows)
         return list(function.try_on_golds(list(islice(examples, len(rows)))))

@@ -11,7 +11,7 @@ from tuneproof.tasks.user.child.reward_input import FoundInput
 from tuneproof.tasks.user.code import UserCode
 from tuneproof.tasks.user.process import Stalled, UserProcess
 
-TRIAL_EXAMPLES = 4
+TRIED_GOLDS = 4
 WRONG_REPLY = "I cannot tell what the answer is."
 
 
@@ -58,9 +58,9 @@ class UserFunction:
 
     def _find_input(self, episodes: Sequence[Episode], step_info: StepInfo, when: str) -> FoundInput:
         golds = [_with_ids(Episode.gold(each.example)) if each.example.target else each for each in episodes]
-        trial = {"golds": list(map(self._describe, golds)), "is_interactive": self._code.is_interactive}
+        with_golds = {"golds": list(map(self._describe, golds)), "is_interactive": self._code.is_interactive}
         seconds = self._seconds * 4 * len(episodes)  # Each gold and each other reply is scored in both forms.
-        return FoundInput(*self._process.ask(self._request(episodes, 0, step_info) | trial, when, seconds))
+        return FoundInput(*self._process.ask(self._request(episodes, 0, step_info) | with_golds, when, seconds))
 
     def _request(self, episodes: Sequence[Episode], start: int, step_info: StepInfo) -> dict[str, Any]:
         return {

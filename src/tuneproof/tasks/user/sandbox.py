@@ -60,6 +60,6 @@ def require_sandbox() -> None:
     if not shutil.which("bwrap"):
         raise NotInstalled(f"{need}, and `bwrap` is not installed. Install the package bubblewrap.")
     command = _wrapped([user_python().executable, "-c", ""], (), None)
-    trial = subprocess.run(command, env=sandbox_environment(), capture_output=True, text=True)
-    if trial.returncode:
-        raise NotInstalled(f"{need}, which does not start here ({trial.stderr.strip()}). Allow user namespaces.")
+    started = subprocess.run(command, env=sandbox_environment(), capture_output=True, text=True)
+    if started.returncode:
+        raise NotInstalled(f"{need}, which does not start here ({started.stderr.strip()}). Allow user namespaces.")

@@ -17,7 +17,7 @@ NAME, LAST_NAME, KEY, NEXT_KEY, NUMBER, TEXT = "first_name", "last_name", "key_a
 RESULT = Message(role="tool", content="RESULT")
 PARAMETERS = {"type": "object", "properties": {"x": {"type": "integer", "description": "x"}}, "required": ["x"]}
 TOOL = {"type": "function", "function": {"name": "f", "description": "DESCRIPTION", "parameters": PARAMETERS}}
-TRIAL = ToolCall(name="f", arguments={"text": "a, b", "x": 1})
+SAMPLE_CALL = ToolCall(name="f", arguments={"text": "a, b", "x": 1})
 """A template's own form of calls is used only if this one is read back as it was written."""
 IDENTIFIER = r"[\w.\-]+"
 ECHOES = re.compile(rf"{NAME}|{LAST_NAME}|call\d{{5}}")
@@ -44,7 +44,7 @@ class CallFormat:
         with suppress(TemplateFault, ValueError):
             if "DESCRIPTION" in template.render([QUESTION], [TOOL], asks=True):
                 calls = cls(template, replies)
-                if read_turn(calls.read(calls.write([TRIAL]), ())).tool_calls == (TRIAL,):
+                if read_turn(calls.read(calls.write([SAMPLE_CALL]), ())).tool_calls == (SAMPLE_CALL,):
                     return calls
         return None
 
@@ -59,7 +59,7 @@ class CallFormat:
         self.allows_several = bool(to_next_call)
         self.end = self._learn_end(counting, to_next_call)
         """This is the token that ends a turn with calls."""
-        self.markup = self.write([TRIAL]) + to_next_call
+        self.markup = self.write([SAMPLE_CALL]) + to_next_call
         self.joint = self._learn_joint(counting)
         """This comes between the text of a turn and its calls."""
         self.is_common = read_turn(self.write([counting])).tool_calls == (counting,)

@@ -92,8 +92,8 @@ class Client:
     def try_out(self, request: Request, read: Read[T]) -> T:
         """Ask past the kept replies, to learn what the server does today."""
         replies: dict[str, T] = {}
-        self._ask_all({"trial": request}, read, replies.__setitem__)
-        return replies["trial"]
+        self._ask_all({"only": request}, read, replies.__setitem__)
+        return replies["only"]
 
     def refusal(self, why: str) -> RequestRefused:
         message = f"{self._role}: {self._url}: {why}. Check its `url`, `model`, `tokenizer` and key."

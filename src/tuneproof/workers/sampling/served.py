@@ -21,7 +21,7 @@ FORMS: list[dict[str, Any]] = [{"echo": True, "logprobs": 1}, {"prompt_logprobs"
 ONE_TOKEN = {"max_tokens": 1, "temperature": 1.0}
 PLAIN_SAMPLING = {"top_k": 0, "min_p": 0.0, "repetition_penalty": 1.0, "skip_special_tokens": False}
 """Without these, vLLM applies the model's own settings and drops tags like </think>. Other servers may refuse them."""
-TRIAL = "The quick brown fox jumps over 13 lazy dogs."
+SENTENCE = "The quick brown fox jumps over 13 lazy dogs."
 SPACES = " \t\r\nĠ▁Ċĉč"
 
 
@@ -30,9 +30,9 @@ def served_context(server: Server, tokenizer: Path) -> float:
     return server.context or config.get("max_position_embeddings") or config.get("n_positions") or math.inf
 
 
-def _trial_ids(renderer: Renderer) -> list[int]:
+def _sentence_ids(renderer: Renderer) -> list[int]:
     """Return the ids of a sentence, and some from all over the vocabulary."""
-    return renderer.continuation(TRIAL) + list(range(renderer.tokenizer.vocab_size)[::-997][:8])
+    return renderer.continuation(SENTENCE) + list(range(renderer.tokenizer.vocab_size)[::-997][:8])
 
 
 class _TokenCheck:
@@ -56,7 +56,7 @@ class ServedScorer:
     def __init__(self, client: Client, renderer: Renderer) -> None:
         """Find out which form of request the server honours, and check that its tokens are the tokenizer's."""
         self._client, self._require_the_same_text = client, _TokenCheck(client, renderer)
-        ids, refusals = _trial_ids(renderer), []
+        ids, refusals = _sentence_ids(renderer), []
         for self._form in FORMS:
             try:
                 client.try_out(Request(ids, ONE_TOKEN | self._form), self._read)
@@ -104,7 +104,7 @@ class ServedSampler:
     def __init__(self, client: Client, renderer: Renderer, context: float) -> None:
         self._client, self._renderer, self.context = client, renderer, context
         self._fields: dict[str, Any] = {"top_p": 1.0}
-        ids = _trial_ids(renderer)
+        ids = _sentence_ids(renderer)
         for plain, echo in product([PLAIN_SAMPLING, {}], [FORMS[0], {}]):
             with suppress(RequestRefused):
                 echoed = client.try_out(Request(ids, ONE_TOKEN | self._fields | plain | echo), _echoed_tokens)

@@ -34,7 +34,7 @@ from tuneproof.workers.sampling.client import (
 )
 from tuneproof.workers.sampling.frozen_model import FrozenModel
 from tuneproof.workers.sampling.reply_cache import ReplyCache
-from tuneproof.workers.sampling.served import TRIAL, ServedScorer, served_context
+from tuneproof.workers.sampling.served import SENTENCE, ServedScorer, served_context
 
 VERDICT_TOKENS = 8
 """A judge's context must leave this much room after a question."""
@@ -102,13 +102,13 @@ def _completed_verdicts(client: Client, renderer: Renderer, context: float) -> V
     with suppress(RequestRefused):
         weigh = partial(_weigh_both, ServedScorer(client, renderer), renderer)
         return _on_tokens(weigh, "log-probs", renderer, context)
-    trial = renderer.continuation(TRIAL)
+    prompt = renderer.continuation(SENTENCE)
     fields = {"max_tokens": VERDICT_TOKENS, "temperature": 0.0, "logprobs": LISTED_TOKENS}
     try:
-        said = client.try_out(Request(trial, fields), _completion)
+        said = client.try_out(Request(prompt, fields), _completion)
     except RequestRefused:
         del fields["logprobs"]
-        said = client.try_out(Request(trial, fields), _completion)
+        said = client.try_out(Request(prompt, fields), _completion)
     yes, no = map(renderer.prefilled, VERDICTS)
     opening = yes[: common_length(yes, no)]  # Some families must first close a thought, or name a channel.
 
@@ -126,12 +126,12 @@ def _chat_verdicts(client: ChatClient) -> Verdicts:
     """Ask an easy question with one option after another. Keep those that neither are refused nor lose the verdict."""
     quote, turn = Quoter(pattern=ANY_TAG), Message(role="user", content="What is 1 + 1?")
     easy = Episode.replying(Example(messages=(turn,), answer="2", target="2", row={}, place=""), "2")
-    trial = question(easy, "The reply is correct.", True, quote)
+    prompt = question(easy, "The reply is correct.", True, quote)
     options: dict[str, Any] = {}
-    said = client.try_out(Request(trial, options), _chat_reply)
+    said = client.try_out(Request(prompt, options), _chat_reply)
     for option in CHAT_OPTIONS:
         with suppress(RequestRefused):
-            now = client.try_out(Request(trial, options | option), _chat_reply)
+            now = client.try_out(Request(prompt, options | option), _chat_reply)
             if read_verdict(now.text) or not read_verdict(said.text):
                 options, said = options | option, now
 

@@ -1,4 +1,4 @@
-"""Decides, from its config and a short trial, whether the token tree is right for a model that was just loaded."""
+"""Decides, from its config and a short comparison, whether the token tree is right for a model that was just loaded."""
 
 import inspect
 from collections.abc import Iterator
@@ -20,8 +20,8 @@ from tuneproof.workers.token_tree.decoding import decode_on_tree
 from tuneproof.workers.token_tree.scoring import logits_of, tree_log_probs
 
 # Two branches, so that a layer which ignores the mask or the positions gives itself away.
-TRIAL = [[5, 6, 7, 8, 9], [5, 6, 10, 11, 12]]
-TRIAL_WINDOW = 3
+BRANCHES = [[5, 6, 7, 8, 9], [5, 6, 10, 11, 12]]
+SHORT_WINDOW = 3
 TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 0.5}
 HEAD_TOLERANCE = 0.01
 
@@ -32,7 +32,7 @@ def tree_obstacle(model: Any, vision: bool = False) -> str | None:
         return "it reads images"
     try:
         with torch.no_grad(), _short_window(model.config.get_text_config()):
-            return _obstacle_in_config(model) or _obstacle_in_structure(model) or _obstacle_in_trial(model)
+            return _obstacle_in_config(model) or _obstacle_in_structure(model) or _obstacle_in_comparison(model)
     except (AttributeError, IndexError, KeyError, RuntimeError, TypeError, ValueError) as error:
         if is_out_of_memory(error):
             raise
@@ -41,11 +41,11 @@ def tree_obstacle(model: Any, vision: bool = False) -> str | None:
 
 @contextmanager
 def _short_window(config: Any) -> Iterator[None]:
-    """Make a sliding window shorter than the trial, which then shows whether the same layers have it on both paths."""
+    """Make a sliding window shorter than BRANCHES, which then show whether the same layers have it on both paths."""
     if not (window := getattr(config, "sliding_window", None)):
         yield
         return
-    config.sliding_window = TRIAL_WINDOW
+    config.sliding_window = SHORT_WINDOW
     try:
         yield
     finally:
@@ -53,7 +53,7 @@ def _short_window(config: Any) -> Iterator[None]:
 
 
 def _obstacle_in_config(model: Any) -> str | None:
-    """Look for what a short trial cannot show, because it sets in with length."""
+    """Look for what a short comparison cannot show, because it sets in with length."""
     config = model.config.get_text_config()
     layers = set(getattr(config, "layer_types", None) or [])
     if others := layers - set(TREE_LAYERS):
@@ -70,10 +70,10 @@ def _obstacle_in_config(model: Any) -> str | None:
 
 
 def _obstacle_in_structure(model: Any) -> str | None:
-    """Watch an ordinary pass for what the tree assumes. In bf16, rounding can hide these faults from the trial."""
+    """Watch an ordinary pass for what the tree assumes. In bf16, rounding can hide these faults from the comparison."""
     if "position_ids" not in inspect.signature(without_peft(model).base_model.forward).parameters:
         return "it takes no positions"
-    output, calls = observed_pass(model, TRIAL[0])
+    output, calls = observed_pass(model, BRANCHES[0])
     if not len(calls) == len(dict(calls)) == model.config.get_text_config().num_hidden_layers:
         return "its layers do not each call transformers' attention once"
     if not all(_is_causal(layer, mask) for layer, mask in calls):
@@ -94,13 +94,13 @@ def _is_causal(layer: Any, mask: Tensor | None) -> bool:
     return bool((visible == (causal.triu(1 - window) if window else causal)).all())
 
 
-def _obstacle_in_trial(model: Any) -> str | None:
+def _obstacle_in_comparison(model: Any) -> str | None:
     """Sample and score on a tree, and compare the log-probs of both with those of the ordinary forward pass."""
-    completions = [Completion(DecodingRules(max_new_tokens=2)) for _ in TRIAL]
+    completions = [Completion(DecodingRules(max_new_tokens=2)) for _ in BRANCHES]
     activations = ActivationCache()
-    activations.clear(capacity=len(TRIAL[0]))
-    list(decode_on_tree(model, list(map(TokenRow, TRIAL)), completions, activations))
-    rows = [TokenRow.ending(ids + completion.ids, 2) for ids, completion in zip(TRIAL, completions, strict=True)]
+    activations.clear(capacity=len(BRANCHES[0]))
+    list(decode_on_tree(model, list(map(TokenRow, BRANCHES)), completions, activations))
+    rows = [TokenRow.ending(ids + completion.ids, 2) for ids, completion in zip(BRANCHES, completions, strict=True)]
     scored = tree_log_probs(model, rows, activations=activations).cpu()
     sampled = torch.tensor([log_prob for completion in completions for log_prob in completion.log_probs])
     gap = (torch.stack([scored, sampled]) - plain_log_probs(model, rows).cpu()).abs().max().item()

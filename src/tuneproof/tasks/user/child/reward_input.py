@@ -27,20 +27,20 @@ UNKNOWN_INPUT = FoundInput(None, None)
 
 def find_input(reward: Reward, golds: list[SentEpisode], others: list[SentEpisode], is_interactive: bool) -> FoundInput:
     """Choose the form in which the function runs and tells the golds from the other replies to the same prompts."""
-    trials: dict[RewardInput, _Trial] = {
-        "turns": _Trial(reward, "turns", golds, others),
-        "text": _Trial(reward, "text", golds, others),
+    attempts: dict[RewardInput, _Attempt] = {
+        "turns": _Attempt(reward, "turns", golds, others),
+        "text": _Attempt(reward, "text", golds, others),
     }
-    usual: RewardInput = "turns" if golds[0]["is_chat"] or trials["turns"].reads_content else "text"
+    usual: RewardInput = "turns" if golds[0]["is_chat"] or attempts["turns"].reads_content else "text"
     # Where there are several turns, a function may need those that only a real episode has.
-    if not (is_interactive or any(trial.runs for trial in trials.values())):
-        raise trials[usual].errors[0]
-    implied = max(trials, key=lambda form: (trials[form].runs, form == usual))
-    best = max(trials, key=lambda form: (trials[form].runs, trials[form].tells_apart, form == implied))
+    if not (is_interactive or any(attempt.runs for attempt in attempts.values())):
+        raise attempts[usual].errors[0]
+    implied = max(attempts, key=lambda form: (attempts[form].runs, form == usual))
+    best = max(attempts, key=lambda form: (attempts[form].runs, attempts[form].tells_apart, form == implied))
     return FoundInput(implied if is_interactive else best, implied)
 
 
-class _Trial:
+class _Attempt:
     """This calls the function in one form: once on the golds, and once on the other replies."""
 
     def __init__(self, reward: Reward, form: RewardInput, golds: list[SentEpisode], others: list[SentEpisode]) -> None:
@@ -69,12 +69,12 @@ class _Trial:
 class _WatchedTurn(dict[str, Any]):
     """This notes that its content was read. A function that catches its own errors may give no other sign."""
 
-    def __init__(self, turn: dict[str, Any], trial: _Trial) -> None:
+    def __init__(self, turn: dict[str, Any], attempt: _Attempt) -> None:
         super().__init__(turn)
-        self._trial = trial
+        self._attempt = attempt
 
     def __getitem__(self, key: str) -> Any:
-        self._trial.reads_content |= key == "content"
+        self._attempt.reads_content |= key == "content"
         return super().__getitem__(key)
 
     def get(self, key: str, default: Any = None) -> Any:
