@@ -21,7 +21,7 @@ BATCHES, TOKENS = 5, 12
 
 def log_probs(model: Any, rows: list[TokenRow]) -> torch.Tensor:
     every = [model(torch.tensor([row.context])).logits[0, row.start - 1 :].float().log_softmax(-1) for row in rows]
-    return torch.cat([values[range(len(values)), row.targets] for values, row in zip(every, rows, strict=True)])
+    return torch.cat([values[range(len(values)), row.scored_ids] for values, row in zip(every, rows, strict=True)])
 
 
 def gap(first: torch.Tensor, second: torch.Tensor) -> float:

@@ -11,7 +11,7 @@ from tuneproof.workers.trl.rows import labelled_rows, sampled_rows
 def distributions(model, row):
     """Return log-probs over the vocabulary where the row has loss, and those of the tokens that stand there."""
     every = model(input_ids=torch.tensor([row.ids])).logits[0, [place - 1 for place in row.scored]].log_softmax(-1)
-    return every, every[range(len(every)), row.targets]
+    return every, every[range(len(every)), row.scored_ids]
 
 
 def assert_is(trainer, batch, loss, surrogate=None):

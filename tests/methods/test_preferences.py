@@ -74,7 +74,7 @@ def test_the_trainers_loss_and_gradient_are_the_formulas(paired, monkeypatch, me
     assert loss == pytest.approx(wanted.item(), abs=1e-5) and (gradient - by_hand).norm() < 1e-4 * by_hand.norm()
     if method == "dpo":
         rows = zip(trainer.rows[0::2], trainer.rows[1::2], strict=True)
-        examples = [{"prompt_ids": a.prompt, "chosen_ids": a.targets, "rejected_ids": b.targets} for a, b in rows]
+        examples = [{"prompt_ids": a.prompt, "chosen_ids": a.scored_ids, "rejected_ids": b.scored_ids} for a, b in rows]
         trainer.beta = 0.5
         stock = DPOTrainer._compute_loss(trainer, trainer.model, DataCollatorForPreference(2)(examples), False)
         assert loss == pytest.approx(stock.item(), abs=1e-5)

@@ -20,7 +20,7 @@ from tuneproof.tasks.graders.built_in import LIKELIHOOD
 
 def export_run(
     name: str,
-    target: Path,
+    destination: Path,
     results: Path,
     merge: bool,
     base: Path | None,
@@ -29,8 +29,8 @@ def export_run(
     llama_cpp: Path | None = None,
 ) -> int:
     """Export the run with this name or folder. `narrow` holds the task, model and seed that were asked for."""
-    if target.exists() and (not target.is_dir() or any(target.iterdir())):
-        raise InputError(f"{target}: it is there already and is not an empty folder. Name a new one.")
+    if destination.exists() and (not destination.is_dir() or any(destination.iterdir())):
+        raise InputError(f"{destination}: it is there already and is not an empty folder. Name a new one.")
     try:
         run = find_run(name, results, narrow)
     except Rejected as rejection:
@@ -38,8 +38,8 @@ def export_run(
         return Exit.REJECTED
     model, merge, usage = run.base_model(base), merge or gguf_type is not None, run.usage()
 
-    target.resolve().parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".export-", dir=target.resolve().parent) as scratch:
+    destination.resolve().parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=".export-", dir=destination.resolve().parent) as scratch:
         unfinished, order = Path(scratch, "model"), Path(scratch, "order.json")
         gguf = None if gguf_type is None else _gguf_order(run, gguf_type.upper(), llama_cpp, base, Path(scratch))
         ExportOrder(usage=usage, gguf=gguf).write(order)
@@ -55,8 +55,8 @@ def export_run(
             record.write(unfinished / "tuneproof-record.json")
         for file in filter(Path.is_file, unfinished.rglob("*")):
             shutil.copymode(card, file)  # safetensors leaves its files to their owner, whatever the umask is.
-        unfinished.replace(target.resolve())
-    print(f"Exported {run.result.entry.label} to {target}")
+        unfinished.replace(destination.resolve())
+    print(f"Exported {run.result.entry.label} to {destination}")
     for measure, value in gguf_scores(record, scored) if scored else ():
         print(f"{measure}: {value}")
     return Exit.FINE

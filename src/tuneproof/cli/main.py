@@ -235,7 +235,7 @@ def compare(
 @app.command()
 def export(
     run: Annotated[str, typer.Argument(metavar="RUN", help="A run's name, or its train stage's folder.")],
-    target: Annotated[Path, typer.Argument(metavar="DIR", help="A new folder to write to.")],
+    destination: Annotated[Path, typer.Argument(metavar="DIR", help="A new folder to write to.")],
     results: Results = RESULTS,
     merge: Annotated[bool, typer.Option("--merge", help="Write a whole model, not an adapter.")] = False,
     gguf: Annotated[
@@ -254,7 +254,7 @@ def export(
     from tuneproof.cli.export import export_run
 
     narrow = {"task": task, "model": model, "seed": seed}
-    raise typer.Exit(export_run(run, target, results, merge, base, narrow, gguf, llama_cpp))
+    raise typer.Exit(export_run(run, destination, results, merge, base, narrow, gguf, llama_cpp))
 
 
 @app.command()

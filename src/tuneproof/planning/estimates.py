@@ -66,9 +66,9 @@ class Lengths(NamedTuple):
     prompt: float
     shared: float
     """All prompts have this part in common."""
-    target: float
+    reply: float
     longest_prompt: int
-    longest_target: int
+    longest_reply: int
 
 
 class Estimator:
@@ -84,7 +84,7 @@ class Estimator:
         if not isinstance(stage, TrainStage | EvalStage):
             return None
         recipe, lengths = stage.recipe, self._prompted_lengths(stage)
-        turn = (recipe.max_new_tokens or lengths.target) + _target_tokens(recipe.prompting)
+        turn = (recipe.max_new_tokens or lengths.reply) + _target_tokens(recipe.prompting)
         reply = turn * (recipe.decoding.max_turns if recipe.decoding else 1)
         if isinstance(recipe, EvalRecipe):
             prompts, samples = lengths.rows, 1 + (max(recipe.pass_at.k) if recipe.pass_at else 0)
@@ -124,7 +124,7 @@ class Estimator:
             replies = REPLIES_PER_ITEM
         elif stage.label.run == "chance":
             replies = min(MOST_GUESSES, len(self._surveys[stage.inputs["answers"]].golds))
-        tokens, flops = self._judging(stage, GRADING, items, replies, lengths.target)
+        tokens, flops = self._judging(stage, GRADING, items, replies, lengths.reply)
         if not (load := self._load(stage)):
             return Estimate(tokens=tokens, seconds=None, memory_mb=None)
         seconds = round(START_SECONDS + flops / self._flops(runtime))
@@ -135,7 +135,7 @@ class Estimator:
         if not (judge := stage.recipe.judges.get(role)):
             return 0, 0.0
         lengths = self._lengths(stage.inputs["data"])
-        context = lengths.prompt + (lengths.target if judge.references else 0)
+        context = lengths.prompt + (lengths.reply if judge.references else 0)
         tokens = items * replies * (QUESTION_TOKENS + context + reply)
         sizes = None if isinstance(judge.model, ServedModel) else self._sizes(stage.files.get(role) or judge.model)
         # A tree holds an item's context once. Without one, a question is read once for each verdict.
@@ -175,13 +175,13 @@ class Estimator:
             return probe
         if not isinstance(stage, SamplingStage):  # Its only model is a judge.
             lengths = self._lengths(stage.inputs["data"])
-            return probe._replace(prompt_tokens=lengths.longest_prompt, max_new_tokens=lengths.longest_target)
+            return probe._replace(prompt_tokens=lengths.longest_prompt, max_new_tokens=lengths.longest_reply)
         recipe = stage.recipe
         lengths, turns = self._prompted_lengths(stage), recipe.decoding.max_turns if recipe.decoding else 1
         answers = _target_tokens(recipe.prompting) * (turns - 1)
         load = probe._replace(
             prompts=lengths.rows,
-            prompt_tokens=lengths.longest_prompt + (answers if recipe.max_new_tokens else lengths.longest_target),
+            prompt_tokens=lengths.longest_prompt + (answers if recipe.max_new_tokens else lengths.longest_reply),
             shared_tokens=int(lengths.shared),
             max_new_tokens=recipe.max_new_tokens or 0,
             turns=turns,
@@ -211,7 +211,7 @@ class Estimator:
             lengths = lengths._replace(rows=self._surveys[stage.inputs["data"]].prompts)
         if not (prompt and prompt.shots):
             return lengths
-        added = round(prompt.shots.count * (lengths.prompt - lengths.shared + lengths.target + TOKENS_PER_TURN))
+        added = round(prompt.shots.count * (lengths.prompt - lengths.shared + lengths.reply + TOKENS_PER_TURN))
         return lengths._replace(
             prompt=lengths.prompt + added, shared=lengths.shared + added, longest_prompt=lengths.longest_prompt + added
         )
@@ -224,14 +224,14 @@ class Estimator:
         prompts = ["".join(message.content for message in example.messages).encode() for example in sample]
         common = next((i for i, column in enumerate(zip(*prompts, strict=False)) if len(set(column)) > 1), 0)
         template = TOKENS_PER_TURN * (1 + len(sample[0].messages))
-        targets = [len(example.target.encode()) for example in sample]
+        replies = [len(example.target.encode()) for example in sample]
         return Lengths(
             rows=self._surveys[data].size,
             prompt=fmean(map(len, prompts)) / BYTES_PER_TOKEN + template,
             shared=common / BYTES_PER_TOKEN + template - TOKENS_PER_TURN,
-            target=fmean(targets) / BYTES_PER_TOKEN + 1,
+            reply=fmean(replies) / BYTES_PER_TOKEN + 1,
             longest_prompt=math.ceil(max(map(len, prompts)) / BYTES_PER_TOKEN) + template,
-            longest_target=math.ceil(max(targets) / BYTES_PER_TOKEN) + 1,
+            longest_reply=math.ceil(max(replies) / BYTES_PER_TOKEN) + 1,
         )
 
 

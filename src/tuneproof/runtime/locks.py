@@ -74,12 +74,12 @@ def create(name: str, say: Callable[[str], None]) -> None:
         (folder / READY).touch()
 
 
-def link_to(target: Path, name: str) -> Path:
-    """Return a link to `target` that is called `name`, and is alone in its folder."""
-    link = root() / f"link-{digest(str(target))[:12]}" / name
+def link_to(original: Path, name: str) -> Path:
+    """Return a link to `original` that is called `name`, and is alone in its folder."""
+    link = root() / f"link-{digest(str(original))[:12]}" / name
     link.parent.mkdir(parents=True, exist_ok=True)
     with suppress(FileExistsError):
-        link.symlink_to(target)
+        link.symlink_to(original)
     return link
 
 

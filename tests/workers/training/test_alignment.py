@@ -92,7 +92,7 @@ def taught(student, teacher, ids, forced=()):
         completion.take(token, -draw.uniform(0, 9), is_free=place not in forced)
 
     def score(rows):
-        asked.extend((row.targets, [-draw.uniform(0, 9) for _ in row.scored]) for row in rows)
+        asked.extend((row.scored_ids, [-draw.uniform(0, 9) for _ in row.scored]) for row in rows)
         return [values for _, values in asked]
 
     rollout = Rollout(Episode(EXAMPLE), TokenRow(ids), 1.0, turns=[Turn(0, completion)])

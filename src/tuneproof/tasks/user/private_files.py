@@ -12,7 +12,7 @@ from pathlib import Path
 
 from tuneproof.errors import InputError
 from tuneproof.tasks.user.child.verifying import sitecustomize
-from tuneproof.tasks.user.child.verifying.sitecustomize import REWARD, TASK, VARIABLE, link_target
+from tuneproof.tasks.user.child.verifying.sitecustomize import REWARD, TASK, VARIABLE, descriptor_path
 from tuneproof.tasks.user.code import ANSWER, UserCode
 from tuneproof.tasks.user.sandbox import WORK, search_path
 
@@ -62,7 +62,7 @@ class PrivateFiles:
         for name, file in self._files.items():
             (scratch / name).unlink(missing_ok=True)
             if name == TASK or not _is_python(code):  # A Python makes the link when it writes the reward.
-                (scratch / name).symlink_to(link_target(file.fileno()))
+                (scratch / name).symlink_to(descriptor_path(file.fileno()))
 
     def added_to(self, environment: dict[str, str]) -> dict[str, str]:
         descriptors = {name: file.fileno() for name, file in self._files.items()}
@@ -83,5 +83,5 @@ class PrivateFiles:
     def _is_replaced(self, name: str) -> bool:
         path = self._scratch / name
         if path.is_symlink():
-            return name not in self._files or str(path.readlink()) != link_target(self._files[name].fileno())
+            return name not in self._files or str(path.readlink()) != descriptor_path(self._files[name].fileno())
         return path.exists()

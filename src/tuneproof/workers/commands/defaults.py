@@ -31,7 +31,7 @@ LINES = "{% for message in messages %}{{ message['content'] + '\\n' }}{% endfor 
 TODAY = re.compile(r"""strftime_now\(\s*(['"])([^'"\\]*)\1\s*\)""")
 
 
-def save_tokenizer(renderer: Renderer, usage: Usage, target: Path) -> None:
+def save_tokenizer(renderer: Renderer, usage: Usage, destination: Path) -> None:
     """Save the tokenizer or the processor, with the task's defaults in front of its chat template."""
     owner = renderer.processor or renderer.tokenizer
     holder = owner if owner.chat_template else renderer.tokenizer
@@ -41,7 +41,7 @@ def save_tokenizer(renderer: Renderer, usage: Usage, target: Path) -> None:
     else:
         holder.chat_template = with_defaults(original or _plain_template(renderer.tokenizer), usage)
     try:
-        owner.save_pretrained(target)
+        owner.save_pretrained(destination)
     finally:
         holder.chat_template = original
 
@@ -54,12 +54,12 @@ def with_defaults(source: str, usage: Usage) -> str:
 
 
 @contextmanager
-def fixed_thinking(renderer: Renderer, usage: Usage, target: Path) -> Iterator[None]:
+def fixed_thinking(renderer: Renderer, usage: Usage, destination: Path) -> Iterator[None]:
     """Make an export's chat template think as the run did whatever it is told, while a GGUF file is made of it.
 
     A default is not enough there: llama-server, and Ollama from 0.30 on, turn thinking on unless a request says no.
     """
-    file = target / "chat_template.jinja"
+    file = destination / "chat_template.jinja"
     original = file.read_bytes()
     scored = renderer.with_thinking(usage.thinking).prompt([QUESTION])
     modes = [mode for mode in (True, False) if renderer.with_thinking(mode).prompt([QUESTION]) == scored]
@@ -97,7 +97,7 @@ def prompts_as_scored(exported: Renderer, original: Renderer, usage: Usage) -> b
     return exported.prompt([QUESTION]) == original.with_thinking(usage.thinking).prompt(scored_turns(usage, QUESTION))
 
 
-def save_generation_config(renderer: Renderer, usage: Usage, max_new_tokens: int, target: Path) -> None:
+def save_generation_config(renderer: Renderer, usage: Usage, max_new_tokens: int, destination: Path) -> None:
     GenerationConfig(
         max_new_tokens=max_new_tokens,
         eos_token_id=renderer.stop_ids,
@@ -108,4 +108,4 @@ def save_generation_config(renderer: Renderer, usage: Usage, max_new_tokens: int
         num_beams=1,
         repetition_penalty=1.0,
         no_repeat_ngram_size=0,
-    ).save_pretrained(target)
+    ).save_pretrained(destination)

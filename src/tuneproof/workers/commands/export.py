@@ -1,6 +1,6 @@
 """Writes and probes the model that `tuneproof export` asks for.
 
-Arguments: TRAINING MODEL TARGET TOKENS FORM [ORDER], of which the last is the file of an `ExportOrder`.
+Arguments: TRAINING MODEL DESTINATION TOKENS FORM [ORDER], of which the last is the file of an `ExportOrder`.
 """
 
 import json
@@ -37,7 +37,7 @@ from tuneproof.workers.rollouts.engine import probe_start, rendered_again
 
 
 def export(
-    training: Path, base: Path, target: Path, max_new_tokens: int, merge: bool, usage: Usage | None = None
+    training: Path, base: Path, destination: Path, max_new_tokens: int, merge: bool, usage: Usage | None = None
 ) -> Claim:
     """Write the export and return the probe's claim on it. Like its users, this takes plain transformers and peft."""
     runtime, usage = _runtime(training), usage or Usage()
@@ -58,18 +58,18 @@ def export(
         if runtime.quantization:
             dequantize_into(model := _load(base, in_fp32), proved.unload())
             proved = load_adapter(model, training / ADAPTER)
-        proved.merge_and_unload().save_pretrained(target)
+        proved.merge_and_unload().save_pretrained(destination)
         del model, proved
-        exported = _load(target, in_fp32)
+        exported = _load(destination, in_fp32)
     else:
-        _write_adapter(proved, base, target)
-        exported = PeftModel.from_pretrained(proved.unload(), target, strict_adapter_check="error")
+        _write_adapter(proved, base, destination)
+        exported = PeftModel.from_pretrained(proved.unload(), destination, strict_adapter_check="error")
     renderer = Renderer.load(base, runtime.vision)
-    save_tokenizer(renderer, usage, target)
-    save_generation_config(renderer, usage, max_new_tokens, target)
-    for file in target.glob("*config.json"):
+    save_tokenizer(renderer, usage, destination)
+    save_generation_config(renderer, usage, max_new_tokens, destination)
+    for file in destination.glob("*config.json"):
         file.write_text(json.dumps(json.loads(file.read_bytes(), object_hook=_without_paths), indent=2) + "\n")
-    if not prompts_as_scored(Renderer.load(target, runtime.vision), renderer, usage):
+    if not prompts_as_scored(Renderer.load(destination, runtime.vision), renderer, usage):
         raise InputError(
             f"{base}: its chat template does not take the task's settings as defaults, so an export would not answer "
             f"as it was scored. Use the adapter in {training / ADAPTER}, and pass the system message yourself."
@@ -93,54 +93,58 @@ def _load(folder: Path, runtime: Runtime) -> Any:
     return load_weights(folder, AutoConfig.from_pretrained(folder, trust_remote_code=False), runtime)
 
 
-def _write_adapter(proved: Any, base: Path, target: Path) -> None:
+def _write_adapter(proved: Any, base: Path, destination: Path) -> None:
     """Save the adapter with a config by which peft's Auto classes find its base, and load it in the right class."""
-    save_adapter(proved, target)
-    config, model = json.loads((target / CONFIG).read_bytes()), proved.get_base_model()
+    save_adapter(proved, destination)
+    config, model = json.loads((destination / CONFIG).read_bytes()), proved.get_base_model()
     if not config["revision"]:  # A local base. Its path is private, and peft would look for a bare name on the hub.
         config["base_model_name_or_path"] = f"./{base.name}"
     if AutoModelForCausalLM._model_mapping.get(type(model.config), None) is not type(model):
         # peft 0.22 heeds `auto_mapping` only where there is no task type.
         config["task_type"] = None
         config["auto_mapping"] = {"base_model_class": type(model).__name__, "parent_library": "transformers"}
-    (target / CONFIG).write_text(json.dumps(config, indent=2))
+    (destination / CONFIG).write_text(json.dumps(config, indent=2))
 
 
-def _loading(base: Path, target: Path, vision: bool) -> Loading:
+def _loading(base: Path, destination: Path, vision: bool) -> Loading:
     """Find out which class loads the export, and whether its chat template shows a content that is a string."""
-    renderer = Renderer.load(target, vision)
+    renderer = Renderer.load(destination, vision)
     try:
         text = (renderer.processor or renderer.tokenizer).apply_chat_template([QUESTION.as_chat()], tokenize=False)
     except Exception:  # A template is a program, and can raise anything.
         text = ""
     auto_class = model_class(AutoConfig.from_pretrained(base, trust_remote_code=False), vision).__name__
-    adapter = json.loads((target / CONFIG).read_bytes()) if (target / CONFIG).exists() else {}
+    adapter = json.loads((destination / CONFIG).read_bytes()) if (destination / CONFIG).exists() else {}
     local_base = None if adapter.get("revision") else adapter.get("base_model_name_or_path")
     return Loading(auto_class=auto_class, takes_parts=QUESTION.content not in text, local_base=local_base)
 
 
-def _carry_out(order: ExportOrder, training: Path, base: Path, target: Path, max_new_tokens: int, merge: bool) -> Exit:
+def _carry_out(
+    order: ExportOrder, training: Path, base: Path, destination: Path, max_new_tokens: int, merge: bool
+) -> Exit:
     flags = check_converter(order.gguf, base) if order.gguf else []
-    claim = export(training, base, target, max_new_tokens, merge, order.usage)
+    claim = export(training, base, destination, max_new_tokens, merge, order.usage)
     if claim.reasons:
         print(f"error: the export is not the trained model, so it was discarded. {claim.reasons[0]}", file=sys.stderr)
         return Exit.REJECTED
     print(f"Probe: {claim.measured}", file=sys.stderr)
     if order.gguf:
-        add_gguf(order.gguf, order.usage, base, target, flags)
+        add_gguf(order.gguf, order.usage, base, destination, flags)
     return Exit.FINE
 
 
-def main(training: str, base: str, target: str, max_new_tokens: str, form: str, order_file: str = "") -> Exit:
+def main(training: str, base: str, destination: str, max_new_tokens: str, form: str, order_file: str = "") -> Exit:
     logging.disable_progress_bar()
     order = ExportOrder.read(Path(order_file)) if order_file else ExportOrder()
     try:
-        code = _carry_out(order, Path(training), Path(base), Path(target), int(max_new_tokens), form == "merged")
+        code = _carry_out(order, Path(training), Path(base), Path(destination), int(max_new_tokens), form == "merged")
     except InputError as error:
         print(f"error: {harmless(str(error))}", file=sys.stderr)
         return Exit.BAD_INPUT
     if order_file and code == Exit.FINE:
-        _loading(Path(base), Path(target), _runtime(Path(training)).vision).write(Path(order_file).with_name(LOADING))
+        _loading(Path(base), Path(destination), _runtime(Path(training)).vision).write(
+            Path(order_file).with_name(LOADING)
+        )
     return code
 
 

@@ -47,14 +47,14 @@ def check_converter(order: GgufOrder, base: Path) -> list[str]:
     return []
 
 
-def add_gguf(order: GgufOrder, usage: Usage, base: Path, target: Path, flags: list[str]) -> None:
-    """Write the GGUF file, its score and its Modelfile into `target`, which holds the merged model."""
-    stage, file = order.evaluation, target / f"model-{order.type}.gguf"
+def add_gguf(order: GgufOrder, usage: Usage, base: Path, destination: Path, flags: list[str]) -> None:
+    """Write the GGUF file, its score and its Modelfile into `destination`, which holds the merged model."""
+    stage, file = order.evaluation, destination / f"model-{order.type}.gguf"
     progress = Progress(stage.replace(shown_model=file.name), sys.stderr)
     progress.say("converting")
     renderer, config = Renderer.load(base), AutoConfig.from_pretrained(base, trust_remote_code=False)
-    with fixed_thinking(renderer, usage, target):
-        _write_file(order, base, target, file, flags)
+    with fixed_thinking(renderer, usage, destination):
+        _write_file(order, base, destination, file, flags)
     examples = read_prompts(stage.inputs["data"], stage.recipe.prompting.pools_references)
     asking = renderer.with_thinking(usage.thinking)
     prompts = [(example, asking.prompt(example.messages, example.tools)) for example in examples]
@@ -78,9 +78,9 @@ def add_gguf(order: GgufOrder, usage: Usage, base: Path, target: Path, flags: li
             prompts=len(plain),
             prompts_alike=sum(_is_prompted_alike(sampler, example, ids, usage) for example, ids in plain),
             context=context,
-        ).write(target / GGUF_RECORD)
+        ).write(destination / GGUF_RECORD)
     text = modelfile(file.name, renderer, usage, stage.recipe.max_new_tokens, context)
-    (target / MODELFILE).write_text(text, encoding="utf-8")
+    (destination / MODELFILE).write_text(text, encoding="utf-8")
 
 
 def _is_prompted_alike(sampler: LlamaSampler, example: Example, scored_ids: list[int], usage: Usage) -> bool:

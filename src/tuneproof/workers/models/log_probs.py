@@ -24,7 +24,7 @@ def plain_log_probs(model: Any, rows: Sequence[TokenRow], temperature: float = 1
             output = without_peft(model)(input_ids=ids, logits_to_keep=span, use_cache=False, **images)
         logits = output.logits[0, -span:][[position - row.scored[0] for position in row.scored]]
         log_probs = (logits.float() / temperature).log_softmax(-1)
-        by_row.append(log_probs.gather(1, torch.tensor(row.targets, device=model.device)[:, None])[:, 0])
+        by_row.append(log_probs.gather(1, torch.tensor(row.scored_ids, device=model.device)[:, None])[:, 0])
     return torch.cat(by_row)
 
 

@@ -31,7 +31,7 @@ class TokenRow(NamedTuple):
         return self.ids[: self.scored[-1]]
 
     @property
-    def targets(self) -> list[int]:
+    def scored_ids(self) -> list[int]:
         return [self.ids[position] for position in self.scored]
 
     def mask(self) -> list[int]:

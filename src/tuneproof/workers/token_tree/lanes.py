@@ -42,13 +42,13 @@ class LaneCache:
 
     def rearrange(self, sources: list[int]) -> None:
         """Make lane i a copy of lane `sources[i]`, and free the rest. A lane that stays where it is costs nothing."""
-        if moves := [(target, source) for target, source in enumerate(sources) if target != source]:
+        if moves := [(lane, source) for lane, source in enumerate(sources) if lane != source]:
             buffers = [buffer for pair in self._buffers.values() for buffer in pair]
-            targets, moved = torch.tensor(moves, device=buffers[0].device).T
+            lanes, moved = torch.tensor(moves, device=buffers[0].device).T
             longest = max(self.lengths[source] for _, source in moves)
             for buffer in buffers:
                 filled = buffer[:, :, :longest]
-                filled[targets] = filled[moved]
+                filled[lanes] = filled[moved]
         self.lengths = [self.lengths[source] for source in sources]
 
     def next_token_attention(self, device: torch.device) -> Attend:

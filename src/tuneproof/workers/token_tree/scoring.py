@@ -39,14 +39,14 @@ def _log_probs_on_one_tree(
     model: Any, rows: Sequence[TokenRow], temperature: float, activations: ActivationCache | None, prefix: Prefix
 ) -> Tensor:
     tree, predictors = _tree_and_predictors(rows)
-    pairs = torch.tensor([predictors, [token for row in rows for token in row.targets]], device=model.device)
-    (nodes_N, targets_N), pair_of_token = pairs.unique(dim=1, return_inverse=True)
+    pairs = torch.tensor([predictors, [token for row in rows for token in row.scored_ids]], device=model.device)
+    (nodes_N, tokens_N), pair_of_token = pairs.unique(dim=1, return_inverse=True)
     hidden_ND = tree.forward(model, prefix, activations)[nodes_N - prefix.length]
 
-    def pick_targets(log_probs_NV: Tensor, part: slice) -> Tensor:
-        return log_probs_NV.gather(1, targets_N[part, None])[:, 0]
+    def pick_tokens(log_probs_NV: Tensor, part: slice) -> Tensor:
+        return log_probs_NV.gather(1, tokens_N[part, None])[:, 0]
 
-    return _reduce_distributions(model, hidden_ND, temperature, pick_targets)[pair_of_token]
+    return _reduce_distributions(model, hidden_ND, temperature, pick_tokens)[pair_of_token]
 
 
 def tree_divergences(

@@ -25,11 +25,11 @@ from tuneproof.workers.training.plan import TrainingPlan
 
 
 class Taught(NamedTuple):
-    targets: list[dict[int, float]]
+    log_probs: list[dict[int, float]]
     """For each rollout, this maps the position of each token with loss to the log-prob that stands for the teacher's.
 
     That is the student's log-prob less (S - T) / n, where S and T are the two sides' totals for the token's group,
-    and n is its number of student tokens. So a group's targets add up to the teacher's total for it.
+    and n is its number of student tokens. So a group's values add up to the teacher's total for it.
     """
     health: Alignment
 
@@ -58,8 +58,8 @@ class AlignedTeacher:
         rows = [reading.row for reading in readings if reading.groups]
         scores = iter(self._score(rows) if rows else ())
         counts, difference = Counter[str](), 0.0
-        all_targets: list[dict[int, float]] = [{} for _ in rollouts]
-        for rollout, reading, targets in zip(rollouts, readings, all_targets, strict=True):
+        by_rollout: list[dict[int, float]] = [{} for _ in rollouts]
+        for rollout, reading, taught in zip(rollouts, readings, by_rollout, strict=True):
             by_teacher = next(scores) if reading.groups else []
             for turn, group in reading.groups:
                 by_student = turn.completion.log_probs
@@ -68,10 +68,10 @@ class AlignedTeacher:
                     continue
                 student_total = sum(by_student[index] for index in group.student)
                 gap = student_total - sum(by_teacher[index] for index in group.teacher)
-                targets |= {turn.start + index: by_student[index] - gap / len(group.student) for index in free}
+                taught |= {turn.start + index: by_student[index] - gap / len(group.student) for index in free}
                 difference += gap
             counts.update(self._tally(rollout, reading))
-        return Taught(all_targets, Alignment(**counts, difference=difference))
+        return Taught(by_rollout, Alignment(**counts, difference=difference))
 
     def _tally(self, rollout: Rollout, reading: Reading) -> dict[str, int]:
         """Count what aligned, apart from stop tokens: they always align, so they would flatter the figures."""

@@ -22,7 +22,7 @@ from tuneproof.workers.trl.rows import EXAMPLE, loss_mask, sampled_rows
 from tuneproof.workers.trl.training import TrlTraining, train
 from tuneproof.workers.trl.tree_trainer import TreeTrainer
 
-TARGETS = "teacher_targets"
+TAUGHT = "teacher_log_probs"
 REVERSE_KL = 1.0
 """This is trl's `beta`, which here picks the divergence."""
 
@@ -31,7 +31,7 @@ class TreeDistillationTrainer(TreeTrainer, DistillationRolloutOverrides):
     """The methods stand in the order in which a step calls them.
 
     Either `teacher` is given the student's ids, or an `aligned_teacher` reads each episode in its own tokens. The
-    log-probs of the latter come with the batch, as targets for the student's tokens.
+    log-probs of the latter come with the batch, one for each of the student's tokens.
     """
 
     def __init__(self, training: TrlTraining) -> None:
@@ -61,9 +61,9 @@ class TreeDistillationTrainer(TreeTrainer, DistillationRolloutOverrides):
     def generate_completions(self, *_: Any) -> list[list[int]]:
         self.sample_rollouts(self.examples)
         if self.aligned_teacher:
-            self._targets, self.recorder.step.alignment = self.aligned_teacher.teach(self.rollouts)
-            for rollout, targets in zip(self.rollouts, self._targets, strict=True):
-                rollout.train_only_on(targets)
+            self._taught, self.recorder.step.alignment = self.aligned_teacher.teach(self.rollouts)
+            for rollout, taught in zip(self.rollouts, self._taught, strict=True):
+                rollout.train_only_on(taught)
         if may_be_the_student_rounded(self.training.stage):
             rows = [rollout.row for rollout in self.rollouts]
             self.recorder.step.rounding_gap = self.recorder.event_log.rounding_gap(rows, self.settings.temperature)
@@ -75,9 +75,9 @@ class TreeDistillationTrainer(TreeTrainer, DistillationRolloutOverrides):
     def finish_batch(self, batch: dict[str, Any]) -> dict[str, Any]:
         batch[EXAMPLE] = torch.tensor(self.examples)
         if self.aligned_teacher:
-            taught = zip(self.rollouts, self._targets, strict=True)
-            by_row = [torch.tensor(rollout.aligned(targets)) for rollout, targets in taught]
-            batch[TARGETS] = pad_sequence(by_row, batch_first=True).to(batch["completion_ids"].device)
+            pairs = zip(self.rollouts, self._taught, strict=True)
+            by_row = [torch.tensor(rollout.aligned(taught)) for rollout, taught in pairs]
+            batch[TAUGHT] = pad_sequence(by_row, batch_first=True).to(batch["completion_ids"].device)
         return batch
 
     def learning_rows(self, inputs: dict[str, Any]) -> list[TokenRow]:
@@ -115,7 +115,7 @@ class TreeDistillationTrainer(TreeTrainer, DistillationRolloutOverrides):
         by_student = self.log_probs(student, rows, self.temperature)
         with torch.no_grad():
             if self.aligned_teacher:
-                gap = by_student - inputs[TARGETS][loss_mask(inputs).bool()]
+                gap = by_student - inputs[TAUGHT][loss_mask(inputs).bool()]
             else:
                 gap = by_student - self.log_probs(self.teacher, rows, self.temperature)
         # Half the squared gap estimates the KL too, and unlike the gap's mean it cannot cancel out.

@@ -158,7 +158,7 @@ class PolicyEngine(RecipeEngine):
                     0, [position - 1 for position in row.scored]
                 ]
                 log_probs = (logits.float() / temperature).log_softmax(-1)
-                values += log_probs[range(len(log_probs)), row.targets].tolist()
+                values += log_probs[range(len(log_probs)), row.scored_ids].tolist()
             self._reshard()
         return values
 

@@ -67,12 +67,12 @@ class VerlOPDTrainer(VerlOnPolicyTrainer):
             with self.training.event_log.clock.paused():
                 self.training.check_loaded("teacher", lambda rows, _: list(chain(*self._teacher_log_probs(rows))))
         if self._aligned_teacher:
-            targets, self._alignment = self._aligned_teacher.teach(rollouts)
+            taught, self._alignment = self._aligned_teacher.teach(rollouts)
         else:
             rows = [rollout.row for rollout in rollouts]
             pairs = zip(rows, self._teacher_log_probs(rows), strict=True)
-            targets = [dict(zip(row.scored, log_probs, strict=True)) for row, log_probs in pairs]
-        return [_trajectory_with_targets(*pair) for pair in zip(rollouts, targets, strict=True)]
+            taught = [dict(zip(row.scored, log_probs, strict=True)) for row, log_probs in pairs]
+        return [_taught_trajectory(*pair) for pair in zip(rollouts, taught, strict=True)]
 
     def _update_actor(self, batch: Any, metrics: dict[str, Any]) -> Any:
         if may_be_the_student_rounded(self.training.stage):  # Only now has the sampler given its memory back.
@@ -92,13 +92,13 @@ class VerlOPDTrainer(VerlOnPolicyTrainer):
         return {"teacher_gap": gap, "rounding_gap": self._rounding_gap, "alignment": self._alignment}
 
 
-def _trajectory_with_targets(rollout: Rollout, targets: dict[int, float]) -> Trajectory:
-    """Lay the targets out as verl's teachers do: for the whole sequence, and each about the token after it."""
-    rollout.train_only_on(targets)
+def _taught_trajectory(rollout: Rollout, taught: dict[int, float]) -> Trajectory:
+    """Lay the log-probs out as verl's teachers do: for the whole sequence, and each about the token after it."""
+    rollout.train_only_on(taught)
     ids = rollout.row.ids
     return on_policy.trajectory_of(rollout) | {
         "teacher_ids": torch.tensor([*ids[1:], 0])[:, None],
-        "teacher_logprobs": torch.tensor([targets.get(position + 1, 0.0) for position in range(len(ids))])[:, None],
+        "teacher_logprobs": torch.tensor([taught.get(position + 1, 0.0) for position in range(len(ids))])[:, None],
     }
 
 

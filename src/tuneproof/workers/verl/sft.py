@@ -54,7 +54,7 @@ class VerlSFTTrainer(SFTTrainer):
         self._training.before_update(rows)
         output = self._train_batch(data)
         metrics = tensordict_utils.get(output.get(), "metrics")
-        stops = sum(token in self._training.renderer.stop_ids for row in rows for token in row.targets)
+        stops = sum(token in self._training.renderer.stop_ids for row in rows for token in row.scored_ids)
         self._training.after_update(rows, loss=metrics["loss"], grad_norm=metrics["grad_norm"], stop_tokens=stops)
         return output
 

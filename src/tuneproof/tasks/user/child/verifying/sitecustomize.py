@@ -22,7 +22,7 @@ TASK, REWARD = "task.json", "reward.txt"
 PR_SET_DUMPABLE, CLONE_NEWUSER = 4, 0x10000000
 
 
-def link_target(descriptor: int) -> str:
+def descriptor_path(descriptor: int) -> str:
     return f"/proc/self/fd/{descriptor}"
 
 
@@ -106,7 +106,7 @@ class Verifier:
         elif path in self._descriptors:  # The model's program may have put a file of its own there.
             with suppress(FileNotFoundError):
                 os.unlink(path)
-            os.symlink(link_target(self._descriptors[path]), path)
+            os.symlink(descriptor_path(self._descriptors[path]), path)
 
     def _leads_to_a_descriptor(self, path: "str | int") -> bool:
         with suppress(OSError, ValueError):
