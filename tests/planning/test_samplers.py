@@ -22,7 +22,7 @@ CONFIGS = {
     name: QWEN3 | dict(zip(SIZE_KEYS, values, strict=True))
     for name, values in {"0.6B": (28, 1024, 3072, 16), "4B": (36, 2560, 9728, 32), "8B": (36, 4096, 12_288, 32)}.items()
 }
-TRAINING = Workload(sequences=64, tokens=1024, rank=16, trains=True)
+TRAINING = Workload(sequences=64, tokens=1024, lora_rank=16, trains=True)
 
 
 @pytest.fixture

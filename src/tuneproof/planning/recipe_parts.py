@@ -18,7 +18,7 @@ from tuneproof.stages.recipes import CodeRecipe, Decoding, EvalRecipe, Lora, Pro
 from tuneproof.stages.stage import SNAPSHOT_SCORER, DataStage, Stage, TrainStage
 from tuneproof.tasks.graders.built_in import GRADERS, pools_references
 
-DEFAULT_RANK = 16
+DEFAULT_LORA_RANK = 16
 USUAL_VALIDATIONS = 5
 """With `keep = "best"` and no `evaluate_every`, a run is scored this many times."""
 
@@ -106,7 +106,7 @@ def validation_of(
 def lora_of(run: Run, key: str, parent: Stage | None, resolver: Resolver) -> Lora:
     modules = tuple(sorted(run.lora_modules)) if run.lora_modules else None
     if not isinstance(parent, TrainStage):
-        rank = run.lora_rank or DEFAULT_RANK
+        rank = run.lora_rank or DEFAULT_LORA_RANK
         return Lora(rank=rank, alpha=run.lora_alpha or 2.0 * rank, modules=modules)
     asked = {"rank": run.lora_rank, "alpha": run.lora_alpha, "modules": modules}
     for name, inherited in parent.recipe.lora:

@@ -53,11 +53,11 @@ class ModelSizes(NamedTuple):
         quantised = linear if quantization else 0
         return round((self.parameters - quantised) * BYTES[precision] + quantised * NF4_BYTES)
 
-    def adapter_parameters(self, rank: int) -> int:
+    def adapter_parameters(self, lora_rank: int) -> int:
         """Count the parameters of a LoRA adapter on every linear layer."""
         attention = 4 * self.width + 2 * self.query_width + 2 * self.key_width
         mlp = 3 * (self.width + self.mlp_width)
-        return self.layers * rank * (attention + mlp)
+        return self.layers * lora_rank * (attention + mlp)
 
     def held_bytes(self, lora_rank: int, precision: Precision, quantization: Quantization | None = None) -> int:
         """Return what a trainer holds between updates: the weights, and an adapter with its start and its optimizer."""

@@ -32,7 +32,7 @@ class Workload(NamedTuple):
     """It samples this many at once."""
     tokens: int | None = None
     """Its longest sequence has this many, with the reply. None stands for any number that the model can take."""
-    rank: int = 0
+    lora_rank: int = 0
     """This is the rank of its adapters, or 0 without any."""
     trains: bool = False
     """If set, a trainer's updates on the same card come between its batches."""
@@ -55,7 +55,7 @@ def vllm_memory(sizes: ModelSizes, precision: Precision, work: Workload, card: i
     at every step, so it sleeps only where that at least doubles its cache.
     """
     sequences = min(work.sequences, MOST_SEQUENCES)
-    adapter_parameters = sizes.adapter_parameters(work.rank)
+    adapter_parameters = sizes.adapter_parameters(work.lora_rank)
     fixed = sizes.weight_bytes(precision) + adapter_parameters * BYTES[precision] + GRAPH_BYTES
     fixed += TOKENS_PER_PASS * sizes.layer_bytes_per_token(precision)
     fixed += sequences * LOGIT_COPIES * sizes.logit_bytes_per_token

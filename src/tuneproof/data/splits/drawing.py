@@ -38,12 +38,12 @@ def sample(index: Index, rows: list[int], size: int, seed: int, by_prompt: bool 
     If it is drawn `by_prompt`, an answer only decides among the rows of one prompt.
     """
 
-    def rank(row: int) -> tuple[str, str, int]:
+    def order(row: int) -> tuple[str, str, int]:
         key = index.content_keys[row]
         prompt = _draw(f"{seed} {key} limit") if by_prompt else ""
         return prompt, _draw(f"{seed} {key} {index.answers[row]}"), index.prompts[row]
 
-    return sorted(heapq.nsmallest(size, rows, key=rank))
+    return sorted(heapq.nsmallest(size, rows, key=order))
 
 
 def sample_prompts(index: Index, rows: list[int], size: int, seed: int) -> list[int]:

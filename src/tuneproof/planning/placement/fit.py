@@ -10,7 +10,7 @@ from tuneproof.storage import Frozen
 
 MOST_SETTINGS, MOST_REMEDIES = 4, 3
 """A remedy changes at most this many settings, and this many remedies are given."""
-DIVISORS, RANKS = (2, 4, 8, 16), (2, 4, 8, 16, 32)
+DIVISORS, FACTORS = (2, 4, 8, 16), (2, 4, 8, 16, 32)
 
 
 class Fit(Frozen):
@@ -77,7 +77,7 @@ def _changes_by_key(load: Load, has_bf16: bool) -> Iterator[list[Change]]:
         yield [Change('`precision = "bf16"`', {"precision": "bf16"})]
     if load.is_sharded:
         teachers = bool(load.teacher)
-        counts = [load.ranks * factor for factor in RANKS]
+        counts = [load.ranks * factor for factor in FACTORS]
         yield [Change(f"`gpus = {ranks + teachers}`", {"ranks": ranks}) for ranks in counts]
         if load.ranks == 1 and not load.has_critic:
             own_sampler = ' and `sampler = "transformers"`' if load.sampler == "vllm" else ""

@@ -100,8 +100,8 @@ class SamplerChooser:
             return "vLLM is not given the 4-bit weights that `quantization` asks for"
         if self._pipeline.tasks[label.task].images:
             return f"tasks.{label.task} has images, which are not passed to vLLM"
-        for rank, modules in adapters:
-            if (rank or 0) > LORA_RANKS[-1]:
+        for lora_rank, modules in adapters:
+            if (lora_rank or 0) > LORA_RANKS[-1]:
                 return f"vLLM takes a `lora_rank` of at most {LORA_RANKS[-1]}"
             layers = {module.rpartition(".")[2] for module in modules or ()}
             for layer, partner in NEEDS_PARTNER.items():
@@ -128,7 +128,9 @@ class SamplerChooser:
             return "it is not installed; `make setup` on this machine installs it, as does tuneproof's `vllm` extra"
         return None
 
-    def _lack_of_room(self, label: Label, runtime: Runtime, run: Run, config: dict[str, Any], rank: int) -> str | None:
+    def _lack_of_room(
+        self, label: Label, runtime: Runtime, run: Run, config: dict[str, Any], lora_rank: int
+    ) -> str | None:
         task, sizes, card = self._pipeline.tasks[label.task], model_sizes(config), self._card_bytes()
         if not (sizes and card):
             return None
@@ -140,7 +142,7 @@ class SamplerChooser:
                 held.append(self._config_of(teacher.model, teacher.folder))
         taken = LIBRARY_BYTES["cuda"] + _parameters(held) * BYTES[runtime.precision] + self._target_bytes(task, runtime)
         tokens = USUAL_PROMPT_TOKENS + task.max_new_tokens * task.turns
-        work = Workload(run.batch_size * run.rows_per_prompt, tokens, rank, trains=True)
+        work = Workload(run.batch_size * run.rows_per_prompt, tokens, lora_rank, trains=True)
         if vllm_memory(sizes, runtime.precision, work, card, taken):
             return None
         return f"its copy of the weights does not fit beside the trainer's in {card / GIB:.0f} GiB"

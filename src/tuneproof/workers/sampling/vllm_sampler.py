@@ -46,13 +46,13 @@ class VllmSampler:
 
         VllmSampler.close()
         layers = read_adapter(adapter) if adapter else {}
-        rank = max((len(layer.a) for layer in layers.values()), default=0)
-        options = _memory_options(model, runtime, work._replace(rank=rank), needs.reserved_bytes)
+        lora_rank = max((len(layer.a) for layer in layers.values()), default=0)
+        options = _memory_options(model, runtime, work._replace(lora_rank=lora_rank), needs.reserved_bytes)
         if layers:
-            rank = min(size for size in LORA_RANKS if size >= rank)
+            lora_rank = min(size for size in LORA_RANKS if size >= lora_rank)
             # vLLM would otherwise keep room for LoRA on every layer, each expert's included.
             endings = sorted({layer.rpartition(".")[2] for layer in layers})
-            options |= {"enable_lora": True, "max_lora_rank": rank, "lora_target_modules": endings}
+            options |= {"enable_lora": True, "max_lora_rank": lora_rank, "lora_target_modules": endings}
         if needs.has_constraint:  # The grammar must have seen one token before the next is chosen.
             from tuneproof.workers.sampling.vllm_constraint import ConstraintProcessor
 

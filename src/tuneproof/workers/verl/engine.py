@@ -180,8 +180,8 @@ class CriticEngine(RecipeEngine, FSDPEngineWithValueHead):
         self._head = layers[-1]
         module.enable_input_require_grads()
         set_seed(self.engine_config.seed)
-        rank, alpha = self.model_config.lora_rank, self.model_config.lora_alpha
-        return get_peft_model(module, LoraConfig(r=rank, lora_alpha=alpha, target_modules=layers))
+        lora_rank, alpha = self.model_config.lora_rank, self.model_config.lora_alpha
+        return get_peft_model(module, LoraConfig(r=lora_rank, lora_alpha=alpha, target_modules=layers))
 
     def head_change(self) -> float:
         """Return the norm of the head's LoRA-B, which was zero at the start of the run."""
