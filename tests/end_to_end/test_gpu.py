@@ -169,7 +169,7 @@ def isolation():
 
 def require(backend, sampler, cards=1):
     """Skips the test unless the environment of such a run is there, with enough cards."""
-    lock = BACKENDS[backend].environment(DEVICE, sampler)
+    lock = BACKENDS[backend].venv(DEVICE, sampler)
     if (backend, DEVICE) == ("trl", "cpu") and not vllm_is_installed(DEVICE):
         pytest.skip("vLLM for a CPU is not installed in this environment")
     if lock and not locks.is_ready(lock):

@@ -23,16 +23,14 @@ def project(tmp_path, monkeypatch):
     """Gemma 3 in bf16, on two turns with a stop string. Planning places verl's runs as on a card of 24 GiB."""
     for name in ("verl", "verl-cuda"):
         locks.create(name, print)
-    place, environment = Placer._place, BackendSpec.environment
+    place, venv = Placer._place, BackendSpec.venv
 
     def place_with_vllm(placer, task, backend, runtime, packages, code, choose):
         chosen = (lambda image: choose(image)._replace(sampler="vllm")) if backend is VERL else choose
         return place(placer, task, backend, runtime, packages, code, chosen)
 
     monkeypatch.setattr(Placer, "_place", place_with_vllm)
-    monkeypatch.setattr(
-        BackendSpec, "environment", lambda spec, *rest: "verl-cuda" if spec is VERL else environment(spec, *rest)
-    )
+    monkeypatch.setattr(BackendSpec, "venv", lambda spec, *rest: "verl-cuda" if spec is VERL else venv(spec, *rest))
     (smi := tmp_path / "nvidia-smi").write_text('#!/bin/sh\ncase "$1" in *memory.total) echo 24576 MiB;; esac\n')
     smi.chmod(0o755)
     project = Project(tmp_path / "demo", make_family(tmp_path / "model", "gemma3", head_dim=32))

@@ -81,9 +81,9 @@ def test_more_gpus_than_the_machine_has_need_a_cluster(project, tmp_path, monkey
 def test_each_stage_is_keyed_by_the_environment_that_runs_it(project):
     project.config.update(CUDA, sampler="vllm", runs={"sft": SFT, "grpo": GRPO, "verl": GRPO | VERL})
     stages = [*(project.stage("train", run) for run in project.runs), project.stage("eval", "verl")]
-    assert [stage.environment for stage in stages] == [None, "trl-cuda", "verl-cuda", "trl-cuda"]
+    assert [stage.venv for stage in stages] == [None, "trl-cuda", "verl-cuda", "trl-cuda"]
     for stage in stages[1:]:
-        locked, software = (ROOT / "envs" / f"{stage.environment}.lock").read_text(), stage.recipe.runtime.software
+        locked, software = (ROOT / "envs" / f"{stage.venv}.lock").read_text(), stage.recipe.runtime.software
         assert "vllm" in software and all(f"\n{name}=={version}\n" in locked for name, version in software.items())
 
 

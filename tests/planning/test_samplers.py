@@ -61,7 +61,7 @@ def test_on_a_gpu_all_that_samples_does_so_with_the_vllm_that_is_installed(box):
     box.task["constraint"] = {"choice": tiny.COLOURS}
     assert on_vllm(box) == {*SCORING, "train grpo"}
     stages = [box.stage(kind, "grpo") for kind in ("train", "prove", "eval")]
-    assert {(stage.environment, stage.placement.vllm_needs.has_constraint) for stage in stages} == {(None, True)}
+    assert {(stage.venv, stage.placement.vllm_needs.has_constraint) for stage in stages} == {(None, True)}
     box.config["sampler"] = "transformers"
     assert not on_vllm(box)
 
@@ -108,7 +108,7 @@ def test_an_architecture_that_no_test_confirms_gets_vllm_only_by_name(box):
 
 def test_auto_installs_nothing_beside_trainers_that_are_there_and_plan_says_so(box, monkeypatch):
     monkeypatch.setattr(software, "vllm_is_installed", lambda device: False)
-    assert {stage.environment for stage in box.plan().stages()} == {None}
+    assert {stage.venv for stage in box.plan().stages()} == {None}
     output = invoke("plan", box.file, "--results", box.results).stdout
     assert "6 stages sample without vLLM: it is not installed" in output
 

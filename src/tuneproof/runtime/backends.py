@@ -36,7 +36,7 @@ class BackendSpec(NamedTuple):
     """The versions of these go into the recipes of its trainings."""
     features: tuple[Feature, ...]
     """Planning refuses a run that asks for any other feature."""
-    shares_evaluation_environment: bool = False
+    shares_evaluation_venv: bool = False
     """If set, it trains wherever models are evaluated. Otherwise it always gets the environment of its own lock."""
     runs_on_ray: bool = False
     """If set, it can join `ray_address`, its teacher takes a GPU, and it samples with vLLM wherever there is one."""
@@ -47,16 +47,14 @@ class BackendSpec(NamedTuple):
         """Return the name of the lock in envs/ from which its image and its virtual environment are made."""
         return f"{self.name}-cuda" if device == "cuda" else self.name
 
-    def environment(self, device: str, sampler: str) -> str | None:
+    def venv(self, device: str, sampler: str) -> str | None:
         """Return the lock whose virtual environment runs it, or None for the environment of tuneproof itself."""
-        if self.shares_evaluation_environment and (sampler != "vllm" or vllm_is_installed(device)):
+        if self.shares_evaluation_venv and (sampler != "vllm" or vllm_is_installed(device)):
             return locks.for_trainers()
         return self.lock(device)
 
 
-TRL = BackendSpec(
-    "trl", TRAINING_PACKAGES, (IMAGES, STRUCTURED_OUTPUT, NF4, TOKEN_TREE), shares_evaluation_environment=True
-)
+TRL = BackendSpec("trl", TRAINING_PACKAGES, (IMAGES, STRUCTURED_OUTPUT, NF4, TOKEN_TREE), shares_evaluation_venv=True)
 VERL = BackendSpec(
     "verl",
     packages=(*EVALUATION_PACKAGES, "verl", "ray", "tensordict", "transferqueue"),
@@ -72,5 +70,5 @@ EVALUATING_BACKEND = TRL
 def needed_locks(device: str) -> list[str | None]:
     """Return the locks of all virtual environments that runs on this device use. None is tuneproof's own."""
     samplers = ["transformers", "vllm"] if device == "cuda" else ["transformers"]
-    needed = (backend.environment(device, sampler) for backend in BACKENDS.values() for sampler in samplers)
+    needed = (backend.venv(device, sampler) for backend in BACKENDS.values() for sampler in samplers)
     return list(dict.fromkeys(needed))

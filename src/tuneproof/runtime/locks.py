@@ -92,10 +92,10 @@ def variables() -> dict[str, str]:
 
 def run_worker(module: str, *arguments: object, needs_trainers: bool = True) -> int:
     """Run a worker's module for a command that works outside the workflow, and return its exit code."""
-    python, environment = sys.executable, dict(os.environ)
+    python, passed = sys.executable, dict(os.environ)
     if needs_trainers:  # Its models are fetched already. Online, bitsandbytes 0.50 fetches code as peft imports it.
-        environment["HF_HUB_OFFLINE"] = "1"
+        passed["HF_HUB_OFFLINE"] = "1"
     if needs_trainers and (name := for_trainers()):
         create(name, lambda text: print(text, file=sys.stderr))
-        python, environment = str(python_of(name)), environment | variables()
-    return subprocess.run([python, "-P", "-m", module, *map(str, arguments)], env=environment).returncode
+        python, passed = str(python_of(name)), passed | variables()
+    return subprocess.run([python, "-P", "-m", module, *map(str, arguments)], env=passed).returncode

@@ -26,8 +26,8 @@ class VllmNeeds(Frozen):
 
 
 class Placement(Frozen):
-    environment: str | None = None
-    """The lock in envs/ whose environment runs the stage. None stands for tuneproof's own."""
+    venv: str | None = None
+    """The lock in envs/ whose virtual environment runs the stage. None stands for tuneproof's own."""
     image: Image | None = None
     why_no_image: str | None = None
     vllm_needs: VllmNeeds = VllmNeeds()

@@ -71,7 +71,7 @@ class Stage(Frozen):
         return None
 
     @property
-    def environment(self) -> str | None:
+    def venv(self) -> str | None:
         return None
 
     @property
@@ -142,8 +142,8 @@ class PlacedStage(Stage):
         return self.recipe.runtime
 
     @property
-    def environment(self) -> str | None:
-        return self.placement.environment
+    def venv(self) -> str | None:
+        return self.placement.venv
 
     @property
     def image(self) -> Image | None:

@@ -100,7 +100,7 @@ def _suits(stage: Stage, own: Stage, forks: bool) -> bool:
 
 
 def _surroundings(stage: Stage) -> tuple[object, ...]:
-    return stage.image, stage.environment, stage.gpus, unused_libraries(stage)
+    return stage.image, stage.venv, stage.gpus, unused_libraries(stage)
 
 
 def _trains(stage: Stage) -> bool:

@@ -102,7 +102,7 @@ def unused_libraries(stage: Stage) -> frozenset[str]:
 
 
 def is_in_its_environment(stage: Stage) -> bool:
-    return bool(stage.image) or stage.environment in (None, os.environ.get(MOVED))
+    return bool(stage.image) or stage.venv in (None, os.environ.get(MOVED))
 
 
 @cache
@@ -127,11 +127,11 @@ def _move_to_its_environment(stage: Stage, progress: Progress) -> None:
     if isinstance(stage, TrainStage):
         os.environ.update(BACKENDS[stage.recipe.backend].variables(stage.recipe.runtime.device, not stage.ray_address))
         os.environ.update(FOR_TRAINING | os.environ)
-    if not stage.environment or is_in_its_environment(stage):
+    if not stage.venv or is_in_its_environment(stage):
         return
-    locks.create(stage.environment, progress.say)
-    variables = {**os.environ, **locks.variables(), MOVED: stage.environment}
-    python = str(locks.python_of(stage.environment))
+    locks.create(stage.venv, progress.say)
+    variables = {**os.environ, **locks.variables(), MOVED: stage.venv}
+    python = str(locks.python_of(stage.venv))
     os.execve(python, [python, "-P", "-m", "tuneproof.workers", *sys.argv[1:]], variables)
 
 

@@ -41,8 +41,8 @@ def with_environment(stage: Stage, link: str | None) -> Stage:
         return stage.replace(placement=stage.placement.replace(image=_linked(stage.image, Path(link))))
     if stage.placement.why_no_image:
         _say_once(f"Using a virtual environment, and no image: {stage.placement.why_no_image}.")
-    if stage.environment:
-        locks.create(stage.environment, _say_once)
+    if stage.venv:
+        locks.create(stage.venv, _say_once)
     return stage
 
 

@@ -50,7 +50,7 @@ def _require_loadable(role: str, model: Model, stage: PlacedStage) -> None:
     is_teacher = role == "model" and isinstance(stage, SamplingStage) and stage.runs_a_teacher
     title = f"{'teacher' if is_teacher else role} {name}"
     check_model_files(folder, title, weights=bool(whole), generates=role != "scorer")
-    if isinstance(stage, TrainStage) and not BACKENDS[stage.recipe.backend].shares_evaluation_environment:
+    if isinstance(stage, TrainStage) and not BACKENDS[stage.recipe.backend].shares_evaluation_venv:
         _require_known_type(read_config(folder)["model_type"], title, stage)
     if stored_quantization(read_config(folder)) != MXFP4 or role not in ("model", "teacher"):
         return
@@ -65,10 +65,10 @@ def _require_loadable(role: str, model: Model, stage: PlacedStage) -> None:
 
 def _require_known_type(kind: str, title: str, stage: TrainStage) -> None:
     """A backend's own transformers may be older. Until its environment is made, it is the worker that finds out."""
-    if not stage.environment or stage.image:
+    if not stage.venv or stage.image:
         return
-    for transformers in locks.python_of(stage.environment).parents[1].glob("lib/*/site-packages/transformers"):
-        if locks.is_ready(stage.environment) and (known := model_types(transformers)) and kind not in known.all:
+    for transformers in locks.python_of(stage.venv).parents[1].glob("lib/*/site-packages/transformers"):
+        if locks.is_ready(stage.venv) and (known := model_types(transformers)) and kind not in known.all:
             version = stage.recipe.runtime.software["transformers"]
             raise InputError(
                 f"runs.{stage.label.run}.backend: {stage.recipe.backend} has transformers {version}, which does not "

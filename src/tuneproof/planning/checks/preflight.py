@@ -125,7 +125,7 @@ class _Checks:
             model, data = stage.files.get("model"), stage.inputs["data"]
             if model and not stage.has_other_model and self._is_new(model, data):
                 _try_template(model, self._surveys[data])
-        if stage.gpus and self._is_new("driver", stage.environment, stage.image):
+        if stage.gpus and self._is_new("driver", stage.venv, stage.image):
             _check_driver(stage)
 
 
@@ -203,7 +203,7 @@ def _require_classes(stage: Stage, survey: Survey) -> None:
 def _check_driver(stage: Stage) -> None:
     image = stage.image
     has_unknown_torch = image and image.definition != own_image(image.lock).definition
-    if not has_unknown_torch and (problem := driver_problem(stage.environment, in_image=bool(image))):
+    if not has_unknown_torch and (problem := driver_problem(stage.venv, in_image=bool(image))):
         raise InputError(f"device: {problem}")
 
 

@@ -85,11 +85,11 @@ class Placer:
     def judging(self, label: Label, judge: JudgeRecipe, extras: list[str]) -> Placed:
         """Place a stage whose only model is a judge. For a served one, it takes no card."""
         runtime, placement = self.inference(label, [], [], may_use_vllm=False)
-        for package in [package for package in extras if not software.has(package, placement.environment)]:
+        for package in [package for package in extras if not software.has(package, placement.venv)]:
             why = f"{label.run!r} needs {package}, which the judge's environment lacks. Remove it."
             raise self._resolver.error(f"tasks.{label.task}.baseline", why)
         gpus = 0 if isinstance(judge.model, ServedModel) else runtime.gpus
-        versions = runtime.software | software.versions(extras, placement.environment)
+        versions = runtime.software | software.versions(extras, placement.venv)
         return runtime.of_a_helper().replace(gpus=gpus, software=versions), placement
 
     def _place(
@@ -104,7 +104,7 @@ class Placer:
         chosen = self._choose_image(backend, code)
         image, why_no_image = (None, chosen) if isinstance(chosen, str) else (chosen, None)
         choice = choose_sampler(image)
-        lock = image.lock if image else backend.environment(runtime.device, choice.sampler)
+        lock = image.lock if image else backend.venv(runtime.device, choice.sampler)
         if choice.sampler == "vllm":
             packages.append("vllm")
         if runtime.quantization:
@@ -121,7 +121,7 @@ class Placer:
             container=image.definition if image else None,
         )
         return runtime, Placement(
-            environment=lock,
+            venv=lock,
             image=image,
             why_no_image=why_no_image,
             vllm_needs=choice.vllm_needs,

@@ -22,7 +22,7 @@ from tuneproof.tasks.user.descendants import kill_all
 from tuneproof.tasks.user.guard import EditGuard
 from tuneproof.tasks.user.opened import OpenedFiles
 from tuneproof.tasks.user.private_files import PrivateFiles, offered_files
-from tuneproof.tasks.user.sandbox import sandbox_environment, sandboxed, search_path
+from tuneproof.tasks.user.sandbox import sandbox_variables, sandboxed, search_path
 
 PASSED, FAILED, NOT_FOUND = 0, 1, 127
 CODE_BLOCK = re.compile(r"^```[^\n]*\n(.*?)^```", re.DOTALL | re.MULTILINE)
@@ -41,7 +41,7 @@ def run_verifier(code: UserCode, seconds: float, episodes: Sequence[Episode], st
             opened.check()
 
 
-def _verify(code: UserCode, seconds: float, offered: list[str], variables: dict[str, str], episode: Episode) -> Score:
+def _verify(code: UserCode, seconds: float, offered: list[str], watching: dict[str, str], episode: Episode) -> Score:
     where = f"on the example at {episode.example.place}"
     # The folder is hidden, so that its files are not taken for ones that the code depends on.
     with tempfile.TemporaryDirectory(prefix=".tuneproof-") as name, tempfile.TemporaryFile() as output:
@@ -50,13 +50,13 @@ def _verify(code: UserCode, seconds: float, offered: list[str], variables: dict[
         if code.sandboxed:
             with closing(PrivateFiles(code, scratch, task, offered)) as private:
                 words = sandboxed(code.words, code.outside, scratch, _scripts(code))
-                environment = private.added_to(sandbox_environment([code]))
-                status = _run(code, words, environment, scratch, seconds, output, private.descriptors)
+                variables = private.added_to(sandbox_variables([code]))
+                status = _run(code, words, variables, scratch, seconds, output, private.descriptors)
                 written = private.reward()
         else:
             (scratch / TASK).write_text(task)
-            environment = os.environ | variables | {"PATH": search_path()}
-            status = _run(code, code.words, environment, scratch, seconds, output)
+            variables = os.environ | watching | {"PATH": search_path()}
+            status = _run(code, code.words, variables, scratch, seconds, output)
             written = (scratch / REWARD).read_bytes() if (scratch / REWARD).is_file() else None
         reward = _number(written) if status == PASSED and written is not None else None
         output.seek(max(0, output.tell() - 2**16))  # It is cut further only once no half of a secret can be left.
@@ -99,7 +99,7 @@ def _scripts(code: UserCode) -> list[str]:
 def _run(
     code: UserCode,
     words: list[str],
-    environment: dict[str, str],
+    variables: dict[str, str],
     scratch: Path,
     seconds: float,
     output: IO[bytes],
@@ -110,7 +110,7 @@ def _run(
         process = subprocess.Popen(
             words,
             cwd=scratch,
-            env=environment,
+            env=variables,
             stdin=subprocess.DEVNULL,
             stdout=output,
             stderr=output,

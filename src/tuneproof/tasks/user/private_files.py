@@ -64,11 +64,11 @@ class PrivateFiles:
             if name == TASK or not _is_python(code):  # A Python makes the link when it writes the reward.
                 (scratch / name).symlink_to(descriptor_path(file.fileno()))
 
-    def added_to(self, environment: dict[str, str]) -> dict[str, str]:
+    def added_to(self, variables: dict[str, str]) -> dict[str, str]:
         descriptors = {name: file.fileno() for name, file in self._files.items()}
         settings = json.dumps({"descriptors": descriptors, "answer_file": f"{WORK}/{self._answer_file}"})
-        path = os.pathsep.join([str(Path(sitecustomize.__file__).parent), environment["PYTHONPATH"]])
-        return environment | {VARIABLE: settings, "PYTHONPATH": path}
+        path = os.pathsep.join([str(Path(sitecustomize.__file__).parent), variables["PYTHONPATH"]])
+        return variables | {VARIABLE: settings, "PYTHONPATH": path}
 
     def reward(self) -> bytes | None:
         """Return what the command wrote as its reward, if anything, or FORGED if another file stands for either."""

@@ -15,7 +15,7 @@ from tuneproof.tasks.user.code import DECIDE, TOO_SLOW, NotInstalled, UserCode, 
 from tuneproof.tasks.user.descendants import kill_all
 from tuneproof.tasks.user.guard import EditGuard
 from tuneproof.tasks.user.opened import OpenedFiles
-from tuneproof.tasks.user.sandbox import sandbox_environment, sandboxed
+from tuneproof.tasks.user.sandbox import sandbox_variables, sandboxed
 
 IMPORT_SECONDS = 600
 MAX_REPLY_BYTES = 2**26
@@ -47,7 +47,7 @@ class UserProcess:
             variables = self._opened.variables | ({"PYTHONHASHSEED": "0"} if role == "prepare" else {})
             self._process = subprocess.Popen(
                 command,
-                env=sandbox_environment(codes) if is_sandboxed else os.environ | variables,
+                env=sandbox_variables(codes) if is_sandboxed else os.environ | variables,
                 pass_fds=[child_end.fileno()],
                 stdin=subprocess.DEVNULL,
                 stdout=2,  # Its prints go to standard error, because standard output is for JSON.

@@ -20,8 +20,8 @@ def search_path() -> str:
     return os.pathsep.join([str(Path(user_python().executable).parent), os.environ.get("PATH", os.defpath)])
 
 
-def sandbox_environment(codes: Iterable[UserCode] = ()) -> dict[str, str]:
-    """Return the environment to start a `sandboxed` command with. On its command line, anyone could read the values."""
+def sandbox_variables(codes: Iterable[UserCode] = ()) -> dict[str, str]:
+    """Return the variables to start a `sandboxed` command with. On its command line, anyone could read the values."""
     named = {name: os.environ[name] for code in codes for name in code.variables if name in os.environ}
     return {"LANG": "C.UTF-8"} | named | {"PATH": search_path(), "PYTHONPATH": str(PACKAGE.parent), "HOME": WORK}
 
@@ -60,6 +60,6 @@ def require_sandbox() -> None:
     if not shutil.which("bwrap"):
         raise NotInstalled(f"{need}, and `bwrap` is not installed. Install the package bubblewrap.")
     command = _wrapped([user_python().executable, "-c", ""], (), None)
-    started = subprocess.run(command, env=sandbox_environment(), capture_output=True, text=True)
+    started = subprocess.run(command, env=sandbox_variables(), capture_output=True, text=True)
     if started.returncode:
         raise NotInstalled(f"{need}, which does not start here ({started.stderr.strip()}). Allow user namespaces.")

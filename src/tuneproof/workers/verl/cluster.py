@@ -50,13 +50,13 @@ def ray_cluster(stage: TrainStage, progress: Reporter) -> Iterator[None]:
         resources = {"num_gpus": gpus, "num_cpus": CPUS_PER_RANK * gpus + 4, "object_store_memory": OBJECT_STORE_BYTES}
         # Ray 2.61 opens its own folder to everyone, so that lies within ours.
         options = {} if address else {**resources, "include_dashboard": False, "_temp_dir": f"{scratch}/r"}
-        environment = _runtime_environment(layout.ranks)
+        runtime_env = _runtime_env(layout.ranks)
         if not address:
             stack.enter_context(_for_this_run_alone(scratch))
-            environment["worker_process_setup_hook"] = f"{private_sockets.__name__}.move_zeromq"
+            runtime_env["worker_process_setup_hook"] = f"{private_sockets.__name__}.move_zeromq"
         our_handler = signal.getsignal(signal.SIGTERM)
         try:
-            ray.init(address or "local", runtime_env=environment, **options)
+            ray.init(address or "local", runtime_env=runtime_env, **options)
         except ConnectionError as error:
             message = f"ray_address: no cluster answers at {address} ({error}). Start it, or correct this."
             raise InputError(message) from None
@@ -81,20 +81,20 @@ def _for_this_run_alone(folder: str) -> Iterator[None]:
         yield
 
 
-def _runtime_environment(ranks: int) -> dict[str, Any]:
+def _runtime_env(ranks: int) -> dict[str, Any]:
     """Return the environment for Ray's processes, and remove from our own what Ray or verl would refuse."""
     if not os.environ.get("CUDA_VISIBLE_DEVICES"):  # Ray would refuse to count more "GPU"s than it names.
         os.environ.pop("CUDA_VISIBLE_DEVICES", None)
     for name in ("ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES"):  # Slurm sets these too, and verl refuses them.
         os.environ.pop(name, None)
-    environment = get_ppo_ray_runtime_env() | {"py_executable": sys.executable}
-    environment["env_vars"] |= {
+    runtime_env = get_ppo_ray_runtime_env() | {"py_executable": sys.executable}
+    runtime_env["env_vars"] |= {
         key: value for key, value in os.environ.items() if key.startswith(HANDED_ON) and "TOKEN" not in key
     }
     # Ray would give each of its processes one thread.
     threads = int(os.environ.get("OMP_NUM_THREADS") or os.cpu_count() or 1)
-    environment["env_vars"] |= {"TRANSFER_QUEUE_ENABLE": "1", "OMP_NUM_THREADS": str(max(1, threads // ranks))}
-    return environment
+    runtime_env["env_vars"] |= {"TRANSFER_QUEUE_ENABLE": "1", "OMP_NUM_THREADS": str(max(1, threads // ranks))}
+    return runtime_env
 
 
 def cluster_card_bytes() -> int | None:
