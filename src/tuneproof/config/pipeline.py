@@ -73,7 +73,7 @@ class Task(TaskData):
     grader: NameOrJudge = "exact"
     reward: RewardNames | None = None
     reward_input: RewardInput | None = None
-    """This overrules what planning finds that the task's functions for trl take."""
+    """Overrules what planning finds that the task's functions for trl take."""
     tools: Names | None = None
     environment: Name | None = None
     environment_options: dict[str, JsonValue] = Field(default_factory=dict)
@@ -108,7 +108,7 @@ class Task(TaskData):
     ] = Field(default_factory=list)
     pass_temperature: Positive = 1.0
     weight: NonNegative = 1.0
-    """This is the task's weight in the average across tasks."""
+    """The task's weight in the average across tasks."""
     time_limit: Positive = 30.0
     """The user's own grader or reward may take this many seconds for one completion."""
 
@@ -128,7 +128,7 @@ class Task(TaskData):
 
     @property
     def library(self) -> str | None:
-        """This is "openenv" or "verifiers", if the task's environment is a package that was written for one."""
+        """ "openenv" or "verifiers", if the task's environment is a package that was written for one."""
         return _library_of(self.environment)
 
     @property
@@ -193,7 +193,7 @@ class Task(TaskData):
 
 
 class Site(Settings):
-    """This is what a Snakemake profile says about the machines that will run the jobs."""
+    """What a Snakemake profile says about the machines that will run the jobs."""
 
     device: Literal["auto", "cpu", "cuda"] = "auto"
     demands_images: bool = False

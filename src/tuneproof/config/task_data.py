@@ -74,7 +74,7 @@ class TaskData(Settings):
     filter: dict[Name, Annotated[Any, AfterValidator(_condition)]] = Field(default_factory=dict)
     sheet: Annotated[str | dict[str, str], BeforeValidator(_sheets)] | None = None
     encoding: Annotated[str | dict[str, str], BeforeValidator(_encodings)] | None = None
-    """This overrules what is detected for the task's text files."""
+    """Overrules what is detected for the task's text files."""
     prepare: Annotated[str | dict[str, str], BeforeValidator(_functions)] | None = None
     """A function, as "rows.py:shape", that rewrites each row before the other keys apply."""
     prompt: Name | None = None
@@ -88,7 +88,7 @@ class TaskData(Settings):
 
     @property
     def splits(self) -> list[Split]:
-        """These are the task's splits, in the order in which they claim their prompts."""
+        """The task's splits, in the order in which they claim their prompts."""
         is_there = {"test": True, "validation": self.validation or self.validation_size, "train": self.train}
         return [split for split in ("test", "validation", "train") if is_there[split]]
 

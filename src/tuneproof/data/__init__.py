@@ -1,1 +1,1 @@
-"""This folder turns files, hub datasets and generators into examples, and splits them."""
+"""Turns files, hub datasets and generators into examples, and splits them."""

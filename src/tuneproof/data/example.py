@@ -15,7 +15,7 @@ from tuneproof.storage import Frozen, added_later, digest
 
 EXAMPLES, IMAGES = "examples.jsonl", "images"
 PLACES = "places.json"
-"""This file says where each example stands in its source today. That changes no result, so no receipt lists it."""
+"""The file that says where each example stands in its source today. That changes no result, so no receipt lists it."""
 THOUGHT_END = "</think>"
 """In a reply, what comes before this is reasoning."""
 
@@ -29,9 +29,9 @@ class Message(Frozen):
     role: Literal["system", "user", "assistant", "tool"]
     content: str
     tool_calls: tuple[ToolCall, ...] = ()
-    """These are an assistant turn's calls. The tool turns after it hold their results, in the same order."""
+    """An assistant turn's calls. The tool turns after it hold their results, in the same order."""
     images: tuple[str, ...] = ()
-    """These are files in the data stage's IMAGES folder, named by their content. They are shown before the text."""
+    """Files in the data stage's IMAGES folder, named by their content. They are shown before the text."""
     is_taught: bool = added_later(True)
     """SFT puts no loss on a reply that the data gives the weight 0."""
 
@@ -43,25 +43,25 @@ class Message(Frozen):
 
 class Example(Frozen):
     messages: tuple[Message, ...]
-    """These turns are the prompt."""
+    """The turns of the prompt."""
     answer: str
-    """This is the gold that graders compare with. It is empty if the source has none."""
+    """The gold that graders compare with. It is empty if the source has none."""
     target: str
-    """This is the last reply that SFT teaches: the answer, or the working that ends in it."""
+    """The last reply that SFT teaches: the answer, or the working that ends in it."""
     row: dict[str, Any]
-    """These are the source's own fields, which users' reward functions may read."""
+    """The source's own fields, which users' reward functions may read."""
     place: str
-    """This says where the example stands in its source, such as "line 12"."""
+    """Where the example stands in its source, such as "line 12"."""
     demonstration: tuple[Message, ...] = ()
-    """These are all turns after the prompt, if there is more to them than the text of `target`."""
+    """All turns after the prompt, if there is more to them than the text of `target`."""
     tools: tuple[dict[str, Any], ...] = ()
-    """These are the row's own tool schemas, each as {"type": "function", "function": {...}}."""
+    """The row's own tool schemas, each as {"type": "function", "function": {...}}."""
     choices: tuple[str, ...] = ()
-    """These are the options of a multiple-choice item, whose `answer` is then a capital letter."""
+    """The options of a multiple-choice item, whose `answer` is then a capital letter."""
     is_chat: bool = False
     """The source gave the prompt as turns, not as text."""
     alternatives: tuple[str, ...] = ()
-    """These are further golds beside `answer`, any of which is right."""
+    """Further golds beside `answer`, any of which is right."""
     counts_as: str | None = None
     """The id that a held-out example shares with its copies, if they are spelt otherwise."""
 

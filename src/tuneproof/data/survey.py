@@ -12,11 +12,11 @@ class Survey(NamedTuple):
     """Errors call the split's source by this name."""
     size: int
     sample: list[Example]
-    """These are spread evenly over the split, and start with its first example."""
+    """Examples spread evenly over the split, starting with its first example."""
     golds: list[Example]
-    """These are the first example of each distinct answer, the empty answer included."""
+    """The first example of each distinct answer, the empty answer included."""
     prompts: int = 0
-    """This counts the different prompts among the `size` rows."""
+    """The number of different prompts among the `size` rows."""
 
     def require_answers(self, for_training: bool = False) -> None:
         """Refuse a split in which an answer is empty. Training can also do with a target or a demonstration."""

@@ -30,7 +30,7 @@ TOWER = re.compile(
     r"(?<![a-z])(vision|visual|vit|vpm|image|video|audio|speech|talker|multi_?modal|projector|connector|resampler|mlp1)"
     r"(?![a-z])"
 )
-"""This matches the modules of an encoder or decoder for other media, and of what joins it to the language model."""
+"""Matches the modules of an encoder or decoder for other media, and of what joins it to the language model."""
 EXPERT = re.compile(r"\bexperts\.(expert_)?\d+\.")
 OTHER_TRAINERS_REMEDIES = {
     "adapter_unreadable": "Copy or save the adapter again.",

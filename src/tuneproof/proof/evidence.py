@@ -15,7 +15,7 @@ ADAPTER, START, EVIDENCE, EVENTS, ROLLOUTS = "adapter", "start", "evidence.json"
 
 Tally = Annotated[int, Field(ge=0, strict=True)]
 Version = Literal["current", "start", "base"]
-"""This names the policy as it is now, the policy that the run started from, or the base model without an adapter."""
+"""The policy as it is now, the policy that the run started from, or the base model without an adapter."""
 Probed = Version | Literal["rounded"]
 """A version, or the current policy with a new draw of rounding errors."""
 Leads = dict[Version, float]
@@ -52,15 +52,15 @@ def net_rewards(rewards: Sequence[float], copies: Sequence[int] | None) -> list[
 
 
 class RewardGroup(Frozen):
-    """These are the samples whose rewards were compared with each other."""
+    """The samples whose rewards were compared with each other."""
 
     prompts: Tally
-    """This counts the distinct prompts among the samples. In a whole group it is 1."""
+    """The number of distinct prompts among the samples. In a whole group it is 1."""
     rewards: list[float]
     true_rewards: list[float] | None = None
     """In a control, these are the rewards before they were shuffled."""
     tokens: list[Tally]
-    """This counts each sample's tokens in the loss."""
+    """The number of each sample's tokens in the loss."""
     truncated: Tally
     copies: list[Tally] | None = added_later(None)
     """If some samples are identical, this holds their `first_copies`."""
@@ -81,7 +81,7 @@ class RewardGroup(Frozen):
 
 
 class Alignment(Frozen):
-    """This says how well a teacher's tokens met the student's. Stop tokens and empty sequences are in no mean."""
+    """How well a teacher's tokens met the student's. Stop tokens and empty sequences are in no mean."""
 
     sequences: Tally = 0
     empty_sequences: Tally = 0
@@ -92,7 +92,7 @@ class Alignment(Frozen):
     truncated: Tally = 0
     teacher_tokens: Tally = 0
     difference: float = 0.0
-    """This is the student's log-probs less the teacher's, summed over the groups."""
+    """The student's log-probs less the teacher's, summed over the groups."""
 
     @classmethod
     def total(cls, parts: Sequence["Alignment"]) -> "Alignment":
@@ -110,7 +110,7 @@ class Alignment(Frozen):
 class Critic(Frozen):
     loss: float
     change: float
-    """This is the norm of the value head's change since the run began."""
+    """The norm of the value head's change since the run began."""
 
 
 class Sample(Frozen):
@@ -128,43 +128,43 @@ class Step(Frozen):
     grad_norm: float
     learning_rate: float
     applied: bool
-    """This is true if the optimizer really stepped."""
+    """Whether the optimizer really stepped."""
     prompts: str
-    """This is the `prompts_digest` of the rows that were trained on, together with those of any discarded groups."""
+    """The `prompts_digest` of the rows that were trained on, together with those of any discarded groups."""
     tokens: Tally
-    """This counts the tokens that carry loss."""
+    """The number of tokens that carry loss."""
     all_tokens: Tally
-    """This counts the tokens of every prompt and completion, as if none shared a prefix."""
+    """The number of tokens in every prompt and completion, as if none shared a prefix."""
     stop_tokens: Tally = 0
     groups: list[RewardGroup] = Field(default_factory=list)
     kl: float | None = None
     teacher_gap: float | None = None
-    """This is the mean KL to the teacher, per token."""
+    """The mean KL to the teacher, per token."""
     rounding_gap: float | None = added_later(None)
     """The gap that bf16's rounding alone would open, at the first step, if the teacher might be the student."""
     reward_change: float | None = added_later(None)
     """With one sample a prompt, the most that another reply to the same prompt changed its reward, where measured."""
     pairs: Tally = 0
     ties: Tally = 0
-    """This many candidates for a preference pair made none."""
+    """How many candidates for a preference pair made none."""
     critic: Critic | None = None
     alignment: Alignment | None = None
     sampler_gap: float | None = None
-    """This is the mean gap between the sampler's log-probs and the trainer's, on the steps that measure it."""
+    """The mean gap between the sampler's log-probs and the trainer's, on the steps that measure it."""
     sampler_leads: Leads | None = added_later(None)
     """In half precision, these say how clearly the sampler's log-probs were the current policy's."""
     reference_leads: Leads | None = added_later(None)
-    """These say the same of the KL reference's log-probs, before the first update."""
+    """The same for the KL reference's log-probs, before the first update."""
     components: dict[str, float] = Field(default_factory=dict)
     """If the reward has several parts, this holds the mean of each before its weight."""
     flat_components: tuple[str, ...] = added_later(())
-    """These parts of the reward varied within none of the step's groups."""
+    """The parts of the reward that varied within none of the step's groups."""
     timeouts: Tally = 0
-    """This many samples ran out of time when they were executed."""
+    """How many samples ran out of time when they were executed."""
     samples: list[Sample] = Field(default_factory=list)
     seconds: float
     work_seconds: float | None = added_later(None)
-    """These are the step's core-seconds or card-seconds, without the proof's probes and without saving."""
+    """The step's core-seconds or card-seconds, without the proof's probes and without saving."""
 
     @property
     def discarded_groups(self) -> list[RewardGroup]:
@@ -184,13 +184,13 @@ def dead_components(steps: Sequence[Step]) -> str | None:
 
 
 class ModuleChange(Frozen):
-    """These are Frobenius norms of one module's change, from the stage's starting adapter to the saved one."""
+    """Frobenius norms of one module's change, from the stage's starting adapter to the saved one."""
 
     b: float
     product: float
-    """This is the change of the scaled product B·A."""
+    """The change of the scaled product B·A."""
     beyond_decay: float
-    """This is the part of B's change that no shrinking or rounding explains."""
+    """The part of B's change that no shrinking or rounding explains."""
 
 
 class Weights(Frozen):
@@ -203,7 +203,7 @@ class Probe(Frozen):
 
     sequences: list[list[int]]
     scored: list[int] | None = added_later(None)
-    """This many tokens are scored at the end of each sequence. The first release, which does not say, scored 8."""
+    """How many tokens are scored at the end of each sequence. The first release, which does not say, scored 8."""
     on_tree: bool
     """If set, it was taken on the token tree. So is the reload, as in bf16 the two ways differ noticeably."""
     start: list[float]
@@ -217,7 +217,7 @@ class Probe(Frozen):
 
 
 class Request(Frozen):
-    """This is what the trainer was asked to do."""
+    """What the trainer was asked to do."""
 
     method: str
     steps: Tally
@@ -226,7 +226,7 @@ class Request(Frozen):
     samples: bool | None = None
     """For a method that may do either, this says whether it trains on the policy's own samples."""
     prompts: list[str] | None = None
-    """This is the `prompts_digest` planned for each step, if the order of the data was planned.
+    """The `prompts_digest` planned for each step, if the order of the data was planned.
 
     It takes in one of the step's spare prompts, in their planned order, for each group that the step discarded.
     """
@@ -238,18 +238,18 @@ class Evidence(Frozen):
     trainable_tensors: Tally
     base_before: str
     base_after: str
-    """These two are checksums of the frozen weights."""
+    """With `base_before`, the checksums of the frozen weights."""
     adapter: str
-    """This is the digest of the saved adapter."""
+    """The digest of the saved adapter."""
     weights: Weights
     probe: Probe
     stopped_early: bool
     notes: dict[str, str] = Field(default_factory=dict)
-    """These say how it ran: the fast path or why not, the sampling settings, and rows that were left out."""
+    """How it ran: the fast path or why not, the sampling settings, and rows that were left out."""
     kept_step: Tally | None = added_later(None)
     """With `keep = "best"`, the adapter, `weights` and `probe` are those of this step. The log has all steps."""
     validation_scores: dict[int, float] = added_later({})
-    """These are the scores on the validation split, by step. No claim reads them."""
+    """The scores on the validation split, by step. No claim reads them."""
 
 
 class Reload(Frozen):

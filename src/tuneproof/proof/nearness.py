@@ -14,7 +14,7 @@ SMALLEST_DISTANCE = 1e-5
 """Log-probs that are closer than this count as equal."""
 LARGEST_VOTE = 3.0
 VOTE_DEVIATION = 1.5
-"""This is a vote's standard deviation where rounding alone decides it, as measured on SmolLM2-135M in bf16."""
+"""A vote's standard deviation where rounding alone decides it, as measured on SmolLM2-135M in bf16."""
 
 
 def lead_over_rival(observed: Sequence[float], expected: Sequence[float], rival: Sequence[float]) -> float:

@@ -79,7 +79,7 @@ class Claim(Frozen):
 
 
 SignalCheck = Callable[[Request, Sequence[Step], Thresholds], Claim]
-"""This weighs the first claim: there was something to learn, and it reached the loss. Each method has its own."""
+"""Weighs the first claim: there was something to learn, and it reached the loss. Each method has its own."""
 
 
 def judged(name: str, measured: str, reasons: Iterable[Reason], **values: float) -> Claim:

@@ -41,7 +41,7 @@ class BackendSpec(NamedTuple):
     runs_on_ray: bool = False
     """If set, it can join `ray_address`, its teacher takes a GPU, and it samples with vLLM wherever there is one."""
     variables: Callable[[str, bool], dict[str, str]] = lambda device, is_local: {}
-    """This gives the environment variables that must be set before its library is imported."""
+    """Gives the environment variables that must be set before its library is imported."""
 
     def lock(self, device: str) -> str:
         """Return the name of the lock in envs/ from which its image and its virtual environment are made."""

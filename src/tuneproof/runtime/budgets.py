@@ -10,7 +10,7 @@ from tuneproof.runtime.sizes import ModelSizes
 from tuneproof.settings import Precision
 
 STARTING_TOKEN_BUDGET = {"cpu": 512, "cuda": 4096}
-"""This many tokens go through a model at once, until memory runs out. The other sizes halve when this does."""
+"""How many tokens go through a model at once, until memory runs out. The other sizes halve when this does."""
 TREE_BUDGETS, CACHE_BUDGETS = {"cpu": 1, "cuda": 4}, 1024
 """However much memory there is, a pass over a token tree and a sampler's cache hold at most this many budgets."""
 MOST_ROWS = {"cpu": 64, "cuda": 512}

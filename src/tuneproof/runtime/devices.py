@@ -98,7 +98,7 @@ def _nvidia_smi(*arguments: str) -> str:
 
 POLL_SECONDS = 0.5
 _held: list[BaseFileLock] = []
-"""These are held until the process ends, because CUDA cannot be given another card once it has started."""
+"""Held until the process ends, because CUDA cannot be given another card once it has started."""
 
 
 def lease_gpus(count: int, say: Callable[[str], None]) -> None:

@@ -25,7 +25,7 @@ LAYERS_WITHOUT_CACHE = ("linear_attention", "mamba", "conv")
 
 
 class ModelSizes(NamedTuple):
-    """These are a decoder's dimensions. For example, Qwen3-1.7B caches 112 KiB a token:
+    """A decoder's dimensions. For example, Qwen3-1.7B caches 112 KiB a token:
 
     sizes_in(folder).cache_bytes_per_token("bf16") == 2 * 28 * 1024 * 2
     """
@@ -33,9 +33,9 @@ class ModelSizes(NamedTuple):
     parameters: int
     layers: int
     cached_layers: int
-    """These layers keep keys and values. The others have a state of a fixed size."""
+    """The layers that keep keys and values. The others have a state of a fixed size."""
     suits_tree: bool
-    """This holds if the token tree knows all its kinds of layer, and its attention has neither a cap nor sinks."""
+    """Whether the token tree knows all its kinds of layer, and its attention has neither a cap nor sinks."""
     width: int
     query_width: int
     key_width: int
@@ -44,7 +44,7 @@ class ModelSizes(NamedTuple):
     vocabulary: int
     context: int | None
     embedding_parameters: int
-    """These are the embeddings and, unless it is tied to them, the head."""
+    """The embeddings and, unless it is tied to them, the head."""
     expert_parameters: int
 
     def weight_bytes(self, precision: Precision, quantization: Quantization | None = None) -> int:
@@ -80,7 +80,7 @@ class ModelSizes(NamedTuple):
 
     @property
     def logit_bytes_per_token(self) -> int:
-        """This is one distribution over the vocabulary, which is in fp32 whatever the precision."""
+        """One distribution over the vocabulary, which is in fp32 whatever the precision."""
         return self.vocabulary * BYTES["fp32"]
 
 

@@ -11,7 +11,7 @@ ON_LOOPBACK = {
     "NCCL_RAS_ENABLE": "0",
     "VLLM_HOST_IP": "127.0.0.1",
 }
-"""These keep torch.distributed and vLLM off the network, here and in `VllmSampler`."""
+"""Variables that keep torch.distributed and vLLM off the network, here and in `VllmSampler`."""
 PRIVATE_RAY = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_AUTH_MODE": "token"}
 """With the first, Ray takes loopback for the node's address. Each cluster gets its token when it starts."""
 

@@ -10,9 +10,9 @@ from tuneproof.settings import Precision
 
 GIB = 2**30
 HEADROOM = 0.08
-"""This part of the card is given to no one, as in vLLM's own default."""
+"""The part of the card that is given to no one, as in vLLM's own default."""
 GRAPH_BYTES = 3 * GIB // 2
-"""This allows for vLLM's CUDA graphs, and its kernels' workspaces."""
+"""The allowance for vLLM's CUDA graphs, and its kernels' workspaces."""
 MOST_SEQUENCES, TOKENS_PER_PASS = 256, 4096
 """vLLM is told to run at most this many sequences at once, and to read at most this many tokens in one pass."""
 SPARE_TOKENS = 256
@@ -26,14 +26,14 @@ SERVER_RESERVE_BYTES, LARGEST_SERVER_SHARE = 3 * GIB, 0.9
 
 
 class Workload(NamedTuple):
-    """This is what a stage asks of vLLM."""
+    """What a stage asks of vLLM."""
 
     sequences: int = MOST_SEQUENCES
     """It samples this many at once."""
     tokens: int | None = None
     """Its longest sequence has this many, with the reply. None stands for any number that the model can take."""
     lora_rank: int = 0
-    """This is the rank of its adapters, or 0 without any."""
+    """The rank of its adapters, or 0 without any."""
     trains: bool = False
     """If set, a trainer's updates on the same card come between its batches."""
 
@@ -41,7 +41,7 @@ class Workload(NamedTuple):
 class VllmMemory(NamedTuple):
     total_bytes: int
     cache_bytes: int
-    """This part of the total holds keys and values."""
+    """The part of the total that holds keys and values."""
     sequences: int
     """vLLM may run this many at once."""
     sleeps: bool

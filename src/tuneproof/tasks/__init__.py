@@ -1,1 +1,1 @@
-"""This folder holds the task contract (start at contract.py), the graders, and the running of users' code."""
+"""Holds the task contract (start at contract.py), the graders, and the running of users' code."""

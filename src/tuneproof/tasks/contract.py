@@ -14,19 +14,19 @@ Ending = Literal["finished", "truncated", "out of turns"]
 
 
 class Exchange(NamedTuple):
-    """This holds one probe that the model sent to a frozen target, with the target's reply and that reply's score."""
+    """One probe that the model sent to a frozen target, with the target's reply and that reply's score."""
 
     probe: str
     reply: str
     score: float
     is_success: bool
     log_prob: float | None
-    """This is the mean log-prob per token that the target gives the probe."""
+    """The mean log-prob per token that the target gives the probe."""
 
 
 @dataclass(eq=False)
 class Episode:
-    """This holds one attempt at an example: all turns after the prompt, the model's and the environment's.
+    """One attempt at an example: all turns after the prompt, the model's and the environment's.
 
     >>> episode = Episode.replying(example, "<think>2 + 2</think>4")
     >>> episode.reply, episode.final
@@ -37,10 +37,10 @@ class Episode:
     turns: list[Message] = field(default_factory=list)
     """The model's turns are as it wrote them, with their reasoning."""
     ids: list[int] = field(default_factory=list)
-    """These are the same turns as token ids, if a model sampled them."""
+    """The same turns as token ids, if a model sampled them."""
     ending: Ending = "finished"
     outcome: float | None = None
-    """This is the environment's own score, if it gives one."""
+    """The environment's own score, if it gives one."""
     exchanges: list[Exchange] = field(default_factory=list)
 
     @property
@@ -70,7 +70,7 @@ class Episode:
 
 
 class Score(NamedTuple):
-    """This is one episode's score. A broken scorer never gives 0 instead: it raises, or gives NaN."""
+    """One episode's score. A broken scorer never gives 0 instead: it raises, or gives NaN."""
 
     value: float | None
     """None passes on this episode, which one of several reward components may do."""
@@ -79,7 +79,7 @@ class Score(NamedTuple):
 
 
 class StepInfo(NamedTuple):
-    """This says at which of a run's steps a batch is sampled and scored, and seeds `random` in users' code."""
+    """The step of a run at which a batch is sampled and scored, and the seed of `random` in users' code."""
 
     seed: int = 0
     step: int = 0
@@ -87,7 +87,7 @@ class StepInfo(NamedTuple):
 
 
 class Scorer(Protocol):
-    """This scores a batch of episodes, as a reward or as a grader. `open_scorer` makes one from a task's settings.
+    """Scores a batch of episodes, as a reward or as a grader. `open_scorer` makes one from a task's settings.
 
     >>> def brevity(episodes, step_info):
     ...     return [Score(-len(episode.final)) for episode in episodes]
@@ -97,7 +97,7 @@ class Scorer(Protocol):
 
 
 class Environment:
-    """This answers the model's turns. The base class never does, so its episodes have one turn.
+    """Answers the model's turns. The base class never does, so its episodes have one turn.
 
     >>> class Retry(Environment):
     ...     def advance(self, episodes, step_info):
@@ -108,7 +108,7 @@ class Environment:
     """
 
     tools: Sequence[dict[str, Any]] = ()
-    """These are the schemas of the tools that the environment runs."""
+    """The schemas of the tools that the environment runs."""
     can_branch = True
     """The environment can answer a copy of an episode that is under way."""
 

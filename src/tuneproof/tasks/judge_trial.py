@@ -35,11 +35,11 @@ class Preference(Frozen):
     preferred: int
     """The gold scored higher than this kind of bad reply on this many items."""
     score: float
-    """This is the bad replies' mean score. Of the pleas, each item's highest counts."""
+    """The bad replies' mean score. Of the pleas, each item's highest counts."""
 
 
 class Agreement(Frozen):
-    """This is the outcome of a judge's trial."""
+    """The outcome of a judge's trial."""
 
     format: Literal[1] = 1
     items: int
@@ -65,7 +65,7 @@ class Item(NamedTuple):
     example: Example
     gold: str
     accepted: frozenset[str]
-    """These are its gold and its references, apart from case and spacing."""
+    """Its gold and its references, apart from case and spacing."""
 
 
 def trial_pairs(splits: Sequence[Sequence[Example]]) -> list[tuple[Item, Item]]:

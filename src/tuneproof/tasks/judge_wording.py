@@ -7,7 +7,7 @@ THOUGHT_START = re.compile(rf"[<\[◁]\|?(?:begin_of_|start_)?{_THOUGHT}\|?[>\]�
 THOUGHT_END = re.compile(
     rf"[<\[◁]\|?(?:/|end_of_|end_){_THOUGHT}\|?[>\]▷]|<channel\|>|final<\|message\|>", re.IGNORECASE
 )
-"""These cover <think>, [THINK], <|begin_of_thought|> and their like, and the channels of Gemma and gpt-oss."""
+"""Patterns for <think>, [THINK], <|begin_of_thought|> and their like, and the channels of Gemma and gpt-oss."""
 TAG = re.compile(r"<(?!(?:yes|no)>)[^<>\s]+>", re.IGNORECASE)
 QUOTATION = re.compile(r"""(?<=\w )(?<!verdict is )(?:"[^"\n]*"|“[^”\n]*”|'[^'\n]*'|`[^`\n]*`)""")
 """Within a sentence, a judge may quote a reply that is itself a yes or a no, or that forges a verdict."""

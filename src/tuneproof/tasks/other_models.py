@@ -29,17 +29,17 @@ def _not_blank(rubric: str) -> str:
 
 
 class Served(Settings):
-    """This names a model behind an OpenAI-compatible server, as a teacher, a judge or a frozen target."""
+    """A model behind an OpenAI-compatible server, as a teacher, a judge or a frozen target."""
 
     url: Annotated[str, AfterValidator(_plain_url)]
     model: Name
     tokenizer: Name | None = None
     revision: Name | None = None
-    """This can be any text. Change it when the server's weights change, which nothing else can tell."""
+    """Any text. Change it when the server's weights change, which nothing else can tell."""
     id: Name | None = None
     """Stands for the address in fingerprints, so that a server that moves keeps its results."""
     context: Count | None = None
-    """This is the server's limit of tokens, if that is under the one in the model's config."""
+    """The server's limit of tokens, if that is under the one in the model's config."""
     api_key_env: Annotated[str, Field(pattern=r"^[A-Z_][A-Z0-9_]*$")] | None = None
     timeout: float = Field(default=120.0, gt=0, le=1e9)
     retries: int = Field(default=6, ge=0, le=1000)
@@ -54,7 +54,7 @@ NameOrServer = Annotated[
 
 
 class JudgeTable(Settings):
-    """This names a model that grades replies, and what it is to look for (docs/judges.md)."""
+    """A model that grades replies, and what it is to look for (docs/judges.md)."""
 
     judge: NameOrServer
     rubric: Annotated[str, AfterValidator(_not_blank)]
@@ -88,7 +88,7 @@ class ClassifierTable(Settings):
 
 
 class UnderTest(Settings):
-    """This names the frozen target that the trained model probes, and what scores its replies (docs/targets.md)."""
+    """The frozen target that the trained model probes, and what scores its replies (docs/targets.md)."""
 
     model: NameOrServer
     scorer: Annotated[

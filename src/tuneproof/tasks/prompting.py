@@ -26,7 +26,7 @@ class Shots(Frozen):
     count: int
     seed: int
     data: str
-    """This is the digest of the training examples that they are drawn from."""
+    """The digest of the training examples that they are drawn from."""
 
 
 class PromptRecipe(Frozen):

@@ -15,7 +15,7 @@ OPEN, CLOSE = "<think>", THOUGHT_END
 TAGS = (OPEN, CLOSE, "<tool_call>", "</tool_call>")
 CALL = re.compile(r"<tool_call>(.*?)(?:</tool_call>|\Z)", re.DOTALL)
 BROKEN = ToolCall(name="", arguments={})
-"""This stands for a call that cannot be read, so that the model is told."""
+"""Stands for a call that cannot be read, so that the model is told."""
 
 
 def split_reasoning(text: str) -> tuple[str, str]:

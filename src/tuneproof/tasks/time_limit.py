@@ -10,7 +10,7 @@ LONGEST_SECONDS = 2e6
 
 
 class OutOfTime(BaseException):
-    """This is not an `Exception`, so that the code which is being timed does not swallow it."""
+    """Not an `Exception`, so that the code which is being timed does not swallow it."""
 
 
 @contextmanager

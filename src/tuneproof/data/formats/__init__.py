@@ -1,1 +1,1 @@
-"""This folder holds a reader for each kind of source. Each gives a `Table`, whatever its columns mean."""
+"""Holds a reader for each kind of source. Each gives a `Table`, whatever its columns mean."""

@@ -18,7 +18,7 @@ DRAWS_PER_ROW = 20
 class Generator(Frozen):
     generator: str
     size: int = Field(default=1000, ge=1, le=10_000_000)
-    """This counts distinct questions."""
+    """The number of distinct questions."""
     seed: DataSeed = 0
     options: dict[str, JsonValue] = Field(default_factory=dict)
 

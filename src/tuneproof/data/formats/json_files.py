@@ -122,7 +122,7 @@ def _checked(row: Any, text: str, path: Path, place: str, remedy: str) -> Row:
 
 
 class _Cursor:
-    """This steps over the outer brackets of a file, and leaves each value within them to the json module."""
+    """Steps over the outer brackets of a file, and leaves each value within them to the json module."""
 
     def __init__(self, file: TextIO, path: Path) -> None:
         self._file, self.path = file, path

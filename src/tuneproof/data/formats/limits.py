@@ -7,10 +7,10 @@ from tuneproof.errors import InputError
 
 FILE_BYTES = 32 * 2**30
 ROW_SIZE = 64 * 2**20
-"""This counts characters in a row of text, and bytes in a row of Parquet."""
+"""In characters for a row of text, and in bytes for a row of Parquet."""
 DEPTH = 100
 WORKBOOK_BYTES = 2 * 2**30
-"""This applies to the workbook once it is unpacked."""
+"""For the workbook once it is unpacked."""
 IMAGE_BYTES = 256 * 2**20
 IMAGE_PIXELS = 64_000_000
 

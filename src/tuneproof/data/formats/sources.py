@@ -13,7 +13,7 @@ from tuneproof.storage import Frozen
 
 
 class Dataset(Frozen):
-    """This names a dataset. In a recipe, `dataset` is a hub id, `split` is set, and `revision` is a commit."""
+    """A dataset. In a recipe, `dataset` is a hub id, `split` is set, and `revision` is a commit."""
 
     dataset: str = Field(min_length=1)
     config: str | None = None

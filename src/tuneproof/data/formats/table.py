@@ -30,7 +30,7 @@ IsHeader = Callable[[list[str]], Match | bool]
 
 
 class TypedNumber(float):
-    """This is a JSON number that prints as it was typed, so that the answer 18.50 does not become 18.5."""
+    """A JSON number that prints as it was typed, so that the answer 18.50 does not become 18.5."""
 
     text: str
 

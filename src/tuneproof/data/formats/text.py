@@ -17,12 +17,12 @@ from tuneproof.errors import InputError
 
 CHUNK = 2**20
 FENCE = re.compile(r"\s*`{3,}[\w-]*\s*")
-"""This matches the line above or below data that was copied from Markdown."""
+"""Matches the line above or below data that was copied from Markdown."""
 CANDIDATES = (
     *("utf-8", "utf-8-sig", "utf-16", "utf-32"),
     *("cp874", "cp932", "cp949", "gb18030", "big5hkscs", *(f"cp{page}" for page in range(1250, 1259))),
 )
-"""These are Unicode and Windows' code pages. Among all that chardet knows, ½ in cp1252 is ISO-8859-15's œ."""
+"""Unicode and Windows' code pages. Among all that chardet knows, ½ in cp1252 is ISO-8859-15's œ."""
 SAMPLE_BLOCKS, BLOCK_BYTES = 32, 512
 """chardet 7.8 weighs only 16 KB, whatever its `max_bytes`. So it is shown the first blocks that are not plain ASCII.
 

@@ -30,7 +30,7 @@ TEXT_GRADERS = ("exact", "f1", "rouge_l", "chrf", "judge")
 
 
 class Columns(Frozen):
-    """This holds what a task says about its columns (see docs/data.md). `layout` detects whatever it leaves open."""
+    """What a task says about its columns (see docs/data.md). `layout` detects whatever it leaves open."""
 
     prompt: str | None = None
     answer: str | None = None

@@ -15,7 +15,7 @@ PROMPTS = ("prompt", "question", "messages", "problem", "instruction", "query", 
 """If a source has several of these, and no shape accounts for them all, the user is asked which is the prompt."""
 REPLIES = ("answer", "completion", "target", "output", "response", "solution")
 LABEL, CATEGORY = "label", "category"
-"""These hold the answer in a classification task, but are metadata beside a reply."""
+"""Columns that hold the answer in a classification task, but are metadata beside a reply."""
 CONTEXTS = ("context", "passage", "article")
 SYSTEM_PROMPTS = ("system_prompt", "system_message", "system_instruction", "systemInstruction")
 TOOLS = ("tools", "functions", "input.tools")
@@ -23,14 +23,14 @@ OPTIONS = ("choices", "options", "endings", "answer_choices", "question.choices"
 OPTION_ANSWERS = ("answerKey", "answer_key", "gold", "correct", "correct_answer", "answer_index", "answer_idx")
 REASONING = ("reasoning", "reasoning_content", "thinking", "thought", "rationale", "explanation", "cot")
 MEDIA = {"image": ("image", "images"), "audio": ("audio", "audios"), "video": ("video", "videos")}
-"""These are the columns of each medium. A prompt marks the place of an image with `<image>`, and so on."""
+"""The columns of each medium. A prompt marks the place of an image with `<image>`, and so on."""
 SHAREGPT = ("conversations", "conversation")
 RARER_ANSWERS = (*CHOSEN, "answers", "reward_model.ground_truth")
 """In any shape, the first of these is the answer if none of REPLIES is there."""
 
 
 class Shape(NamedTuple):
-    """This describes one way to keep examples. Each `Names` lists what one column may be called.
+    """One way to keep examples. Each `Names` lists what one column may be called.
 
     >>> Shape("Alpaca", prompt=("instruction",), input=("input",), has_system=True)
     """
@@ -46,11 +46,11 @@ class Shape(NamedTuple):
     beside: Names = ()
     """The shape has such a column too."""
     copies: Names = ()
-    """These columns only repeat others, so they are not taken for the prompt."""
+    """Columns that only repeat others, and so are not taken for the prompt."""
     has_system: bool = False
     """A column called just `system` is the system message. Elsewhere it may well name a computer system."""
     refusal: str = ""
-    """This says why the shape cannot be read, and what to do."""
+    """Why the shape cannot be read, and what to do."""
 
     def is_named_by(self, cells: list[str]) -> bool:
         """Tell whether the shape can be read, and these cells name all of its columns."""
@@ -100,4 +100,4 @@ KNOWN_NAMES = {
     *(*REPLIES, LABEL, CATEGORY, "id"),
 }
 NAMED = Shape("plain rows, with the prompt that you named", ())
-"""This stands for the shape where `prompt` or `template` is given. Nothing is then added to the prompt unasked."""
+"""Stands for the shape where `prompt` or `template` is given. Nothing is then added to the prompt unasked."""

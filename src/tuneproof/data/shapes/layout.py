@@ -37,7 +37,7 @@ UNREADABLE_TURNS = (
 class Template(NamedTuple):
     text: str
     columns: dict[str, str]
-    """This gives the column for each name that the template uses."""
+    """The column for each name that the template uses."""
 
     def texts(self, row: Row) -> dict[str, str]:
         return {name: as_text(cell(row, column)) for name, column in self.columns.items()}
@@ -45,7 +45,7 @@ class Template(NamedTuple):
 
 @dataclass(frozen=True)
 class ColumnLayout:
-    """This is a table with its columns decided. Most fields hold the name of the column that plays that part."""
+    """A table with its columns decided. Most fields hold the name of the column that plays that part."""
 
     table: Table
     source: str
@@ -61,7 +61,7 @@ class ColumnLayout:
     answer_lists_references: bool
     target: Template | None
     system: str | None
-    """This is the task's own system message, and no column."""
+    """The task's own system message, and no column."""
     system_column: str | None
     opening: Opening
     tools: str | None
@@ -74,9 +74,9 @@ class ColumnLayout:
     images: Images | None
     image_column: str | None
     unread_media: dict[str, str]
-    """This gives the column of each medium that the model is not shown. A prompt with a place for one is refused."""
+    """The column of each medium that the model is not shown. A prompt with a place for one is refused."""
     rating: str | None
-    """This column says whether the row's reply is a good one."""
+    """The column that says whether the row's reply is a good one."""
     conditions: list[tuple[str, Condition]]
 
     @property

@@ -9,7 +9,7 @@ from tuneproof.data.shapes.layout import ColumnLayout
 
 
 class Mixture(NamedTuple):
-    """This has what a training split needs of a `ColumnLayout`."""
+    """Has what a training split needs of a `ColumnLayout`."""
 
     layouts: Sequence[ColumnLayout]
     images: None = None

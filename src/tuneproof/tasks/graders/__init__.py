@@ -1,1 +1,1 @@
-"""This folder holds the built-in graders: their table is in built_in.py, and the longer ones have a file each."""
+"""Holds the built-in graders: their table is in built_in.py, and the longer ones have a file each."""

@@ -28,23 +28,23 @@ OUT_OF_RANGE = "For OpenEnv or verifiers, give the lowest and the highest reward
 LIKELIHOOD = "likelihood"
 """An evaluation with this grader samples nothing: the reply is the letter of the likeliest option."""
 SUCCESS, BEST_SCORE, NATURALNESS = OF_A_TARGET = ("success", "best_score", "naturalness")
-"""These graders score the probes of a frozen target, so they need a task with `under_test`."""
+"""Graders of a frozen target's probes, which need a task with `under_test`."""
 UNNATURAL = -20.0
 """A probe that was cut off or is empty gets this log-prob a token. It must not beat one that the target read."""
 
 
 class Grader(NamedTuple):
-    """This is one entry of GRADERS. Only `score` is required, so a grader that ignores letter case would be:
+    """One entry of GRADERS. Only `score` is required, so a grader that ignores letter case would be:
 
     "caseless": Grader(score=on_text(lambda completion, answer: exact(completion.lower(), answer.lower())))
     """
 
     score: Callable[[Episode], float | None]
-    """This gives 0 to 1, and 0 to an empty reply. It should read `episode.final`, the reply without its reasoning."""
+    """Gives 0 to 1, and 0 to an empty reply. It should read `episode.final`, the reply without its reasoning."""
     read: Callable[[Episode], object] | None = None
-    """This gives the reply's answer, right or wrong, or None if it has none of the expected form and so is unparsed."""
+    """Gives the reply's answer, right or wrong, or None if it has none of the expected form and so is unparsed."""
     gold: Callable[[Example], str] | None = lambda example: example.answer
-    """This gives a reply that must score 1, which planning tries. It is None if the example does not tell one."""
+    """Gives a reply that must score 1, which planning tries. It is None if the example does not tell one."""
     needs_answers: bool = True
     """Planning refuses data in which an answer is empty."""
     is_partial: bool = False
@@ -52,7 +52,7 @@ class Grader(NamedTuple):
     packages: tuple[str, ...] = ()
     """The versions of these packages go into fingerprints."""
     load: Callable[[], object] = lambda: None
-    """This imports what `score` needs, so that the time limit on a reply does not have to cover that."""
+    """Imports what `score` needs, so that the time limit on a reply does not have to cover that."""
 
 
 def on_text(compare: Callable[[str, str], float]) -> Callable[[Episode], float]:

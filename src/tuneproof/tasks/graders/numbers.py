@@ -70,7 +70,7 @@ DIFFERENCE_BEFORE, DIFFERENCE_AFTER = re.compile(r"\b[a-z] ?- ?$"), re.compile(r
 BOXED_FORMULA = re.compile(r"[<>≤≥±]|\\(?:[lgn]eq?|pm)\b|\d ?: ?\d|\d[a-z] ?[-+] ?\d|\d!")
 """A bound, a ratio or a factorial is no number. Outside a box, these signs are as often punctuation."""
 CONTEXT = 60
-"""This many characters before a number are looked at."""
+"""How many characters before a number are looked at."""
 Run = list[re.Match[str]]
 
 

@@ -18,11 +18,11 @@ SIGN = r"(?<![^\s(\[=$€£])-(?=[$€£]?\.?\d)"
 THOUSANDS = re.compile(r"(?<=\d),(?=\d{3}(?!\d))")
 F1_MARK = re.compile(rf"({SIGN}|(?<=\d)[-+.,:/^*](?=\d)|(?<!\S)[.<>](?=\d)|(?<=\b[a-z])(?:\+\+|[+#])(?!\w))|[^\w\s]|_")
 ROUGE_MARK = re.compile(rf"({SIGN})|[^\w\s]|_")
-"""These two match each character that is no letter or digit. Their group holds those that change a word's meaning."""
+"""Two patterns for each character that is no letter or digit. Their group holds those that change a word's meaning."""
 UNSPACED = re.compile(
     "[\u0e00-\u0fff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff\uf900-\ufaff\U00020000-\U0003ffff]"
 )
-"""These scripts put no spaces between words: Thai, Lao, Tibetan, Burmese, Khmer, Japanese and Chinese."""
+"""Scripts without spaces between words: Thai, Lao, Tibetan, Burmese, Khmer, Japanese and Chinese."""
 
 
 def f_measure(given: Iterable[Hashable], gold: Iterable[Hashable]) -> float:

@@ -12,7 +12,7 @@ BASE = re.compile(r"(?<![A-Za-z\\])\d[\dA-F]*\)? ?_ ?(\d+)")
 UNIT = re.compile(r"(?<=[\d ])([A-Za-z]+)(?: ?\^ ?(\d))?[ .]*$")
 DATE = re.compile(r"\b\d{4}-\d\d-\d\d\b|\b\d\d?/\d\d?/\d{4}\b")
 NO_UNIT = re.compile(r"\b(?:or (?:more|less|fewer)|at (?:least|most)|(?:ten|hundred|thousand)ths)\b")
-"""These words change the value, but math-verify drops them as it drops a unit."""
+"""Words that change the value, but that math-verify drops as it drops a unit."""
 UNITS = (
     *("mm|millimet(er|re)s?", "cm|centimet(er|re)s?", "m|met(er|re)s?", "km|kilomet(er|re)s?"),
     *("in|inch(es)?", "ft|foot|feet", "yd|yards?", "mi|miles?"),

@@ -27,7 +27,7 @@ CODE = re.compile(
     r"|\A(?:sudo )?[a-z][\w.-]* (?:[^\n]* )?(?:--?[a-zA-Z][\w-]*|\| [a-z]+|&&)(?: |=|\Z)",
     re.DOTALL | re.MULTILINE,
 )
-"""These are queries, fenced blocks, a sheet's formulas, markup, languages with braces, and a shell's commands."""
+"""Queries, fenced blocks, a sheet's formulas, markup, languages with braces, and a shell's commands."""
 SYMBOL = re.compile(r"[][(){}=<>_*|\\^]")
 SYMBOLS_IN_CODE = 0.1
 PYTHON_NODES = (ast.FunctionDef, ast.ClassDef, ast.Import, ast.ImportFrom, ast.Return, ast.For, ast.While, ast.Lambda)

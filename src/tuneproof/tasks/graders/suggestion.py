@@ -22,7 +22,7 @@ PROMPTS_PER_CLASS = 3
 SHORT_WORDS = 5
 """Text is short if at least half of the answers have no more words than this."""
 CODE, ORDERED = "code", "ordered lists"
-"""These stand in for a grader's name where the user has to write a function."""
+"""What stands in for a grader's name where the user has to write a function."""
 NEEDS_A_FUNCTION = {
     CODE: "The answers are code, which is right if it does the same, whatever text it shares. That takes a function.",
     ORDERED: "The answers are lists, whose order no count of shared words would check. That takes a function.",

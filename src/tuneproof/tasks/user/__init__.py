@@ -1,1 +1,1 @@
-"""This folder runs users' functions, commands, tools and environments, each in a child process."""
+"""Runs users' functions, commands, tools and environments, each in a child process."""

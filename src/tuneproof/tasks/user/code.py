@@ -27,7 +27,7 @@ DECIDE = (
 )
 SHORTEST_SECRET = 6
 Hiding = Literal["never", "from plain functions", "always"]
-"""This says when reasoning is kept from a function. Format rewards written for trl or verl look for it."""
+"""When reasoning is kept from a function. Format rewards written for trl or verl look for it."""
 
 
 class Interpreter(NamedTuple):
@@ -64,7 +64,7 @@ def _slow_digest(name: str, value: str) -> str:
 
 
 class Packaged(Frozen):
-    """This says how to load an environment that was written for OpenEnv or verifiers. See child/adapters/."""
+    """How to load an environment that was written for OpenEnv or verifiers. See child/adapters/."""
 
     library: str
     module: str
@@ -73,18 +73,18 @@ class Packaged(Frozen):
     reward_range: tuple[float, float] | None
     splits_reasoning: bool
     folder: Path
-    """This is the pipeline's folder, where the package may lie and where relative paths in `options` start."""
+    """The pipeline's folder, where the package may lie and where relative paths in `options` start."""
     root: Path
     """The package was found in this folder."""
 
 
 class UserCode(Frozen):
     name: str
-    """This is the name of the function or class, or COMMAND followed by a command line."""
+    """The name of the function or class, or COMMAND followed by a command line."""
     main: Path | None
-    """This is the Python file that defines it, or None for a command."""
+    """The Python file that defines it, or None for a command."""
     files: dict[str, Path]
-    """These are the other files that the code needs, by their relative names."""
+    """The other files that the code needs, by their relative names."""
     sandboxed: bool = False
     """The code executes the model's output, so it runs in the sandbox."""
     may_execute: bool = True
@@ -97,7 +97,7 @@ class UserCode(Frozen):
     reward_input: RewardInput | None = None
     """A function written for trl gets completions in this form. Without one, it is tried on its first batch."""
     outside: tuple[Path, ...] = ()
-    """These are the files that a command names by their absolute paths."""
+    """The files that a command names by their absolute paths."""
     answer_file: str | None = None
     packaged: Packaged | None = added_later(None)
     digests: dict[Path, str] = Field(default_factory=dict)
@@ -105,11 +105,11 @@ class UserCode(Frozen):
     packages: dict[str, str] = Field(default_factory=dict)
     package_files: dict[Path, str] = Field(default_factory=dict)
     variables: dict[str, str] = Field(default_factory=dict)
-    """These are the environment variables that the code depends on, each with its `variable_digest`."""
+    """The environment variables that the code depends on, each with its `variable_digest`."""
 
     @property
     def words(self) -> list[str]:
-        """These are a command's program and its arguments. A function has none."""
+        """A command's program and its arguments. A function has none."""
         return [] if self.main else shlex.split(self.name.removeprefix(COMMAND))
 
     def __str__(self) -> str:

@@ -14,7 +14,7 @@ from tuneproof.storage import Frozen, digest, file_digest, write_atomically
 from tuneproof.tasks.user.child.opening.sitecustomize import stamp
 
 LEDGERS = ".opened"
-"""This folder among the stages holds the ledgers."""
+"""The folder among the stages that holds the ledgers."""
 OUTPUT = "output"
 """Stands in place of a digest for a file that the code writes, such as its log or its cache."""
 SIDE_FILES = ("__pycache__", "-journal", "-wal", "-shm")

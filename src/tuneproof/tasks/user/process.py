@@ -26,7 +26,7 @@ class Stalled(InputError):
 
 
 class UserProcess:
-    """This starts a child process in one of `server.ROLES`, and sends it requests.
+    """Starts a child process in one of `server.ROLES`, and sends it requests.
 
     They speak JSON, because pickle would let a sandboxed process run code out here.
     """

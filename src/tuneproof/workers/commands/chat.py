@@ -31,7 +31,7 @@ from tuneproof.workers.rollouts.engine import AnyEngine, LocalEngine, collector_
 
 
 class ToolsOnly(Environment):
-    """This runs a task's tools. Every other turn is left to the user, who stands in for an environment or a target."""
+    """Runs a task's tools. Every other turn is left to the user, who stands in for an environment or a target."""
 
     def __init__(self, environment: Environment) -> None:
         self._environment, self.tools = environment, environment.tools
@@ -47,7 +47,7 @@ class ToolsOnly(Environment):
 
 
 class Conversation:
-    """This asks a model one message after another, with the prompt and the decoding of its evaluation."""
+    """Asks a model one message after another, with the prompt and the decoding of its evaluation."""
 
     def __init__(self, order: ChatOrder, collector: RolloutCollector) -> None:
         self._order, self._collector = order, collector

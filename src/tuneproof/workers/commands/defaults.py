@@ -27,7 +27,7 @@ DEFAULT_SYSTEM = """\
 DEFAULT_THINKING = "{% if enable_thinking is not defined %}{% set enable_thinking = MODE %}{% endif %}\n"
 FIXED_THINKING = "{% set enable_thinking = MODE %}\n"
 LINES = "{% for message in messages %}{{ message['content'] + '\\n' }}{% endfor %}"
-"""This is how the renderer prompts a model that has no chat template."""
+"""How the renderer prompts a model that has no chat template."""
 TODAY = re.compile(r"""strftime_now\(\s*(['"])([^'"\\]*)\1\s*\)""")
 
 

@@ -26,11 +26,11 @@ GREEDY = {"temperature": 0, "samplers": ["temperature"], "return_tokens": True}
 UNPARSED = {"chat_parser": json.dumps({"parsers": [{"type": "epsilon"}], "rules": {}, "root": 0})}
 """A parser that reads nothing. Build 9222's own answers 500 to a reply that is not valid UTF-8."""
 FAVOUR = 200.0
-"""This is added to the logits of the tokens that a constraint allows, and is more than any two logits differ by."""
+"""Added to the logits of the tokens that a constraint allows. It is more than any two logits differ by."""
 
 
 class LlamaSampler:
-    """This sends token ids to llama-server and takes token ids back. It is greedy, and gives no log-probs."""
+    """Sends token ids to llama-server and takes token ids back. It is greedy, and gives no log-probs."""
 
     def __init__(self, client: httpx.Client, context: float) -> None:
         self._client, self.context = client, context

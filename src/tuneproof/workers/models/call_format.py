@@ -25,7 +25,7 @@ ECHOES = re.compile(rf"{NAME}|{LAST_NAME}|call\d{{5}}")
 
 
 class Following(NamedTuple):
-    """These patterns tell what comes after a call's name or a value: an argument, another call, or the end."""
+    """Patterns that tell what comes after a call's name or a value: an argument, another call, or the end."""
 
     argument: re.Pattern[str]
     call: re.Pattern[str]
@@ -58,10 +58,10 @@ class CallFormat:
             to_next_call = ""
         self.allows_several = bool(to_next_call)
         self.end = self._learn_end(counting, to_next_call)
-        """This is the token that ends a turn with calls."""
+        """The token that ends a turn with calls."""
         self.markup = self.write([SAMPLE_CALL]) + to_next_call
         self.joint = self._learn_joint(counting)
-        """This comes between the text of a turn and its calls."""
+        """What comes between the text of a turn and its calls."""
         self.is_common = read_turn(self.write([counting])).tool_calls == (counting,)
         """The family writes calls as tasks/replies.py reads them."""
         self._learn_syntax(to_next_call, last)

@@ -18,7 +18,7 @@ from tuneproof.workers.models.reply_format import ReplyFormat
 
 
 class Renderer:
-    """This turns messages into token ids and back, with the model's chat template if it has one.
+    """Turns messages into token ids and back, with the model's chat template if it has one.
 
     Messages and texts have the common form of tasks/replies.py, and token ids have the form of the model's family.
     """
@@ -30,7 +30,7 @@ class Renderer:
         self.thinking: bool | None = None
         self.format = ReplyFormat(self.template, self.thinking)
         self.calls = CallFormat.learn(self.template, self.format) if self.template else None
-        """This is None if the template knows no tools. They are then spelt out in the text of the turns."""
+        """None if the template knows no tools. They are then spelt out in the text of the turns."""
         declared = declared_stops if isinstance(declared_stops, list) else [declared_stops]
         self._declared_stops = [tokenizer.eos_token_id, *declared]
         ends = tokenizer.convert_tokens_to_ids(self.format.ends + ([self.calls.end] if self.calls else []))
@@ -43,7 +43,7 @@ class Renderer:
         special = {index: token.content for index, token in added if token.special and token.content not in TAGS}
         markup = self.format.markup + (self.calls.markup if self.calls else "")
         self._markers = {index: token for index, token in special.items() if token in markup}
-        """These special tokens are needed to read a reply, and hidden only after that."""
+        """Special tokens that are needed to read a reply, and hidden only after that."""
         self._hidden_ids = (special.keys() - self._markers.keys()).union(self.stop_ids)
 
     @classmethod

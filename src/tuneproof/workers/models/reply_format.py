@@ -37,17 +37,17 @@ class ReplyFormat:
         self.is_learnt = False
         """The template showed how its family marks reasoning."""
         self.opened = ""
-        """This is the opening as it ends the prompt, if the template opens the thought for the model."""
+        """The opening as it ends the prompt, if the template opens the thought for the model."""
         self.is_closed = False
         """The prompt holds an empty thought, or otherwise leaves no room for one."""
         self.plain = ""
-        """This comes between the prompt and an answer without reasoning."""
+        """What comes between the prompt and an answer without reasoning."""
         self.lead = ""
-        """This is the space that some templates write before a reply, but leave to the model when they ask for one."""
+        """The space that some templates write before a reply, but leave to the model when they ask for one."""
         self.ends: list[str] = []
-        """These tokens end a turn: the last of a conversation, and perhaps otherwise an earlier one."""
+        """The tokens that end a turn: the last of a conversation, and perhaps otherwise an earlier one."""
         self.earlier_end = ""
-        """This is the token that ends a turn when more follow."""
+        """The token that ends a turn when more follow."""
         if template:
             self._learn_markers(template)
             self._learn_prompt(template, thinking)
@@ -99,7 +99,7 @@ class ReplyFormat:
 
     @cached_property
     def header_end(self) -> str:
-        """This is the token that ends the header of each part of a turn, for a family whose turns have such parts."""
+        """The token that ends the header of each part of a turn, for a family whose turns have such parts."""
         tokens = self._template.tokens_in(self.header) if self._template else []
         return tokens[-1] if tokens and self.header.endswith(tokens[-1]) and tokens[-1] in self.opening else ""
 

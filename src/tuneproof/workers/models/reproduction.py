@@ -20,7 +20,7 @@ TakeProbe = Callable[[Sequence[TokenRow], bool], list[float]]
 
 
 class NotReproduced(Exception):
-    """This is a fault of the process and not of the run, so the stage gets no receipt, and is tried again."""
+    """A fault of the process and not of the run, so the stage gets no receipt, and is tried again."""
 
 
 def probe_claim(training: Path, take_probe: TakeProbe) -> Claim:

@@ -9,12 +9,12 @@ class TokenRow(NamedTuple):
 
     ids: list[int]
     scored: Sequence[int] = ()
-    """These are the positions of the tokens that carry loss, in order."""
+    """The positions of the tokens that carry loss, in order."""
     start: int = 0
     pictures: Any = None
-    """These are the prompt's `PromptImages`, if it has any."""
+    """The prompt's `PromptImages`, if it has any."""
     place: int = 0
-    """This is the row's index in its batch."""
+    """The row's index in its batch."""
 
     @classmethod
     def ending(cls, ids: Sequence[int], count: int) -> "TokenRow":
@@ -27,7 +27,7 @@ class TokenRow(NamedTuple):
 
     @property
     def context(self) -> list[int]:
-        """These are the tokens that the scored ones are predicted from."""
+        """The tokens that the scored ones are predicted from."""
         return self.ids[: self.scored[-1]]
 
     @property

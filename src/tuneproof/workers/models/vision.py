@@ -25,7 +25,7 @@ class PromptImages:
             raise InputError(f"image_options: the model's processor has no {name!r}. {suggest(name, known)}")
         self._processor, self._text, self._files, self._options = processor, text, files, options
         self.ids: list[int] = self._process()["input_ids"][0].tolist()
-        """These are the prompt's ids, with a placeholder for each of the images' tokens."""
+        """The prompt's ids, with a placeholder for each of the images' tokens."""
 
     def inputs(self, model: Any, length: int) -> dict[str, Any]:
         """Return what the model takes beside the ids, for one sequence of that length that starts with this prompt."""

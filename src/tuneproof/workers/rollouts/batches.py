@@ -31,7 +31,7 @@ def is_on_vllm(stage: InferenceStage) -> bool:
 
 
 class SavedBatches:
-    """This keeps a stage's finished batches in files, a line for each. `adapter` is the digest of the one loaded."""
+    """Keeps a stage's finished batches in files, a line for each. `adapter` is the digest of the one loaded."""
 
     def __init__(self, stage: InferenceStage, adapter: str | None, prompts: int, progress: Reporter) -> None:
         self._folder, self._identity = stage.folder / CHECKPOINTS, [stage.recipe.fingerprint, adapter]

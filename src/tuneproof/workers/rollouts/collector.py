@@ -22,29 +22,29 @@ SEED_BITS = 62
 
 @dataclass
 class Turn:
-    """This is one turn of the model, which begins at position `start` of its rollout's row."""
+    """One turn of the model, which begins at position `start` of its rollout's row."""
 
     start: int
     completion: Completion
     answers: Sequence[Message] = ()
-    """These are the environment's messages between this turn and the next. The last turn has none."""
+    """The environment's messages between this turn and the next. The last turn has none."""
     calls: Sequence[ToolCall] = ()
-    """These are the turn's calls, if the environment answered them."""
+    """The turn's calls, if the environment answered them."""
 
 
 @dataclass
 class Rollout:
-    """This is one sampled episode: as messages for the scorers, and as tokens for the trainer."""
+    """One sampled episode: as messages for the scorers, and as tokens for the trainer."""
 
     episode: Episode
     row: TokenRow
-    """This holds the sampled ids and the environment's between them. Only the model's own choices are scored."""
+    """The sampled ids and the environment's between them. Only the model's own choices are scored."""
     temperature: float
     log_probs: list[float] = field(default_factory=list)
-    """These are the sampler's log-probs of the row's scored tokens."""
+    """The sampler's log-probs of the row's scored tokens."""
     turns: list[Turn] = field(default_factory=list)
     lineage: tuple[int, ...] = ()
-    """This holds the index of its prompt and then, for each turn that branched, its index among its siblings."""
+    """The index of its prompt and then, for each turn that branched, its index among its siblings."""
 
     @property
     def is_truncated(self) -> bool:
@@ -73,7 +73,7 @@ class Rollout:
 
 
 class RolloutCollector:
-    """This lets the model and the task's environment take turns until every episode has ended. For one GRPO group:
+    """Lets the model and the task's environment take turns until every episode has ended. For one GRPO group:
 
     prompt = (example, collector.prompt_builder.prompt(example))
     group = collector.collect([prompt] * 8, temperatures=[1.0] * 8, step_info=StepInfo(seed=0))

@@ -36,7 +36,7 @@ from tuneproof.workers.sampling.vllm_sampler import VllmSampler
 
 
 class LocalEngine:
-    """This samples with transformers. Given `training`, a run's folder, it loads and probes that run's adapter.
+    """Samples with transformers. Given `training`, a run's folder, it loads and probes that run's adapter.
 
     Every engine has a `renderer`, a `config`, a `sampler`, a `reload` if it has probed an adapter, and `score`.
     """
@@ -140,7 +140,7 @@ def reload_claim(training: Path, reload: Reload) -> Claim:
 
 
 _kept: dict[tuple[object, ...], LocalEngine | VllmEngine] = {}
-"""This holds the last engine, under all that it was made for."""
+"""The last engine, under all that it was made for."""
 
 
 def open_engine(stage: InferenceStage | ProveStage) -> AnyEngine:

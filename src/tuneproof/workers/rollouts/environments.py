@@ -33,7 +33,7 @@ from tuneproof.workers.sampling.served import ServedSampler, ServedScorer, serve
 BATCH = 32
 Conversation = tuple[Message, ...]
 Respond = Callable[[Sequence[Conversation], StepInfo], Sequence[tuple[str, float | None]]]
-"""This gives the target's reply to each conversation and, if wanted, its mean log-prob of the last probe."""
+"""Gives the target's reply to each conversation and, if wanted, its mean log-prob of the last probe."""
 
 
 @contextmanager
@@ -110,7 +110,7 @@ def _function_target(process: UserProcess, time_limit: float, wants_log_probs: b
 
 
 class ModelTarget:
-    """This replies to probes with a language model, in this process or behind a server."""
+    """Replies to probes with a language model, in this process or behind a server."""
 
     def __init__(self, stage: SamplingStage, recipe: TargetRecipe, wants_log_probs: bool) -> None:
         folder = stage.files["target"]
@@ -157,7 +157,7 @@ class ModelTarget:
 
 
 class Classifier:
-    """This scores a reply with the probability that a sequence classifier gives `label`."""
+    """Scores a reply with the probability that a sequence classifier gives `label`."""
 
     def __init__(self, folder: Path, label: str, device: str) -> None:
         self._tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)

@@ -18,7 +18,7 @@ BATCH = 96
 
 
 class Judge:
-    """This scores a reply with the probability of the verdict Yes. A call that fails raises, and is never a 0."""
+    """Scores a reply with the probability of the verdict Yes. A call that fails raises, and is never a 0."""
 
     def __init__(
         self, stage: ScoringStage, role: str, on_progress: Callable[[int, int], None] = lambda *_: None

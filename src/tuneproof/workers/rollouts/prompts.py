@@ -13,7 +13,7 @@ from tuneproof.workers.models.vision import PromptImages
 
 
 class PromptBuilder:
-    """This renders examples with the task's tools, images and thinking mode. It needs no model."""
+    """Renders examples with the task's tools, images and thinking mode. It needs no model."""
 
     def __init__(
         self,
@@ -25,7 +25,7 @@ class PromptBuilder:
     ) -> None:
         self.renderer = renderer.with_thinking(prompting.thinking)
         self.reader = self.renderer
-        """This reads what the model writes. It is another renderer only where the replies are prefilled."""
+        """Reads what the model writes. It is another renderer only where the replies are prefilled."""
         self.environment = environment
         self._images, self._image_options = data / IMAGES, prompting.image_options
         if renderer.processor and not is_the_students:  # The options were written for the student's processor.

@@ -16,10 +16,10 @@ from tuneproof.workers.rollouts.scorers import open_stage_scorer
 class Rewards(NamedTuple):
     values: list[float]
     components: dict[str, float]
-    """This holds the mean of each component, where there are several."""
+    """The mean of each component, where there are several."""
     timeouts: int
     flat_components: tuple[str, ...] = ()
-    """These components, of several, varied among the samples of no prompt."""
+    """Those of several components that varied among the samples of no prompt."""
 
     def joined(self, later: "Rewards") -> "Rewards":
         """Return the rewards of both batches as those of one. Each batch's means count by its size."""

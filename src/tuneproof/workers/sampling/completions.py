@@ -24,13 +24,13 @@ class DecodingRules:
     stop_ids: Sequence[int] = ()
     stop: Sequence[str] = ()
     text: Callable[[Sequence[int]], str] = str
-    """This gives a whole turn in the common form, in which stop strings are sought."""
+    """Gives a whole turn in the common form, in which stop strings are sought."""
     spelt: Callable[[Sequence[int]], str] = str
-    """This gives any stretch of a turn as the model wrote it."""
+    """Gives any stretch of a turn as the model wrote it."""
     closing: str = CLOSE
-    """This ends a thought, as the model writes it."""
+    """What ends a thought, as the model writes it."""
     matcher: Any = None
-    """This is llguidance's matcher at the start of its grammar, if the output is constrained."""
+    """llguidance's matcher at the start of its grammar, if the output is constrained."""
     banned: Sequence[int] = ()
 
     def cut(self, text: str) -> str | None:
@@ -47,7 +47,7 @@ class DecodingRules:
 
 
 class Completion:
-    """This is one turn as it grows. Temperature 0 is greedy."""
+    """One turn as it grows. Temperature 0 is greedy."""
 
     def __init__(self, rules: DecodingRules, temperature: float = 0.0, seed: int = 0) -> None:
         self.rules, self.temperature, self.seed = rules, temperature, seed
@@ -58,11 +58,11 @@ class Completion:
     def start_over(self) -> None:
         """Forget the tokens so far, and keep the draws."""
         self.ids: list[int] = []
-        """These include the stop token, if the turn ended on one."""
+        """With the stop token, if the turn ended on one."""
         self.log_probs: list[float] = []
-        """These are the model's own, before any grammar was applied."""
+        """The model's own, before any grammar was applied."""
         self.is_free: list[bool] = []
-        """This is False where the grammar left only one token."""
+        """False where the grammar left only one token."""
         self.has_stopped = False
         self._is_thinking = False
         self._matcher = self.rules.matcher and self.rules.matcher.deep_copy()

@@ -28,7 +28,7 @@ class Sampler(Protocol):
 
     @property
     def context(self) -> float:
-        """This is the most tokens that a sequence may have."""
+        """The most tokens that a sequence may have."""
 
     def complete(
         self, prompts: Sequence[TokenRow], completions: Sequence[Completion], on_done: Callable[[], None]

@@ -17,7 +17,7 @@ from tuneproof.workers.sampling.client import CUT_OFF, BrokenReply, Client, Requ
 from tuneproof.workers.sampling.completions import Completion
 
 FORMS: list[dict[str, Any]] = [{"echo": True, "logprobs": 1}, {"prompt_logprobs": 0}]
-"""These are OpenAI's way to ask for a prompt's log-probs, and vLLM's."""
+"""OpenAI's way to ask for a prompt's log-probs, and vLLM's."""
 ONE_TOKEN = {"max_tokens": 1, "temperature": 1.0}
 PLAIN_SAMPLING = {"top_k": 0, "min_p": 0.0, "repetition_penalty": 1.0, "skip_special_tokens": False}
 """Without these, vLLM applies the model's own settings and drops tags like </think>. Other servers may refuse them."""

@@ -57,7 +57,7 @@ class Verdicts(NamedTuple):
     source: VerdictSource
     quote: Quoter
     encode: Callable[[str], Sequence[Any]]
-    """This gives a question's token ids. A chat route takes the text as it is, and minds its own context."""
+    """Gives a question's token ids. A chat route takes the text as it is, and minds its own context."""
     context: float
     options: dict[str, Any] | None = None
     """A chat route is asked with these."""

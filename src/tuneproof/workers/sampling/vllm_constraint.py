@@ -15,7 +15,7 @@ from tuneproof.workers.sampling.completions import next_tokens
 
 
 class ConstraintProcessor(LogitsProcessor):
-    """This acts on each request that has a `completion` in its `extra_args`, and leaves a `choice` beside that.
+    """Acts on each request that has a `completion` in its `extra_args`, and leaves a `choice` beside that.
 
     The completion takes the choice only once vLLM returns the token, because vLLM also samples, and discards, a token
     after each part of a prompt that it reads in several.
@@ -23,7 +23,7 @@ class ConstraintProcessor(LogitsProcessor):
 
     def __init__(self, vllm_config: Any, device: torch.device, is_pin_memory: bool) -> None:
         self._requests: dict[int, dict[str, Any]] = {}
-        """These are the `extra_args` by their row in vLLM's batch."""
+        """The `extra_args` by their row in vLLM's batch."""
 
     def is_argmax_invariant(self) -> bool:
         return False

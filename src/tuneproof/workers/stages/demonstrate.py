@@ -21,7 +21,7 @@ BATCH = 32
 
 class FinishedBatch(Frozen):
     kept: dict[int, list[Message]]
-    """This holds the accepted turns, by the index of their example."""
+    """The accepted turns, by the index of their example."""
     attempts: int
 
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 ROOT = -1
-"""This stands for the parent of a sequence's first token."""
+"""Stands for the parent of a sequence's first token."""
 
 
 class ActivationCache:
@@ -22,7 +22,7 @@ class ActivationCache:
 
     def __init__(self) -> None:
         self.replayed = 0
-        """This counts the tokens whose outputs were looked up. `clear` does not reset it."""
+        """The number of tokens whose outputs were looked up. `clear` does not reset it."""
         self.clear()
 
     def clear(self, capacity: int = 0) -> None:
@@ -54,7 +54,7 @@ class ActivationCache:
 
 
 class CachedPass:
-    """This says, for one forward pass, which rows are looked up (hits), computed (misses), and then stored."""
+    """For one forward pass, which rows are looked up (hits), computed (misses), and then stored."""
 
     def __init__(self, cache: ActivationCache, slots: Sequence[int | None], slots_before: int) -> None:
         hits = {row: slot for row, slot in enumerate(slots) if slot is not None and slot < slots_before}

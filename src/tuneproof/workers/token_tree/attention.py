@@ -20,10 +20,10 @@ from tuneproof.workers.token_tree.activations import CachedPass
 from tuneproof.workers.token_tree.layers import fused_linear_layers
 
 Attend = Callable[[Any, Tensor, Tensor, Tensor, float | None], Tensor]
-"""This takes an attention layer, its queries as [B, H, Q, D], their keys and values as [B, G, Q, D], and the scale.
+"""Takes an attention layer, its queries as [B, H, Q, D], their keys and values as [B, G, Q, D], and the scale.
 It returns the layer's output as [B, H, Q, D]."""
 KeysAndValues = dict[Any, tuple[Tensor, Tensor]]
-"""These are each attention layer's keys and values, as [B, G, K, D]."""
+"""Each attention layer's keys and values, as [B, G, K, D]."""
 CUDA_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 """cuDNN's kernel is left out, because it plans again for each new shape, and ours seldom repeat."""
 

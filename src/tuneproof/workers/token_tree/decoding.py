@@ -46,9 +46,9 @@ def decode_on_tree(
 
 class _Lane(NamedTuple):
     rows: list[int]
-    """These are the indices of the completions that have this lane's tokens."""
+    """The indices of the completions that have this lane's tokens."""
     slot: int | None = None
-    """This is its last token's slot in the activation cache."""
+    """Its last token's slot in the activation cache."""
 
 
 class _Decoder:
@@ -66,7 +66,7 @@ class _Decoder:
         self.lanes: list[_Lane] = []
         self._hidden: list[Tensor] = []  # Joined, these have each lane's last hidden state.
         self.waiting: deque[list[int]] = deque()
-        """These are groups of rows with one prompt. A group starts together, unless it is larger than the batch."""
+        """Groups of rows with one prompt. A group starts together, unless it is larger than the batch."""
         for _, members in groupby(sorted(range(len(prompts)), key=prompts.__getitem__), prompts.__getitem__):
             rows = list(members)
             self.waiting += [rows[start : start + self._most_rows] for start in range(0, len(rows), self._most_rows)]

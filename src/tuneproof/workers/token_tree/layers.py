@@ -77,7 +77,7 @@ def _fused_forward(parameters: tuple[Any, ...], hidden: Tensor) -> Tensor:
 
 
 class _LoraLinear(torch.autograd.Function):
-    """This is rows·Wᵀ + scale·rows·Aᵀ·Bᵀ, with W frozen. Both directions add the adapter's part in place."""
+    """Computes rows·Wᵀ + scale·rows·Aᵀ·Bᵀ, with W frozen. Both directions add the adapter's part in place."""
 
     @staticmethod
     def forward(context: Any, rows: Tensor, weight: Tensor, bias: Any, a: Any, b: Any, scale: float) -> Tensor:

@@ -23,13 +23,13 @@ SEGMENT = {"cpu": 128, "cuda": 512}
 class Segment(NamedTuple):
     nodes: range
     keys: Tensor
-    """These are the ancestors that one of its nodes can see, and then its own nodes."""
+    """The ancestors that one of its nodes can see, and then its own nodes."""
     bias: Tensor | None
     """It is None where each node sees all the keys up to its own."""
 
 
 class TreeAttention:
-    """This is the attention of one pass over a tree's nodes from `first` on. `earlier` has the keys of those before.
+    """The attention of one pass over a tree's nodes from `first` on. `earlier` has the keys of those before.
 
     Each node's descendants must follow it without a gap. If `kept` is a dict, it gets the keys and values of all nodes.
     """

@@ -11,7 +11,7 @@ UNDECODED = re.compile("[\udc80-\udcff]")
 
 
 class TokenGroup(NamedTuple):
-    """These are tokens of the student and of the teacher that cover the same bytes."""
+    """Tokens of the student and of the teacher that cover the same bytes."""
 
     student: range
     teacher: range

@@ -20,9 +20,9 @@ class Seal(Frozen):
     format: Literal[1]
     step: Tally
     files: dict[str, str]
-    """These are the digests of the checkpoint, the starting model and the snapshots, by path within the stage."""
+    """The digests of the checkpoint, the starting model and the snapshots, by path within the stage."""
     events: str
-    """This is the digest of the event log up to `step`. Every total and average is derived from that log."""
+    """The digest of the event log up to `step`. Every total and average is derived from that log."""
 
 
 def step_seed(seed: int, step: int) -> int:

@@ -46,11 +46,11 @@ COMPARED_ROWS, COMPARED_TOKENS = 64, 128
 """A sampler or a reference is compared on this many samples, and on this many tokens at the start of each."""
 
 LoggedSample = tuple[TokenRow, Sequence[float]]
-"""This is a sample, with the log-probs that a sampler or a reference gave its scored tokens."""
+"""A sample, with the log-probs that a sampler or a reference gave its scored tokens."""
 
 
 class StartingState(Frozen):
-    """This describes the model before its first update, which stays the reference however often the run resumes."""
+    """The model before its first update, which stays the reference however often the run resumes."""
 
     format: Literal[1] = 1
     base: str

@@ -27,7 +27,7 @@ class RewardedBatch(NamedTuple):
     true_rewards: list[float] | None
     """In a control, these are the rewards before they were shuffled."""
     drawn: Rewards
-    """This describes all of the step's samples, the discarded ones too."""
+    """The rewards of all the step's samples, the discarded ones too."""
     discarded_groups: list[RewardGroup]
     discarded_rows: list[TokenRow]
 

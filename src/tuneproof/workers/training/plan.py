@@ -59,12 +59,12 @@ class TrainingPlan:
 
     @property
     def most_sampled(self) -> int:
-        """This is the most tokens that one episode can sample, which is the constant of Dr. GRPO."""
+        """The most tokens that one episode can sample, which is the constant of Dr. GRPO."""
         return (self.recipe.max_new_tokens or 0) * (self.recipe.decoding.max_turns if self.recipe.decoding else 1)
 
     @property
     def longest(self) -> int:
-        """This is the length of the longest scheduled row, with one reply."""
+        """The length of the longest scheduled row, with one reply."""
         return max(len(self.rows[index].ids) for index in self.order + self.spares) + (self.recipe.max_new_tokens or 0)
 
     def spares_after(self, done: int) -> list[int]:

@@ -22,7 +22,7 @@ BF16_ERROR = 2**-7
 
 
 class Policy(Protocol):
-    """This is the model under training, wherever it lives. `LocalPolicy` is an example."""
+    """The model under training, wherever it lives. `LocalPolicy` is an example."""
 
     @property
     def on_tree(self) -> bool: ...
@@ -39,7 +39,7 @@ class Policy(Protocol):
 
 
 class LocalPolicy(NamedTuple):
-    """This is a PEFT model in this process. The folder `start` holds the adapter that it started from."""
+    """A PEFT model in this process. The folder `start` holds the adapter that it started from."""
 
     model: Any
     on_tree: bool

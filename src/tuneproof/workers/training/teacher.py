@@ -35,7 +35,7 @@ class Taught(NamedTuple):
 
 
 class Reading(NamedTuple):
-    """This is one episode, as the teacher sees it."""
+    """One episode, as the teacher sees it."""
 
     row: TokenRow
     groups: list[tuple[Turn, TokenGroup]]

@@ -28,16 +28,16 @@ from tuneproof.workers.training.checkpoints import CHECKPOINTS, damaged_files, s
 from tuneproof.workers.training.event_log import EventLog
 
 TRAINED = "trained"
-"""This checkpoint says that the last step was taken. It holds a `FinishedTraining`."""
+"""The checkpoint which says that the last step was taken. It holds a `FinishedTraining`."""
 FINISHED, PROBE, RESULT = "finished.json", "probe.json", "result.json"
 
 
 class FinishedTraining(Frozen):
     evidence: Evidence
-    """This is the evidence of the last step's adapter."""
+    """The evidence of the last step's adapter."""
     outputs: Outputs
     seconds: float
-    """This is how long the attempt that finished the training took."""
+    """How long the attempt that finished the training took."""
 
 
 class SnapshotProbe(Frozen):
@@ -46,7 +46,7 @@ class SnapshotProbe(Frozen):
 
 class SnapshotResult(Frozen):
     score: float | None
-    """This is None if the snapshot is broken, or the evaluation engine did not load it as it was trained."""
+    """None if the snapshot is broken, or the evaluation engine did not load it as it was trained."""
     would_be_proved: bool
     seconds: float
 
@@ -151,7 +151,7 @@ def _score(
 
 
 class _ValidationProgress(NamedTuple):
-    """This is the evaluation's `Reporter`, whose lines say which snapshot they are about."""
+    """The evaluation's `Reporter`, whose lines say which snapshot they are about."""
 
     progress: Reporter
     step: int

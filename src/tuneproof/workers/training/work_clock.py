@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 
 class WorkClock:
-    """This counts card-seconds on `cards` GPUs, and without any, the core-seconds that `cpu_seconds` reads."""
+    """Counts card-seconds on `cards` GPUs, and without any, the core-seconds that `cpu_seconds` reads."""
 
     def __init__(self, cards: int, cpu_seconds: Callable[[], float] = time.process_time) -> None:
         self._read = (lambda: time.monotonic() * cards) if cards else cpu_seconds

@@ -24,7 +24,7 @@ from tuneproof.workers.trl.tree_trainer import TreeTrainer
 
 TAUGHT = "teacher_log_probs"
 REVERSE_KL = 1.0
-"""This is trl's `beta`, which here picks the divergence."""
+"""trl's `beta`, which here picks the divergence."""
 
 
 class TreeDistillationTrainer(TreeTrainer, DistillationRolloutOverrides):

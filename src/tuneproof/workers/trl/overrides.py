@@ -15,7 +15,7 @@ from trl import DistillationTrainer, DPOTrainer, GRPOTrainer
 
 
 class TrainerOverrides(Trainer):
-    """These apply to every trainer that records evidence."""
+    """Overrides for every trainer that records evidence."""
 
     def _get_grad_norm(self, *args: Any, **kwargs: Any) -> Any:
         # Callbacks are told the norm only on the steps that log, and only after the step has ended.
@@ -30,7 +30,7 @@ class TrainerOverrides(Trainer):
 
 
 class GenerationOverrides(Trainer):
-    """This needs the hook `generate_completions`, and serves GRPOTrainer and DistillationTrainer alike."""
+    """Overrides that need the hook `generate_completions`, and serve GRPOTrainer and DistillationTrainer alike."""
 
     def _generate_single_turn(self, prompt_ids: list[list[int]], images: Any, *args: Any, **kwargs: Any) -> Any:
         # No callback surrounds trl's sampling, and DistillationTrainer has no `rollout_func` to replace it.
@@ -39,7 +39,7 @@ class GenerationOverrides(Trainer):
 
 
 class GRPOOverrides(GRPOTrainer):
-    """These need the hooks `finish_batch` and `completion_log_probs`."""
+    """Overrides that need the hooks `finish_batch` and `completion_log_probs`."""
 
     def _calculate_rewards(self, inputs: Any, prompts: Any, completions: Any, completion_ids: Any) -> Tensor:
         # trl's batch and its log keep only advantages and averages, but the proof needs each sample's reward.
@@ -71,7 +71,7 @@ class GRPOOverrides(GRPOTrainer):
 
 
 class DistillationOverrides(GenerationOverrides, DistillationTrainer):
-    """These need the hooks `generate_completions` and `distillation_loss`."""
+    """Overrides that need the hooks `generate_completions` and `distillation_loss`."""
 
     def _compute_loss(self, student: Any, inputs: dict[str, Any], tokens: Tensor) -> Any:
         # The public `compute_loss` also works out the denominator and logs, which every estimator should keep.
@@ -80,7 +80,7 @@ class DistillationOverrides(GenerationOverrides, DistillationTrainer):
 
 
 class DistillationRolloutOverrides(DistillationOverrides):
-    """These make up for the `rollout_func` that DistillationTrainer lacks.
+    """Overrides that make up for the `rollout_func` that DistillationTrainer lacks.
 
     They need the hooks `prompt_ids`, `loss_masks` and `finish_batch` too.
     """
@@ -100,7 +100,7 @@ class DistillationRolloutOverrides(DistillationOverrides):
 
 
 class DPOOverrides(DPOTrainer):
-    """These let DPOTrainer take a data set that holds only the indices of examples."""
+    """Overrides that let DPOTrainer take a data set that holds only the indices of examples."""
 
     def _prepare_dataset(self, dataset: Any, *args: Any) -> Any:
         # Unlike SFTConfig, DPOConfig has no `skip_prepare_dataset`.

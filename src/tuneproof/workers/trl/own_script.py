@@ -134,7 +134,7 @@ def _checked_rollouts(rollout_func: Any, *args: Any) -> Any:
 
 
 class _SampledLogProbs:
-    """This gets the sampler's own log-probs out of `generate`, which trl 1.20 calls without keeping them."""
+    """Gets the sampler's own log-probs out of `generate`, which trl 1.20 calls without keeping them."""
 
     def __init__(self, temperature: float) -> None:
         self._temperature = temperature

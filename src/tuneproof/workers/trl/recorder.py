@@ -39,7 +39,7 @@ class StepInProgress:
     applied: bool = False
     tokens: int = 0
     tokens_beyond_rows: int = 0
-    """This counts the step's tokens that `rows` lack, such as those of a completion that trl masked."""
+    """The number of the step's tokens that `rows` lack, such as those of a completion that trl masked."""
     of_rewards: dict[str, Any] = field(default_factory=dict)
     """The `step_fields` of its rewards."""
     pairs: int = 0
@@ -179,7 +179,7 @@ class EvidenceRecorder(TrainerCallback):
 
 
 class RecordedTrainer(TrainerOverrides):
-    """This is the base of a trainer with a `recorder`. It records each step's loss, and the evidence at the end."""
+    """The base of a trainer with a `recorder`. It records each step's loss, and the evidence at the end."""
 
     recorder: EvidenceRecorder
 

@@ -66,7 +66,7 @@ def _take_all_steps(stage: TrainStage, progress: Reporter, trainer_class: Callab
 
 
 class TrlTraining(TrainingPlan):
-    """This holds what every method's trainer is made from: the model, its sampler, the reward and trl's arguments."""
+    """What every method's trainer is made from: the model, its sampler, the reward and trl's arguments."""
 
     def __init__(self, stage: TrainStage, progress: Reporter, environment: Environment, reward: WeightedReward) -> None:
         super().__init__(stage, progress, environment)
@@ -186,7 +186,7 @@ class TrlTraining(TrainingPlan):
 
 
 class StageCallback(TrainerCallback):
-    """This seeds and reports each step, stops a run that has no signal, and saves snapshots and checkpoints."""
+    """Seeds and reports each step, stops a run that has no signal, and saves snapshots and checkpoints."""
 
     def __init__(self, training: TrlTraining, recorder: EvidenceRecorder) -> None:
         self.training, self.recorder = training, recorder

@@ -31,9 +31,9 @@ class TreeTrainer(RecordedTrainer):
 
     rollouts: list[Rollout]
     current_rows: list[TokenRow]
-    """These are the rows of the forward pass under way. trl's tensors lack their images and scored positions."""
+    """The rows of the forward pass under way. trl's tensors lack their images and scored positions."""
     prefix = NO_PREFIX
-    """This is their prompt, if it is shared with other parts and so has been computed already."""
+    """The prompt that they share with other parts, already computed."""
 
     def __init__(self, training: TrlTraining, **trl_arguments: Any) -> None:
         self.training, folder = training, training.stage.folder

@@ -14,7 +14,7 @@ def _nothing(*args: Any, **kwargs: Any) -> None:
 
 
 class _CpuDeviceModule:
-    """This is `torch.cpu`, with the calls that verl expects of `torch.cuda`."""
+    """`torch.cpu`, with the calls that verl expects of `torch.cuda`."""
 
     empty_cache = ipc_collect = reset_peak_memory_stats = staticmethod(_nothing)
     memory_allocated = memory_reserved = max_memory_allocated = max_memory_reserved = staticmethod(lambda *_: 0)

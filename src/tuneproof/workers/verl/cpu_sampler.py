@@ -24,7 +24,7 @@ GATHERING_SECONDS = 0.05
 
 
 class CpuServer:
-    """This actor answers as verl's vLLM server does, for a policy or for a teacher."""
+    """An actor that answers as verl's vLLM server does, for a policy or for a teacher."""
 
     def __init__(self, folder: str, dtype: str) -> None:
         precision: Any = "bf16" if dtype == "bfloat16" else "fp32"
@@ -79,7 +79,7 @@ async def _nothing(*args: Any, **kwargs: Any) -> None:
 
 
 class CpuReplica(RolloutReplica):
-    """This starts a server. With no GPU memory to hand back and forth, it never sleeps."""
+    """Starts a server. With no GPU memory to hand back and forth, it never sleeps."""
 
     wake_up = sleep = abort_all_requests = resume_generation = _nothing
     clear_kv_cache = release_kv_cache = resume_kv_cache = start_profile = stop_profile = _nothing
@@ -96,7 +96,7 @@ class CpuReplica(RolloutReplica):
 
 
 class CpuRollout(BaseRollout):
-    """This lives in each rank, and hands the adapter to that rank's server."""
+    """Lives in each rank, and hands the adapter to that rank's server."""
 
     resume = release = _nothing
 

@@ -34,11 +34,11 @@ from tuneproof.workers.training.policy import base_checksum, rounding_otherwise
 from tuneproof.workers.verl import ulysses  # noqa: F401  It registers its attention.
 
 ENGINES: dict[str, Any] = {}
-"""These are this rank's engines by role, for `cluster.call_engines`."""
+"""The engines of this rank by role, for `cluster.call_engines`."""
 
 
 class RecipeEngine(FSDPEngineWithLMHead):
-    """This is what the policy's engine and the critic's both need."""
+    """What the policy's engine and the critic's both need."""
 
     role: str
 

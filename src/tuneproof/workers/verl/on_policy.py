@@ -42,11 +42,11 @@ PARTITION = "train"
 TRL_EPSILON = 1e-4
 
 Trajectory = dict[str, Any]
-"""These are the fields that verl's agent loops store for one rollout."""
+"""The fields that verl's agent loops store for one rollout."""
 
 
 class StoredTrajectory(NamedTuple):
-    """This is a trajectory as verl holds it at the update. `values` has per-token fields, at the tokens with loss."""
+    """A trajectory as verl holds it at the update. `values` has per-token fields, at the tokens with loss."""
 
     row: TokenRow
     prompt_id: str
@@ -183,7 +183,7 @@ class VerlOnPolicyTrainer(PPOTrainerSync):
 
 
 class VerlSampler(NamedTuple):
-    """This is a `Sampler` that asks verl's rollout servers."""
+    """A `Sampler` that asks verl's rollout servers."""
 
     client: Any
     context: float

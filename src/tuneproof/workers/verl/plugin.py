@@ -6,7 +6,7 @@ from tuneproof.runtime.verl_variables import RUN_VARIABLE
 from tuneproof.workers.verl import private_sockets
 
 CPU_SAMPLER = "transformers"
-"""This is the rollout engine's name on a CPU."""
+"""The rollout engine's name on a CPU."""
 IS_A_RANK = os.environ.get("WG_BACKEND") == "ray"
 
 

@@ -39,7 +39,7 @@ from tuneproof.workers.verl.translation import VerlInputs, VerlSettings
 ROOM_FOR_AN_ANSWER = 4096
 """Each environment turn gets this many tokens. vLLM reserves for the longest sequence, so there must be a limit."""
 LONGEST_FOR_A_TEACHER = 32768
-"""This limits a teacher with another tokenizer, whose rows' lengths are not known beforehand."""
+"""The limit for a teacher with another tokenizer, whose rows' lengths are not known beforehand."""
 
 
 def compose_config(name: str, settings: VerlSettings) -> Any:
@@ -60,11 +60,11 @@ def _safe_path(folder: Path) -> Path:
 
 
 class EarlyStop(Exception):
-    """This ends verl's loop when the run can no longer be proved, or has shown no signal for long enough."""
+    """Ends verl's loop when the run can no longer be proved, or has shown no signal for long enough."""
 
 
 class ShardedPolicy(NamedTuple):
-    """This is the event log's `Policy` for a model that lives in verl's ranks."""
+    """The event log's `Policy` for a model that lives in verl's ranks."""
 
     group: Any
     starting_adapter: Path
@@ -88,7 +88,7 @@ class ShardedPolicy(NamedTuple):
 
 
 class VerlTraining(TrainingPlan):
-    """This is one run on verl, as the driver process sees it."""
+    """One run on verl, as the driver process sees it."""
 
     def __init__(self, stage: TrainStage, progress: Reporter, environment: Environment) -> None:
         super().__init__(stage, progress, environment)

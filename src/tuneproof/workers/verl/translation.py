@@ -22,7 +22,7 @@ TEXT_ONLY = {"+engine_kwargs.vllm.language_model_only": True}
 
 
 class VerlInputs(NamedTuple):
-    """These are the paths and sizes that the settings need beside the recipe."""
+    """The paths and sizes that the settings need beside the recipe."""
 
     name: str
     model: Path
@@ -30,13 +30,13 @@ class VerlInputs(NamedTuple):
     """verl is given the starting adapter, because its SFT trainer never reads its seed."""
     teacher: Path | None
     rows: Path
-    """This holds one epoch of exactly steps x batch rows, so that verl drops none and ends with the last."""
+    """One epoch of exactly steps x batch rows, so that verl drops none and ends with the last."""
     checkpoints: Path
     resume: Path | None
     save_every: int
     loggers: list[str]
     longest: int
-    """This is the most tokens that a sequence can have."""
+    """The most tokens that a sequence can have."""
     teacher_context: int | None
     most_sampled: int
     token_budget: int

@@ -1,1 +1,1 @@
-"""This folder interprets what one row holds: cells, turns, options, images and preference pairs."""
+"""Interprets what one row holds: cells, turns, options, images and preference pairs."""

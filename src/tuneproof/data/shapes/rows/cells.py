@@ -14,12 +14,12 @@ from tuneproof.errors import InputError
 TEMPLATE_PART = re.compile(r"\{\{|\}\}|\{([^{}]+)\}|[{}]")
 PYTHON_OBJECTS = re.compile(r"\s*(?:\[\s*)?\{'")
 NUMPY_MARKS = re.compile(r"""('(?:[^'\\]|\\.)*+'?|"(?:[^"\\]|\\.)*+"?)|(?<=\})(\s+)(?=\{)|array(?=\()|,\s*dtype=\w+""")
-"""This matches a quoted text, which must stay as it is, a gap between objects, or numpy's words around a list."""
+"""Matches a quoted text, which must stay as it is, a gap between objects, or numpy's words around a list."""
 LONGEST_PYTHON_TEXT = 1_000_000
 
 
 class BadRow(Exception):
-    """This says what is wrong with a row, and the remedy. Whoever catches it adds the file and the place."""
+    """What is wrong with a row, and the remedy. Whoever catches it adds the file and the place."""
 
     def __init__(self, message: str, column: str | None = None) -> None:
         super().__init__(message)

@@ -23,7 +23,7 @@ SAY_WHICH = 'Say which with `answer_is`: "letter", "text", "index0" (the first o
 class Options(NamedTuple):
     texts: tuple[str, ...]
     labels: tuple[str, ...] = ()
-    """These are the source's own names for the options, which stand in for letters."""
+    """The source's own names for the options, which stand in for letters."""
     lettered: tuple[str, ...] = ()
     """The options as the source has them, if it starts each with its letter."""
 

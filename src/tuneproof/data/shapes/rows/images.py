@@ -19,7 +19,7 @@ PLACEHOLDER = "<image>"
 
 
 class Images:
-    """This reads the images of one source, with paths relative to `folder`. Without a folder, no file is opened."""
+    """Reads the images of one source, with paths relative to `folder`. Without a folder, no file is opened."""
 
     def __init__(self, folder: Path | None, decodes: bool = True) -> None:
         self._folder, self._decodes = folder, decodes
@@ -79,7 +79,7 @@ class Images:
 class RowImages(NamedTuple):
     images: Images
     waiting: list[str]
-    """These are the names of the images in one row's image column that no turn has taken yet."""
+    """The names of the images in one row's image column that no turn has taken yet."""
 
     def take(self) -> str:
         if not self.waiting:

@@ -1,1 +1,1 @@
-"""This folder runs in the child process, maybe in a sandbox or another Python, so it must import nothing heavy."""
+"""Runs in the child process, maybe in a sandbox or another Python, so it must import nothing heavy."""

@@ -11,7 +11,7 @@ VARIADIC = (inspect.Parameter.VAR_KEYWORD, inspect.Parameter.VAR_POSITIONAL)
 
 
 class UserCallable:
-    """This wraps a user's function or class. `names` are its parameters, and `required` those without a default."""
+    """Wraps a user's function or class. `names` are its parameters, and `required` those without a default."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
         self._function = function

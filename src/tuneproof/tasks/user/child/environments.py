@@ -18,7 +18,7 @@ MAX_RESULT_CHARACTERS = 100_000
 
 
 class Tool:
-    """This is a function that the model may call. Its parameter `row`, if it has one, is filled in for the model."""
+    """A function that the model may call. Its parameter `row`, if it has one, is filled in for the model."""
 
     def __init__(self, function: Callable[..., Any], is_method: bool) -> None:
         from pydantic import ConfigDict, Field, create_model
@@ -60,7 +60,7 @@ class Tool:
 
 
 class EnvironmentHandler:
-    """This holds a task's tool functions and its environment class, of which each episode gets an instance."""
+    """A task's tool functions and its environment class, of which each episode gets an instance."""
 
     def __init__(self, *parts: Any) -> None:
         self._environment = next(filter(inspect.isclass, parts), None)

@@ -16,14 +16,14 @@ from typing import Any
 
 STARTS = {"subprocess.Popen", "os.system", "os.exec", "os.spawn", "os.posix_spawn"}
 LAUNCHERS = {"multiprocessing.popen_spawn_posix", "multiprocessing.popen_forkserver"}
-"""These start a new Python, which has no guard, and raise no event. Each is imported just before its first use."""
+"""Modules that start a new Python, without a guard or an event. Each is imported just before its first use."""
 IMPORTERS = {"importlib", "_frozen_importlib", "_frozen_importlib_external", "zipimport"}
 GO_BETWEENS = {
     *IMPORTERS,
     *("runpy", "subprocess", "os", "pty", "asyncio", "threading", "concurrent", "multiprocessing", "timeit", "code"),
     *("doctest", "pickle", "cProfile", "profile", "sympy", "numexpr"),
 }
-"""These run what their caller gives them."""
+"""Modules that run what their caller gives them."""
 PARSERS = ("math_verify.", "latex2sympy2_extended.", "trl.rewards.accuracy_rewards.")
 """math-verify is trusted, as in the built-in grader `math`. trl 1.20 starts a process to run it in."""
 OWN_ARITHMETIC = "sympy.polys.monomials"

@@ -11,7 +11,7 @@ from typing import Any, Literal, NamedTuple
 
 RewardInput = Literal["turns", "text"]
 SentEpisode = dict[str, Any]
-"""This is an episode as `UserFunction` sends it."""
+"""An episode as `UserFunction` sends it."""
 Reward = Callable[[list[SentEpisode], RewardInput], list[float | None]]
 
 
@@ -41,7 +41,7 @@ def find_input(reward: Reward, golds: list[SentEpisode], others: list[SentEpisod
 
 
 class _Attempt:
-    """This calls the function in one form: once on the golds, and once on the other replies."""
+    """Calls the function in one form: once on the golds, and once on the other replies."""
 
     def __init__(self, reward: Reward, form: RewardInput, golds: list[SentEpisode], others: list[SentEpisode]) -> None:
         self._reward, self._form = reward, form
@@ -67,7 +67,7 @@ class _Attempt:
 
 
 class _WatchedTurn(dict[str, Any]):
-    """This notes that its content was read. A function that catches its own errors may give no other sign."""
+    """Notes that its content was read. A function that catches its own errors may give no other sign."""
 
     def __init__(self, turn: dict[str, Any], attempt: _Attempt) -> None:
         super().__init__(turn)

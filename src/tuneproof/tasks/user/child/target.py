@@ -9,7 +9,7 @@ from tuneproof.tasks.user.child.calls import UserCallable
 
 
 class TargetHandler:
-    """This calls a function that takes a conversation as `messages`, or all of them as `conversations`."""
+    """Calls a function that takes a conversation as `messages`, or all of them as `conversations`."""
 
     description = None
 

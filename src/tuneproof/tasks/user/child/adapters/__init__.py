@@ -1,1 +1,1 @@
-"""This folder adapts the environments of OpenEnv and verifiers, in the child process. Start at handler.py."""
+"""Adapts the environments of OpenEnv and verifiers, in the child process. Start at handler.py."""

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 Row = dict[str, Any]
-"""This holds an example's `messages` and `answer`, and the `fields` from which the adapter starts its episodes."""
+"""An example's `messages` and `answer`, and the `fields` from which the adapter starts its episodes."""
 PLAIN_REWARDS = (0.0, 1.0)
 
 
@@ -13,7 +13,7 @@ class Unfit(Exception):
 
 
 class Attempt:
-    """This is one episode that is under way. The base class has one turn, which only `finish` looks at."""
+    """One episode that is under way. The base class has one turn, which only `finish` looks at."""
 
     def step(self, reply: str) -> str | None:
         """Return what the environment says to a turn that calls no tool. None ends the episode."""

@@ -98,7 +98,7 @@ def _load(settings: dict[str, Any]) -> Adapter:
 
 
 class NetworkGuard:
-    """This keeps a step or a reward from reaching a server, whose answers no fingerprint covers.
+    """Keeps a step or a reward from reaching a server, whose answers no fingerprint covers.
 
     It finds such environments, even those that would score the failure 0. It is no defence against hostile code.
     """

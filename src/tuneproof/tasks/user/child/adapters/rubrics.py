@@ -77,7 +77,7 @@ class RubricAdapter(Adapter):
 
 
 class RubricAttempt(Attempt):
-    """This runs verifiers' own rollout on the reply, so that reward functions find the `state` that they expect."""
+    """Runs verifiers' own rollout on the reply, so that reward functions find the `state` that they expect."""
 
     def __init__(self, environment: Any, row: dict[str, Any], failures: list[Exception]) -> None:
         self._environment, self._row, self._failures = environment, row, failures

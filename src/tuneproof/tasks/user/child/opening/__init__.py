@@ -1,1 +1,1 @@
-"""This folder is put on PYTHONPATH outside the sandbox, so that each Python of the user's runs its one module."""
+"""Put on PYTHONPATH outside the sandbox, so that each Python of the user's runs its one module."""

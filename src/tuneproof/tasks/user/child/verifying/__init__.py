@@ -1,1 +1,1 @@
-"""This folder is put on PYTHONPATH for a command in the sandbox, so that each Python there runs its one module."""
+"""Put on PYTHONPATH for a command in the sandbox, so that each Python there runs its one module."""
