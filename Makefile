@@ -60,7 +60,7 @@ lint: setup
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
-	$(BIN)/snakefmt --check Snakefile src/tuneproof/workflow
+	$(BIN)/snakefmt --check Snakefile
 	$(BIN)/snakemake --lint
 
 # Needs uv. torch's CUDA build pins its own libraries, so the locks for a CPU leave them out. vLLM asks for other

@@ -49,7 +49,7 @@ def step(name: str, path: Path) -> None:
             for _ in csv.DictReader(file) if path.suffix == ".csv" else map(json.loads, file):
                 pass
         return
-    from tuneproof.planning.expansion import expand
+    from tuneproof.planning.planner import expand
     from tuneproof.planning.survey import Surveys
     from tuneproof.workers.runner import run_stage
 

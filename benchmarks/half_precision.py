@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
-from tuneproof.planning.expansion import expand
+from tuneproof.planning.planner import expand
 from tuneproof.proof.verdict import VERDICT, Verdict
 from tuneproof.stages.stage import Stage
 from tuneproof.workers.progress import Progress
@@ -27,7 +27,7 @@ from tuneproof.workers.runner import run_stage
 from tuneproof.workers.sampling.samplers import LocalSampler
 from tuneproof.workers.sampling.vllm_sampler import VllmSampler
 from tuneproof.workers.trl.recorder import EvidenceRecorder
-from tuneproof.workflow.prepare import with_models
+from tuneproof.workflow.prepare import Prepared
 
 PIPELINE = """
 model = "HuggingFaceTB/SmolLM2-135M-Instruct@12fd25f77366fa6b3b4b768ec3050bf629380bac"
@@ -153,7 +153,7 @@ def attempt(train: Stage, prove: Stage, name: str, kind: str = "prove", fault: F
     for stage in (train, prove):
         engine.close_engine()
         with fault() if stage.recipe.kind == kind else nullcontext():
-            run_stage(with_models(stage), Progress(stage, StringIO()))
+            run_stage(Prepared().fetch_models(stage), Progress(stage, StringIO()))
     patch.stopall()
     verdict = Verdict.read(prove.folder / VERDICT)
     values = {claim.name: claim.values for claim in verdict.claims}

@@ -13,9 +13,9 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from tuneproof.planning.estimates import Estimator
-from tuneproof.workflow.launch import checked_plan
-from tuneproof.workflow.prepare import with_models
+from tuneproof.stages.job import Job
+from tuneproof.workflow.prepare import Prepared
+from tuneproof.workflow.rounds import Rounds
 
 MODELS = ["HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct"]
 WEIGHTS = {
@@ -61,12 +61,12 @@ def write_task(folder: Path) -> None:
 def measure(folder: Path, pipeline: str) -> Iterator[tuple[str, int, int]]:
     """Yield the name, the estimate and the peak, in MiB, of each training and of the base model's evaluation."""
     (folder / "pipeline.toml").write_text(pipeline)
-    plan, surveys = checked_plan(folder / "pipeline.toml", folder / "results")
-    for stage in plan.pending():
+    rounds = Rounds(folder / "pipeline.toml", folder / "results")
+    for stage in rounds.plan.pending():
         if stage.recipe.kind not in ("data", "train") and stage.label.run != "base":
             continue
-        estimate = Estimator(surveys, threads=1).estimate(stage)
-        with_models(stage).write(job := folder / "job.json")
+        estimate = rounds.estimator.estimate(stage)
+        Job(stages=[Prepared().fetch_models(stage)]).write(job := folder / "job.json")
         subprocess.run([sys.executable, "-m", "tuneproof.workers", job], check=True)
         if estimate and estimate.memory_mb and (receipt := stage.receipt()):
             name = stage.label.run if stage.recipe.kind == "train" else "evaluation"

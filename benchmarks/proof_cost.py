@@ -19,7 +19,7 @@ PIPELINE = Path(__file__).parents[1] / "pipelines" / "quickstart" / "pipeline.to
 
 def measure(task: str) -> Counter[str]:
     os.environ["OMP_NUM_THREADS"] = "1"
-    from tuneproof.planning.expansion import expand
+    from tuneproof.planning.planner import expand
     from tuneproof.workers.progress import Progress
     from tuneproof.workers.rollouts import engine
     from tuneproof.workers.runner import run_stage
@@ -31,7 +31,7 @@ def measure(task: str) -> Counter[str]:
         recorder,
         sft,  # noqa: F401
     )
-    from tuneproof.workflow.prepare import with_models
+    from tuneproof.workflow.prepare import Prepared
 
     seconds: Counter[str] = Counter()
 
@@ -66,7 +66,7 @@ def measure(task: str) -> Counter[str]:
         (file := Path(folder, "pipeline.toml")).write_text('container = "none"\n' + PIPELINE.read_text())
         for stage in expand(file, Path(folder, "results")).pending():
             if stage.label.task == task and stage.recipe.kind != "eval":
-                timed(run_stage, stage.recipe.kind)(with_models(stage), Progress(stage, StringIO()))
+                timed(run_stage, stage.recipe.kind)(Prepared().fetch_models(stage), Progress(stage, StringIO()))
     return seconds
 
 

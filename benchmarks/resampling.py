@@ -53,18 +53,18 @@ def work_to_target(curve: Curve) -> float | None:
 
 def measure(file: Path) -> None:
     os.environ["OMP_NUM_THREADS"] = "1"  # This must come before torch is imported.
-    from tuneproof.planning.expansion import expand
+    from tuneproof.planning.planner import expand
     from tuneproof.proof.evidence import EVIDENCE, Evidence, read_steps
     from tuneproof.workers.progress import Progress
     from tuneproof.workers.runner import run_stage
-    from tuneproof.workflow.prepare import with_models
+    from tuneproof.workflow.prepare import Prepared
 
     times: dict[str, list[float | None]] = {name: [] for name in RUNS}
     for stage in expand(file, file.parent / "results").stages():
         is_compared = stage.label.run in RUNS
         # Only the warm-up's proof is needed, for its children. No test split is scored.
         if stage.recipe.kind in ("data", "train") or (stage.recipe.kind == "prove" and not is_compared):
-            run_stage(with_models(stage), Progress(stage, StringIO()))
+            run_stage(Prepared().fetch_models(stage), Progress(stage, StringIO()))
         if not (is_compared and stage.recipe.kind == "train"):
             continue
         steps, scores = read_steps(stage.folder), Evidence.read(stage.folder / EVIDENCE).validation_scores

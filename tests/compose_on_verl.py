@@ -6,7 +6,7 @@ from pathlib import Path
 
 from omegaconf import OmegaConf
 
-from tuneproof.stages.stage import read_stage
+from tuneproof.stages.job import Job
 from tuneproof.tasks.contract import Environment
 from tuneproof.workers.verl import grpo, opd, ppo, sft
 from tuneproof.workers.verl.training import VerlTraining
@@ -18,7 +18,7 @@ TRAINERS = {
 }
 
 for file in map(Path, sys.argv[1:]):
-    stage = read_stage(file)
+    stage = Job.read(file).stages[0]
     training = VerlTraining(stage, None, Environment())
     if (method := stage.recipe.settings.method) == "sft":
         config = sft.VerlSFTTrainer.configure(training)

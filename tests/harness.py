@@ -19,8 +19,9 @@ from tuneproof.leaderboard.render.files import write_tables
 from tuneproof.proof.evidence import Evidence, read_steps
 from tuneproof.proof.verdict import Verdict
 from tuneproof.records.publishing import publish
+from tuneproof.stages.job import Job
 from tuneproof.workers.runner import run_stage
-from tuneproof.workflow.launch import checked_plan
+from tuneproof.workflow.rounds import Rounds
 
 ROOT = Path(__file__).parents[1]
 SFT = {"method": "sft", "steps": 8, "learning_rate": 1e-2}
@@ -104,7 +105,7 @@ class Project:
         return f"{name}.py:score"
 
     def plan(self):
-        return checked_plan(self.file, self.results)[0]
+        return Rounds(self.file, self.results).plan
 
     def todo(self):
         return {f"{stage.recipe.kind} {stage.label.run or stage.label.split}" for stage in self.plan().pending()}
@@ -115,13 +116,12 @@ class Project:
         return next(s for s in stages if (s.recipe.kind, s.label.run or s.label.split, s.label.seed) == wanted)
 
     def run(self, kinds=("data", "train", "prove", "eval", "choose", "teach", "gate", "trial")):
-        plan = self.plan()
-        for stage in plan.pending():
-            if stage.recipe.kind in kinds:
+        """Takes the workflow's rounds, and runs each job's stages in this process."""
+        rounds = Rounds(self.file, self.results)
+        while jobs := rounds.next():
+            for stage in [stage for job in jobs for stage in job.stages if stage.recipe.kind in kinds]:
                 run_stage(stage, self.heard)
-        if plan.is_outdated():
-            return self.run(kinds)
-        folder = publish(plan)
+        folder = publish(rounds.plan)
         write_tables(folder, leaderboard := build_leaderboard(folder))
         return leaderboard.board
 
@@ -169,12 +169,10 @@ def injection(order):
 
 
 def run_in_a_worker(stages, prefix=LOOPBACK_ONLY, **environment):
-    """Runs stages in one process as Snakemake starts it, which moves to their environment and leases their cards."""
+    """Runs stages as one job, in a worker that moves to their environment and leases their cards."""
     with tempfile.TemporaryDirectory() as folder:
-        jobs = [Path(folder, f"{number}.json") for number in range(len(stages))]
-        for stage, job in zip(stages, jobs, strict=True):
-            stage.write(job)
-        command = [*prefix, sys.executable, "-m", "tuneproof.workers", *jobs]
+        Job(stages=stages).write(file := Path(folder, "job.json"))
+        command = [*prefix, sys.executable, "-m", "tuneproof.workers", file]
         result = subprocess.run(command, env=os.environ | environment, capture_output=True, text=True, timeout=1800)
     assert result.returncode == 0, result.stderr
 

@@ -18,9 +18,10 @@ from typing import Any
 
 from workloads import MODEL, WORKLOADS, Workload, write_pipeline
 
+from tuneproof.stages.job import Job
 from tuneproof.workers.process import ENVIRONMENT, FOR_TRAINING
-from tuneproof.workflow.launch import checked_plan
-from tuneproof.workflow.prepare import with_models
+from tuneproof.workflow.prepare import Prepared
+from tuneproof.workflow.rounds import Rounds
 
 HEADINGS = [
     "Work",
@@ -62,20 +63,19 @@ class Contender:
 
 def timed_job(workload: Workload, arguments: Any, folder: Path) -> Path:
     """Run the stages that the timed one builds on."""
-    plan = checked_plan(write_pipeline(workload, arguments.data, folder, arguments.model), folder)[0]
+    plan = Rounds(write_pipeline(workload, arguments.data, folder, arguments.model), folder).plan
     wanted = ("train", "timed") if workload.run else ("eval", "base")
-    stages = [with_models(stage) for stage in plan.pending()]
+    stages = [Prepared().fetch_models(stage) for stage in plan.pending()]
     earlier = [
         stage
         for stage in stages
         if stage.recipe.kind == "data" or (stage.recipe.kind, stage.label.run) == ("train", "warmup")
     ]
-    files = []
-    for stage in [*earlier, next(stage for stage in stages if (stage.recipe.kind, stage.label.run) == wanted)]:
-        stage.write(file := folder / f"job-{len(files)}.json")
-        files.append(file)
-    subprocess.run([sys.executable, "-m", "tuneproof.workers", *files[:-1]], check=True)
-    return files[-1]
+    Job(stages=earlier).write(folder / "earlier.json")
+    subprocess.run([sys.executable, "-m", "tuneproof.workers", folder / "earlier.json"], check=True)
+    timed = next(stage for stage in stages if (stage.recipe.kind, stage.label.run) == wanted)
+    Job(stages=[timed]).write(folder / "timed.json")
+    return folder / "timed.json"
 
 
 def compare(job: Path, candidates: list[dict[str, Any]], steps: int) -> tuple[dict[str, Any], list[Any], list[Any]]:

@@ -17,7 +17,7 @@ from typing import Any
 import torch
 from transformers import TrainerCallback
 
-from tuneproof.stages.stage import read_stage
+from tuneproof.stages.job import Job
 from tuneproof.workers.token_tree.tree import TokenTree
 from tuneproof.workers.trl.rows import labelled_rows, sampled_rows
 
@@ -187,4 +187,4 @@ def main(job: Any, settings: dict[str, Any] | None) -> None:
 
 
 if __name__ == "__main__":
-    main(read_stage(Path(sys.argv[1])), json.loads(sys.argv[2]))
+    main(Job.read(Path(sys.argv[1])).stages[0], json.loads(sys.argv[2]))

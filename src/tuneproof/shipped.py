@@ -3,6 +3,8 @@
 from pathlib import Path
 
 PACKAGE = Path(__file__).resolve().parent
+SNAKEFILE = next(filter(Path.exists, [PACKAGE / "workflow" / "Snakefile"]), PACKAGE.parents[1] / "Snakefile")
+"""A wheel keeps it out of the package's own folder, because Snakemake imports from the folder that it lies in."""
 
 
 def shipped(name: str) -> Path:

@@ -5,6 +5,7 @@ import json
 import os
 import sys
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Any
 
 LINE_BREAKS = {code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}
@@ -21,6 +22,10 @@ def tolerate_any_locale() -> None:
 def harmless(text: str) -> str:
     """Escape the characters that would steer a terminal."""
     return text.translate(CONTROLS)
+
+
+def short_path(path: Path) -> str:
+    return os.path.relpath(path) if path.is_relative_to(Path.cwd()) else str(path)
 
 
 def print_json_lines(values: Iterable[Any]) -> None:

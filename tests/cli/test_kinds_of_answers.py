@@ -15,7 +15,7 @@ from tuneproof.data.references import read_supervised
 from tuneproof.data.shapes.rows.cells import as_text
 from tuneproof.errors import InputError
 from tuneproof.tasks.graders.suggestion import CODE, ORDERED, suggest_grader
-from tuneproof.workflow.launch import checked_plan
+from tuneproof.workflow.rounds import Rounds
 
 COLOURS = ["red", "green", "blue", "grey", "pink"]
 
@@ -168,7 +168,7 @@ def test_init_writes_a_skeleton_that_scores_nothing_until_it_is_written(tmp_path
         invoke("init", new, "--data", data, "--model", model)
     if not is_sandboxed:
         with pytest.raises(InputError, match="write this function"):
-            checked_plan(new / "kept.toml", tmp_path / "results")
+            Rounds(new / "kept.toml", tmp_path / "results")
 
 
 def test_a_class_is_one_class_in_either_unicode_form(project):

@@ -10,7 +10,7 @@ import pytest
 
 from harness import GRPO, invoke, snapshot
 from tuneproof.errors import InputError
-from tuneproof.workflow.launch import checked_plan
+from tuneproof.workflow.rounds import Rounds
 
 
 def check(project, *flags):
@@ -20,7 +20,7 @@ def check(project, *flags):
 
 def test_init_writes_a_pipeline_that_plans_and_never_overwrites_one(tmp_path):
     assert invoke("init", tmp_path / "démo 1").exit_code == 0
-    plan = checked_plan(tmp_path / "démo 1", tmp_path / "results")[0]
+    plan = Rounds(tmp_path / "démo 1", tmp_path / "results").plan
     assert {target.method for target in plan.runs} >= {"sft", "grpo", "opd"}
     before = snapshot(tmp_path)
     with pytest.raises(InputError, match="is there already"):
@@ -46,7 +46,7 @@ def test_init_fits_the_task_to_the_users_file(tmp_path, answers, grader):
     task = tomllib.loads((tmp_path / "new" / "pipeline.toml").read_text())["tasks"]["my data"]
     assert (task["train"], task["grader"], task["baseline"]) == ("../my data.jsonl", grader, ["majority", "words"])
     assert all(answer in task["system"] for answer in answers)
-    assert checked_plan(tmp_path / "new", tmp_path / "results")[0].pending()
+    assert Rounds(tmp_path / "new", tmp_path / "results").plan.pending()
 
 
 @pytest.mark.parametrize(
@@ -73,7 +73,7 @@ def test_init_picks_the_grader_from_the_answers_and_says_why(tmp_path, model, an
     (data := tmp_path / "a.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     said = invoke("init", tmp_path / "new", "--data", data, "--model", model).stdout
     assert re.search(f"The grader is `{grader}`. The answers are .*{why}", said), said
-    assert checked_plan(tmp_path / "new", tmp_path / "results")[0].pending()
+    assert Rounds(tmp_path / "new", tmp_path / "results").plan.pending()
     assert tomllib.loads((tmp_path / "new" / "pipeline.toml").read_text())["tasks"]["a"]["grader"] == grader
 
 

@@ -33,10 +33,11 @@ configs:
 PLAN = """
 import pathlib, sys
 from test_data_stages import planned, survey
+from tuneproof.stages.job import Job
 plan = planned(pathlib.Path(), **eval(sys.argv[1]))
-for folder, stage in plan.data.items():
+for folder in plan.data:
     survey.Surveys(plan)[folder]
-    stage.write(pathlib.Path(f"{stage.label.split}.job"))
+Job(stages=list(plan.data.values())).write(pathlib.Path("job.json"))
 """
 
 
@@ -202,8 +203,8 @@ def test_workers_find_offline_the_very_commit_that_planning_fetched(tmp_path, hu
     }
     python("-c", PLAN, repr(task))
     python("-c", PLAN, repr(task), HF_HUB_OFFLINE="1")
-    python("-m", "tuneproof.workers", *(f"{split}.job" for split in task))
-    jobs = [json.loads((tmp_path / f"{split}.job").read_text()) for split in task]
+    python("-m", "tuneproof.workers", "job.json")
+    jobs = json.loads((tmp_path / "job.json").read_text())["stages"]
     assert [job["recipe"]["source"]["revision"] for job in jobs] == [OLD, CSV, NEW]
     stored = [pairs(read_examples(tmp_path / job["folder"])) for job in jobs]
     assert stored == [{"x": "yes", "y": "no"}, {"NA": "007", "z": "1"}, {"a": "yes", "b": "no"}]

@@ -16,7 +16,7 @@ from harness import Heard
 from tuneproof.data.example import read_examples
 from tuneproof.errors import InputError
 from tuneproof.planning import survey
-from tuneproof.planning.expansion import expand
+from tuneproof.planning.planner import expand
 from tuneproof.planning.resolve import outlines
 from tuneproof.stages.receipts import read_receipt
 from tuneproof.workers.runner import run_stage

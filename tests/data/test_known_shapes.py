@@ -21,7 +21,8 @@ from tuneproof.data.shapes.rows.preferences import replies
 from tuneproof.errors import InputError
 from tuneproof.stages.freezing import SplitSource
 from tuneproof.workers.runner import run_stage
-from tuneproof.workflow.launch import plan_to_run
+from tuneproof.workflow.cautions import warn
+from tuneproof.workflow.rounds import Rounds
 
 RELEASED = [json.loads(line) for line in Path(__file__).with_name("released.jsonl").read_text("utf-8").splitlines()]
 """Each line has a file, a task's keys, and the examples that the reader of release 0.1 made of them."""
@@ -424,7 +425,8 @@ def test_plan_and_run_say_once_what_is_passed_over(project, capsys):
     rows = "".join(f"see {n},{n},box {n},{n}\n" for n in range(1, 11))
     (file := project.folder / "sums.csv").write_text(f"question,answer,context,id\n{rows}Total,55,,\n")
     project.config["tasks"] = {"colours": {"train": file.name, "prompt": "question"}}
-    plan = plan_to_run(project.file, project.results)
+    warn(rounds := Rounds(project.file, project.results))
+    plan = rounds.plan
     total, context = (said := capsys.readouterr().err).splitlines()
     assert total == f"warning: {file}: left out line 12, as a row of totals."
     assert context.startswith(f"warning: {file}: the column 'context' is not used.")
@@ -432,14 +434,14 @@ def test_plan_and_run_say_once_what_is_passed_over(project, capsys):
     assert shown.stderr == said and json.loads(shown.stdout)
     for stage in plan.data.values():
         run_stage(stage, project.heard)
-    plan_to_run(project.file, project.results)
+    warn(Rounds(project.file, project.results))
     assert "warning" not in capsys.readouterr().err
 
 
 def test_a_run_is_told_that_a_list_means_any_of_its_texts(project, capsys):
     (project.folder / "lists.jsonl").write_text(json_lines([{"text": "sort b a", "answer": ["a", "b"]}]))
     project.task.update(test="lists.jsonl")
-    plan_to_run(project.file, project.results)
+    warn(Rounds(project.file, project.results))
     assert "lists.jsonl: any one text of a list in 'answer' is right" in capsys.readouterr().err
 
 

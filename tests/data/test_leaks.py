@@ -16,7 +16,7 @@ from harness import SFT, Heard, invoke
 from tuneproof.data.example import read_examples
 from tuneproof.data.splits.passages import AT_ONCE
 from tuneproof.errors import InputError
-from tuneproof.planning.expansion import expand
+from tuneproof.planning.planner import expand
 from tuneproof.tasks.prompting import Prompter, PromptRecipe
 from tuneproof.workers.runner import run_stage
 

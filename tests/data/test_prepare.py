@@ -14,7 +14,8 @@ from tuneproof.data.example import read_examples
 from tuneproof.data.formats.prepared import as_json
 from tuneproof.errors import InputError
 from tuneproof.stages.freezing import SplitSource
-from tuneproof.workflow.launch import plan_to_run
+from tuneproof.workflow.cautions import warn
+from tuneproof.workflow.rounds import Rounds
 
 ROWS = [{"Msg": f"note {n}", "Team": ["red", "blue"][n % 2], "ok": "no" if n == 1 else "yes"} for n in range(12)]
 SHAPE = """if row["ok"] == "yes":
@@ -93,7 +94,7 @@ def test_only_what_it_yields_is_fingerprinted(project, capsys):
     body = SHAPE.replace('row["Msg"]', f'row["Msg"] + open({str(mark)!r}).read()')
     function(project.folder, body)
     project.config["tasks"] = {"colours": {"train": "notes.jsonl", "prepare": "rows.py:shape", "test_size": 2}}
-    plan_to_run(project.file, project.results)
+    warn(Rounds(project.file, project.results))
     assert "notes.jsonl: left out line 2, because `prepare` gave None" in capsys.readouterr().err
     project.run(kinds=["data"])
     assert all(example.prompt.endswith("!") for example in read_examples(project.stage("data", "train").folder))

@@ -29,7 +29,7 @@ from tuneproof.runtime import locks
 from tuneproof.runtime.backends import BACKENDS
 from tuneproof.runtime.devices import gpu_ids, visible_cards
 from tuneproof.runtime.software import installed_version, vllm_is_installed
-from tuneproof.workflow.launch import checked_plan
+from tuneproof.workflow.rounds import Rounds
 
 ON_A_CARD = DEVICE == "cuda"
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(ON_A_CARD and not visible_cards(), reason=NO_CARD)]
@@ -260,7 +260,7 @@ def test_speed_and_memory(project, prove, large_model, record_property, method, 
 
     stage, (_, *steps) = project.stage("train", method), project.steps(method)
     assert len(steps) == 2 and all(step.applied and 0 < step.grad_norm < math.inf for step in steps)
-    seconds, (_, surveys) = sum(step.seconds for step in steps), checked_plan(project.file, project.results)
+    seconds, surveys = sum(step.seconds for step in steps), Rounds(project.file, project.results).surveys
     row = {
         "Run": method.upper() + (f", sampler {sampler}" if method == "grpo" else ""),
         "Model": "Qwen3-0.6B's shape" if ON_A_CARD else "2 layers",

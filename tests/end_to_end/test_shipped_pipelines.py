@@ -11,7 +11,7 @@ import tomli_w
 
 from harness import ROOT, invoke, verify
 from tuneproof.leaderboard.board import build_leaderboard
-from tuneproof.planning.expansion import expand
+from tuneproof.planning.planner import expand
 from tuneproof.records.files import RecordStore, pipeline_folders
 
 RESULTS, SUITE = ROOT / "results", ROOT / "pipelines" / "suite"

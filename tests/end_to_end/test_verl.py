@@ -13,6 +13,7 @@ from listeners import assert_private, watched
 from parity import SHOWS_ITS_GRADIENT, each_step, relative_gap
 from tuneproof.runtime import locks
 from tuneproof.runtime.verl_variables import verl_variables
+from tuneproof.stages.job import Job
 
 pytestmark = pytest.mark.verl
 
@@ -171,7 +172,7 @@ def test_the_cuda_configs_compose_against_verl(both, tmp_path):
     for run in ("sft-verl", "grpo-verl", "opd-verl", "ppo"):
         # With the adapters that the CPU made, because no card is here to make them.
         stage = project.stage("train", run).model_copy(update={"inputs": both.stage("train", run).inputs})
-        stage.write(file := tmp_path / f"{run}.json")
+        Job(stages=[stage]).write(file := tmp_path / f"{run}.json")
         files.append(file)
     command = [*LOOPBACK_ONLY, locks.python_of("verl"), ROOT / "tests" / "compose_on_verl.py", *files]
     variables = os.environ | locks.variables() | verl_variables("cuda", is_local=False)

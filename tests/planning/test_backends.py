@@ -23,7 +23,7 @@ from tuneproof.workers.training.plan import schedule
 from tuneproof.workers.trl.training import TrlTraining
 from tuneproof.workers.verl.card_shares import card_shares
 from tuneproof.workers.verl.translation import VerlInputs, on_policy_settings, sft_settings
-from tuneproof.workflow.launch import Launch
+from tuneproof.workflow.rounds import Rounds
 
 VERL = {"backend": "verl"}
 SAMPLED = OPD | VERL | {"estimator": "sampled"}
@@ -125,11 +125,12 @@ def test_ranks_are_part_of_the_recipe_and_the_clusters_address_is_not(project):
     assert fingerprint(**VERL, gpus=1) == before
 
 
-@pytest.mark.parametrize(("device", "threads"), [("cpu", [2, 8]), ("cuda", [2, 4])])
-def test_a_run_on_verl_gets_cores_for_its_ranks(project, device, threads):
+@pytest.mark.parametrize(("device", "threads"), [("cpu", [4, 8]), ("cuda", [2, 4])])
+def test_a_run_on_verl_gets_cores_for_its_ranks(project, monkeypatch, device, threads):
+    monkeypatch.setattr("tuneproof.planning.jobs.gpu_ids", lambda: list("0123"))
     project.config.update(device=device, runs={"one": SFT, "two": SFT | VERL | {"gpus": 2}})
-    launch = Launch(project.plan())
-    assert [launch.threads(project.stage("train", run).folder.name, 2, 8) for run in project.runs] == threads
+    jobs = Rounds(project.file, project.results, cores=8).next()
+    assert [job.threads for job in jobs if job.rule == "train"] == threads
 
 
 def heading(backend, sampler):

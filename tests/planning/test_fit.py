@@ -9,7 +9,8 @@ import pytest
 from cards import on_the_hub, plug_in, qwen3_config
 from harness import GRPO, OPD, ROOT, SFT, invoke
 from tuneproof.runtime.sizes import model_sizes, sizes_in, stored_parameters
-from tuneproof.workflow.launch import plan_to_run
+from tuneproof.workflow.cautions import warn
+from tuneproof.workflow.rounds import Rounds
 
 GPU_QUICKSTART = ROOT / "pipelines" / "gpu-quickstart" / "pipeline.toml"
 GIB = 2**30
@@ -112,7 +113,7 @@ def test_a_model_that_cannot_be_looked_up_is_passed_over_quietly(large, capsys):
     project = large("8B")
     project.config["model"] = "someone/something@" + "0" * 40
     assert fits_of(project) == {"eval base": None}
-    plan_to_run(project.file, project.results)
+    warn(Rounds(project.file, project.results))
     assert capsys.readouterr().err == ""
 
 

@@ -7,7 +7,7 @@ import pytest
 from harness import GRPO, SFT, invoke
 from tuneproof.config.pipeline import Site
 from tuneproof.errors import InputError
-from tuneproof.planning.expansion import expand
+from tuneproof.planning.planner import expand
 from tuneproof.runtime.containers import failure_mark
 from tuneproof.workers.runner import run_stage
 from tuneproof.workflow.mounts import apptainer_arguments

@@ -9,7 +9,7 @@ from PIL import Image
 import tiny
 from harness import GRPO, OPD, SFT, invoke
 from tuneproof.errors import InputError
-from tuneproof.planning.expansion import expand
+from tuneproof.planning.planner import expand
 from tuneproof.runtime import devices, software
 from tuneproof.runtime.sizes import model_sizes
 from tuneproof.runtime.vllm_memory import GIB, HEADROOM, MOST_SEQUENCES, Workload, vllm_memory

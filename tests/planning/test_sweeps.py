@@ -6,12 +6,12 @@ import shutil
 import pytest
 
 import tiny
-from harness import GRPO, OPD, RUNS, SFT, invoke, snakemake, verify
+from harness import GRPO, OPD, RUNS, SFT, invoke, status, verify
 from tuneproof.errors import InputError
 from tuneproof.leaderboard.board import build_leaderboard
+from tuneproof.planning.jobs import threads_per_stage
 from tuneproof.records.publishing import publish
-from tuneproof.stages.scores import winner
-from tuneproof.workflow.launch import threads_per_stage
+from tuneproof.tuning.sweeps import winner
 
 
 @pytest.fixture
@@ -107,27 +107,40 @@ def test_chained_sweeps_add_up_and_do_not_multiply(swept, length):
     assert (shown.count(("train", None)), shown.count(("eval", "test"))) == (4 * length, 1 + length)
 
 
-@pytest.mark.extended
-def test_a_wrong_guess_of_the_winner_is_planned_again(swept):
+def test_what_follows_a_sweep_is_planned_for_its_winner_which_the_records_alone_can_tell(swept):
     swept.runs["child"] = SFT | {"start_from": "sft", "steps": 1, "learning_rate": [1e-3, 2e-3, 3e-3]}
-    first = swept.plan()
     board = swept.run()
     rows = {row.run: row for row in board.rows}
-    assert (first.is_outdated(), rows.keys(), swept.todo()) == (True, {"base", "sft", "child"}, set())
+    assert (rows.keys(), swept.todo()) == ({"base", "sft", "child"}, set())
     parents = [json.loads(path.read_text())["parent"] for path in swept.results.glob("stages/train-*/recipe.json")]
     assert sorted(parents, key=bool) == [None] * 3 + [rows["sft"].fingerprint] * 3
-
-    for start in (swept.command, lambda: snakemake(swept)):
-        # With the choices and the records gone, the child's choice is in no plan until the parent's is made again.
-        for folder in (*swept.results.glob("stages/choose-*"), swept.published):
-            shutil.rmtree(folder)
-        result = start()
-        assert (result.returncode, swept.todo(), result.stdout.count("leaderboard.html")) == (0, set(), 1)
-        assert {row.run for row in build_leaderboard(swept.published).board.rows} == rows.keys()
 
     board = build_leaderboard(swept.published).board
     shutil.rmtree(swept.results / "stages")
     assert build_leaderboard(publish(swept.plan())).board == board, "the records alone tell the winners"
+
+
+def test_plan_and_status_mark_what_follows_an_open_decision_as_an_estimate(swept):
+    swept.runs["child"] = SFT | {"start_from": "sft", "steps": 1}
+    for stages in (plan_of(swept)["stages"], status(swept).values()):
+        estimates = {(stage["kind"], stage["run"], stage["split"]) for stage in stages if stage["is_estimate"]}
+        child = {("train", "child", None), ("prove", "child", None), ("eval", "child", "test")}
+        assert estimates == {("eval", "sft", "test"), *child}
+    assert invoke("plan", swept.file, "--results", swept.results).stdout.count("open decision") == 4
+    swept.run()
+    assert not any(stage["is_estimate"] for stage in plan_of(swept)["stages"])
+
+
+def test_what_would_fail_only_after_a_later_candidate_won_is_refused_at_once(swept):
+    swept.runs.update(sft=SFT | {"lora_rank": [4, 8]}, next=SFT | {"start_from": "sft"})
+    swept.runs["last"] = SFT | {"start_from": "next", "lora_rank": 4}
+    with pytest.raises(InputError, match=r"runs\.last\.lora_rank: a run goes on with its parent's adapter"):
+        swept.plan()
+
+    (swept.folder / "validation.csv").write_text("text,category,hint\na red owl,red,x\na blue owl,blue,y\n")
+    swept.config["runs"] = {"asked": {"method": "prompt", "template": ["{text}", "{text} {hint}"]}}
+    with pytest.raises(InputError, match="hint"):
+        swept.plan()
 
 
 def plan_of(project):

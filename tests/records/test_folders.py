@@ -11,7 +11,7 @@ from tuneproof.errors import InputError
 from tuneproof.records.folders import OWNERS
 from tuneproof.records.publishing import publish
 from tuneproof.workers.runner import run_stage
-from tuneproof.workflow.launch import checked_plan
+from tuneproof.workflow.rounds import Rounds
 
 
 @pytest.fixture
@@ -29,7 +29,7 @@ def write(project):
 @pytest.fixture
 def published(project):
     """Publish a file's manifest, as a start does, and return the name of its folder."""
-    return lambda file, results=project.results: publish(checked_plan(file, results)[0]).name
+    return lambda file, results=project.results: publish(Rounds(file, results).plan).name
 
 
 def test_a_second_file_in_the_folder_costs_the_first_neither_its_table_nor_its_adapters(trained):
@@ -37,7 +37,7 @@ def test_a_second_file_in_the_folder_costs_the_first_neither_its_table_nor_its_a
     adapters = set(trained.results.glob("stages/train-*"))
     second = file.with_name("second.toml")
     second.write_text(tomli_w.dumps(trained.config | {"runs": {"short": SFT | {"steps": 1}}}))
-    plan, _ = checked_plan(second, trained.results)
+    plan = Rounds(second, trained.results).plan
     for stage in plan.pending():
         run_stage(stage, trained.heard)
     assert publish(plan).name == "demo-second"
@@ -86,7 +86,7 @@ def test_other_clashes_are_refused_until_one_is_renamed(write, published, first,
 
 
 def test_of_two_that_were_planned_at_once_the_second_does_not_publish(project, write):
-    first, second = (checked_plan(write(name), project.results)[0] for name in ("a.toml", "b.toml"))
+    first, second = (Rounds(write(name), project.results).plan for name in ("a.toml", "b.toml"))
     publish(first)
     with pytest.raises(InputError, match="goes by the same name"):
         publish(second)

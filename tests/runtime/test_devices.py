@@ -6,7 +6,7 @@ import sys
 from itertools import combinations
 
 from harness import SFT
-from tuneproof.workflow.launch import threads_per_stage
+from tuneproof.planning.jobs import threads_per_stage
 
 HOLDER = """
 import os, time

@@ -18,11 +18,13 @@ from tuneproof.data.example import read_examples
 from tuneproof.data.formats.generators import Generator
 from tuneproof.data.shapes.layout import ColumnLayout
 from tuneproof.errors import InputError
-from tuneproof.planning.expansion import expand
+from tuneproof.planning.planner import expand
 from tuneproof.planning.resolve import outlines
+from tuneproof.stages.scratch import Scratch
 from tuneproof.workers.runner import run_stage
 from tuneproof.workflow import prepare
 from tuneproof.workflow.launch import Launch
+from tuneproof.workflow.rounds import Rounds
 
 EVALUATIONS = {f"eval {run}" for run in ("base", "sft", "grpo", "opd")}
 
@@ -116,8 +118,10 @@ def test_messages_name_todays_lines_after_a_split_was_frozen(project, tmp_path):
         project.plan()
     project.task["grader"] = "exact"
     assert project.todo() == {"eval base"}
-    Launch(project.plan(), tmp_path / "scratch").save()
-    assert prepare.main(tmp_path / "scratch") == 0
+    launch = Launch(Scratch(tmp_path / "scratch"), lambda: Rounds(project.file, project.results))
+    launch.start()
+    assert prepare.main(launch.scratch) == 0
+    launch.outputs()
     stored = read_examples(project.stage("data", "test").folder)
     assert [example.place for example in stored] == ["line 4", "line 7"] and stored[-1].place == "line 7"
 

@@ -68,13 +68,13 @@ def test_a_dry_run_and_the_graph_name_each_job_and_a_target_keeps_the_whole_plan
     project.runs.update({"é sft": SFT, "grpo": GRPO | {"start_from": "é sft"}, "other": OPD | {"teacher": "é sft"}})
     dry = snakemake(project, "-n", "sft", "--cores", "8", "--set-resources", "train:mem_mb=123")
     assert dry.returncode == 0, dry.stderr
-    assert "wildcards: model=twin, task=colours, run=é_sft, seed=7, stage=train-" in dry.stdout
-    assert set(re.findall(r"run=(\w+)", dry.stdout)) == {"base", "é_sft"}
+    assert "wildcards: job=twin/colours/é_sft/seed-7/train-" in dry.stdout
+    assert set(re.findall(r"job=\w+/colours/(\w+)", dry.stdout)) == {"é_sft"}
     trainings = re.findall(r"^rule train:\n(?:    .*\n)+", dry.stdout, re.MULTILINE)
     assert trainings and all("threads: 2\n" in job and "mem_mb=123" in job for job in trainings)
+    project.runs["grpo"]["steps"] = 1000
     graph = snakemake(project, "grpo", "--dag").stdout
-    for rule in ("train", "prove_and_evaluate"):
-        assert re.search(rf'"{rule}\\nmodel: twin\\nrun: grpo\\nseed: 7\\nstage: [\w-]+\\ntask: colours"', graph)
+    assert re.search(r'"train\\njob: twin/colours/grpo/seed-7/train-[\w-]+"', graph)
     assert "other" not in graph
 
 
@@ -122,7 +122,7 @@ def test_a_dry_run_for_a_cluster_shows_snakemakes_own_output(project):
     result = project.command("-n", "--only", "*/grpo", "--executor", "slurm", "--jobs", "4")
     assert result.returncode == 0, result.stderr
     assert result.stderr.startswith("demo: 3 runs in 9 stages to do.")
-    assert re.search(r"^train +2$", result.stderr, re.MULTILINE)
+    assert re.search(r"^train +1$", result.stdout, re.MULTILINE)
 
 
 @pytest.mark.extended

@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 from harness import GRPO, LOOPBACK_ONLY, ROOT, RUNS, SFT, Project, finished, snakemake, snapshot, verify
-from tuneproof.planning.expansion import expand
+from tuneproof.planning.planner import expand
 
 TRAINING_ONLY = ("torch", "transformers", "trl", "peft", "accelerate", "datasets")
 
@@ -57,7 +57,7 @@ def test_a_constant_reward_is_rejected_from_the_base_and_from_a_parent(warm):
     before = snapshot(warm.results)
     assert warm.command().returncode == 3
     plain = snakemake(warm)
-    assert (plain.returncode, plain.stdout.count("Lift over base")) == (1, 1)
+    assert (plain.returncode, plain.stdout.count("Lift over base")) == (3, 1)
     assert snapshot(warm.results) == before
 
 
@@ -95,7 +95,7 @@ def test_planning_verifying_and_ranking_need_no_torch_and_planning_writes_nothin
     before = snapshot(trained.results)
     dry = snakemake(trained, "-n", **without_torch)
     assert dry.returncode == 0, dry.stderr
-    assert f"{trained.stage('train', 'new').recipe.fingerprint[:16]}/recipe.json" in dry.stdout
+    assert trained.stage("train", "new").folder.name in dry.stdout
     assert re.search(r"^train +1$", dry.stdout, re.MULTILINE)
     for command in (["verify", "results"], ["leaderboard", "--check"], ["run", file, "-n"]):
         assert python("-m", "tuneproof", *command).returncode == 0
@@ -107,7 +107,7 @@ def test_a_profiles_device_holds_for_tuneproof_run(project, tmp_path):
     shutil.copy(ROOT / "profiles" / "slurm" / "site.yaml", tmp_path)
     project.config.update(device="auto", sampler="vllm", runs={"sft": SFT})
     result = project.command("-n", "--profile", tmp_path)
-    assert result.returncode == 0 and "gpu=1" in result.stderr, result.stderr
+    assert result.returncode == 0 and "gpu=1" in result.stdout, result.stderr
 
 
 def test_a_dry_run_does_not_make_the_results_folder(project):
@@ -132,7 +132,7 @@ def test_two_commands_at_once_train_each_stage_once(project):
 def test_after_a_crash_plain_snakemake_still_publishes_the_other_runs(warm):
     warm.runs.update(broken=GRPO | {"reward": warm.function("raise KeyError('oops')")}, short=SFT | {"steps": 2})
     result = snakemake(warm)
-    assert result.returncode == 1
+    assert result.returncode == 2
     assert "KeyError: 'oops' (line 4)" in result.stderr
     board = json.loads((warm.published / "leaderboard.json").read_text())
     assert ({row["run"] for row in board["rows"]}, board["unfinished"][0]["run"]) == (

@@ -16,14 +16,15 @@ from tuneproof.methods.grpo import Grpo, GrpoRun
 from tuneproof.planning.checks.graders import Rehearsal, mean, rehearse
 from tuneproof.planning.checks.models import check_models
 from tuneproof.planning.checks.preflight import preflight
-from tuneproof.planning.expansion import expand_loaded
 from tuneproof.planning.plan import Plan
+from tuneproof.planning.planner import Planner
 from tuneproof.planning.survey import Surveys
 from tuneproof.runtime.locks import for_trainers, is_ready, run_worker
 from tuneproof.runtime.models import fetch
 from tuneproof.stages.freezing import SplitSource
+from tuneproof.stages.job import Job
 from tuneproof.stages.receipts import read_receipt
-from tuneproof.stages.stage import DataStage, EvalStage, ScoringStage, Stage, TrainStage, TrialStage
+from tuneproof.stages.stage import AnyStage, DataStage, EvalStage, ScoringStage, Stage, TrainStage, TrialStage
 from tuneproof.stages.store import Store
 from tuneproof.streams import harmless
 from tuneproof.tasks.graders.built_in import ENVIRONMENT, LIKELIHOOD
@@ -49,7 +50,7 @@ def check_tasks(file: Path, results: Path, only_task: str | None, rows: int | No
     variants = {name: variants.get(name, {None: run}) for name, run in pipeline.runs.items()}
     faults = []
     with tempfile.TemporaryDirectory(prefix="tuneproof-") as name:
-        plan = expand_loaded(file, pipeline, variants, scratch := Path(name))
+        plan = Planner(file, pipeline, variants, scratch := Path(name)).plan()
         preflight(plan, surveys := Surveys(plan))
         for task in [only_task] if only_task else pipeline.tasks:
             stages = [stage for stage in plan.stages() if stage.label.task == task]
@@ -65,7 +66,7 @@ def check_tasks(file: Path, results: Path, only_task: str | None, rows: int | No
             if not pipeline.tasks[task].library:  # Its sources are files that planning wrote.
                 _describe_sources(splits)
             others = [plan.data[folder] for folder in splits[-1].inputs.values()]  # Some may be of `also_test`.
-            if code := _run_worker("tuneproof.workers", [*others, *splits], scratch):
+            if code := _freeze([*others, *splits], scratch):
                 return code
             evaluations = [stage for stage in stages if isinstance(stage, EvalStage) and stage.label.run == BASE]
             judges = [stage for stage in stages if isinstance(stage, TrialStage)]
@@ -180,7 +181,7 @@ def _render_and_sample(
 ) -> int:
     rendered = [stage.replace(inputs={"data": split.folder}) for stage in evaluations]
     sampled = [stage for stage in trainings if sample and isinstance(stage.recipe.settings, Grpo)]
-    stages: list[Stage] = []
+    stages: list[AnyStage] = []
     for stage in [*judges, *rendered, *sampled]:
         loads = sample > 0 or stage.recipe.kind == "trial"
         files = {role: fetch(model, weights and loads) for role, (model, weights) in stage.hub_models().items()}
@@ -190,11 +191,15 @@ def _render_and_sample(
     return _run_worker("tuneproof.workers.commands.check", stages, scratch, str(sample), "all" if all_turns else "last")
 
 
-def _run_worker(module: str, stages: list[Stage], scratch: Path, *arguments: str) -> int:
-    files = [scratch / f"{number}.json" for number in range(len(stages))]
-    for stage, file in zip(stages, files, strict=True):
-        stage.write(file)
+def _freeze(splits: list[AnyStage], scratch: Path) -> int:
+    """A data stage is planned for the packages beside tuneproof, and so must run there."""
+    return _run_worker("tuneproof.workers", splits, scratch, needs_trainers=False)
+
+
+def _run_worker(
+    module: str, stages: list[AnyStage], scratch: Path, *arguments: str, needs_trainers: bool = True
+) -> int:
+    Job(stages=stages).write(file := scratch / "job.json")
     sys.stdout.flush()
-    # A data stage is planned for the packages beside tuneproof, and so must run there.
-    code = run_worker(module, *arguments, *files, needs_trainers=stages[0].recipe.kind != "data")
+    code = run_worker(module, *arguments, file, needs_trainers=needs_trainers)
     return code if code in (Exit.FINE, Exit.BAD_INPUT) else Exit.CRASH

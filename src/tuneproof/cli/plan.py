@@ -10,11 +10,14 @@ from typing import Any, NamedTuple
 
 from tuneproof.planning.changes import Change, History
 from tuneproof.planning.estimates import Estimate, Estimator
+from tuneproof.planning.jobs import threads_per_stage
 from tuneproof.planning.placement.fit import Fit
+from tuneproof.planning.plan import AN_ESTIMATE
 from tuneproof.stages.stage import PlacedStage, Stage, State
 from tuneproof.stages.store import Store
 from tuneproof.storage import Frozen
-from tuneproof.workflow.launch import checked_plan, threads_per_stage, warn_of_data
+from tuneproof.workflow.cautions import warn_of_data
+from tuneproof.workflow.rounds import Rounds
 
 SHOWN = 12
 
@@ -22,6 +25,7 @@ SHOWN = 12
 class PlanLine(NamedTuple):
     stage: Stage
     state: State
+    is_estimate: bool
     changes: Sequence[Change] = ()
     is_by_version: bool = False
     """If set, the stage runs again only because tuneproof's own code changed."""
@@ -38,16 +42,19 @@ class Total(Frozen):
 
 
 def estimated_plan(file: Path, results: Path) -> tuple[list[PlanLine], Total]:
-    plan, surveys = checked_plan(file, results)
+    rounds = Rounds(file, results)
+    plan, surveys = rounds.plan, rounds.surveys
     threads = threads_per_stage(plan, cores := os.cpu_count() or 1)
     history, estimator = History(Store(plan.results)), Estimator(surveys, threads)
     lines = []
     for stage, state in plan.states():
         why = history.explain(stage)  # A finished stage may be the reason for a later one's change.
         if state == "todo":
-            lines.append(PlanLine(stage, state, *why, estimator.estimate(stage), estimator.fit(stage)))
+            lines.append(
+                PlanLine(stage, state, plan.is_estimate(stage), *why, estimator.estimate(stage), estimator.fit(stage))
+            )
         else:
-            lines.append(PlanLine(stage, state))
+            lines.append(PlanLine(stage, state, plan.is_estimate(stage)))
     expected = {line.stage.folder: line.estimate for line in lines if line.estimate}
     return lines, _total(list(expected.values()), cores // threads, plan.price_per_hour)
 
@@ -59,12 +66,13 @@ def show_plan(file: Path, results: Path, as_json: bool) -> None:
         print(json.dumps({"format": 1, "stages": list(map(line_as_json, lines)), "estimate": total.plain()}, indent=1))
         return
     model, width = None, max(len(str(line.stage.label)) for line in lines)
-    for stage, state, changes, is_by_version, estimate, fit in lines:
+    for stage, state, is_estimate, changes, is_by_version, estimate, fit in lines:
         if stage.label.model != model:
             print(f"\n{(model := stage.label.model)}")
         notes = [_amounts(estimate)] if estimate else []
         notes += [str(fit)] if fit else []
         notes += ["tuneproof's own version changed"] if is_by_version else map(_describe, changes)
+        notes += [AN_ESTIMATE] if is_estimate else []
         name = f"{state:<9}{stage.recipe.kind:<7}{stage.label!s:<{width}}"
         print(f"{name}  {stage.recipe.fingerprint[:SHOWN]}  {'; '.join(notes)}".rstrip())
     print("\n" + ", ".join(f"{count} {state}" for state, count in Counter(line.state for line in lines).items()))
@@ -104,6 +112,7 @@ def line_as_json(line: PlanLine) -> dict[str, Any]:
         **line.stage.label.model_dump(),
         "fingerprint": line.stage.recipe.fingerprint,
         "state": line.state,
+        "is_estimate": line.is_estimate,
         "path": str(line.stage.folder),
         "changed": [change.plain() for change in line.changes],
         "why_no_vllm": _why_no_vllm(line.stage),

@@ -1,6 +1,5 @@
-"""`tuneproof run` plans, starts Snakemake, passes signals on to the workers, and reports."""
+"""`tuneproof run` starts Snakemake on the one Snakefile, and passes signals on to its workers."""
 
-import importlib
 import json
 import os
 import shutil
@@ -16,46 +15,26 @@ import psutil
 import yaml
 
 from tuneproof.errors import Exit
-from tuneproof.shipped import PACKAGE, shipped
-from tuneproof.stages.failure import FAILURE
-from tuneproof.stages.stopping import mark_stopped
-from tuneproof.workflow.launch import (
-    AGAIN,
-    PREPARED,
-    REQUEST_VARIABLE,
-    SCRATCH_VARIABLE,
-    Launch,
-    new_scratch,
-    plan_to_run,
-)
+from tuneproof.shipped import SNAKEFILE, shipped
+from tuneproof.stages.scratch import REQUEST_VARIABLE, SCRATCH_VARIABLE, Scratch
 
 SIGNALLED = 128
 
 
 def run_workflow(file: Path, results: Path, only: list[str], flags: list[str]) -> int:
-    scratch = new_scratch()
-    # A profile may name another device, so then only the workflow can plan.
-    if not (any(flag.startswith("--profile") for flag in flags) or "SNAKEMAKE_PROFILE" in os.environ):
-        Launch(plan_to_run(file, results), scratch).save()
+    scratch = Scratch.new()
     request = {"pipeline": str(file), "results": str(results)} | ({"only": only} if only else {})
-    variables = os.environ | {SCRATCH_VARIABLE: str(scratch.resolve()), REQUEST_VARIABLE: json.dumps(request)}
-    command = [sys.executable, "-P", "-m", "snakemake", "stages", "--snakefile", str(PACKAGE / "workflow/Snakefile")]
-    # Snakemake's own output is progress; standard output is kept for the table.
-    code, received = _run_snakemake([*command, *_default_flags(), *flags], variables, scratch)
-    from tuneproof.workflow.finish import finish, report_full_disk
+    variables = os.environ | {SCRATCH_VARIABLE: str(scratch.folder.resolve()), REQUEST_VARIABLE: json.dumps(request)}
+    command = [sys.executable, "-P", "-m", "snakemake", "--snakefile", str(SNAKEFILE), *_default_flags(), *flags]
+    scratch.folder.mkdir(parents=True)
+    code, received = _run_snakemake(command, variables, scratch)
+    if code == Exit.CRASH and scratch.folder.exists():  # Snakemake itself failed, and may have had no room to say why.
+        from tuneproof.stages.failure import full_disks
 
-    is_outdated = (scratch / PREPARED).exists() and Launch.saved(scratch).plan.is_outdated()
-    if (is_outdated or (scratch / AGAIN).exists()) and not received:
-        shutil.rmtree(scratch)
-        return run_workflow(file, results, only, flags)
-    if (scratch / PREPARED).exists() or (scratch / FAILURE).exists():
-        code = finish(scratch, is_whole=code == Exit.FINE)
-    else:  # It was a dry run, or the workflow refused its input.
-        if code != Exit.FINE:
-            report_full_disk(Path(), results)
-        shutil.rmtree(scratch, ignore_errors=True)
-        code = code if code in (Exit.FINE, Exit.BAD_INPUT) else Exit.CRASH
-    return SIGNALLED + received if received else code
+        for failure in full_disks(Path(), results):
+            print(f"error: {failure.message}", file=sys.stderr)
+    shutil.rmtree(scratch.folder, ignore_errors=True)
+    return SIGNALLED + received if received else code if code in list(Exit) else Exit.CRASH
 
 
 def _default_flags() -> list[str]:
@@ -65,7 +44,7 @@ def _default_flags() -> list[str]:
     return [*flags, "--workflow-profile", "none", "--cores", "all"]
 
 
-def _run_snakemake(command: list[str], variables: dict[str, str], scratch: Path) -> tuple[int, int]:
+def _run_snakemake(command: list[str], variables: dict[str, str], scratch: Scratch) -> tuple[int, int]:
     """Return Snakemake's exit code, and the first signal that arrived meanwhile, or 0."""
     received: list[int] = []
     family: set[psutil.Process] = set()
@@ -83,25 +62,21 @@ def _run_snakemake(command: list[str], variables: dict[str, str], scratch: Path)
     def pass_on(number: int, frame: FrameType | None) -> None:
         is_first = not received
         received.append(number)
-        mark_stopped(scratch)
+        scratch.stop()
         # On SIGTERM Snakemake starts no further job, and a worker saves its step.
         signal_family(signal.SIGTERM if is_first else signal.SIGKILL)
         if is_first:
             os.write(2, b"\nStopping: running steps are finished and saved first. Interrupt again to stop at once.\n")
 
-    usual = {number: signal.signal(number, pass_on) for number in (signal.SIGINT, signal.SIGTERM)}
-    snakemake = subprocess.Popen(command, env=variables, stdout=2)
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, pass_on)
+    snakemake = subprocess.Popen(command, env=variables)
     if received:  # It came while Snakemake was being started.
         signal_family(signal.SIGTERM)
-    # This import takes a second, and Snakemake's start leaves a core idle.
-    importlib.import_module("tuneproof.workflow.finish")
     code = snakemake.wait()
     while any(map(_is_a_job, list(family))):
         time.sleep(0.1)
     signal_family(signal.SIGKILL)
-    if not received:  # If the workflow is planned again, that can be interrupted.
-        for number, handler in usual.items():
-            signal.signal(number, handler)
     return code, received[0] if received else 0
 
 

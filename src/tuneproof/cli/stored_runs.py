@@ -22,7 +22,7 @@ from tuneproof.stages.recipes import EvalRecipe, HubModel
 from tuneproof.stages.stage import EVALUATOR, EvalStage
 from tuneproof.stages.store import STAGES, Store, slug
 from tuneproof.storage import digest
-from tuneproof.workflow.launch import checked_plan
+from tuneproof.workflow.rounds import Rounds
 
 DEFAULT_NEW_TOKENS = 64
 """A task has this limit by default. It serves an adapter that never sampled and whose evaluation is gone."""
@@ -113,7 +113,7 @@ class StoredRun(NamedTuple):
     def _planned(self, recipe: EvalRecipe) -> EvalStage:
         results, path = self.store.root.parent, self.result.record_path
         if path and (file := noted_owner(path.parents[1])):
-            for stage in checked_plan(file, results)[0].stages():
+            for stage in Rounds(file, results).plan.stages():
                 if isinstance(stage, EvalStage) and (
                     stage.recipe.fingerprint == self.record.fingerprint("eval")
                     or all(getattr(stage.recipe, field) == getattr(recipe, field) for field in SAME_EVALUATION)

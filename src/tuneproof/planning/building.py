@@ -422,11 +422,11 @@ class Builder:
     def choose(self, label: Label, candidates: Sequence[Sequence[PlannedRun]], when: Conditions) -> ChooseStage:
         """Build the stage that picks a sweep's winner. `candidates` holds each one's seeds, scored on validation."""
         scored = [[(_fingerprint(run.prove), run.eval.recipe.fingerprint) for run in seeds] for seeds in candidates]
-        trials = [[(run.eval.folder, run.eval.when) for run in seeds] for seeds in candidates]
+        evaluations = [[(run.eval.folder, run.eval.when) for run in seeds] for seeds in candidates]
         worker = f"{WORKERS}.stages.choose"
         recipe = ChooseRecipe(code=code_identity(worker), candidates=scored)
         folder = self._folder(recipe, label)
-        return ChooseStage(recipe=recipe, label=label, folder=folder, worker=worker, when=when, trials=trials)
+        return ChooseStage(recipe=recipe, label=label, folder=folder, worker=worker, when=when, candidates=evaluations)
 
     def _model(self, label: Label) -> LocatedModel:
         return LocatedModel(*self.resolver.model("model", str(label.model)))

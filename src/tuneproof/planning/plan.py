@@ -6,7 +6,6 @@ from typing import Literal
 
 from pydantic import Field
 
-from tuneproof.stages.conditions import Conditions
 from tuneproof.stages.receipts import Label
 from tuneproof.stages.recipes import Split
 from tuneproof.stages.stage import (
@@ -26,18 +25,19 @@ Role = Literal["ranked", "control", "level", "candidate", "reference", "imported
 """A control trains on shuffled rewards; "level" is a baseline that guesses; a candidate is part of a sweep;
 a reference is a teacher from outside the pipeline; an imported adapter was made elsewhere; and "transfer" is a run's
 score on a task in `also_test`."""
+AN_ESTIMATE = "estimated, as it follows an open decision"
 
 
 class PlannedRun(Frozen):
-    """This is one score to be had: a run with one seed. The untrained model and baselines have only an evaluation."""
+    """One score to be had: a run with one seed. The untrained model and baselines have only an evaluation."""
 
     label: Label
     method: str
     role: Role = "ranked"
     parent: str | None = None
-    """It starts from the run of this name."""
+    """The name of the run that it starts from."""
     before: GateStage | TeachStage | None = None
-    """This is its gate, or the stage in which a teacher writes its demonstrations."""
+    """Its gate, or the stage in which a teacher writes its demonstrations."""
     train: TrainStage | None = None
     prove: ProveStage | None = None
     eval: EvalStage | BaselineStage
@@ -47,6 +47,8 @@ class PlannedRun(Frozen):
 
 
 class Plan(Frozen):
+    """What follows a decision that is still open is in it too, but only as an estimate, and never becomes a job."""
+
     file: Path
     name: str
     results: Path
@@ -54,18 +56,16 @@ class Plan(Frozen):
     public_names: dict[str, str]
     weights: dict[str, float]
     price_per_hour: float | None
-    sequence: list[AnyStage | PlannedRun]
-    """These are in an order in which they can run."""
-    guesses: Conditions
-    """Some runs are planned only for the case that these candidates win their sweeps."""
     given_keys: dict[str, set[str]] = Field(default_factory=dict)
     """The keys that each task sets. A default that does not suit the data is refused, and a choice is not."""
-    work_seconds: dict[Path, int] = Field(default_factory=dict)
-    """For a plan that is about to run, this estimates the pending stages whose time can be told, without start-up."""
-
-    def is_outdated(self) -> bool:
-        """Return whether a sweep has since been won by another candidate than the one that was guessed."""
-        return not self.guesses.is_expected()
+    sequence: list[AnyStage | PlannedRun]
+    """In an order in which they can run."""
+    open_decisions: set[Path]
+    """The sweeps and gates that were still to be decided when the plan was made."""
+    sweeps_without_winner: set[Path]
+    """By their receipts, or else by the records."""
+    alternatives: list[AnyStage]
+    """The evaluations that would follow if another prompt won an open sweep. They are here only to be checked."""
 
     @property
     def data(self) -> dict[Path, DataStage]:
@@ -78,39 +78,44 @@ class Plan(Frozen):
     def stages(self) -> list[AnyStage]:
         return [stage for part in self.sequence for stage in stages_of(part)]
 
+    def is_estimate(self, stage: AnyStage) -> bool:
+        """Return whether the stage follows an open decision, so that another may take its place, or none."""
+        return not self.open_decisions.isdisjoint(stage.needs())
+
     def pending(self) -> list[AnyStage]:
-        """Return what is left to do. Runs with one recipe share their stages, which run if any of them needs it."""
-        wanted: dict[Path, list[AnyStage]] = {}
-        for stage in self.stages():
-            if stage.state() == "todo":
-                wanted.setdefault(stage.folder, []).append(stage)
-        return [_shared(stages) for stages in wanted.values()]
+        """Return all that may be left to do, estimates included."""
+        return _once([stage for stage in self.stages() if self.is_estimate(stage) or stage.state() == "todo"])
+
+    def due(self) -> list[AnyStage]:
+        """Return what is left to do up to the open decisions, those included."""
+        return _once([stage for stage in self.stages() if not self.is_estimate(stage) and stage.state() == "todo"])
 
     def states(self) -> Iterator[tuple[AnyStage, State]]:
-        """Yield the stages as users see them: a training shows its verdict, and what follows a sweep shows once."""
+        """Yield the stages as users see them: a training shows its verdict, and a sweep's winner shows once."""
         seen = set()
         for part in self.sequence:
             train, prove = (part.train, part.prove) if isinstance(part, PlannedRun) else (None, None)
             for stage in stages_of(part):
-                if (stage.folder, stage.label) not in seen and stage.when.is_expected():
+                if (stage.folder, stage.label) not in seen:
                     seen.add((stage.folder, stage.label))
                     is_rejected = stage is train and prove is not None and prove.state() == "rejected"
                     yield stage, "rejected" if is_rejected else stage.state()
+
+    def shown_model(self, stage: AnyStage) -> str | None:
+        """Return the name of the stage's model, if the pipeline has several."""
+        return self.public_names.get(str(stage.label.model)) if len(self.public_names) > 1 else None
+
+    def title(self, stage: AnyStage) -> str:
+        return stage.replace(shown_model=self.shown_model(stage)).title
 
 
 def stages_of(part: AnyStage | PlannedRun) -> list[AnyStage]:
     return part.stages() if isinstance(part, PlannedRun) else [part]
 
 
-def _awaited(stage: AnyStage) -> set[object]:
-    return {*stage.when.choices, *stage.when.gates}
-
-
-def _shared(stages: list[AnyStage]) -> AnyStage:
-    """Join the uses of one stage. Conditions that only add to another's are dropped, or it could wait forever."""
-    easiest: list[AnyStage] = []
-    for stage in sorted(stages, key=lambda stage: len(_awaited(stage))):
-        if not any(_awaited(other) <= _awaited(stage) for other in easiest):
-            easiest.append(stage)
-    first, *others = easiest
-    return first.model_copy(update={"or_when": [other.when for other in others]}) if others else first
+def _once(stages: list[AnyStage]) -> list[AnyStage]:
+    """Keep the first use of each stage. Runs with one recipe share their stages."""
+    first: dict[Path, AnyStage] = {}
+    for stage in stages:
+        first.setdefault(stage.folder, stage)
+    return list(first.values())

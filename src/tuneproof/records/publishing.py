@@ -1,4 +1,4 @@
-"""This module turns finished stages into records and writes the manifest, when a workflow starts and when it ends."""
+"""This module turns finished stages into records and writes the manifest, at each round and at the end."""
 
 import math
 from collections.abc import Sequence
@@ -26,17 +26,17 @@ from tuneproof.records.files import (
 from tuneproof.records.folders import claim_folder
 from tuneproof.records.judges import judge_records
 from tuneproof.records.shared_items import shared_in_stages
-from tuneproof.stages.conditions import Conditions
 from tuneproof.stages.receipts import Label, read_receipt
 from tuneproof.stages.recipes import ChooseRecipe
-from tuneproof.stages.scores import OVERLAP, REPRODUCTIONS, SCORES, Overlap, Reproductions, Scores, winner
+from tuneproof.stages.scores import OVERLAP, REPRODUCTIONS, SCORES, Overlap, Reproductions, Scores
 from tuneproof.stages.stage import DataStage, EvalStage, Stage
 from tuneproof.stages.store import STAGES
 from tuneproof.storage import altered_files, write_atomically
+from tuneproof.tuning.sweeps import winner
 
 
-def expected_winner(records: RecordStore, sweep: ChooseRecipe) -> int | None:
-    """Return the candidate that wins by the records, or None if all were rejected. While any is missing, it is 0."""
+def recorded_winner(records: RecordStore, sweep: ChooseRecipe) -> int | None:
+    """Return the candidate that wins by the records, as in a fresh clone. While any is missing, return the first."""
     files = [[records.find(*fingerprints) for fingerprints in seeds] for seeds in sweep.candidates]
     candidates = [[file and file.record for file in seeds] for seeds in files]
     if not all(map(all, candidates)):
@@ -44,42 +44,28 @@ def expected_winner(records: RecordStore, sweep: ChooseRecipe) -> int | None:
     return winner([[seed.scores.mean for seed in seeds if seed and seed.scores] for seeds in candidates])
 
 
-class _Decisions:
-    """This knows which candidate won each sweep and which proofs failed, from the receipts or else the records."""
-
-    def __init__(self, plan: Plan, records: RecordStore) -> None:
-        self._winners: dict[Path, int | None] = {}
-        self._rejected: set[Path] = set()
-        for stage in plan.stages():
-            recipe, receipt = stage.recipe, stage.receipt()
-            if isinstance(recipe, ChooseRecipe) and receipt:
-                self._winners[stage.folder] = receipt.chosen
-            elif isinstance(recipe, ChooseRecipe):
-                self._winners[stage.folder] = expected_winner(records, recipe)
-            elif recipe.kind == "prove" and (receipt.rejected if receipt else records.find(recipe.fingerprint, None)):
-                self._rejected.add(stage.folder)
-
-    def is_expected(self, when: Conditions) -> bool:
-        """Tell whether, of the alternatives that follow a sweep, this is the winner's, or until then the first."""
-        return all((self._winners.get(choice) or 0) == index for choice, index in when.choices)
-
-    def is_blocked(self, when: Conditions) -> bool:
-        has_no_winner = any(self._winners.get(choice, 0) is None for choice, _ in when.choices)
-        return has_no_winner or any(proof in self._rejected for _, proof in when.proofs)
+def _dead_ends(plan: Plan, records: RecordStore) -> set[Path]:
+    """Return the sweeps that nobody won and the proofs that failed, by their receipts or else by the records."""
+    ends = set(plan.sweeps_without_winner)
+    for proof in filter(None, (run.prove for run in plan.runs)):
+        receipt = proof.receipt()
+        if receipt.rejected if receipt else records.find(proof.recipe.fingerprint, None):
+            ends.add(proof.folder)
+    return ends
 
 
 def publish(plan: Plan) -> Path:
     """Write the records of what has finished, and the manifest. Return the pipeline's folder of results."""
     folder = plan.results / plan.name
     claim_folder(plan.file, folder)
-    decisions = _Decisions(plan, RecordStore(folder))
+    dead_ends = _dead_ends(plan, RecordStore(folder))
     data_stages, skipped_before = plan.data, _skipped_before(folder)
     entries = []
     for run in plan.runs:
         receipt = run.eval.receipt() if run.role == "reference" else None
-        if (receipt and SCORES not in receipt.files) or not decisions.is_expected(run.eval.when):
+        if receipt and SCORES not in receipt.files:
             continue
-        if run.role == "transfer" and (decisions.is_blocked(run.eval.when) or run.eval.state() == "rejected"):
+        if run.role == "transfer" and (dead_ends & set(run.eval.when.needs()) or run.eval.state() == "rejected"):
             continue  # The run's own entry says why.
         label = run.label.model_copy(update={"model": plan.public_names.get(str(run.label.model))})
         record = _record(run, label, data_stages)
@@ -95,7 +81,7 @@ def publish(plan: Plan) -> Path:
                 prove=run.prove and run.prove.recipe.fingerprint,
                 eval=run.eval.recipe.fingerprint,
                 record=record and concealed(record).publish(folder),
-                blocked=run.train is not None and decisions.is_blocked(run.train.when),
+                blocked=run.train is not None and bool(dead_ends & set(run.train.when.needs())),
                 skipped=run.eval.when.is_skipped() or (was_skipped and not has_run_gates),
             )
         )

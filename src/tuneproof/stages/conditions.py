@@ -1,35 +1,40 @@
 """What must hold of earlier stages for a stage to run. Expansion sets it, and `Stage.state` asks it."""
 
+from collections.abc import Iterable
 from pathlib import Path
 
-from tuneproof.stages.receipts import GATE_OPEN, current_receipt, read_receipt
+from tuneproof.stages.receipts import current_receipt, read_receipt
 from tuneproof.storage import Frozen
 
 
 class Conditions(Frozen):
-    """A stage runs only if these earlier stages turn out well. Each is named by its folder."""
+    """The earlier stages, by their folders, that must turn out well."""
 
     proofs: tuple[tuple[Path, Path], ...] = ()
-    """Each pair is a training that the stage builds on, and the proof that must accept it."""
-    choices: tuple[tuple[Path, int], ...] = ()
-    """Each pair is a sweep that the stage follows, and the candidate that must win it."""
+    """Each training that the stage builds on, with the proof that must accept it."""
+    sweeps: tuple[Path, ...] = ()
+    """The sweeps that it follows. Each must have a winner."""
     gates: tuple[Path, ...] = ()
+    """The gates that it follows. Each must open."""
+
+    def needs(self) -> list[Path]:
+        return [*(proof for _, proof in self.proofs), *self.sweeps, *self.gates]
+
+    def __and__(self, other: "Conditions") -> "Conditions":
+        return Conditions(
+            proofs=tuple(dict.fromkeys(self.proofs + other.proofs)),
+            sweeps=tuple(dict.fromkeys(self.sweeps + other.sweeps)),
+            gates=tuple(dict.fromkeys(self.gates + other.gates)),
+        )
 
     def is_skipped(self) -> bool:
         """Return whether a gate has stayed shut."""
-        return any(receipt and receipt.chosen != GATE_OPEN for receipt in map(read_receipt, self.gates))
+        return _any_chose_nothing(self.gates)
 
     def have_failed(self) -> bool:
-        if self.is_skipped() or any(winner != candidate for candidate, winner in self._decided_sweeps()):
-            return True
         proofs = (current_receipt(prove, train) for train, prove in self.proofs)
-        return any(proof and proof.rejected for proof in proofs)
+        return _any_chose_nothing(self.sweeps + self.gates) or any(proof and proof.rejected for proof in proofs)
 
-    def is_expected(self) -> bool:
-        """Return whether this follows each sweep's winner or, until there is one, its first candidate."""
-        return all((getattr(read_receipt(sweep), "chosen", None) or 0) == index for sweep, index in self.choices)
 
-    def _decided_sweeps(self) -> list[tuple[int, int | None]]:
-        """Return the needed candidate and the winner, if any, of each sweep that has finished."""
-        receipts = [(candidate, read_receipt(sweep)) for sweep, candidate in self.choices]
-        return [(candidate, receipt.chosen) for candidate, receipt in receipts if receipt]
+def _any_chose_nothing(decisions: Iterable[Path]) -> bool:
+    return any(receipt and receipt.chosen is None for receipt in map(read_receipt, decisions))

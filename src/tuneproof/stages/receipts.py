@@ -11,7 +11,6 @@ from tuneproof.storage import Frozen, added_later, altered_files, digest, file_d
 PREFIX = 16
 """A file's or folder's name holds this many characters of a fingerprint."""
 RECIPE, RECEIPT = "recipe.json", "receipt.json"
-GATE_OPEN = 0
 
 
 class Label(Frozen):
@@ -58,7 +57,7 @@ class Receipt(Frozen):
     subject_was_damaged: bool = False
     """If set, the rejection stands only until the training's files are restored."""
     chosen: int | None = None
-    """For a sweep, this is the candidate that won. For a gate, it is GATE_OPEN or None."""
+    """A decision's outcome: the candidate that won a sweep, or 0 if a gate opened. None if nothing may follow it."""
     cost: Cost
 
 

@@ -1,6 +1,6 @@
 """The figures that stages leave in their folders. They hold no text, and all are published."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from statistics import fmean
 from typing import Literal
 
@@ -139,9 +139,3 @@ class JudgeCalls(Frozen):
 
 def judge_calls_file(role: str) -> str:
     return f"{role.replace(' ', '-')}-calls.json"
-
-
-def winner(candidates: Sequence[Sequence[float]]) -> int | None:
-    """Pick a sweep's winner from its proved seeds' validation scores: most seeds, then best mean, then the first."""
-    merits = {index: (len(scores), round(fmean(scores), 9)) for index, scores in enumerate(candidates) if scores}
-    return max(merits, key=merits.__getitem__, default=None)

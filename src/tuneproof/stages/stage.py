@@ -7,11 +7,10 @@ Stage                   DataStage, ChooseStage
         InferenceStage  EvalStage, TeachStage, GateStage
 """
 
-from functools import cache
 from pathlib import Path
 from typing import Annotated, Literal
 
-from pydantic import Field, TypeAdapter
+from pydantic import Field
 
 from tuneproof.stages.conditions import Conditions
 from tuneproof.stages.outline import Outline
@@ -55,8 +54,6 @@ class Stage(Frozen):
     files: dict[str, Path] = Field(default_factory=dict)
     """The data's source or the models' folders, by role."""
     when: Conditions = Conditions()
-    or_when: list[Conditions] = Field(default_factory=list)
-    """The conditions of other runs that share this stage. One that holds is enough."""
     shown_model: str | None = None
     """The model's name in progress lines, in a pipeline that has several."""
 
@@ -99,18 +96,14 @@ class Stage(Frozen):
         return current_receipt(self.folder, self.inputs.get("subject"))
 
     def state(self) -> State:
-        if all(when.have_failed() for when in (self.when, *self.or_when)):
+        if self.when.have_failed():
             return "blocked"
         receipt = self.receipt()
         return "todo" if receipt is None else "rejected" if receipt.rejected else "done"
 
-    def sweeps(self) -> set[Path]:
-        return {choice for when in (self.when, *self.or_when) for choice, _ in when.choices}
-
     def needs(self) -> list[Path]:
         """Return the folders of the stages that must have had their turn first."""
-        gates = [gate for when in (self.when, *self.or_when) for gate in when.gates]
-        return [*self.inputs.values(), *(proof for _, proof in self.when.proofs), *self.sweeps(), *gates]
+        return [*self.inputs.values(), *self.when.needs()]
 
 
 class DataStage(Stage):
@@ -122,13 +115,12 @@ class DataStage(Stage):
 class ChooseStage(Stage):
     type: Literal["choose"] = "choose"
     recipe: ChooseRecipe
-    trials: list[list[tuple[Path, Conditions]]]
+    candidates: list[list[tuple[Path, Conditions]]]
     """For each candidate and seed, the evaluation's folder and its conditions."""
 
     def needs(self) -> list[Path]:
-        tried = [trial for seeds in self.trials for trial in seeds]
-        proofs = [proof for _, when in tried for _, proof in when.proofs[-1:]]
-        return [*super().needs(), *(folder for folder, _ in tried), *proofs]
+        evaluations = [evaluation for seeds in self.candidates for evaluation in seeds]
+        return [*super().needs(), *(needed for folder, when in evaluations for needed in (folder, *when.needs()))]
 
 
 class PlacedStage(Stage):
@@ -272,12 +264,3 @@ AnyStage = Annotated[
     DataStage | ChooseStage | ProveStage | BaselineStage | TrialStage | EvalStage | TeachStage | GateStage | TrainStage,
     Field(discriminator="type"),
 ]
-
-
-def read_stage(path: Path) -> AnyStage:
-    return _reader().validate_json(path.read_bytes())
-
-
-@cache
-def _reader() -> TypeAdapter[AnyStage]:
-    return TypeAdapter(AnyStage)

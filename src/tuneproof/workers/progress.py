@@ -3,7 +3,6 @@
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from pathlib import Path
 from typing import TextIO
 
 from tuneproof.stages.stage import Stage
@@ -14,12 +13,9 @@ ENOUGH_SECONDS, ENOUGH_SHARE, ENOUGH_UNITS = 30, 0.1, 50
 
 
 class Progress:
-    """This is the `Reporter` of a worker that runs as a process. It also adds each line to the file `copy`."""
+    """The `Reporter` of a worker that runs as a process."""
 
-    def __init__(
-        self, stage: Stage, stream: TextIO, clock: Callable[[], float] = time.monotonic, copy: Path | None = None
-    ) -> None:
-        self._copy = copy
+    def __init__(self, stage: Stage, stream: TextIO, clock: Callable[[], float] = time.monotonic) -> None:
         self._prefix = f"[{stage.title}]"
         self._stream = stream
         self._clock = clock
@@ -31,9 +27,6 @@ class Progress:
         with suppress(OSError):  # A closed terminal is no reason to lose a run.
             self._stream.write(f"{self._prefix} {text}\n")
             self._stream.flush()
-            if self._copy:
-                with self._copy.open("a", errors="replace") as file:
-                    file.write(f"{self._prefix} {text}\n")
 
     def advance(self, unit: str, done: int, total: int, **values: float) -> None:
         is_a_start = self._done is None or done <= self._done  # A retry starts from the same step or an earlier one.

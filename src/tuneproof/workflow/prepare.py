@@ -1,4 +1,7 @@
-"""This is a start's first job. It fetches models and environments, so workers can run offline, and writes job files."""
+"""The rule `prepare`: fetches the models and makes the environments of all rounds, so that workers can run offline.
+
+Its argument is the scratch folder. It reads the stages from TO_PREPARE there, and writes PREPARED.
+"""
 
 import os
 import sys
@@ -6,52 +9,104 @@ from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
-from tuneproof.errors import Exit, InputError, is_out_of_room
+from pydantic import Field
+
+from tuneproof.errors import Exit, InputError
 from tuneproof.planning.checks.models import check_models
-from tuneproof.records.publishing import publish
 from tuneproof.runtime import images, locks
 from tuneproof.runtime.models import fetch
 from tuneproof.stages.attempts import failure_note
-from tuneproof.stages.failure import FAILURE, Failure, full_disk
-from tuneproof.stages.freezing import renumber
+from tuneproof.stages.failure import failure_of
+from tuneproof.stages.job import Job
 from tuneproof.stages.placement import Image
-from tuneproof.stages.stage import PlacedStage, Stage
-from tuneproof.storage import file_digest
-from tuneproof.workflow.launch import AGAIN, Launch, shown_model
-from tuneproof.workflow.named_stages import note_borrower
+from tuneproof.stages.recipes import HubModel
+from tuneproof.stages.scratch import Scratch
+from tuneproof.stages.stage import AnyStage, PlacedStage
+from tuneproof.storage import Frozen, file_digest
 
-
-def with_models(stage: Stage) -> Stage:
-    fetched = {role: _fetch_once(*wanted) for role, wanted in stage.hub_models().items()}
-    located = stage.model_copy(update={"files": stage.files | fetched})
-    check_models(located)
-    return located
-
-
+TO_PREPARE, PREPARED = "to-prepare.json", "prepared.json"
 _fetch_once = cache(fetch)
 
 
-def with_environment(stage: Stage, link: str | None) -> Stage:
-    """Make the image or the environment that the stage runs in. `link` is where Snakemake looks for the image."""
-    if not isinstance(stage, PlacedStage):
+class Prepared(Frozen):
+    """What only this rule can find out."""
+
+    model_folders: dict[str, Path] = Field(default_factory=dict)
+    image_digests: dict[str, str] = Field(default_factory=dict)
+    """By the image's definition. An optional one that could not be made is missing."""
+
+    def fetch_models(self, stage: AnyStage) -> AnyStage:
+        """Download and check the stage's models, and return it with their folders."""
+        for model, needs_weights in stage.hub_models().values():
+            self.model_folders[_key(model)] = _fetch_once(model, needs_weights)
+        check_models(located := self.fill_in(stage))
+        return located
+
+    def fill_in(self, stage: AnyStage) -> AnyStage:
+        """Return the stage with the folders of its hub models, and the digest of its image."""
+        folders = {role: self.model_folders[_key(model)] for role, (model, _) in stage.hub_models().items()}
+        stage = stage.replace(files=stage.files | folders)
+        if isinstance(stage, PlacedStage) and stage.image:
+            image = stage.image.replace(digest=self.image_digests.get(stage.image.definition))
+            stage = stage.replace(placement=stage.placement.replace(image=image))
         return stage
+
+
+def image_link(scratch: Scratch, image: Image) -> Path:
+    """Return where Snakemake finds an image. It is a link, because Snakemake takes no image whose path has a space."""
+    return scratch.folder / f"{image.definition[:12]}.sif"
+
+
+def main(scratch: Scratch) -> Exit:
+    stages = Job.read(scratch.folder / TO_PREPARE).stages
+    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    scratch.failure_file("prepare").unlink(missing_ok=True)  # An earlier attempt may have left it.
+    prepared, stage = Prepared(), stages[0]
+    try:
+        for stage in stages:  # A model that is amiss is found before minutes go into an image.
+            prepared.fetch_models(stage)
+        for stage in stages:
+            if isinstance(stage, PlacedStage):
+                prepared.image_digests.update(_make_environment(stage, scratch))
+        prepared.write(scratch.folder / PREPARED)
+    except (InputError, OSError) as error:
+        failure = failure_of(error, stage.folder.parent)
+        for note in (scratch.failure_file("prepare"), failure_note(stage.folder)):
+            with suppress(OSError):  # The workflow's end notices a full disk by itself.
+                failure.write(note)
+        return failure.exit
+    return Exit.FINE
+
+
+def _key(model: HubModel) -> str:
+    return f"{model.id}@{model.commit}"
+
+
+def _make_environment(stage: PlacedStage, scratch: Scratch) -> dict[str, str]:
+    """Make the image or the virtual environment that the stage runs in. Return the digest of any image."""
     if stage.placement.why_no_vllm:
         _say_once(f"Sampling without vLLM: {stage.placement.why_no_vllm}.")
-    if stage.image and link:
-        return stage.replace(placement=stage.placement.replace(image=_linked(stage.image, Path(link))))
+    if stage.image:
+        return _make_image(stage.image, scratch)
     if stage.placement.why_no_image:
         _say_once(f"Using a virtual environment, and no image: {stage.placement.why_no_image}.")
-    if stage.venv:
-        locks.create(stage.venv, _say_once)
-    return stage
+    if stage.environment:
+        locks.create(stage.environment, _say_once)
+    return {}
 
 
 @cache
-def _linked(image: Image, link: Path) -> Image:
-    images.create(image, _say_once)
-    link.unlink(missing_ok=True)
+def _make_image(image: Image, scratch: Scratch) -> dict[str, str]:
+    try:
+        images.create(image, _say_once)
+    except images.NotMade as error:
+        if not image.is_optional:
+            raise
+        _say_once(f"warning: {error}")
+        return {}
+    (link := image_link(scratch, image)).unlink(missing_ok=True)
     link.symlink_to(image.file)
-    return image.model_copy(update={"digest": f"sha256:{file_digest(image.file)}"})
+    return {image.definition: f"sha256:{file_digest(image.file)}"}
 
 
 @cache
@@ -59,39 +114,5 @@ def _say_once(text: str) -> None:
     print(text, file=sys.stderr)
 
 
-def main(scratch: Path) -> Exit:
-    launch = Launch.saved(scratch)
-    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
-    (scratch / FAILURE).unlink(missing_ok=True)  # An earlier attempt may have left it.
-    stage: Stage | None = None
-    try:
-        located = {}
-        for name, stage in launch.pending.items():  # A model that is amiss is found before minutes go into an image.
-            located[name] = with_models(stage).model_copy(update={"shown_model": shown_model(launch.plan, stage)})
-        for name, stage in located.items():
-            with_environment(stage, launch.image(name)).write(Path(launch.recipe_file(name)))
-            stage.folder.parent.mkdir(parents=True, exist_ok=True)  # An image can mount only what is there.
-        data = launch.plan.data
-        for folder in {job.inputs["data"] for job in located.values() if "data" in job.inputs}:
-            renumber(data[folder])
-        # The manifest keeps `tuneproof clean` away from the stages that are about to be made.
-        publish(launch.plan)
-        note_borrower(launch.plan.file)
-    except (InputError, OSError) as error:
-        failure = Failure(exit=Exit.BAD_INPUT if isinstance(error, InputError) else Exit.CRASH, message=str(error))
-        if is_out_of_room(error):
-            failure = full_disk(Path(getattr(error, "filename", None) or launch.plan.results))
-        with suppress(OSError):  # The workflow's end notices a full disk by itself.
-            failure.write(scratch / FAILURE)
-        if isinstance(error, images.NotMade) and stage and stage.image and stage.image.is_optional:
-            _say_once(f"warning: {error}")
-            (scratch / AGAIN).touch()
-        elif stage:
-            with suppress(OSError):
-                failure.write(failure_note(stage.folder))
-        return failure.exit
-    return Exit.FINE
-
-
 if __name__ == "__main__":
-    sys.exit(main(Path(sys.argv[1])))
+    sys.exit(main(Scratch(Path(sys.argv[1]))))

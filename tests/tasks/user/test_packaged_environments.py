@@ -13,7 +13,7 @@ import libraries
 from harness import invoke
 from tuneproof.data.example import Message, ToolCall
 from tuneproof.errors import InputError
-from tuneproof.planning.expansion import expand
+from tuneproof.planning.planner import expand
 from tuneproof.stages.freezing import SplitSource
 from tuneproof.tasks.contract import Episode, StepInfo
 from tuneproof.tasks.user.environment import open_environment

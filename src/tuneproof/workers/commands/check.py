@@ -1,4 +1,4 @@
-"""The part of `tuneproof check` that needs the tokenizer or the model. Arguments: PROMPTS TURNS STAGE...
+"""The part of `tuneproof check` that needs the tokenizer or the model. Arguments: PROMPTS TURNS JOB_FILE
 
 For an evaluation's stage it shows how the task is rendered. For a GRPO run's, it samples PROMPTS groups. A judge
 has its trial.
@@ -18,8 +18,9 @@ from tuneproof.errors import Exit, InputError
 from tuneproof.methods.grpo import Grpo, rewards_varied_within_groups
 from tuneproof.proof.evidence import Request, Step
 from tuneproof.proof.thresholds import Thresholds
+from tuneproof.stages.job import Job
 from tuneproof.stages.recipes import GRADING, CodeRecipe
-from tuneproof.stages.stage import EvalStage, TrainStage, TrialStage, read_stage
+from tuneproof.stages.stage import EvalStage, TrainStage, TrialStage
 from tuneproof.streams import harmless, tolerate_any_locale
 from tuneproof.tasks.replies import split_reasoning
 from tuneproof.tasks.user.environment import open_environment
@@ -124,14 +125,13 @@ def show_signal(stage: TrainStage, count: int) -> None:
     say(f"GRPO would have no signal from here. {claim.reasons[0]}" if claim.reasons else "GRPO would have signal.")
 
 
-def main(count: str, turns: str, *stage_files: str) -> Exit:
+def main(count: str, turns: str, job_file: str) -> Exit:
     os.environ.update(ENVIRONMENT)
     tolerate_any_locale()
     logging.disable_progress_bar()
     logging.set_verbosity_error()
     try:
-        for file in stage_files:
-            stage = read_stage(Path(file))
+        for stage in Job.read(Path(job_file)).stages:
             if isinstance(stage, EvalStage):
                 show_rendering(stage, all_turns=turns == "all")
             elif isinstance(stage, TrialStage):

@@ -4,13 +4,14 @@ from itertools import chain
 from statistics import fmean
 
 from tuneproof.stages.receipts import require_intact
-from tuneproof.stages.scores import SCORES, Scores, winner
+from tuneproof.stages.scores import SCORES, Scores
 from tuneproof.stages.stage import ChooseStage
+from tuneproof.tuning.sweeps import winner
 from tuneproof.workers.contract import Outputs, Reporter
 
 
 def run(stage: ChooseStage, progress: Reporter) -> Outputs:
-    proved = [[folder for folder, when in seeds if not when.have_failed()] for seeds in stage.trials]
+    proved = [[folder for folder, when in seeds if not when.have_failed()] for seeds in stage.candidates]
     for folder in chain(*proved):
         require_intact(folder)
     scores = [[Scores.read(folder / SCORES).mean for folder in seeds] for seeds in proved]

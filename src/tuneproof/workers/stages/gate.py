@@ -4,10 +4,10 @@ import random
 
 from tuneproof.data.references import read_prompts
 from tuneproof.errors import InputError
-from tuneproof.stages.receipts import GATE_OPEN
 from tuneproof.stages.scores import REPRODUCTIONS
 from tuneproof.stages.stage import GateStage, TrainStage
 from tuneproof.tasks.contract import StepInfo
+from tuneproof.tuning import gates
 from tuneproof.workers.contract import Outputs, Reporter
 from tuneproof.workers.rollouts.collector import Rollout
 from tuneproof.workers.rollouts.engine import AnyEngine, collector_for, engine_for
@@ -18,10 +18,9 @@ from tuneproof.workers.rollouts.rewards import Rewards, open_reward
 def run(stage: GateStage, progress: Reporter) -> Outputs:
     recipe = stage.recipe
     rewards = sample_groups(stage, engine_for(stage), recipe.prompts, recipe.group_size, recipe.temperature)[1].values
-    # A reward that is no number is a fault for the proof to name, and no reason to skip.
-    earned = sum(not reward <= 0 for reward in rewards)
+    earned = gates.rewarded_samples(rewards)
     progress.say(f"{earned} of {len(rewards)} samples earned a reward{'' if earned else ', so the run is skipped'}")
-    return Outputs([REPRODUCTIONS], chosen=GATE_OPEN if earned else None)
+    return Outputs([REPRODUCTIONS], chosen=gates.outcome(rewards))
 
 
 def sample_groups(

@@ -1,0 +1,84 @@
+"""Plans a pipeline file, again and again as decisions are made. It reads files, and writes none.
+
+planner = Planner.for_file(Path("pipeline.toml"), Path("results"))
+planner.plan().due()  # The stages up to the open decisions. Once one is made, the next plan holds what follows it.
+"""
+
+from itertools import product
+from pathlib import Path
+
+from tuneproof.config.consistency import Variants
+from tuneproof.config.loading import load_pipeline, pipeline_file
+from tuneproof.config.pipeline import Pipeline, Site
+from tuneproof.errors import InputError
+from tuneproof.planning.building import Builder
+from tuneproof.planning.expansion import Expansion, LikelyWinner
+from tuneproof.planning.placement.placer import Placer
+from tuneproof.planning.placement.samplers import SamplerChooser
+from tuneproof.planning.plan import Plan, PlannedRun
+from tuneproof.planning.resolve.resolver import Resolver
+from tuneproof.stages.receipts import Label
+from tuneproof.stages.stage import AnyStage
+from tuneproof.stages.store import STAGES, Store
+
+
+def expand(file: Path, results: Path, site: Site | None = None) -> Plan:
+    """Return the plan as it stands now, unchecked."""
+    return Planner.for_file(file, results, site).plan()
+
+
+class Planner:
+    """It reads the pipeline file and the data once, so an edit in the middle of a run changes none of its plans."""
+
+    def __init__(self, file: Path, pipeline: Pipeline, variants: Variants, results: Path) -> None:
+        self._file, self._pipeline, self._variants, self._results = file, pipeline, variants, results.resolve()
+        store = Store(self._results)
+        self._resolver = resolver = Resolver(file, store.salt)
+        self.name = name = pipeline.name or resolver.folder.name
+        if not name or name.casefold() == STAGES or name.startswith(".") or set(name) & set("/\\\0"):
+            raise resolver.error("name", f"{name!r} cannot name a folder of results. Set another `name`.")
+        placer = Placer(pipeline, resolver, SamplerChooser(pipeline, resolver, variants))
+        self._builder = Builder(pipeline, resolver, store, placer, variants)
+        self._levels = [self._level(task, level) for task, table in pipeline.tasks.items() for level in table.baseline]
+        self._expansions: dict[Label, Expansion] = {}
+
+    @classmethod
+    def for_file(cls, file: Path, results: Path, site: Site | None = None) -> "Planner":
+        pipeline, variants = load_pipeline(file := pipeline_file(file))
+        if site and site.demands_images:
+            if pipeline.container == "none":
+                why = 'it is "none", but the profile demands an image. Change one of them.'
+                raise InputError(f"{file}: container: {why}")
+            pipeline = pipeline.model_copy(update={"container": "apptainer"})
+        if site and pipeline.device == "auto":
+            pipeline = pipeline.model_copy(update={"device": site.device})
+        return cls(file, pipeline, variants, results)
+
+    def plan(self, likely_winner: LikelyWinner = lambda sweep: 0) -> Plan:
+        pipeline, builder = self._pipeline, self._builder
+        for model, task in product(pipeline.model, pipeline.tasks):
+            label = Label(model=model, task=task)
+            if label not in self._expansions or self._expansions[label].has_new_decisions():
+                self._expansions[label] = Expansion(builder, self._variants, label, likely_winner)
+        expansions = self._expansions.values()
+        # A test split that another task names in `also_test` stands among the splits of both.
+        data = {(stage.folder, stage.label): stage for splits in builder.splits.values() for stage in splits.values()}
+        shared: list[AnyStage | PlannedRun] = [*data.values(), *builder.trials.values(), *self._levels]
+        return Plan(
+            file=self._file.resolve(),
+            name=self.name,
+            results=self._results,
+            split=pipeline.evaluate_on,
+            public_names=self._resolver.public_names(pipeline.model),
+            weights={name: task.weight for name, task in pipeline.tasks.items()},
+            price_per_hour=pipeline.price_per_hour,
+            given_keys={name: task.model_fields_set for name, task in pipeline.tasks.items()},
+            sequence=shared + [part for expansion in expansions for part in expansion.sequence],
+            open_decisions={stage.folder for expansion in expansions for stage in expansion.open_decisions},
+            sweeps_without_winner={sweep for expansion in expansions for sweep in expansion.sweeps_without_winner},
+            alternatives=[stage for expansion in expansions for stage in expansion.alternatives],
+        )
+
+    def _level(self, task: str, level: str) -> PlannedRun:
+        label = Label(task=task, run=level)
+        return PlannedRun(label=label, method=level, role="level", eval=self._builder.baseline(label))
