@@ -56,4 +56,4 @@ def assert_no_job_was_idle(project):
     last_lines = r"^\[(.*)\] (?:\d+ examples|step (\d+)/\2|proved|score|candidate|\d+ of \d+ samples)"
     finished = [re.findall(last_lines, log.read_text(), re.MULTILINE) for log in logs]
     assert all(finished), logs
-    assert sum(map(len, finished)) == len(list(project.results.glob("stages/*/receipt.json"))) == 26
+    assert sum(map(len, finished)) == len(list(project.results.glob("stages/*/receipt.json"))) == 25

@@ -182,7 +182,8 @@ def _render_and_sample(
     rendered = [stage.replace(inputs={"data": split.folder}) for stage in evaluations]
     sampled = [stage for stage in trainings if sample and isinstance(stage.recipe.settings, Grpo)]
     stages: list[AnyStage] = []
-    for stage in [*judges, *rendered, *sampled]:
+    unlocated: list[AnyStage] = [*judges, *rendered, *sampled]
+    for stage in unlocated:
         loads = sample > 0 or stage.recipe.kind == "trial"
         files = {role: fetch(model, weights and loads) for role, (model, weights) in stage.hub_models().items()}
         stages.append(stage.replace(files=stage.files | files))
