@@ -11,6 +11,7 @@ from tuneproof.config.pipeline import BASE, AnyRun
 from tuneproof.methods.spec import Run
 from tuneproof.planning.building import Builder
 from tuneproof.planning.plan import PlannedRun, Role
+from tuneproof.planning.recipe_parts import lora_of
 from tuneproof.stages.conditions import Conditions
 from tuneproof.stages.receipts import Label
 from tuneproof.stages.recipes import ChooseRecipe, Split
@@ -107,7 +108,7 @@ class Expansion:
             self._first_trainings[name] = self._first_trainings[parent]
             for run, training in product(self._variants[name].values(), self._first_trainings[name]):
                 assert isinstance(run, Run)
-                self._builder.lora(self._label.replace(run=name), run, training)
+                lora_of(run, f"runs.{name}", training, self._builder.resolver)
         elif seeds[0].train:
             self._first_trainings.setdefault(name, [seeds[0].train])
 

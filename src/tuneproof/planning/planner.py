@@ -49,9 +49,9 @@ class Planner:
             if pipeline.container == "none":
                 why = 'it is "none", but the profile demands an image. Change one of them.'
                 raise InputError(f"{file}: container: {why}")
-            pipeline = pipeline.model_copy(update={"container": "apptainer"})
+            pipeline = pipeline.replace(container="apptainer")
         if site and pipeline.device == "auto":
-            pipeline = pipeline.model_copy(update={"device": site.device})
+            pipeline = pipeline.replace(device=site.device)
         return cls(file, pipeline, variants, results)
 
     def plan(self, likely_winner: LikelyWinner = lambda sweep: 0) -> Plan:

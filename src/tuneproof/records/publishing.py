@@ -67,7 +67,7 @@ def publish(plan: Plan) -> Path:
             continue
         if run.role == "transfer" and (dead_ends & set(run.eval.when.needs()) or run.eval.state() == "rejected"):
             continue  # The run's own entry says why.
-        label = run.label.model_copy(update={"model": plan.public_names.get(str(run.label.model))})
+        label = run.label.replace(model=plan.public_names.get(str(run.label.model)))
         record = _record(run, label, data_stages)
         was_skipped = run.eval.recipe.fingerprint in skipped_before
         has_run_gates = all(map(read_receipt, run.eval.when.gates))
@@ -130,7 +130,7 @@ def _record(run: PlannedRun, label: Label, data: dict[Path, DataStage]) -> Recor
     learnt_from = run.eval.inputs.get("shots") or run.eval.inputs.get("answers")
     outline = data[learnt_from].outline if learnt_from else None
     return Record(
-        label=label.model_copy(update={"split": run.eval.label.split}),
+        label=label.replace(split=run.eval.label.split),
         recipes=recipes,
         judges=judges,
         overlap=outline.overlap if outline else None,

@@ -26,7 +26,7 @@ def select(plan: Plan, patterns: Collection[str], methods: Collection[str]) -> P
             remedy = f"Choose from: {', '.join(['all', *sorted(used)])}."
             raise InputError(f"{plan.name}: no run{among} has the method {min(unused)!r}. {remedy}")
         runs = [run for run in runs if run.method in methods]
-    return plan.model_copy(update={"sequence": _with_needs(runs, plan)})
+    return plan.replace(sequence=_with_needs(runs, plan))
 
 
 def _matching_runs(pattern: str, runs: list[PlannedRun]) -> set[tuple[str, str]]:
