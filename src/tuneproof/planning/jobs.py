@@ -126,7 +126,7 @@ def _scores_a_training(stage: AnyStage) -> bool:
 
 
 def _place(stage: AnyStage) -> tuple[object, ...]:
-    return stage.image, stage.environment, stage.gpus
+    return stage.image, stage.venv, stage.gpus
 
 
 def _depends_on_others(stage: ScoringStage) -> bool:

@@ -41,7 +41,7 @@ def settle_job(stages: Sequence[Stage], progress: Reporter) -> None:
     for stage in trainings:
         os.environ.update(BACKENDS[stage.recipe.backend].variables(stage.recipe.runtime.device, not stage.ray_address))
         os.environ.update(FOR_TRAINING | os.environ)
-    lock = None if stages[0].image else stages[0].environment
+    lock = None if stages[0].image else stages[0].venv
     if lock not in (None, os.environ.get(MOVED)):
         _start_again_in(str(lock), progress)
     if trainings and all(map(can_share_imports, stages)):

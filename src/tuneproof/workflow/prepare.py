@@ -90,8 +90,8 @@ def _make_environment(stage: PlacedStage, scratch: Scratch) -> dict[str, str]:
         return _make_image(stage.image, scratch)
     if stage.placement.why_no_image:
         _say_once(f"Using a virtual environment, and no image: {stage.placement.why_no_image}.")
-    if stage.environment:
-        locks.create(stage.environment, _say_once)
+    if stage.venv:
+        locks.create(stage.venv, _say_once)
     return {}
 
 
