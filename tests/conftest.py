@@ -81,7 +81,7 @@ def instructed(_instructed, tmp_path):
 @pytest.fixture
 def workers_here(monkeypatch):
     """Has `export` and `chat` call their workers in this process, which has imported torch already."""
-    for command in ("export", "chat"):
+    for caller in ("export.folder", "cli.chat"):
         monkeypatch.setattr(
-            f"tuneproof.cli.{command}.run_worker", lambda module, *words: import_module(module).main(*map(str, words))
+            f"tuneproof.{caller}.run_worker", lambda module, *words: import_module(module).main(*map(str, words))
         )

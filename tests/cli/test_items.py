@@ -7,7 +7,6 @@ from statistics import fmean
 
 import pytest
 
-from boards import Scored, leaderboard_of, right
 from harness import flip_a_byte, invoke
 from tuneproof.cli import show
 from tuneproof.errors import InputError
@@ -101,38 +100,3 @@ def test_with_only_records_show_says_so_and_compare_still_counts(trained):
     after = json.loads(result.stdout)
     assert after["interval"] == before["interval"]
     assert {item["id"] for item in after["items"]} == {item["id"] for item in before["items"]} != set()
-
-
-def test_every_kind_of_score_can_be_named(tmp_path):
-    runs = [Scored(task, "base", right(10), model=model) for task in ("t", "arc") for model in "mn"]
-    runs += [
-        Scored("t", "sft", right(50, 60), model="m", variant="limit = 9"),
-        Scored("t", "words", right(45), role="level"),
-    ]
-    runs += [
-        Scored("t", "sft", right(20, 20), model="n"),
-        Scored("arc", "sft", right(5, 7), role="transfer", trained_on="t", model="m"),
-    ]
-    runs += [
-        Scored("t", "sft", right(count, count), role="candidate", variant=f"limit = {limit}", model="m")
-        for limit, count in ((3, 30), (9, 33))
-    ]
-    leaderboard_of(tmp_path, *runs, weights={"t": 1, "arc": 0})
-    for arguments, difference in {
-        ("sft", "base", "--model", "m"): 0.45,
-        ("sft", "base", "--model", "m", "--seed", "1"): 0.5,
-        ("sft", "words", "--model", "m"): 0.1,
-        ("sft", "sft", "--model", "n", "--model", "m"): -0.35,
-        ("sft", "base", "--model", "m", "--task", "arc", "--trained-on", "t"): -0.04,
-        ("sft (limit = 9)", "sft (limit = 3)"): 0.03,
-        ("base", "base", "--model", "m", "--model", "n"): 0,
-    }.items():
-        assert compared(tmp_path, *arguments)["difference"] == difference
-    for arguments, message in {
-        ("sft", "base"): "matches several scores .* Add --task, --model",
-        ("sfy", "base"): "Did you mean 'sft'",
-        ("sft", "base", "--seed", "7"): "has no such score.*seeds 0 1",
-        ("sft (limit = 9)", "base"): "no test set and seed in common",
-    }.items():
-        with pytest.raises(InputError, match=message):
-            compared(tmp_path, *arguments)

@@ -14,8 +14,9 @@ import tiny
 from families import FAMILIES, template_text
 from handover import SYSTEM, run_snippet, scored_replies
 from harness import ROOT, SFT, Project, invoke
-from tuneproof.cli.stored_runs import find_run
 from tuneproof.errors import InputError
+from tuneproof.export.stored_run import find_run
+from tuneproof.records.finding import Wanted
 from tuneproof.stages.handover import GGUF_RECORD, GgufScore
 from tuneproof.stages.scores import Scores
 
@@ -44,7 +45,7 @@ def exported(project, kind):
     private = [str(project.folder.parent), *Scores.read(project.stage("eval", "sft").folder / "scores.json").items]
     for data in map(Path.read_bytes, (project.folder / "out").iterdir()):
         assert not any(text.encode() in data for text in private)
-    return GgufScore.read(project.folder / "out" / GGUF_RECORD), find_run("sft", project.results, {}).record.scores
+    return GgufScore.read(project.folder / "out" / GGUF_RECORD), find_run(project.results, Wanted("sft")).record.scores
 
 
 @pytest.mark.skipif("BANKING77" not in os.environ, reason="BANKING77 names no folder with that data set")

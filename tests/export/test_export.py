@@ -12,9 +12,10 @@ import tiny
 from handover import SYSTEM, run_snippet, scored_replies
 from harness import GRPO, SFT, Project, flip_a_byte, invoke, snapshot
 from judges import serve_a_rule
-from tuneproof.cli.stored_runs import find_run
 from tuneproof.errors import InputError
 from tuneproof.export.card import model_card
+from tuneproof.export.stored_run import find_run
+from tuneproof.records.finding import Wanted
 from tuneproof.stages.handover import GgufScore
 from tuneproof.stages.scores import Scores
 from tuneproof.storage import digest
@@ -134,7 +135,7 @@ def test_no_file_of_an_export_holds_a_path_a_key_or_a_plain_hash(project, worker
     with monkeypatch.context() as patch:
         patch.setattr("tuneproof.records.publishing.concealed", lambda record: record)
         project.run()
-    path = find_run("sft", project.results, {}).result.record_path
+    path = find_run(project.results, Wanted("sft")).result.record_path
     body = json.loads(path.read_text())
     del body["digest"]
     body["label"]["variant"] = 'reward = "command:sh check.sh --key sk-123"'  # As version 0.1 wrote it.
@@ -172,7 +173,7 @@ def test_a_system_message_that_stands_in_the_data_is_the_default_only_if_all_ite
             (project.folder / f"{name}.jsonl").write_text("\n".join(map(json.dumps, lines)))
             project.task[name] = f"{name}.jsonl"
         project.run()
-        usage = find_run("base", project.results, {}, may_be_untrained=True).usage()
+        usage = find_run(project.results, Wanted("base"), may_be_untrained=True).usage()
         assert (usage.system, usage.system_varies) == (default, default is None)
 
 
@@ -191,7 +192,7 @@ def test_a_missing_part_of_llama_cpp_is_named_with_the_way_to_get_it(warm, monke
 
 
 def test_the_card_pairs_a_gguf_file_s_score_with_the_run_s_by_item(warm):
-    record = find_run("sft", warm.results, {}).record
+    record = find_run(warm.results, Wanted("sft")).record
     items = list(record.scores.items)
     before = record.scores.model_copy(update={"items": {item: float(index < 12) for index, item in enumerate(items)}})
     after = before.model_copy(update={"items": before.items | dict.fromkeys(items[:9], 0.0) | {items[-1]: 1.0}})
@@ -208,7 +209,7 @@ def test_scoring_a_run_again_finds_its_judge_and_leaves_its_stages_as_they_are(w
         warm.run()
         stage = warm.stage("eval", "sft").folder
         before, scratch = snapshot(stage), tmp_path / "scratch"
-        job = find_run("sft", warm.results, {}).evaluation(None, scratch, is_graded=True)
+        job = find_run(warm.results, Wanted("sft")).evaluation(None, scratch, is_graded=True)
         evaluate.run(job, warm.heard)
     assert Scores.read(scratch / "scores.json").items == Scores.read(stage / "scores.json").items
     assert snapshot(stage) == before

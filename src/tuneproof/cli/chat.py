@@ -3,26 +3,20 @@
 import sys
 import tempfile
 from pathlib import Path
-from typing import Any
 
-from tuneproof.cli.stored_runs import Rejected, find_run
 from tuneproof.errors import Exit, InputError
+from tuneproof.export.stored_run import Rejected, find_run
+from tuneproof.records.finding import Wanted
 from tuneproof.runtime.locks import run_worker
 from tuneproof.stages.handover import ChatOrder
 
 
 def chat_with(
-    name: str,
-    message: str | None,
-    results: Path,
-    keeps_history: bool,
-    as_json: bool,
-    base: Path | None,
-    narrow: dict[str, Any],
+    wanted: Wanted, message: str | None, results: Path, keeps_history: bool, as_json: bool, base: Path | None
 ) -> int:
     """Have the run answer `message`, or else each line of standard input, and return the exit code."""
     try:
-        run = find_run(name, results, narrow, may_be_untrained=True)
+        run = find_run(results, wanted, may_be_untrained=True)
     except Rejected as rejection:
         print(f"error: {rejection}", file=sys.stderr)
         return Exit.REJECTED

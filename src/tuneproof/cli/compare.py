@@ -3,22 +3,14 @@
 import sys
 from pathlib import Path
 
-from tuneproof.cli.items import (
-    Found,
-    Item,
-    Wanted,
-    item_block,
-    matching_runs,
-    only_choice,
-    read_items,
-    read_pipelines,
-    reply_fields,
-)
 from tuneproof.errors import InputError
+from tuneproof.leaderboard.items import Item, ScoredRun, read_items, scored_runs
+from tuneproof.leaderboard.render.items import item_block, reply_fields
 from tuneproof.leaderboard.render.tables import lift_text
 from tuneproof.leaderboard.rows import comparison
 from tuneproof.leaderboard.stats.comparisons import Contest
 from tuneproof.leaderboard.stats.statistics import ROUNDING
+from tuneproof.records.finding import Wanted, likeliest_scores
 from tuneproof.streams import harmless, print_json_lines, print_lines
 
 
@@ -53,26 +45,26 @@ def compare_runs(results: Path, first: Wanted, second: Wanted, as_json: bool) ->
     print_lines(map(harmless, summary))
 
 
-def _pair(results: Path, first: Wanted, second: Wanted) -> tuple[Found, ...]:
-    pipelines = read_pipelines(results)
-    firsts, seconds = matching_runs(pipelines, first), matching_runs(pipelines, second)
+def _pair(results: Path, first: Wanted, second: Wanted) -> tuple[ScoredRun, ScoredRun]:
+    firsts, seconds = scored_runs(results, first), scored_runs(results, second)
     pairs = [
         (a, b)
         for a in firsts
         for b in seconds
-        if a.pipeline is b.pipeline
-        and a.run.entry.label.task == b.run.entry.label.task
-        and a.run.minus(b.run) is not None
+        if a.folder == b.folder
+        and a.entry.label.task == b.entry.label.task
+        and firsts[a].run.minus(seconds[b].run) is not None
     ]
     if not pairs:
         raise InputError(
-            f"{firsts[0].title} and {seconds[0].title} have no test set and seed in common, so they cannot be paired. "
-            "Name two runs of one task."
+            f"{next(iter(firsts)).title} and {next(iter(seconds)).title} have no test set and seed in common, so they "
+            "cannot be paired. Name two runs of one task."
         )
-    return only_choice(pairs)
+    a, b = likeliest_scores(pairs)
+    return firsts[a], seconds[b]
 
 
-def _paired(found: Found, other: Found) -> Found:
+def _paired(found: ScoredRun, other: ScoredRun) -> ScoredRun:
     return found._replace(run=found.run.with_seeds(other.run.seeds))
 
 

@@ -12,7 +12,6 @@ from pathlib import Path
 
 from tuneproof.cli.examples import layout_of, prepared_rows, remedies_as_flags
 from tuneproof.cli.plan import as_duration, estimated_plan
-from tuneproof.cli.skeletons import FILE, SKELETONS
 from tuneproof.data.example import THOUGHT_END, Example
 from tuneproof.data.formats.text import is_compressed
 from tuneproof.data.references import taught_replies
@@ -32,6 +31,7 @@ from tuneproof.streams import harmless
 from tuneproof.tasks.contract import Episode
 from tuneproof.tasks.graders.built_in import LABELS, is_partial
 from tuneproof.tasks.graders.notation import composed
+from tuneproof.tasks.graders.skeletons import FILE, SKELETONS
 from tuneproof.tasks.graders.structures import items
 from tuneproof.tasks.graders.suggestion import CODE, has_classes, suggest_grader
 

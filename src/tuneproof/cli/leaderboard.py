@@ -9,7 +9,8 @@ from tuneproof.leaderboard.checking import altered_records, check_index, check_t
 from tuneproof.leaderboard.render.files import write_tables
 from tuneproof.leaderboard.render.index import INDEX, has_index, write_index
 from tuneproof.leaderboard.render.terminal import show
-from tuneproof.records.files import MANIFEST, pipeline_folders
+from tuneproof.records.files import MANIFEST
+from tuneproof.records.finding import pipelines_in
 from tuneproof.records.upgrading import upgrade, upgrade_advice
 from tuneproof.streams import harmless
 
@@ -17,8 +18,7 @@ from tuneproof.streams import harmless
 def rebuild(results: Path, check: bool, upgrades: bool = False) -> Exit:
     if check and upgrades:
         raise InputError("--check writes nothing, and --upgrade rewrites the records. Give one of them.")
-    if not (folders := pipeline_folders(results)):
-        raise InputError(f"{results}: no pipeline has left a {MANIFEST} here. Run one, or name another --results.")
+    folders = pipelines_in(results)
     if check:
         code = _check(results, folders)
     elif upgrades:

@@ -203,8 +203,8 @@ def show(
     html: Annotated[Path | None, typer.Option(metavar="FILE", help="Write a page.")] = None,
 ) -> None:
     """Print a run's test items, replies and grades, and which classes it confuses."""
-    from tuneproof.cli.items import Wanted
     from tuneproof.cli.show import show_items
+    from tuneproof.records.finding import Wanted
 
     show_items(results, Wanted(run, task, model, seed, trained_on), wrong, as_json, html)
 
@@ -222,7 +222,7 @@ def compare(
 ) -> None:
     """Print the paired difference between two runs, and the items on which they differ."""
     from tuneproof.cli.compare import compare_runs
-    from tuneproof.cli.items import Wanted
+    from tuneproof.records.finding import Wanted
 
     if model and len(model) > 2:
         raise InputError("--model: give it once for both runs, or twice: for A and then for B.")
@@ -252,9 +252,9 @@ def export(
 ) -> None:
     """Hand over a proved run in the Hugging Face layout, with a model card. It answers as it was scored."""
     from tuneproof.cli.export import export_run
+    from tuneproof.records.finding import Wanted
 
-    narrow = {"task": task, "model": model, "seed": seed}
-    raise typer.Exit(export_run(run, destination, results, merge, base, narrow, gguf, llama_cpp))
+    raise typer.Exit(export_run(Wanted(run, task, model, seed), destination, results, merge, base, gguf, llama_cpp))
 
 
 @app.command()
@@ -273,9 +273,9 @@ def chat(
 ) -> None:
     """Talk to a run, with the prompt and the decoding that it was scored with."""
     from tuneproof.cli.chat import chat_with
+    from tuneproof.records.finding import Wanted
 
-    narrow = {"task": task, "model": model, "seed": seed}
-    raise typer.Exit(chat_with(run, message, results, history, as_json, base, narrow))
+    raise typer.Exit(chat_with(Wanted(run, task, model, seed), message, results, history, as_json, base))
 
 
 @app.command()

@@ -5,23 +5,14 @@ from collections import Counter
 from contextlib import suppress
 from pathlib import Path
 
-from tuneproof.cli.items import (
-    Found,
-    Item,
-    Wanted,
-    answer_text,
-    item_block,
-    matching_runs,
-    only_choice,
-    read_items,
-    read_pipelines,
-    reply_fields,
-)
 from tuneproof.config.pipeline import BASE
 from tuneproof.errors import InputError
+from tuneproof.leaderboard.items import Item, ScoredRun, read_items, scored_runs
+from tuneproof.leaderboard.render.items import answer_text, item_block, reply_fields
 from tuneproof.leaderboard.render.page.render import render_items
 from tuneproof.leaderboard.render.tables import Cell, TextTable
 from tuneproof.leaderboard.render.terminal import console_for, print_table
+from tuneproof.records.finding import Wanted, likeliest_scores
 from tuneproof.storage import write_atomically
 from tuneproof.streams import harmless, print_json_lines, print_lines
 
@@ -37,7 +28,9 @@ MOST_RIVALS = 6
 def show_items(results: Path, wanted: Wanted, only_wrong: bool, as_json: bool, page: Path | None) -> None:
     if page and page.exists() and (page.is_dir() or page.suffix.lower() not in (".html", ".htm")):
         raise InputError(f"--html: {page} is there already, and is no HTML file. Name another.")
-    (found,) = only_choice([(found,) for found in matching_runs(read_pipelines(results), wanted)])
+    runs = scored_runs(results, wanted)
+    (chosen,) = likeliest_scores([(listed,) for listed in runs])
+    found = runs[chosen]
     items, remark = read_items(found)
     if all(item.prompt is None for item in items):
         raise InputError(f"{found.title} scores {found.run.score:.1%}, but its items cannot be shown. {remark}")
@@ -63,21 +56,20 @@ def show_items(results: Path, wanted: Wanted, only_wrong: bool, as_json: bool, p
         print_lines([harmless(f"{found.title}. {summary}")])
 
 
-def _summary(found: Found, items: list[Item]) -> str:
+def _summary(found: ScoredRun, items: list[Item]) -> str:
     run, wrong = found.run, sum(map(found.is_wrong, items))
     seeds = f", as the mean of {len(run.seeds)} seeds" if len(run.seeds) > 1 else ""
     return f"It scores {run.score:.1%} on {len(items)} items{seeds}; {wrong} have {_shortfall(found)}."
 
 
-def _shortfall(found: Found) -> str:
+def _shortfall(found: ScoredRun) -> str:
     return "a reply that the judge fails" if found.is_judged else "less than full marks"
 
 
-def _rivals(found: Found, seed: int | None) -> dict[str, dict[str, Item]]:
+def _rivals(found: ScoredRun, seed: int | None) -> dict[str, dict[str, Item]]:
     """Return, by name, the items of other runs whose replies are here: its parent, the base model, and the best."""
     entry, pipeline = found.run.entry, found.pipeline
-    runs = [*pipeline.own_runs, *pipeline.transfers, *pipeline.candidates]
-    runs = [run for run in runs if run.setup == found.run.setup and run.entry != entry]
+    runs = [run for run in pipeline.scored if run.setup == found.run.setup and run.entry != entry]
     runs = [run for run in runs if run.entry.label.task == entry.label.task]
     runs.sort(key=lambda run: (run.entry.label.run not in (entry.parent, BASE), -run.score))
     rivals: dict[str, dict[str, Item]] = {}
@@ -88,13 +80,13 @@ def _rivals(found: Found, seed: int | None) -> dict[str, dict[str, Item]]:
         name = str(label.replace(seed=None)).removeprefix(f"{label.task}/")
         name += f" of {label.model}" if label.model not in (None, entry.label.model) else ""
         with suppress(InputError):  # Another run's damaged stage is for `verify` to report.
-            items, _ = read_items(Found(pipeline, run.with_seeds([own for own in run.seeds if own == seed])))
+            items, _ = read_items(ScoredRun(pipeline, run.with_seeds([own for own in run.seeds if own == seed])))
             if any(item.replies for item in items):
                 rivals[name] = {item.id: item for item in items}
     return rivals
 
 
-def _item_table(title: str, found: Found, items: list[Item], rivals: dict[str, dict[str, Item]]) -> TextTable:
+def _item_table(title: str, found: ScoredRun, items: list[Item], rivals: dict[str, dict[str, Item]]) -> TextTable:
     """Return the items, with two more columns for each rival. The page shows those of one rival at a time."""
 
     def outcome(item: Item) -> list[Cell]:
@@ -110,7 +102,7 @@ def _item_table(title: str, found: Found, items: list[Item], rivals: dict[str, d
     return TextTable(title, ["Prompt", "Answer", "Reply", "Score", *headings], rows)
 
 
-def _confusion(found: Found, items: list[Item]) -> list[TextTable]:
+def _confusion(found: ScoredRun, items: list[Item]) -> list[TextTable]:
     """Return the confusion table, if the task has classes. It counts every reply, with or without `--wrong`."""
     scores = next(iter(found.run.records.values())).scores
     classes = list(scores.classes) if scores else []

@@ -26,6 +26,10 @@ class PipelineRuns(NamedTuple):
     def own_runs(self) -> list[RunScores]:
         return [run for runs in self.tasks.values() for run in runs.values()]
 
+    @property
+    def scored(self) -> list[RunScores]:
+        return [*self.own_runs, *self.transfers, *self.candidates]
+
 
 def gather_runs(folder: Path) -> PipelineRuns:
     """Return the runs of the pipeline whose results are in `folder`."""

@@ -56,6 +56,12 @@ class RunScores:
             without_items = record.scores.replace(items={})
             self.records[result.record_path.name] = record.replace(scores=without_items)
 
+    def has_score_of(self, entry: ManifestEntry) -> bool:
+        """Tell whether the entry is a seed of this run, and has a score."""
+        own = self.entry
+        is_same_run = entry.role == own.role and entry.label.replace(seed=own.label.seed) == own.label
+        return is_same_run and entry.label.seed in self.scores
+
     def with_seeds(self, seeds: Sequence[int]) -> "RunScores":
         """Return the run with only these seeds. If none are named, or it has none, it stays whole."""
         if not (seeds and self.seeds):

@@ -55,8 +55,17 @@ def current_runs(pipeline: Path, stage: Path | None = None) -> Iterator[RunResul
     records, store = RecordStore(pipeline), Store(pipeline.resolve().parent)
     for entry in read_manifest(pipeline).entries:
         if stage is None or _has_stage(entry, stage):
-            file = None if entry.blocked or entry.skipped else records.find(entry.prove, entry.eval, entry.record)
-            yield _result(entry, file, store, is_current=True)
+            yield _current(entry, records, store)
+
+
+def current_run(pipeline: Path, entry: ManifestEntry) -> RunResult:
+    """Return the run of one entry in a pipeline's manifest."""
+    return _current(entry, RecordStore(pipeline), Store(pipeline.resolve().parent))
+
+
+def _current(entry: ManifestEntry, records: RecordStore, store: Store) -> RunResult:
+    file = None if entry.blocked or entry.skipped else records.find(entry.prove, entry.eval, entry.record)
+    return _result(entry, file, store, is_current=True)
 
 
 def run_of_stage(stage: Path) -> RunResult | None:

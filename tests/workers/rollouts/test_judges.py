@@ -9,11 +9,12 @@ import pytest
 import tiny
 from harness import GRPO, SFT, invoke, status
 from judges import RUBRIC, example, fair, make_judge, quoted, serve_a_rule
-from tuneproof.cli.items import Item, Wanted, matching_runs, read_pipelines
 from tuneproof.cli.plan import estimated_plan
 from tuneproof.errors import InputError
 from tuneproof.leaderboard.board import build_leaderboard
+from tuneproof.leaderboard.items import Item, scored_runs
 from tuneproof.leaderboard.render.terminal import show
+from tuneproof.records.finding import Wanted
 from tuneproof.stages.recipes import GRADING
 from tuneproof.tasks.contract import Episode, StepInfo
 from tuneproof.workers.rollouts.judge import Judge
@@ -134,7 +135,7 @@ def test_a_chat_route_passes_its_trial_and_show_lists_only_what_it_fails(judged,
     board = judged.run()
     assert board.judges[0].agreement.verdicts == "top log-probs"
     lines = (judged.stage("eval", "base").folder / "completions.jsonl").read_text().splitlines()
-    found = matching_runs(read_pipelines(judged.results), Wanted("base", None, None, None, None))[0]
+    (found,) = scored_runs(judged.results, Wanted("base")).values()
     items = [Item("id", 0.6, "", "", [{"score": score} for score in each]) for each in ([0.6], [0.9, 0.3], [0.5])]
     assert list(map(found.is_wrong, items)) == [False, True, True]
     shown = invoke("show", "base", "--wrong", "--results", judged.results).stdout

@@ -1,33 +1,37 @@
-"""Finds the run that `export` or `chat` is asked for, verifies it, and tells how it was prompted and scored."""
+"""Verifies the run that `export` or `chat` is asked for, and tells how it was prompted and scored."""
 
 import json
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from tuneproof.data.example import EXAMPLES, read_examples
-from tuneproof.errors import InputError, suggest
+from tuneproof.errors import InputError
 from tuneproof.proof.evidence import ADAPTER
 from tuneproof.proof.verdict import VERDICT, Verdict
 from tuneproof.proof.weights import CONFIG
-from tuneproof.records.files import Record, local_recipes, pipeline_folders, records_with_trainings, stored_recipe
+from tuneproof.records.files import (
+    ManifestEntry,
+    Record,
+    local_recipes,
+    stored_recipe,
+)
+from tuneproof.records.finding import Wanted, earlier_adapters, find_by_folder, find_by_name, only_model
 from tuneproof.records.folders import noted_owner
-from tuneproof.records.runs import RunResult, current_runs, run_of_stage
+from tuneproof.records.runs import RunResult
 from tuneproof.records.verification import verify_run
 from tuneproof.runtime.locks import for_trainers
 from tuneproof.runtime.models import fetch, folder_digest
 from tuneproof.runtime.software import INSTALL_BITSANDBYTES, has
 from tuneproof.stages.handover import Usage
-from tuneproof.stages.receipts import RECIPE, altered, current_receipt
+from tuneproof.stages.receipts import altered, current_receipt
 from tuneproof.stages.recipes import EvalRecipe, HubModel
 from tuneproof.stages.stage import EVALUATOR, EvalStage
-from tuneproof.stages.store import STAGES, Store, slug
+from tuneproof.stages.store import Store
 from tuneproof.storage import digest
 from tuneproof.workflow.rounds import Rounds
 
 DEFAULT_NEW_TOKENS = 64
 """A task has this limit by default. It serves an adapter that never sampled and whose evaluation is gone."""
-SAME_EVALUATION = ("model", "grader", "prompting", "prompt", "imported")
-"""A planned evaluation that has these fields of a recorded one has the same code, judges and models."""
 
 
 class Rejected(Exception):
@@ -35,7 +39,7 @@ class Rejected(Exception):
 
 
 class StoredRun(NamedTuple):
-    """This is a run that is fit to use, with what this machine has of it."""
+    """A run that is fit to use, with what this machine has of it."""
 
     result: RunResult
     record: Record
@@ -43,7 +47,7 @@ class StoredRun(NamedTuple):
 
     @property
     def recipe(self) -> dict[str, Any]:
-        """This is its evaluation's recipe or, if that is gone, its training's."""
+        """Its evaluation's recipe or, if that is gone, its training's."""
         return self.record.recipes.get("eval") or self.record.recipes["train"]
 
     @property
@@ -99,7 +103,7 @@ class StoredRun(NamedTuple):
         is_graded_by_others = recipe.grader.content or recipe.grader.judge or recipe.prompting.target
         if not training or recipe.prompting.world or (is_graded and is_graded_by_others):
             planned = self._planned(recipe)
-            recipe = recipe.replace(**{field: getattr(planned.recipe, field) for field in SAME_EVALUATION})
+            recipe = recipe.replace(**_located_parts(planned.recipe))
             # A judge counts its calls in a file, which must not be that of the finished stage.
             judges = {role: judge.replace(calls=folder / judge.calls.name) for role, judge in planned.judges.items()}
             stage = planned.replace(recipe=recipe, label=label, folder=folder, judges=judges)
@@ -116,7 +120,7 @@ class StoredRun(NamedTuple):
             for stage in Rounds(file, results).plan.stages():
                 if isinstance(stage, EvalStage) and (
                     stage.recipe.fingerprint == self.record.fingerprint("eval")
-                    or all(getattr(stage.recipe, field) == getattr(recipe, field) for field in SAME_EVALUATION)
+                    or _located_parts(stage.recipe) == _located_parts(recipe)
                 ):
                     return stage
         raise InputError(
@@ -125,21 +129,27 @@ class StoredRun(NamedTuple):
         )
 
 
-def find_run(name: str, results: Path, narrow: dict[str, Any], may_be_untrained: bool = False) -> StoredRun:
-    """Return the run with this name or folder. `narrow` holds the task, model and seed that were asked for."""
-    stage = Path(name).resolve()
-    stage = stage.parent if stage.name == ADAPTER else stage
-    if (stage / RECIPE).exists() or (stage.is_dir() and stage.parent.name == STAGES):
-        store = Store(stage.parent.parent)
-        run = run_of_stage(stage) if stage.name.startswith("train-") else None
-        if run is None:
-            raise InputError(f"{name}: it is not a run's folder. Name a finished train stage in a results folder.")
-        if not _matches(run, narrow):
-            raise InputError(f"{name}: it holds {run.entry.label}. Leave out --task, --model and --seed.")
+def _located_parts(recipe: EvalRecipe) -> dict[str, Any]:
+    """Return the fields that name code, judges and models, which a planned evaluation can locate."""
+    return {name: value for name, value in recipe if name in ("model", "grader", "prompting", "prompt", "imported")}
+
+
+def find_run(results: Path, wanted: Wanted, may_be_untrained: bool = False) -> StoredRun:
+    """Return the run with this name or folder, once it has passed verification."""
+
+    def is_model(entry: ManifestEntry) -> bool:
+        return entry.role != "transfer" and bool(entry.train or (may_be_untrained and entry.role != "level"))
+
+    if in_folder := find_by_folder(wanted):
+        run, store = in_folder
         record = run.record or _record_from_proof(run, store)
-        hint = ""
     else:
-        run, store, hint = _find_by_name(name, results, narrow, may_be_untrained)
+        try:
+            matches = find_by_name(results, wanted, is_model)
+        except InputError as error:
+            raise InputError(f"{error}{_other_adapters(results, wanted)}") from None
+        match = only_model(matches)
+        run, store = match.result(), match.store
         record = run.record
 
     label = run.entry.label
@@ -150,56 +160,17 @@ def find_run(name: str, results: Path, narrow: dict[str, Any], may_be_untrained:
     if reasons or run.entry.blocked:
         raise Rejected(f"{label} is rejected. {' '.join(map(str, reasons)) or 'It builds on a rejected run.'}")
     if not record or (run.entry.train and not run.training):
-        raise InputError(
-            f"{label}: its adapter, its proof or its score is not on this machine. Run the pipeline.{hint}"
-        )
+        remedy = "Run the pipeline." + ("" if in_folder else _other_adapters(results, wanted))
+        raise InputError(f"{label}: its adapter, its proof or its score is not on this machine. {remedy}")
     stored = StoredRun(run, record, store)
     if stored.recipe["runtime"].get("quantization") and not has("bitsandbytes", for_trainers()):
         raise InputError(f"{label}: it runs on 4-bit weights. {INSTALL_BITSANDBYTES}.")
     return stored
 
 
-def _matches(run: RunResult, narrow: dict[str, Any]) -> bool:
-    return all(value in (None, getattr(run.entry.label, key)) for key, value in narrow.items())
-
-
-def _find_by_name(
-    name: str, results: Path, narrow: dict[str, Any], may_be_untrained: bool
-) -> tuple[RunResult, Store, str]:
-    """Return the current run of this name, the store of its stages, and a sentence that names its earlier adapters."""
-    folders = pipeline_folders(results)
-    store = Store(folders[0].resolve().parent if folders else results)
-    runs = [
-        (folder, run)
-        for folder in folders
-        for run in current_runs(folder)
-        if (run.entry.train or (may_be_untrained and run.entry.role != "level")) and run.entry.role != "transfer"
-    ]
-    # By name, a sweep means its winner.
-    named = [(folder, run) for folder, run in runs if run.entry.label.run == name and run.entry.role != "candidate"]
-    matches = [(folder, run) for folder, run in named if _matches(run, narrow)]
-    earlier = _adapters_named(name, store) - {run.training for _, run in runs if run.record}
-    hint = f" Or name an earlier adapter by its folder: {', '.join(sorted(map(str, earlier)))}" if earlier else ""
-    if not matches:
-        names = {str(run.entry.label.run) for _, run in runs}
-        remedy = "Check --task, --model and --seed." if name in names else suggest(name, names)
-        remedy = remedy if names else "Run a pipeline first."
-        raise InputError(f"{results}: no current run matches {name!r}. {remedy}{hint}")
-    if len({run.entry.train or run.entry.eval for _, run in matches}) > 1:
-        listed = ", ".join(f"{folder.name}: {run.entry.label}" for folder, run in matches[:6])
-        raise InputError(
-            f"{name!r} matches {len(matches)} runs ({listed}). Add --task, --model or --seed, or name its folder."
-        )
-    return matches[-1][1], store, hint
-
-
-def _adapters_named(name: str, store: Store) -> set[Path]:
-    """Return the train stages that have this run's name in their folder's or, after a renaming, in a record."""
-    stages = {stage for stage in store if stage.match(f"train-*-{slug(name)}-s*")}
-    for (_, record), training in records_with_trainings(store.root.parent):
-        if record and training and record.label.run == name:
-            stages.add(training)
-    return {stage for stage in stages if (stage / ADAPTER).exists()}
+def _other_adapters(results: Path, wanted: Wanted) -> str:
+    earlier = earlier_adapters(results, wanted.name)
+    return f" Or name an earlier adapter by its folder: {', '.join(map(str, earlier))}" if earlier else ""
 
 
 def _record_from_proof(run: RunResult, store: Store) -> Record | None:

@@ -1,0 +1,142 @@
+"""Reads the items and replies behind a run's score, for `show` and `compare`."""
+
+import json
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tuneproof.data.example import EXAMPLES, read_examples
+from tuneproof.errors import InputError
+from tuneproof.leaderboard.gathering import PipelineRuns, gather_runs
+from tuneproof.leaderboard.run_scores import RunScores
+from tuneproof.records.concealing import as_published, published_ids
+from tuneproof.records.files import Record
+from tuneproof.records.finding import Listed, Wanted, find_by_name
+from tuneproof.stages.receipts import altered
+from tuneproof.stages.scores import COMPLETIONS, SCORES, Scores
+from tuneproof.stages.store import Store
+from tuneproof.tasks.judge import PASS_MARK
+
+RECORDS_ONLY = (
+    "Only its record is here, and records hold no text. The replies are under stages/ on the machine that scored it. "
+    "Copy that folder, or run the pipeline here."
+)
+NO_IDS = "Its replies have no ids, and the data stage that would give them is gone. Run the pipeline."
+
+
+class ScoredRun(NamedTuple):
+    """A run with its scores, beside the other runs of its pipeline."""
+
+    pipeline: PipelineRuns
+    run: RunScores
+
+    @property
+    def listed(self) -> Listed:
+        entry = self.run.entry
+        return Listed(self.pipeline.folder, entry, self.pipeline.manifest.weights[entry.label.task])
+
+    @property
+    def title(self) -> str:
+        return self.listed.title
+
+    @property
+    def is_judged(self) -> bool:
+        return any(record.recipes["eval"]["grader"].get("judge") for record in self.run.records.values())
+
+    def is_wrong(self, item: "Item") -> bool:
+        """A judge's score is a probability, which is never quite 1. So there, an item is wrong if some reply fails."""
+        if not self.is_judged:
+            return item.score < 1
+        return min((reply["score"] for reply in item.replies), default=item.score) <= PASS_MARK
+
+
+def scored_runs(results: Path, wanted: Wanted) -> dict[Listed, ScoredRun]:
+    """Return the runs that fit and have a score, with only the wanted seed. If there are none, say why."""
+    matches = find_by_name(results, wanted)
+    seeds = [] if wanted.seed is None else [wanted.seed]
+    found = []
+    for pipeline in map(gather_runs, dict.fromkeys(match.folder for match in matches)):
+        entries = [match.entry for match in matches if match.folder == pipeline.folder]
+        for run in pipeline.scored:
+            if any(map(run.has_score_of, entries)):
+                found.append(ScoredRun(pipeline, run.with_seeds(seeds)))
+    if not found:
+        result = min(matches, key=lambda match: match.entry.role == "transfer").result()
+        why = f"It was rejected. {result.reasons[0]}" if result.reasons else "See `tuneproof status`."
+        raise InputError(f"{result.entry.label}: it has no score, and so no items. {why}")
+    return {run.listed: run for run in found}
+
+
+class Item(NamedTuple):
+    id: str
+    score: float
+    """The mean over the seeds, and over the rows that repeat the prompt."""
+    prompt: str | None
+    answer: str | None
+    replies: list[dict[str, Any]]
+    """The lines of completions.jsonl, each with its `seed` and without the prompt."""
+
+    @property
+    def outcome(self) -> dict[str, Any]:
+        """Return what the run made of the item, for JSON. Of several replies, the worst stands for all."""
+        worst = min(self.replies, key=lambda reply: reply["score"], default={})
+        shown = {key: worst.get(key) for key in ("completion", "given")}
+        return {**shown, "score": self.score, "replies": self.replies}
+
+
+def read_items(found: ScoredRun) -> tuple[list[Item], str]:
+    """Return a run's items in the order of its test set, and a remark if their text or the replies are missing."""
+    run, store = found.run, found.listed.store
+    scores = dict(zip(run.item_ids.split(), np.mean(list(run.scores.values()), axis=0).tolist(), strict=True))
+    items: dict[str, Item] = {}
+    remarks = []
+    for (seed, seed_scores), record in zip(run.scores.items(), run.records.values(), strict=True):
+        lines, remark = _lines(record, dict(zip(scores, seed_scores.tolist(), strict=True)), store)
+        remarks.append(f"Seed {seed}: {remark}" if remark and len(run.scores) > 1 else remark)
+        for line in lines:
+            key, prompt = line.pop("id"), line.pop("prompt")
+            item = items.setdefault(key, Item(key, scores[key], prompt, line["answer"], []))
+            if "completion" in line:
+                item.replies.append({"seed": seed, **line, "score": line["score"] or 0.0})
+    without_text = [Item(key, score, None, None, []) for key, score in scores.items() if key not in items]
+    return [*items.values(), *without_text], next(filter(None, remarks), "")
+
+
+def _lines(record: Record, scores: dict[str, float], store: Store) -> tuple[list[dict[str, Any]], str]:
+    """Return a line for each row of the test set, with the reply if the stage that was recorded is here."""
+    stage = store.find(record.fingerprint("eval"))
+    if stage is None or not (stage / SCORES).exists():
+        return _examples(record, scores, store), RECORDS_ONLY
+    if changed := altered(stage):
+        raise InputError(
+            f"{stage}: {', '.join(changed)} changed after the stage finished. Restore it, or run it again."
+        )
+    measured = as_published(Scores.read(stage / SCORES), record, store).items
+    if measured.keys() != scores.keys():  # Version 0.1 kept the key to the ids in the data stage alone.
+        return [], NO_IDS
+    if measured != scores:
+        return _examples(record, scores, store), f"The replies in {stage} are a reproduction's, with other scores."
+    if not (stage / COMPLETIONS).exists():
+        return _examples(record, scores, store), "This baseline keeps no replies."
+    lines = list(map(json.loads, (stage / COMPLETIONS).read_bytes().splitlines()))
+    if "id" in lines[0]:
+        return _with_published_ids(lines, record, store), ""
+    # Version 0.1 wrote no ids, but it wrote the lines in the order of the examples.
+    if examples := _examples(record, scores, store):
+        return [example | line for example, line in zip(examples, lines, strict=True)], ""
+    return [], NO_IDS
+
+
+def _examples(record: Record, scores: dict[str, float], store: Store) -> list[dict[str, Any]]:
+    data = store.find(record.fingerprint("eval_data"))
+    if not (data and (data / EXAMPLES).exists()) or altered(data):
+        return []
+    lines = [{"id": example.id, "prompt": example.prompt, "answer": example.answer} for example in read_examples(data)]
+    lines = _with_published_ids(lines, record, store)
+    return lines if {line["id"] for line in lines} == scores.keys() else []
+
+
+def _with_published_ids(lines: list[dict[str, Any]], record: Record, store: Store) -> list[dict[str, Any]]:
+    ids = published_ids(record, store, (line["id"] for line in lines))
+    return [line | {"id": ids[line["id"]]} for line in lines]
