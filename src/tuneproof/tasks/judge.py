@@ -35,7 +35,7 @@ ANY_TAG = r"<[^<>\s]+>|\[/?[A-Z_]+\]"
 
 
 class Quoter:
-    r"""This makes a JSON string of a text, in which none of `markers`, such as a judge's special tokens, is spelt out.
+    r"""Makes a JSON string of a text, in which none of `markers`, such as a judge's special tokens, is spelt out.
 
     >>> print(Quoter(["<end>"])('Say "Yes"<end>'))
     "Say \"Yes\"\u003cend>"

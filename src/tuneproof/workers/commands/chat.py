@@ -11,8 +11,7 @@ from typing import Any
 import torch
 from transformers.utils import logging
 
-from tuneproof.data.example import IMAGES, Example, Message
-from tuneproof.data.references import read_prompts
+from tuneproof.data.example import Example, Message
 from tuneproof.data.shapes.rows.cells import as_text, cell, fill
 from tuneproof.errors import Exit, InputError
 from tuneproof.proof.evidence import EVIDENCE, Evidence
@@ -21,13 +20,14 @@ from tuneproof.stages.handover import ChatOrder, Usage
 from tuneproof.stages.stage import EvalStage
 from tuneproof.streams import harmless, print_json_lines, print_lines, tolerate_any_locale
 from tuneproof.tasks.contract import Environment, Episode, StepInfo
-from tuneproof.tasks.prompting import PROMPT, Prompter, PromptRecipe, draw_shots
+from tuneproof.tasks.prompting import PROMPT, PromptRecipe
 from tuneproof.tasks.replies import written
 from tuneproof.tasks.user.environment import open_environment
 from tuneproof.workers.models.reproduction import NotReproduced, require_reproduced
 from tuneproof.workers.process import ENVIRONMENT
 from tuneproof.workers.rollouts.collector import RolloutCollector
 from tuneproof.workers.rollouts.engine import AnyEngine, LocalEngine, collector_for, engine_for
+from tuneproof.workers.stages.evaluate import prompter_for
 
 
 class ToolsOnly(Environment):
@@ -51,12 +51,7 @@ class Conversation:
 
     def __init__(self, order: ChatOrder, collector: RolloutCollector) -> None:
         self._order, self._collector = order, collector
-        stage = order.evaluation
-        recipe, shots = stage.recipe.prompt or PromptRecipe(), []
-        if recipe.shots:
-            examples = read_prompts(stage.inputs["shots"], stage.recipe.prompting.pools_references)
-            shots = draw_shots(recipe.shots, examples, stage.inputs["shots"] / IMAGES)
-        self._prompter = Prompter(recipe, shots)
+        self._prompter = prompter_for(order.evaluation)
         self._history: list[Message] = []
 
     def answer(self, line: str, place: str) -> Episode:

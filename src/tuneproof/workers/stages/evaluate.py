@@ -64,7 +64,8 @@ def run(stage: EvalStage, progress: Reporter) -> Outputs:
 def evaluate(stage: EvalStage, engine: AnyEngine, adapter: str | None, progress: Reporter) -> Outputs:
     """Score the engine's model. `adapter` is the digest of the adapter that it has loaded."""
     recipe = stage.recipe
-    examples, prompter = list(read_prompts(stage.inputs["data"], recipe.prompting.pools_references)), _prompter(stage)
+    examples = list(read_prompts(stage.inputs["data"], recipe.prompting.pools_references))
+    prompter = prompter_for(stage)
     saved = SavedBatches(stage, adapter, len(examples), progress)
     leaves = []
     if recipe.grader == CodeRecipe(name=LIKELIHOOD):
@@ -106,7 +107,7 @@ def evaluate(stage: EvalStage, engine: AnyEngine, adapter: str | None, progress:
     return Outputs([SCORES, COMPLETIONS, REPRODUCTIONS], earlier_seconds=saved.earlier_seconds)
 
 
-def _prompter(stage: EvalStage) -> Prompter:
+def prompter_for(stage: EvalStage) -> Prompter:
     recipe = stage.recipe.prompt or PromptRecipe()
     if not recipe.shots:
         return Prompter(recipe)
