@@ -19,7 +19,7 @@ from typing import Any
 from workloads import MODEL, WORKLOADS, Workload, write_pipeline
 
 from tuneproof.stages.job import Job
-from tuneproof.workers.process import ENVIRONMENT, FOR_TRAINING
+from tuneproof.workers.process import FOR_TRAINING, VARIABLES
 from tuneproof.workflow.prepare import Prepared
 from tuneproof.workflow.rounds import Rounds
 
@@ -41,7 +41,7 @@ class Contender:
         with self._log.open("a") as log:
             self._process = subprocess.Popen(
                 [sys.executable, Path(__file__).with_name("contender.py"), job, json.dumps(settings)],
-                env=os.environ | ENVIRONMENT | ({} if settings else FOR_TRAINING),
+                env=os.environ | VARIABLES | ({} if settings else FOR_TRAINING),
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=log,

@@ -10,12 +10,12 @@ from tuneproof.data.survey import Survey
 from tuneproof.proof.verdict import SignalCheck
 from tuneproof.settings import (
     Count,
+    LoraRank,
     Name,
     Names,
     NonNegative,
     Parallelism,
     Positive,
-    Rank,
     Samples,
     Settings,
     Steps,
@@ -168,7 +168,7 @@ class Run(TrainingSettings):
     evaluate_every: Steps | None = None
     """The adapter is scored on the validation split after every so many steps, and after the last."""
     keep: Literal["last", "best"] = "last"
-    lora_rank: Rank | None = None
+    lora_rank: LoraRank | None = None
     lora_alpha: Positive | None = None
     lora_modules: Names | None = None
 

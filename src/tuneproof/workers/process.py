@@ -18,7 +18,7 @@ from tuneproof.workers.attempting import output_to
 from tuneproof.workers.contract import Reporter
 
 MOVED = "TUNEPROOF_ENVIRONMENT"
-ENVIRONMENT = {
+VARIABLES = {
     "HF_HUB_OFFLINE": "1",
     "HF_HUB_DISABLE_TELEMETRY": "1",
     "HF_HUB_DISABLE_PROGRESS_BARS": "1",

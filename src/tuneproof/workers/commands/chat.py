@@ -24,7 +24,7 @@ from tuneproof.tasks.prompting import PROMPT, PromptRecipe
 from tuneproof.tasks.replies import written
 from tuneproof.tasks.user.environment import open_environment
 from tuneproof.workers.models.reproduction import NotReproduced, require_reproduced
-from tuneproof.workers.process import ENVIRONMENT
+from tuneproof.workers.process import VARIABLES
 from tuneproof.workers.rollouts.collector import RolloutCollector
 from tuneproof.workers.rollouts.engine import AnyEngine, LocalEngine, collector_for, engine_for
 from tuneproof.workers.stages.evaluate import prompter_for
@@ -184,6 +184,6 @@ def main(order_file: str) -> Exit:
 
 
 if __name__ == "__main__":
-    os.environ.update(ENVIRONMENT)
+    os.environ.update(VARIABLES)
     logging.set_verbosity_error()
     sys.exit(main(*sys.argv[1:]))

@@ -29,7 +29,7 @@ from tuneproof.workers.models.chat_template import QUESTION
 from tuneproof.workers.models.rendering import Renderer
 from tuneproof.workers.models.reproduction import require_reproduced
 from tuneproof.workers.models.rows import TokenRow
-from tuneproof.workers.process import ENVIRONMENT
+from tuneproof.workers.process import VARIABLES
 from tuneproof.workers.rollouts.engine import LocalEngine, reload_claim
 from tuneproof.workers.rollouts.prompts import PromptBuilder
 from tuneproof.workers.sampling.completions import matcher_for
@@ -126,7 +126,7 @@ def show_signal(stage: TrainStage, count: int) -> None:
 
 
 def main(count: str, turns: str, job_file: str) -> Exit:
-    os.environ.update(ENVIRONMENT)
+    os.environ.update(VARIABLES)
     tolerate_any_locale()
     logging.disable_progress_bar()
     logging.set_verbosity_error()

@@ -32,7 +32,7 @@ from tuneproof.workers.models.loading import load_adapter, load_weights, model_c
 from tuneproof.workers.models.log_probs import probe_rows, take_probe
 from tuneproof.workers.models.nf4 import compute_in_fp32, dequantize_into
 from tuneproof.workers.models.rendering import Renderer
-from tuneproof.workers.process import ENVIRONMENT
+from tuneproof.workers.process import VARIABLES
 from tuneproof.workers.rollouts.engine import probe_start, rendered_again
 
 
@@ -149,6 +149,6 @@ def main(training: str, base: str, destination: str, max_new_tokens: str, form: 
 
 
 if __name__ == "__main__":
-    os.environ.update(ENVIRONMENT)
+    os.environ.update(VARIABLES)
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(Exit.CRASH))  # Leaving in this way stops llama-server too.
     sys.exit(main(*sys.argv[1:]))
