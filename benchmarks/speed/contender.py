@@ -137,7 +137,7 @@ def time_evaluation(model: Any, evaluate: Any, answers: Any) -> None:
         meter.on_step_end()
 
 
-def our_trainer(job: Any, stack: ExitStack) -> Any:
+def our_trainer(stage: Any, stack: ExitStack) -> Any:
     from tuneproof.tasks.contract import Environment
     from tuneproof.workers.progress import Progress
     from tuneproof.workers.rollouts.rewards import open_reward
@@ -146,44 +146,44 @@ def our_trainer(job: Any, stack: ExitStack) -> Any:
     from tuneproof.workers.trl.sft import TreeSFTTrainer
     from tuneproof.workers.trl.training import TrlTraining
 
-    training = TrlTraining(job, Progress(job, StringIO()), Environment(), stack.enter_context(open_reward(job)))
+    training = TrlTraining(stage, Progress(stage, StringIO()), Environment(), stack.enter_context(open_reward(stage)))
     # Only linear attention is meant to leave the tree. Any other fallback would be timed unnoticed.
     assert training.on_tree or "linear_attention" in training.notes["fast_path"], training.notes
     trainers = {"sft": TreeSFTTrainer, "grpo": TreeGRPOTrainer, "opd": TreeDistillationTrainer}
-    return trainers[job.recipe.settings.method](training)
+    return trainers[stage.recipe.settings.method](training)
 
 
-def our_evaluator(job: Any) -> tuple[Any, Any]:
+def our_evaluator(stage: Any) -> tuple[Any, Any]:
     from tuneproof.data.example import read_examples
     from tuneproof.tasks.contract import Environment
     from tuneproof.workers.rollouts.engine import LocalEngine, collector_for
     from tuneproof.workers.stages.evaluate import roll_out
 
     engine, examples = (
-        LocalEngine(job.files["model"], job.recipe.runtime, None),
-        list(read_examples(job.inputs["data"])),
+        LocalEngine(stage.files["model"], stage.recipe.runtime, None),
+        list(read_examples(stage.inputs["data"])),
     )
 
     def evaluate() -> list[tuple[list[int], list[int]]]:
-        collector = collector_for(job, engine, Environment())
+        collector = collector_for(stage, engine, Environment())
         prompts = [(example, collector.prompt_builder.prompt(example)) for example in examples]
         return [(greedy.row.prompt, greedy.episode.ids) for (greedy,) in roll_out(collector, prompts, [0.0])]
 
     return engine.model, evaluate
 
 
-def main(job: Any, settings: dict[str, Any] | None) -> None:
+def main(stage: Any, settings: dict[str, Any] | None) -> None:
     answers = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)
     gc.set_threshold(100_000, 20, 100)  # As in a worker, and for both sides.
     import stock
 
     with ExitStack() as stack:
-        if job.recipe.kind == "eval":
-            time_evaluation(*(stock.evaluator(job, **settings) if settings else our_evaluator(job)), answers)
+        if stage.recipe.kind == "eval":
+            time_evaluation(*(stock.evaluator(stage, **settings) if settings else our_evaluator(stage)), answers)
         else:
-            trainer = stock.trainer(job, **settings) if settings else our_trainer(job, stack)
-            time_training(trainer, job.recipe.settings.method, answers, is_ours=not settings)
+            trainer = stock.trainer(stage, **settings) if settings else our_trainer(stage, stack)
+            time_training(trainer, stage.recipe.settings.method, answers, is_ours=not settings)
 
 
 if __name__ == "__main__":

@@ -16,26 +16,26 @@ from tuneproof.tasks.graders.built_in import GRADERS
 from tuneproof.workers.training.plan import schedule
 
 
-def load(job: Any) -> tuple[Any, Any]:
-    runtime = job.recipe.runtime
+def load(stage: Any) -> tuple[Any, Any]:
+    runtime = stage.recipe.runtime
     dtype = torch.bfloat16 if runtime.precision == "bf16" else torch.float32
-    model = AutoModelForCausalLM.from_pretrained(job.files["model"], dtype=dtype).to(runtime.device)
-    return model, AutoTokenizer.from_pretrained(job.files["model"], padding_side="left")
+    model = AutoModelForCausalLM.from_pretrained(stage.files["model"], dtype=dtype).to(runtime.device)
+    return model, AutoTokenizer.from_pretrained(stage.files["model"], padding_side="left")
 
 
-def trainer(job: Any, batch: int, **options: Any) -> Any:
-    recipe, settings, (model, tokenizer) = job.recipe, job.recipe.settings, load(job)
-    if parent := job.inputs.get("parent"):
+def trainer(stage: Any, batch: int, **options: Any) -> Any:
+    recipe, settings, (model, tokenizer) = stage.recipe, stage.recipe.settings, load(stage)
+    if parent := stage.inputs.get("parent"):
         model = PeftModel.from_pretrained(model, parent / "adapter", is_trainable=True)
     else:
         model = get_peft_model(
             model, LoraConfig(r=16, lora_alpha=32, target_modules="all-linear", task_type="CAUSAL_LM")
         )
-    examples = read_examples(job.inputs["data"])
+    examples = read_examples(stage.inputs["data"])
     order, _ = schedule(len(examples), settings.steps * settings.batch_size, recipe.seed, lambda index: True)
     rows = [{"prompt": [turn.as_chat() for turn in examples[index].messages], "index": index} for index in order]
     common = {
-        "output_dir": str(job.folder.with_name("stock")),
+        "output_dir": str(stage.folder.with_name("stock")),
         "max_steps": settings.steps,
         "per_device_train_batch_size": batch,
         "gradient_accumulation_steps": settings.batch_size * getattr(settings, "group_size", 1) // batch,
@@ -57,7 +57,7 @@ def trainer(job: Any, batch: int, **options: Any) -> Any:
     given = {"model": model, "train_dataset": Dataset.from_list(rows), "processing_class": tokenizer}
     common |= {"max_completion_length": recipe.max_new_tokens, "temperature": settings.temperature}
     if settings.method == "opd":
-        teacher = PeftModel.from_pretrained(load(job)[0], job.inputs["teacher"] / "adapter").merge_and_unload()
+        teacher = PeftModel.from_pretrained(load(stage)[0], stage.inputs["teacher"] / "adapter").merge_and_unload()
         return DistillationTrainer(**given, teacher_model=teacher, args=DistillationConfig(**common, beta=1.0))
 
     def reward(completions: list[Any], index: list[int], **_: Any) -> list[float | None]:
@@ -78,9 +78,9 @@ def trainer(job: Any, batch: int, **options: Any) -> Any:
     return GRPOTrainer(**given, reward_funcs=reward, args=config)
 
 
-def evaluator(job: Any, batch: int) -> tuple[Any, Callable[[], list[tuple[list[int], list[int]]]]]:
+def evaluator(stage: Any, batch: int) -> tuple[Any, Callable[[], list[tuple[list[int], list[int]]]]]:
     """Return the model, and a function that gives each item's prompt and completion. Batches are sorted by length."""
-    (model, tokenizer), examples = load(job), list(read_examples(job.inputs["data"]))
+    (model, tokenizer), examples = load(stage), list(read_examples(stage.inputs["data"]))
 
     def evaluate() -> list[tuple[list[int], list[int]]]:
         chats = [[turn.as_chat() for turn in example.messages] for example in examples]
@@ -88,7 +88,7 @@ def evaluator(job: Any, batch: int) -> tuple[Any, Callable[[], list[tuple[list[i
         generated = []
         for batched in (prompts[start : start + batch] for start in range(0, len(prompts), batch)):
             inputs = tokenizer.pad({"input_ids": batched}, return_tensors="pt").to(model.device)
-            output = model.generate(**inputs, max_new_tokens=job.recipe.max_new_tokens, do_sample=False)
+            output = model.generate(**inputs, max_new_tokens=stage.recipe.max_new_tokens, do_sample=False)
             for prompt, ids in zip(batched, output[:, inputs["input_ids"].shape[1] :].tolist(), strict=True):
                 generated.append((prompt, ids[: [*ids, tokenizer.eos_token_id].index(tokenizer.eos_token_id) + 1]))
         return generated
