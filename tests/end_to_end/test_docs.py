@@ -5,7 +5,6 @@ import re
 import shlex
 import subprocess
 import tomllib
-from importlib.util import find_spec
 
 import pytest
 import typer
@@ -37,8 +36,6 @@ def validate(words):
                 get_argument_parser().parse_args(context.args)
         case ["make", *rest]:
             subprocess.run(["make", "--dry-run", *rest], cwd=ROOT, check=True, capture_output=True)
-        case ["python" | "python3", "-m", module, *locks]:
-            assert find_spec(module) and all((ROOT / "envs" / f"{lock}.lock").exists() for lock in locks)
         case ["python" | "python3", script, *_]:
             assert (ROOT / script).exists()
         case ["unshare", *_, "-c", script]:

@@ -1,6 +1,6 @@
 """Silent failures that users of trl, verl and PEFT have reported, each injected into a real run or its files.
 
-Faults of resuming are in test_resume.py, and edits after publication in test_verify.py.
+Faults of resuming are in test_resume.py, and edits after publication in test_verification.py.
 """
 
 import shutil

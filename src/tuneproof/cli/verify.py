@@ -6,6 +6,12 @@ from pathlib import Path
 
 from tuneproof.errors import Exit
 from tuneproof.records.verification import Finding, verify
+from tuneproof.stages.receipts import Label
+
+
+def _names(label: Label | None) -> dict[str, object]:
+    names = label.model_dump() if label else {}
+    return {key: names.get(key) for key in ("model", "task", "run", "seed")}
 
 
 def _is_trained_or_faulty(finding: Finding) -> bool:
@@ -21,7 +27,7 @@ def show_verdicts(path: Path, parent: Path | None, as_json: bool) -> Exit:
         runs = [
             {
                 "path": str(finding.path),
-                **{key: finding.label and getattr(finding.label, key) for key in ("model", "task", "run", "seed")},
+                **_names(finding.label),
                 "verdict": finding.verdict.outcome,
                 "reasons": [reason.plain() for reason in finding.verdict.reasons],
                 "claims": [claim.plain() for claim in finding.verdict.claims],
