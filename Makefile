@@ -81,6 +81,6 @@ library-locks:
 		echo $$pin | sed s/-/==/ | $(FOR_CPU) - -c $(VENV)/constraints.txt -o tests/libraries/$$pin.lock > /dev/null || exit; \
 	done
 
-# After any edit of code that a worker runs. CHANGED names the modules that now compute something else.
+# After any edit of code that a worker runs. SAME and CHANGED name modules or packages: see CONTRIBUTING.md.
 code-lock: setup
-	PYTHONPATH=tests $(BIN)/python -m golden.refresh $(CHANGED)
+	PYTHONPATH=tests $(BIN)/python -m golden.refresh --same $(SAME) --changed $(CHANGED)

@@ -9,7 +9,6 @@ import pytest
 import tuneproof
 from harness import SFT, invoke
 from tuneproof.errors import InputError
-from tuneproof.shipped import PACKAGE
 from tuneproof.stages.code_lock import source_files
 
 
@@ -19,8 +18,8 @@ def test_importing_the_package_loads_no_command_and_no_worker_counts_one_as_its_
     )
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == "[]\n"
     files = source_files("tuneproof.workers.stages.choose")
-    assert PACKAGE / "__init__.py" in files
-    assert [file for file in files if file.name == "api.py" or file.parent.name in ("cli", "commands")] == []
+    assert "__init__.py" in files
+    assert [file for file in files if file.startswith(("api.py", "cli/", "workers/commands/"))] == []
     assert {"run", "plan", "scores"} <= set(dir(tuneproof)) and not hasattr(tuneproof, "export")
 
 

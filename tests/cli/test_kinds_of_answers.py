@@ -10,11 +10,11 @@ import unicodedata
 import pytest
 
 from harness import invoke
+from tuneproof.data.cells import as_text
 from tuneproof.data.example import Example, Message
 from tuneproof.data.references import read_supervised
-from tuneproof.data.shapes.rows.cells import as_text
 from tuneproof.errors import InputError
-from tuneproof.tasks.graders.suggestion import CODE, ORDERED, suggest_grader
+from tuneproof.tasks.grader_suggestion import CODE, ORDERED, suggest_grader
 from tuneproof.workflow.rounds import Rounds
 
 COLOURS = ["red", "green", "blue", "grey", "pink"]

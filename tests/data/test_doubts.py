@@ -8,7 +8,7 @@ from test_known_shapes import described
 from test_readers import json_lines, pairs
 
 from tuneproof.cli.examples import layout_of
-from tuneproof.data.shapes.columns import Columns
+from tuneproof.data.columns import Columns
 from tuneproof.data.shapes.description import describe
 from tuneproof.errors import InputError
 

@@ -13,8 +13,8 @@ from test_readers import json_lines, pairs, read
 
 from harness import invoke
 from tuneproof.cli.examples import layout_of
+from tuneproof.data.columns import Columns
 from tuneproof.data.example import Example, ToolCall
-from tuneproof.data.shapes.columns import Columns
 from tuneproof.data.shapes.description import describe
 from tuneproof.data.shapes.known import SHAPES
 from tuneproof.data.shapes.rows.preferences import replies

@@ -17,7 +17,8 @@ from tuneproof.data.example import read_examples
 from tuneproof.data.splits.passages import AT_ONCE
 from tuneproof.errors import InputError
 from tuneproof.planning.planner import expand
-from tuneproof.tasks.prompting import Prompter, PromptRecipe
+from tuneproof.tasks.prompt_recipe import PromptRecipe
+from tuneproof.tasks.prompting import Prompter
 from tuneproof.workers.runner import run_stage
 
 DRAW = random.Random(7)

@@ -6,11 +6,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from tuneproof.data.columns import Columns
 from tuneproof.data.formats.files import open_table
-from tuneproof.data.formats.generators import Generator
+from tuneproof.data.formats.generators import generated_rows
 from tuneproof.data.formats.table import Table
-from tuneproof.data.shapes.columns import Columns
+from tuneproof.data.shapes.columns import ColumnFinder
 from tuneproof.data.shapes.rows.images import Images
+from tuneproof.data.sources import Generator
 from tuneproof.errors import InputError
 
 CLEAN = 'question,answer\n"Café, or\ntea?",007\nNone,NA\n'
@@ -22,13 +24,17 @@ def read(path, content=None, sheet=None, **columns):
     if content is not None:
         path.write_bytes(content if isinstance(content, bytes) else content.encode())
     chosen = Columns(**columns)
-    return list(chosen.layout(open_table(path, chosen.is_header, sheet), str(path), Images(path.parent)).examples())
+    return list(
+        ColumnFinder(chosen)
+        .layout(open_table(path, ColumnFinder(chosen).is_header, sheet), str(path), Images(path.parent))
+        .examples()
+    )
 
 
 def examples_of(rows, source, **columns):
     listed = list(rows)
     table = Table(lambda: iter(listed), is_ragged=True)
-    return list(Columns(**columns).layout(table, source, Images(Path())).examples())
+    return list(ColumnFinder(Columns(**columns)).layout(table, source, Images(Path())).examples())
 
 
 def json_lines(rows):
@@ -138,7 +144,7 @@ def test_bad_data_is_refused_with_its_place(tmp_path, name, content, columns, me
 
 def generated(**settings):
     generator = Generator(generator="chain_sum", **settings)
-    return examples_of(generator.rows(), str(generator))
+    return examples_of(generated_rows(generator), str(generator))
 
 
 def test_generator_seeds_overlap_so_the_split_goes_by_content():

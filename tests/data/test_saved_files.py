@@ -12,7 +12,7 @@ from test_readers import json_lines, pairs, read
 
 from harness import invoke
 from tuneproof.cli.examples import layout_of
-from tuneproof.data.shapes.columns import Columns
+from tuneproof.data.columns import Columns
 from tuneproof.data.shapes.description import describe
 from tuneproof.errors import InputError
 

@@ -12,8 +12,7 @@ from pydantic import TypeAdapter
 
 from harness import ROOT
 from tuneproof.config.pipeline import RUN_TABLES, Pipeline, Task
-from tuneproof.data.formats.generators import Generator
-from tuneproof.data.formats.sources import Dataset
+from tuneproof.data.sources import Dataset, Generator
 from tuneproof.proof.thresholds import Thresholds
 from tuneproof.proof.verdict import REMEDIES
 from tuneproof.tasks.graders.built_in import GRADERS

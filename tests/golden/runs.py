@@ -105,19 +105,20 @@ def add_tasks_with_other_keys(project):
     project.runs["grpo-probing"] = GRPO | {"tasks": ["probing"], "reward": {"success": 1.0, "naturalness": 0.1}}
 
 
-def repeat_golden_runs(folder, with_verl):
-    """Runs them in `folder`, and returns a result for each stage and one for the built-in graders."""
+def repeat_golden_runs(folder, with_verl, watching):
+    """Runs them in `folder`, those on trl within `watching`, and returns a result for each stage and grader."""
     project = golden_project(folder)
     add_tasks_with_other_keys(project)
-    project.run()
+    with watching:
+        project.run()
+        results = {f"grader {name}": Result(built_in.module_of(name), _grades(name)) for name in ANSWERS}
+        results["judge"] = Result(Judge.__module__, _judged(folder))
     if with_verl:
         locks.create("verl", print)
         project.runs.update({name: run | {"tasks": ["colours"]} for name, run in ON_VERL.items()})
         command = project.command(prefix=LOOPBACK_ONLY)
         assert command.returncode == 0, command.stderr
 
-    results = {"graders": Result(built_in.__name__, _grades())}
-    results["judge"] = Result(Judge.__module__, _judged(folder))
     for stage in project.plan().stages():
         # Proofs and evaluations run on trl's side for every backend, so those of the runs on trl are enough.
         if stage.receipt() and (stage.recipe.kind == "train" or stage.label.run not in ON_VERL):
@@ -167,9 +168,7 @@ def _judged(folder):
     }
 
 
-def _grades():
-    grades = {}
-    for name, answer in ANSWERS.items():
-        example = Example(messages=(Message(role="user", content="?"),), answer=answer, target=answer, row={}, place="")
-        grades[name] = [built_in.built_in(name).score(Episode.replying(example, reply)) for reply in REPLIES]
-    return grades
+def _grades(name):
+    answer = ANSWERS[name]
+    example = Example(messages=(Message(role="user", content="?"),), answer=answer, target=answer, row={}, place="")
+    return {"scores": [built_in.built_in(name).score(Episode.replying(example, reply)) for reply in REPLIES]}

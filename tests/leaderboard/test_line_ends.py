@@ -3,9 +3,9 @@
 import shutil
 
 from harness import ROOT, invoke, verify
+from tuneproof.planning.resolve.own_source import source_digest
 from tuneproof.runtime import containers, locks
 from tuneproof.shipped import PACKAGE
-from tuneproof.stages.code_lock import source_digest
 
 
 def with_crlf(folder):

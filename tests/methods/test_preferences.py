@@ -13,8 +13,9 @@ from trl.trainer.dpo_trainer import DataCollatorForPreference
 import tiny
 from batches import loss_and_gradient, trainer_for
 from harness import invoke
+from tuneproof.data.columns import Columns
 from tuneproof.data.formats.files import open_table
-from tuneproof.data.shapes.columns import Columns
+from tuneproof.data.shapes.columns import ColumnFinder
 from tuneproof.data.shapes.rows.images import Images
 from tuneproof.data.shapes.rows.preferences import replies
 from tuneproof.errors import InputError
@@ -173,7 +174,11 @@ FORMS = {
 @pytest.mark.parametrize("form", FORMS)
 def test_preference_files_as_the_hub_has_them(tmp_path, form):
     (file := tmp_path / "pairs.jsonl").write_text(json.dumps(FORMS[form]("see a red cat", "red", "a blue")) + "\n")
-    (example,) = Columns().layout(open_table(file, Columns().is_header), str(file), Images(tmp_path)).examples()
+    (example,) = (
+        ColumnFinder(Columns())
+        .layout(open_table(file, ColumnFinder(Columns()).is_header), str(file), Images(tmp_path))
+        .examples()
+    )
     assert [(turn.role, turn.content) for turn in example.messages] == [("user", "see a red cat")]
     assert replies(example, "rejected") == ("red", "a blue")
     assert example.answer == ("cat" if form == "beside an answer" else "red")

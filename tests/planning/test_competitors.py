@@ -15,7 +15,8 @@ from harness import SFT, verify
 from tuneproof.data.example import Example, Message, read_examples
 from tuneproof.errors import InputError
 from tuneproof.stages.scores import Scores
-from tuneproof.tasks.prompting import Prompter, PromptRecipe, Shots, draw_shots
+from tuneproof.tasks.prompt_recipe import PromptRecipe, Shots
+from tuneproof.tasks.prompting import Prompter, draw_shots
 from tuneproof.workers.sampling.samplers import LocalSampler
 from tuneproof.workflow.selection import select
 

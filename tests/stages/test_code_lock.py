@@ -1,17 +1,23 @@
 """tuneproof's own code counts in a fingerprint through the code lock."""
 
 import json
+import os
+import runpy
 import shutil
+import subprocess
+import sys
 
 import pytest
 
 from golden import refresh, runs
+from golden.executed import Executed
 from harness import ROOT, SFT, invoke
 from tuneproof.methods.registry import METHODS
-from tuneproof.planning import building
-from tuneproof.stages.code_lock import code_identity, read_code_lock, source_digest
+from tuneproof.planning import building, data_stages
+from tuneproof.stages import code_lock
+from tuneproof.stages.code_lock import CodeLock, LockedFile, code_identity, is_as_planned, read_code_lock
 from tuneproof.storage import digest
-from tuneproof.tasks.graders.built_in import GRADERS
+from tuneproof.tasks.graders.built_in import GRADERS, MODULES
 from tuneproof.workers import runner
 
 WORKERS = {
@@ -20,57 +26,154 @@ WORKERS = {
 }
 
 
+FINGERPRINTS = """
+import json, sys
+from pathlib import Path
+from tuneproof.cli.main import main
+from tuneproof.stages.code_lock import read_code_lock
+lock = read_code_lock()
+Path(sys.argv.pop(1)).write_text(json.dumps({module: sorted(lock.edits(module)) for module in lock.identities}))
+main()
+"""
+
+
 @pytest.mark.extended
 def test_the_lock_is_of_todays_source():
-    locked = {worker: entry["source"] for worker, entry in read_code_lock().items()}
-    assert locked == {worker: source_digest(worker) for worker in refresh.workers()}, "Run `make code-lock`."
+    lock = read_code_lock()
+    assert list(lock.identities) == refresh.locked_modules(), "Run `make code-lock`."
+    assert set().union(*map(lock.edits, lock.identities)) == set(), "Run `make code-lock`."
+
+
+@pytest.fixture
+def copy(tmp_path):
+    return shutil.copytree(ROOT / "src" / "tuneproof", tmp_path / "copy" / "tuneproof")
+
+
+def edit(copy, *files, addition="EDITED = 1\n"):
+    for file in files:
+        (copy / file).write_text((copy / file).read_text() + addition)
+
+
+def planned(copy, project):
+    """Plans with the copy of the source. Returns each stage's folder, and the edits that make the lock stale."""
+    project.plan()  # This writes the pipeline file.
+    edits = copy.parent / "edits.json"
+    command = [sys.executable, "-c", FINGERPRINTS, edits, "plan", project.file, "--results", project.results, "--json"]
+    output = subprocess.check_output(command, env=os.environ | {"PYTHONPATH": str(copy.parent)})
+    stages = {}
+    for stage in json.loads(output)["stages"]:
+        stages.setdefault((stage["kind"], stage["run"]), []).append(stage["fingerprint"])
+    return stages, json.loads(edits.read_text())
+
+
+@pytest.fixture
+def graded(project):
+    project.task.update(grader="exact", reward="f1")
+    project.runs.update(sft=SFT, grpo={"method": "grpo", "steps": 1})
+    return project
+
+
+def test_an_edit_of_a_reader_the_page_or_an_unused_grader_changes_no_fingerprint(graded, copy):
+    before, stale = planned(copy, graded)
+    edit(copy, "data/formats/delimited.py", "data/shapes/columns.py", "data/shapes/layout.py", "data/splits/leaks.py")
+    edit(copy, "leaderboard/render/page/render.py", "planning/expansion.py")
+    edit(copy, "workers/token_tree/tree.py", addition="# A comment.\n'A docstring.'\n")
+    assert planned(copy, graded) == (before, stale)
+
+    edit(copy, *(f"tasks/graders/{name}.py" for name in ("numbers", "choices", "patterns", "formulas")))
+    edit(copy, "data/shapes/rows/turns.py", "methods/dpo.py", "workers/trl/opd.py")
+    assert planned(copy, graded)[0] == before
 
 
 @pytest.mark.parametrize(
-    ("file", "addition", "changed"),
+    ("file", "retrained", "rescores_the_base"),
     [
-        ("workers/token_tree/tree.py", "# A comment.\n'A docstring.'\n", set()),
-        ("leaderboard/render/tables.py", "x = 1\n", set()),
-        ("workers/progress.py", "x = 1\n", set()),
-        ("proof/claims.py", "x = 1\n", {"prove", "evaluate"}),
-        ("methods/new.py", "x = 1\n", {"prove"}),
-        ("methods/opd.py", "x = 1\n", {"prove", "trl.opd"}),
-        # Every training opens its task's environment, and a target's scorer may be a built-in grader.
-        ("tasks/graders/numbers.py", "x = 1\n", {"trl.sft", "trl.grpo", "trl.opd", "evaluate"}),
-        ("data/formats/workbook.py", "x = 1\n", {"data"}),
-        ("methods/dpo.py", "x = 1\n", {"prove"}),
-        ("workers/sampling/vllm_constraint.py", "x = 1\n", {"trl.sft", "trl.grpo", "trl.opd", "prove", "evaluate"}),
-        ("workers/trl/opd.py", "x = 1\n", {"trl.opd"}),
-        ("workers/token_tree/tree.py", "x = 1\n", {"trl.sft", "trl.grpo", "trl.opd", "prove", "evaluate"}),
+        ("workers/trl/sft.py", {"sft"}, False),
+        ("methods/grpo.py", {"grpo"}, False),
+        ("tasks/graders/overlap.py", {"grpo"}, False),
+        ("tasks/graders/exact.py", set(), True),
+        ("workers/models/rendering.py", {"sft", "grpo"}, True),
     ],
+    ids=["a trainer", "a method", "the reward's grader", "the task's grader", "the rendering"],
 )
-def test_an_edit_that_the_lock_does_not_know_counts_for_the_workers_that_run_it(tmp_path, file, addition, changed):
-    shutil.copytree(ROOT / "src" / "tuneproof", tmp_path / "tuneproof")
-    with (tmp_path / "tuneproof" / file).open("a") as source:
-        source.write(addition)
-    edited = {name for name, worker in WORKERS.items() if code_identity(worker, tmp_path) != code_identity(worker)}
-    assert edited == changed
+def test_an_edit_of_what_a_stage_executes_changes_its_fingerprint(graded, copy, file, retrained, rescores_the_base):
+    before = {(stage.recipe.kind, stage.label.run): stage.recipe.fingerprint for stage in graded.plan().stages()}
+    edit(copy, file)
+    changed = {key for key, (*_, after) in planned(copy, graded)[0].items() if not before[key].startswith(after)}
+    assert {run for kind, run in changed if kind == "train"} == retrained
+    assert {run for kind, run in changed if kind == "prove"} >= retrained
+    assert (("eval", "base") in changed) == rescores_the_base
+    assert "data" not in {kind for kind, _ in changed}
+
+
+def test_a_worker_refuses_a_stage_whose_grader_was_edited_after_planning(graded):
+    stage = graded.stage("train", "grpo")
+    assert is_as_planned(stage.worker, stage.recipe)
+    assert not is_as_planned(stage.worker, stage.recipe.replace(reward=stage.recipe.reward.replace(code="earlier")))
+
+
+HALVES = """
+from math import floor
+LIMIT = 1
+def half(value, on_a_card=False):
+    if on_a_card:
+        return floor(value / 2)
+    return value / 2
+def resumed():
+    return 3
+"""
 
 
 @pytest.mark.parametrize(
-    ("named", "disagreeing", "renewed"),
+    ("old", "new", "is_seen"),
     [
-        ([], [], set()),
-        ([], ["workers.trl.opd"], WORKERS.keys() - {"trl.sft"}),
-        (["workers.trl.opd"], ["workers.trl.opd", "workers.stages.evaluate"], {"trl.opd", "evaluate"}),
-        (["tasks.graders.numbers"], [], {"trl.sft", "trl.grpo", "trl.opd", "evaluate"}),
+        ("    return value / 2", "    result = value * 0.5\n    return result", True),
+        ("floor(value / 2)", "floor(value / 3)", False),
+        ("    if on_a_card:\n        return floor(value / 2)\n", "", False),
+        ("if on_a_card", "if on_a_card and value", False),
+        ("from math", "from numpy", False),
+        ("return 3", "return 4", False),
+        ("LIMIT = 1", "LIMIT = 2", False),
     ],
-    ids=["all agree", "no cause is named", "the cause is named", "named after an earlier refresh"],
 )
-def test_which_identities_a_refresh_renews(named, disagreeing, renewed):
-    """Every worker but SFT's was edited since the last refresh."""
-    lock = {worker: {"source": "old", "identity": "first"} for worker in WORKERS.values()}
-    lock[WORKERS["trl.sft"]]["source"] = "new"
-    modules = ([f"tuneproof.{name}" for name in names] for names in (named, disagreeing))
-    entries = refresh.refreshed(lock, dict.fromkeys(lock, "new"), *modules)
-    assert {name: entries[worker] for name, worker in WORKERS.items()} == {
-        name: {"source": "new", "identity": "new" if name in renewed else "first"} for name in WORKERS
+def test_the_golden_runs_speak_only_for_statements_that_they_execute(tmp_path, old, new, is_seen):
+    def unchecked(source):
+        (file := tmp_path / "halves.py").write_text(source)
+        executed = Executed(tmp_path)
+        with executed.watching():
+            runpy.run_path(str(file))["half"](4)
+        return executed.unchecked(file)
+
+    assert (unchecked(HALVES) == unchecked(HALVES.replace(old, new))) == is_seen
+
+
+OPD_FILE, GRPO_FILE = "workers/trl/opd.py", "workers/trl/grpo.py"
+
+
+@pytest.mark.parametrize(
+    ("unexecuted", "same", "changed", "disagreeing", "renewed"),
+    [
+        ([], [], [], [], set()),
+        ([OPD_FILE], [], [], [], {"trl.opd"}),
+        ([OPD_FILE, GRPO_FILE], ["tuneproof.workers.trl.opd"], [], [], {"trl.grpo"}),
+        ([OPD_FILE, GRPO_FILE], ["tuneproof"], [], [], set()),
+        ([], ["tuneproof"], [], ["trl.opd"], {"trl.opd", "trl.grpo"}),
+        ([], [], ["tuneproof.workers.trl.opd"], ["trl.opd"], {"trl.opd"}),
+        ([], [], ["tuneproof.workers.trl.sft"], [], {"trl.sft"}),
+    ],
+    ids=["executed", "not executed", "one is the same", "all is the same", "no cause", "a cause", "named later"],
+)
+def test_which_identities_a_refresh_renews(unexecuted, same, changed, disagreeing, renewed):
+    """The trainers of OPD and GRPO were edited since the last refresh."""
+    files = refresh.locked_files(read_code_lock(), Executed(ROOT))
+    earlier = {
+        name: LockedFile("old", "old", "old" if name in unexecuted else files[name].unchecked)
+        for name in (OPD_FILE, GRPO_FILE)
     }
+    lock = CodeLock(dict.fromkeys(refresh.locked_modules(), "first"), files | earlier)
+    named = map(refresh.files_of, (same, changed))
+    reasons = refresh.reasons_to_renew(lock, files, *named, [WORKERS[name] for name in disagreeing])
+    assert {name for name, worker in WORKERS.items() if worker in reasons} == renewed
 
 
 @pytest.mark.extended
@@ -111,8 +214,9 @@ def test_plan_tells_the_users_edits_from_an_upgrade(trained, monkeypatch):
     trained.task["validation_size"] = 9
     trained.runs.update(swept=SFT | {"steps": 2, "learning_rate": [1e-3, 2e-3]}, other=SFT | {"steps": 1})
     trained.run()
-    for module in (building, runner):
-        monkeypatch.setattr(module, "code_identity", lambda worker: digest(code_identity(worker)))
+    graders = {module: code_identity(module) for module in MODULES.values()}
+    for module in (building, data_stages, code_lock):
+        monkeypatch.setattr(module, "code_identity", lambda name: graders.get(name) or digest(code_identity(name)))
     trained.run(kinds=("data",))
     # The sweep's other candidate now differs from this finished one in a single field.
     runner.run_stage(trained.stage("train", "swept"), trained.heard)

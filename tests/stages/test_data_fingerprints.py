@@ -15,8 +15,8 @@ from hypothesis import strategies as st
 
 from harness import SFT, Heard, invoke
 from tuneproof.data.example import read_examples
-from tuneproof.data.formats.generators import Generator
 from tuneproof.data.shapes.layout import ColumnLayout
+from tuneproof.data.sources import Generator
 from tuneproof.errors import InputError
 from tuneproof.planning.planner import expand
 from tuneproof.planning.resolve import outlines

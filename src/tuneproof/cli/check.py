@@ -29,7 +29,8 @@ from tuneproof.stages.store import Store
 from tuneproof.streams import harmless
 from tuneproof.tasks.graders.built_in import ENVIRONMENT, LIKELIHOOD
 from tuneproof.tasks.judge import JUDGE
-from tuneproof.tasks.prompting import Prompter, PromptRecipe
+from tuneproof.tasks.prompt_recipe import PromptRecipe
+from tuneproof.tasks.prompting import Prompter
 from tuneproof.tasks.scoring import open_scorer
 from tuneproof.tasks.user.environment import open_environment
 

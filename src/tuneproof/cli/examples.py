@@ -8,15 +8,16 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from tuneproof.data.cells import template_fields
+from tuneproof.data.columns import Columns
 from tuneproof.data.example import Example, Message
 from tuneproof.data.formats.files import open_table
 from tuneproof.data.formats.prepared import read_prepared
-from tuneproof.data.shapes.columns import Columns
+from tuneproof.data.shapes.columns import ColumnFinder
 from tuneproof.data.shapes.description import describe
 from tuneproof.data.shapes.header import Header
 from tuneproof.data.shapes.layout import ColumnLayout
 from tuneproof.data.shapes.rows.answers import hold_labels
-from tuneproof.data.shapes.rows.cells import template_fields
 from tuneproof.data.shapes.rows.images import Images
 from tuneproof.errors import InputError
 from tuneproof.streams import harmless, print_json_lines
@@ -68,14 +69,16 @@ def prepared_rows(file: Path, prepare: str | None, encoding: str | None) -> Path
         code = locate_function(prepare, Path.cwd())
     except InputError as error:
         raise InputError(f"--prepare: {error}") from None
-    table = open_table(file, Columns().is_header, encoding=encoding)
+    table = open_table(file, ColumnFinder(Columns()).is_header, encoding=encoding)
     return prepared_file(code, table, str(file), Task.model_fields["time_limit"].default)
 
 
 def layout_of(file: Path, columns: Columns, encoding: str | None = None, prepared: Path | None = None) -> ColumnLayout:
     """Lay out a file for which there is no task yet, and so no `images` key to refuse a row's image by."""
-    table = read_prepared(prepared) if prepared else open_table(file, columns.is_header, encoding=encoding)
-    layout = columns.layout(table, str(file), Images(file.parent))
+    table = (
+        read_prepared(prepared) if prepared else open_table(file, ColumnFinder(columns).is_header, encoding=encoding)
+    )
+    layout = ColumnFinder(columns).layout(table, str(file), Images(file.parent))
     return replace(layout, unread_media={kind: name for kind, name in layout.unread_media.items() if kind != "image"})
 
 

@@ -17,8 +17,8 @@ from tuneproof.data.formats.files import open_table
 from tuneproof.data.formats.table import Rows
 from tuneproof.data.shapes.columns import TEXT_GRADERS
 from tuneproof.data.shapes.rows.answers import hold_labels, references
-from tuneproof.data.shapes.rows.cells import unpacked
 from tuneproof.data.shapes.rows.dialects import as_turns
+from tuneproof.data.shapes.rows.packed import unpacked
 from tuneproof.errors import InputError
 from tuneproof.planning.resolve.resolver import Resolver
 from tuneproof.planning.resolve.task_code import TaskCode

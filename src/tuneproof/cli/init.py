@@ -12,13 +12,14 @@ from pathlib import Path
 
 from tuneproof.cli.examples import layout_of, prepared_rows, remedies_as_flags
 from tuneproof.cli.plan import as_duration, estimated_plan
+from tuneproof.data.columns import Columns
 from tuneproof.data.example import THOUGHT_END, Example
 from tuneproof.data.formats.text import is_compressed
 from tuneproof.data.references import taught_replies
-from tuneproof.data.shapes.columns import TEXT_GRADERS, Columns
+from tuneproof.data.shapes.columns import TEXT_GRADERS
 from tuneproof.data.shapes.description import describe
 from tuneproof.data.shapes.layout import ColumnLayout
-from tuneproof.data.shapes.sketches import ANY_SHAPE
+from tuneproof.data.sketches import ANY_SHAPE
 from tuneproof.data.splits.drawing import usual_test_size
 from tuneproof.data.splits.index import count_items
 from tuneproof.errors import InputError
@@ -28,12 +29,12 @@ from tuneproof.planning.checks.tokens import tokens_of
 from tuneproof.runtime.models import resolve_model, text_config
 from tuneproof.storage import write_atomically
 from tuneproof.streams import harmless
+from tuneproof.tasks.answer_structures import items
 from tuneproof.tasks.contract import Episode
+from tuneproof.tasks.grader_skeletons import FILE, SKELETONS
+from tuneproof.tasks.grader_suggestion import CODE, has_classes, suggest_grader
 from tuneproof.tasks.graders.built_in import LABELS, is_partial
-from tuneproof.tasks.graders.notation import composed
-from tuneproof.tasks.graders.skeletons import FILE, SKELETONS
-from tuneproof.tasks.graders.structures import items
-from tuneproof.tasks.graders.suggestion import CODE, has_classes, suggest_grader
+from tuneproof.tasks.graders.grader import composed
 
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct@12fd25f77366fa6b3b4b768ec3050bf629380bac"
 SMALL_VISION_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct@d039ab0d4b9311b617e8ffec1d06c8464364aeb3"

@@ -76,7 +76,7 @@ def init(
 ) -> None:
     """Write a pipeline that runs as it is."""
     from tuneproof.cli.init import write_pipeline
-    from tuneproof.data.shapes.columns import Columns
+    from tuneproof.data.columns import Columns
 
     write_pipeline(folder, data, test, model, Columns(prompt=prompt, answer=answer), encoding, prepare)
 

@@ -134,7 +134,7 @@ def as_duration(seconds: int) -> str:
 
 
 def _describe(change: Change) -> str:
-    if change.field == "code":
+    if change.is_of_code:
         return "tuneproof's own version changed"
     if change.field == "candidates" or (_is_digest(change.before) and _is_digest(change.after)):
         return f"{change.field} changed"

@@ -15,8 +15,8 @@ from tuneproof.config.competitors import PromptRun
 from tuneproof.config.consistency import Variants, problems
 from tuneproof.config.limits import MOST_CANDIDATES, sample_problems, size_problem
 from tuneproof.config.pipeline import RUN_TABLES, AnyRun, Pipeline, Task
-from tuneproof.data.formats.sources import SOURCE_TABLES
 from tuneproof.data.formats.text import read_text
+from tuneproof.data.sources import SOURCE_TABLES
 from tuneproof.errors import InputError, suggest
 from tuneproof.methods.registry import METHODS
 from tuneproof.proof.thresholds import Thresholds

@@ -5,13 +5,12 @@ from typing import Annotated, Any, get_args
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
+from tuneproof.data.cells import template_fields
+from tuneproof.data.columns import Columns, GoldForm, Opening
 from tuneproof.data.formats.files import TEXT_FILES, WORKBOOKS, suffix_of
-from tuneproof.data.formats.sources import Source
 from tuneproof.data.formats.text import known_encoding
-from tuneproof.data.shapes.columns import Columns, Opening
-from tuneproof.data.shapes.rows.cells import template_fields
-from tuneproof.data.shapes.rows.choices import GoldForm
-from tuneproof.data.shapes.rows.filters import Condition
+from tuneproof.data.shapes.rows.filters import condition_of
+from tuneproof.data.sources import Source
 from tuneproof.settings import MOST_LISTED, Count, DataSeed, Name, Settings
 from tuneproof.stages.recipes import NearDuplicates, Split
 
@@ -22,7 +21,7 @@ def _template(text: str) -> str:
 
 
 def _condition(given: Any) -> Any:
-    Condition.of(given)
+    condition_of(given)
     return given
 
 
@@ -117,5 +116,5 @@ class TaskData(Settings):
 
     def columns(self, opening: Opening, lists_are_references: bool) -> Columns:
         plain = self.model_dump(include=Columns.model_fields.keys() - {"filter"})
-        conditions = {column: Condition.of(given) for column, given in sorted(self.filter.items())}
+        conditions = {column: condition_of(given) for column, given in sorted(self.filter.items())}
         return Columns(**plain, opening=opening, filter=conditions, lists_are_references=lists_are_references)

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from tuneproof.data.example import Example
-from tuneproof.data.shapes.sketches import ANY_SHAPE
+from tuneproof.data.sketches import ANY_SHAPE
 from tuneproof.errors import InputError
 
 

@@ -3,7 +3,7 @@
 import json
 from typing import Any
 
-from tuneproof.data.shapes.rows.cells import fill
+from tuneproof.data.cells import fill
 from tuneproof.stages.handover import Loading, Usage
 
 

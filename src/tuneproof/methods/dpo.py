@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Literal
 
+from tuneproof.data.example import Example
 from tuneproof.data.shapes.rows.preferences import replies
 from tuneproof.data.survey import Survey
 from tuneproof.errors import InputError
@@ -31,9 +32,8 @@ class Dpo(RewardSettings):
     def siblings_per_turn(self) -> int:
         return self.width if self.samples else 1
 
-    @property
-    def rejected_column(self) -> str | None:
-        return None if self.samples else self.rejected
+    def written_replies(self, example: Example) -> tuple[str, str] | None:
+        return None if self.samples else replies(example, self.rejected)
 
     def check_data(self, survey: Survey) -> None:
         if self.samples:

@@ -5,7 +5,8 @@ from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import BeforeValidator, Field
 
-from tuneproof.data.formats.sources import Source
+from tuneproof.data.example import Example
+from tuneproof.data.sources import Source
 from tuneproof.data.survey import Survey
 from tuneproof.proof.verdict import SignalCheck
 from tuneproof.settings import (
@@ -71,9 +72,8 @@ class TrainingSettings(Settings):
         """Whether the assistant turns within a written example's prompt carry loss too."""
         return False
 
-    @property
-    def rejected_column(self) -> str | None:
-        """The column of the reply that loses to the answer, if the run trains on written pairs."""
+    def written_replies(self, example: Example) -> tuple[str, str] | None:
+        """Return the chosen reply and the rejected one, if the run trains on written pairs."""
         return None
 
     @property

@@ -74,7 +74,7 @@ from tuneproof.stages.store import Store
 from tuneproof.storage import digest
 from tuneproof.tasks.judge import JUDGE
 from tuneproof.tasks.judge_trial import MOST_ITEMS
-from tuneproof.tasks.prompting import PromptRecipe, Shots
+from tuneproof.tasks.prompt_recipe import PromptRecipe, Shots
 
 WORKERS = "tuneproof.workers"
 Scoring = TypeVar("Scoring", bound=ScoringStage)

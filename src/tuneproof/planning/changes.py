@@ -16,11 +16,17 @@ class Change(Frozen):
     before: Any
     after: Any
 
+    @property
+    def is_of_code(self) -> bool:
+        """Whether the identity of a worker or of a built-in grader has changed."""
+        return self.field.rpartition(".")[2] == "code"
+
 
 def differences(before: Any, after: Any, field: str = "") -> Iterator[Change]:
     if isinstance(before, dict) and isinstance(after, dict):
         for key in {**before, **after}:
-            yield from differences(before.get(key), after.get(key), f"{field}.{key}".lstrip("."))
+            if key != "code" or before.get("name") == after.get("name"):  # Another grader has other code anyway.
+                yield from differences(before.get(key), after.get(key), f"{field}.{key}".lstrip("."))
     elif _is_list_of_tables(before) and _is_list_of_tables(after) and len(before) == len(after):
         yield from differences(dict(enumerate(before)), dict(enumerate(after)), field)
     elif before != after:
@@ -62,4 +68,8 @@ class History:
         if isinstance(change.after, list) and isinstance(change.before, list):  # These may be a sweep's candidates.
             inner = differences(dict(enumerate(change.before)), dict(enumerate(change.after)))
             return all(self._is_by_version(part) for part in inner)
-        return change.field in ("code", "engine") or str(change.before) in self._predecessors.get(str(change.after), ())
+        return (
+            change.is_of_code
+            or change.field == "engine"
+            or str(change.before) in self._predecessors.get(str(change.after), ())
+        )

@@ -59,9 +59,8 @@ def any_pools_references(scorers: Sequence[CodeRecipe]) -> bool:
 
 def libraries(scorers: Sequence[CodeRecipe], is_constrained: bool = False) -> list[str]:
     """Return the packages that only some tasks use, and that can change their results."""
-    packages = [
-        package for name, grader in GRADERS.items() if CodeRecipe(name=name) in scorers for package in grader.packages
-    ]
+    used = {scorer.name for scorer in scorers if not scorer.content}
+    packages = [package for name, grader in GRADERS.items() if name in used for package in grader.packages]
     return [*packages, "llguidance"] if is_constrained else packages
 
 

@@ -1,121 +1,124 @@
-"""Says what code counts as in a fingerprint: a module with all nearby that it imports, found without running it."""
+"""Gives the code that a recipe names its identity, for planning and the workers. See CONTRIBUTING.md, "The code lock".
+
+A recipe names its stage's worker and the built-in graders that it uses. Each is loaded by name, and counts with all
+of tuneproof that it imports.
+"""
 
 import ast
 import json
-import os
 from collections.abc import Iterator
 from functools import cache
-from itertools import product
 from pathlib import Path
+from typing import NamedTuple
 
-from tuneproof.errors import InputError
+from pydantic import BaseModel
+
 from tuneproof.shipped import PACKAGE
-from tuneproof.storage import digest
-from tuneproof.tasks.user.child.package import outermost_folder, package_folders
+from tuneproof.stages.imports import with_imports
+from tuneproof.stages.recipes import CodeRecipe, Recipe
+from tuneproof.storage import digest, file_digest
+from tuneproof.tasks.graders.built_in import module_of
 
 CODE_LOCK = Path(__file__).with_name("code-lock.json")
-"""This maps the digest of each worker's source to the identity that stands for it. `make code-lock` writes it."""
+READING = PACKAGE / "stages" / "freezing.py"
+"""The data stage's way to the readers. They count in no identity, because its recipe has the digest of their output."""
+DIGITS = 16
+
+
+class LockedFile(NamedTuple):
+    """The starts of three digests of a source file, as it was at the last `make code-lock`."""
+
+    content: str
+    """Of its bytes, which saves parsing it."""
+    meaning: str
+    """Of its syntax tree, without comments and docstrings."""
+    unchecked: str
+    """Of the part of that tree which the golden runs did not execute."""
+
+
+class CodeLock(NamedTuple):
+    identities: dict[str, str]
+    """The identity that each module has while the files that it imports are as locked."""
+    files: dict[str, LockedFile]
+
+    def identity(self, module: str) -> str:
+        """Return the module's locked identity, or else a new one that stands for the edits since."""
+        starts = map(name_of, _starts(module))
+        if module in self.identities and not any(map(self.is_edited, {*starts, *self.files})):
+            return self.identities[module]  # The usual case, in which nothing is parsed.
+        return self.renewed(module) if self.edits(module) else self.identities[module]
+
+    def renewed(self, module: str) -> str:
+        return digest([self.identities.get(module), {name: meaning_of(name) for name in self.edits(module)}])
+
+    def edits(self, module: str) -> set[str]:
+        """Return the module's source files that are not as locked. For a new module, those are all."""
+        return {name for name in source_files(module) if module not in self.identities or self.is_edited(name)}
+
+    def is_edited(self, name: str) -> bool:
+        locked, content = self.files.get(name), content_of(name)
+        return not (locked and content and (content == locked.content or meaning_of(name) == locked.meaning))
 
 
 @cache
-def code_identity(worker: str, root: Path = PACKAGE.parent) -> str:
-    """Return what a recipe holds in place of a worker's source.
-
-    The identity outlives every edit that the golden runs show to compute the same, so such an upgrade retrains
-    nothing. Source that the lock does not know, such as a user's own edit, counts by its digest.
-    """
-    source, entry = source_digest(worker, root), read_code_lock().get(worker)
-    return entry["identity"] if entry and entry["source"] == source else source
+def code_identity(module: str) -> str:
+    """Return what a recipe holds in place of a module's source. It outlives the edits that change no result."""
+    return read_code_lock().identity(module)
 
 
-def read_code_lock() -> dict[str, dict[str, str]]:
-    return json.loads(CODE_LOCK.read_bytes())
+def grader_identity(name: str) -> str:
+    return code_identity(module_of(name))
 
 
-def source_digest(module: str, root: Path = PACKAGE.parent) -> str:
-    """Return the digest of a module and all of tuneproof that it imports. Comments and docstrings do not count."""
-    files = source_files(module, root)
-    return digest({file.relative_to(root).as_posix(): _meaning(file.read_bytes()) for file in files})
+def is_as_planned(worker: str, recipe: Recipe) -> bool:
+    """Tell whether the worker and the recipe's built-in graders still have the identities that it holds."""
+    graders = [part for part in _parts(recipe) if isinstance(part, CodeRecipe) and part.code]
+    return code_identity(worker) == recipe.code and all(grader_identity(each.name) == each.code for each in graders)
 
 
-def source_files(worker: str, root: Path = PACKAGE.parent) -> set[Path]:
-    """Return the files that a worker runs. Methods are loaded by name: all for the proof, and its own for a trainer."""
-    name, package = worker.rpartition(".")[2], root / "tuneproof"
-    methods = package.glob("methods/*.py" if name == "prove" else f"methods/{name}.py")
-    return {file for start in (module_file(worker, root), *methods) for file in _with_imports(start, root, package)}
+def _parts(value: object) -> Iterator[object]:
+    yield value
+    for part in dict(value).values() if isinstance(value, BaseModel) else value if isinstance(value, tuple) else ():
+        yield from _parts(part)
 
 
-def module_file(module: str, root: Path = PACKAGE.parent) -> Path:
-    return root.joinpath(*module.split(".")).with_suffix(".py")
-
-
-def user_imports(file: Path, must_parse: bool = True) -> dict[str, Path]:
-    """Return the files beside a user's file, or in its package, that it imports, by their relative names."""
-    try:
-        folders = package_folders(file)
-        starts = [file, *(start for folder in folders if (start := folder / "__init__.py").is_file())]
-        within = outermost_folder(file)
-        imported = {path for start in starts for path in _with_imports(start, file.parent, within)} - {file}
-    except SyntaxError as error:
-        if not must_parse:
-            return {}
-        raise InputError(f"{error.filename}, line {error.lineno}: {error.msg}. Correct the Python there.") from None
-    return {os.path.relpath(path, file.parent): path for path in sorted(imported)}
-
-
-def imported_packages(file: Path) -> set[str]:
-    return {parts[0] for level, parts in imports_of(file) if not level}
-
-
-def imports_of(file: Path) -> list[tuple[int, list[str]]]:
-    return _imports(file.read_bytes(), str(file))
-
-
-def _with_imports(start: Path, root: Path, within: Path) -> set[Path]:
-    # An absolute import names a module in `root`, or the package `within` itself.
-    found, tried, waiting, tops = set(), {start}, [start], {root, within.parent}
-    while waiting:
-        found.add(file := waiting.pop())
-        for level, parts in imports_of(file):
-            origins = {file.parents[level - 1]} if 0 < level <= len(file.parents) else tops
-            for origin, depth in product(origins, range(1, len(parts) + 1)):
-                untried = _possible_files(origin, tuple(parts[:depth]), within) - tried
-                tried |= untried
-                waiting += filter(Path.is_file, untried)
-    return found
+def read_code_lock() -> CodeLock:
+    stored = json.loads(CODE_LOCK.read_bytes())
+    return CodeLock(stored["identities"], {name: LockedFile(*line.split()) for name, line in stored["files"].items()})
 
 
 @cache
-def _possible_files(origin: Path, parts: tuple[str, ...], within: Path) -> frozenset[Path]:
-    """This is cached because making the same paths again took planning seconds. It does not look at the disk."""
-    module = origin.joinpath(*parts)
-    return frozenset(
-        path for path in (module.with_suffix(".py"), module / "__init__.py") if path.is_relative_to(within)
-    )
+def source_files(module: str) -> set[str]:
+    """Return the names of the files that count in a module's identity."""
+    imported = (with_imports(start, PACKAGE.parent, PACKAGE, but=[READING]) for start in _starts(module))
+    return {name_of(file) for files in imported for file in files}
+
+
+def _starts(module: str) -> list[Path]:
+    """Return the module's file, and for a trainer its method's. So that also counts in the proof of its training."""
+    return [module_file(module), *PACKAGE.glob(f"methods/{module.rpartition('.')[2]}.py")]
+
+
+def module_file(module: str) -> Path:
+    return PACKAGE.parent.joinpath(*module.split(".")).with_suffix(".py")
+
+
+def name_of(file: Path) -> str:
+    return file.relative_to(PACKAGE).as_posix()
 
 
 @cache
-def _imports(source: bytes, filename: str) -> list[tuple[int, list[str]]]:
-    """Return each import's number of leading dots, and its dotted name."""
-
-    def names(node: ast.AST) -> Iterator[tuple[int, list[str]]]:
-        if isinstance(node, ast.Import):
-            yield from ((0, alias.name.split(".")) for alias in node.names)
-        elif isinstance(node, ast.ImportFrom):
-            package = node.module.split(".") if node.module else []
-            yield from ((node.level, [*package, alias.name]) for alias in node.names)
-        elif isinstance(node, ast.Call) and (name := _imported_by_call(node)):
-            yield len(name) - len(name.lstrip(".")), name.lstrip(".").split(".")
-
-    return [name for node in ast.walk(ast.parse(source, filename)) for name in names(node)]
+def content_of(name: str) -> str | None:
+    return file_digest(PACKAGE / name)[:DIGITS] if (PACKAGE / name).is_file() else None
 
 
-def _imported_by_call(call: ast.Call) -> str | None:
-    match call:
-        case ast.Call(func=ast.Name(id=function) | ast.Attribute(attr=function), args=[ast.Constant(str(name)), *_]):
-            is_a_name = all(map(str.isidentifier, name.lstrip(".").split(".")))
-            return name if is_a_name and function in ("import_module", "__import__") else None
-    return None
+@cache
+def meaning_of(name: str) -> str:
+    return tree_digest(syntax_tree(PACKAGE / name))
+
+
+def syntax_tree(file: Path) -> ast.AST:
+    return _WithoutDocstrings().generic_visit(ast.parse(file.read_bytes()))
 
 
 class _WithoutDocstrings(ast.NodeTransformer):
@@ -123,9 +126,8 @@ class _WithoutDocstrings(ast.NodeTransformer):
         return None if isinstance(node.value, ast.Constant) else node
 
 
-@cache
-def _meaning(source: bytes) -> str:
-    """Return the digest of the syntax tree without its empty fields, which is where Python versions differ."""
+def tree_digest(tree: ast.AST) -> str:
+    """Return the digest of a syntax tree without its empty fields, which is where Python versions differ."""
 
     def plain(node: object) -> object:
         if isinstance(node, ast.AST):
@@ -133,4 +135,4 @@ def _meaning(source: bytes) -> str:
             return [type(node).__name__, fields]
         return [plain(item) for item in node] if isinstance(node, list) else repr(node)
 
-    return digest(plain(_WithoutDocstrings().visit(ast.parse(source))))
+    return digest(plain(tree))[:DIGITS]

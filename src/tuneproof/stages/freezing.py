@@ -5,18 +5,19 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple, Self
 
+from tuneproof.data.columns import Columns
 from tuneproof.data.example import IMAGES, PLACES, Example, read_places
 from tuneproof.data.formats.files import open_table
-from tuneproof.data.formats.generators import Generator
+from tuneproof.data.formats.generators import open_generator
 from tuneproof.data.formats.hub import open_dataset_folder, open_hub_dataset
 from tuneproof.data.formats.prepared import read_prepared
-from tuneproof.data.formats.sources import Dataset
 from tuneproof.data.formats.table import IsHeader, Table
 from tuneproof.data.hashing import example_hash, examples_digest, row_hash
-from tuneproof.data.shapes.columns import Columns
+from tuneproof.data.shapes.columns import ColumnFinder
 from tuneproof.data.shapes.layout import ColumnLayout
 from tuneproof.data.shapes.mixture import Mixture
 from tuneproof.data.shapes.rows.images import Images
+from tuneproof.data.sources import Dataset, Generator
 from tuneproof.errors import InputError
 from tuneproof.stages.receipts import Label
 from tuneproof.stages.recipes import DataFolder, DataSource, Selection
@@ -36,14 +37,14 @@ def open_source(
 
     If the task has a `prepare` function, the rows are read from the `prepared` file.
     """
-    table = read_prepared(prepared) if prepared else source_table(source, path, columns.is_header)
+    table = read_prepared(prepared) if prepared else source_table(source, path, ColumnFinder(columns).is_header)
     folder = path.parent if path and not isinstance(source, DataFolder) else path
-    return columns.layout(table, name, Images(folder, decodes))
+    return ColumnFinder(columns).layout(table, name, Images(folder, decodes))
 
 
 def source_table(source: DataSource, path: Path | None, is_header: IsHeader) -> Table:
     if isinstance(source, Generator):
-        return source.table()
+        return open_generator(source)
     if isinstance(source, Dataset):
         return open_hub_dataset(source, is_header)
     assert path

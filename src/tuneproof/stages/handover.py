@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from tuneproof.data.shapes.rows.cells import template_fields
+from tuneproof.data.cells import template_fields
 from tuneproof.stages.scores import Scores
 from tuneproof.stages.stage import EvalStage
 from tuneproof.storage import Frozen, added_later

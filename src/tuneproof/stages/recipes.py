@@ -5,16 +5,15 @@ from typing import Literal, Self
 
 from pydantic import Field, JsonValue
 
-from tuneproof.data.formats.generators import Generator
-from tuneproof.data.formats.sources import Dataset
-from tuneproof.data.shapes.columns import Columns
+from tuneproof.data.columns import Columns
+from tuneproof.data.sources import Dataset, Generator
 from tuneproof.methods.registry import AnySettings
 from tuneproof.proof.thresholds import Thresholds
 from tuneproof.settings import Precision
 from tuneproof.stages.scores import Overlap
 from tuneproof.storage import Frozen, added_later, digest
 from tuneproof.tasks.constraints import Constraint
-from tuneproof.tasks.prompting import PromptRecipe
+from tuneproof.tasks.prompt_recipe import PromptRecipe
 from tuneproof.tasks.user.child.reward_input import RewardInput
 from tuneproof.tasks.user.code import Hiding
 
@@ -153,6 +152,8 @@ class CodeRecipe(Frozen):
     reward_input: RewardInput | None = added_later(None)
     """A function for trl gets this form, though its code and the data, which count anyway, imply the other."""
     judge: JudgeRecipe | None = added_later(None)
+    code: str | None = added_later(None)
+    """The identity of a built-in grader's code. See code_lock.py."""
 
     @property
     def key(self) -> str:

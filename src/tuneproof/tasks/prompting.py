@@ -9,33 +9,15 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from tuneproof.data.cells import CHOICES, LETTERS, as_text, cell, fill, listing, named, template_fields
 from tuneproof.data.example import Example, Message
-from tuneproof.data.shapes.layout import CHOICES
-from tuneproof.data.shapes.rows.cells import as_text, cell, fill, named, template_fields
-from tuneproof.data.shapes.rows.choices import LETTERS, Options
-from tuneproof.storage import Frozen
+from tuneproof.tasks.prompt_recipe import PromptRecipe, Shots
 
 PROMPT = "prompt"
 """In a template, this stands for the task's own prompt, unless the rows have a column of that name."""
 MOST_CONSIDERED = 10_000
 OPENERS = ("(", "[", "{", '"', "'", "$", "<", ">")
 """A shot's answer follows its prefill after a space, unless the prefill ends in one of these."""
-
-
-class Shots(Frozen):
-    count: int
-    seed: int
-    data: str
-    """The digest of the training examples that they are drawn from."""
-
-
-class PromptRecipe(Frozen):
-    """With its defaults, this leaves every prompt as it is."""
-
-    shots: Shots | None = None
-    system: str | None = None
-    template: str | None = None
-    prefill: str | None = None
 
 
 def draw_shots(shots: Shots, examples: Sequence[Example], images: Path) -> list[Example]:
@@ -58,7 +40,7 @@ def draw_shots(shots: Shots, examples: Sequence[Example], images: Path) -> list[
 def field_text(example: Example, field: str) -> str | None:
     """Return what `{field}` stands for in this example, or None if it has no such field."""
     if field == CHOICES and example.choices:
-        return Options(example.choices).listed()
+        return listing(example.choices)
     for name in (field, *named([field], example.row)):
         if (value := cell(example.row, name, ...)) is not ...:
             return as_text(value)
@@ -71,7 +53,7 @@ def _filled(template: str, example: Example) -> str:
 
 def _question(example: Example) -> str:
     """Return the last question, without the options that were listed after it."""
-    return example.prompt.removesuffix(Options(example.choices).listed()).rstrip()
+    return example.prompt.removesuffix(listing(example.choices)).rstrip()
 
 
 class Prompter(NamedTuple):

@@ -12,7 +12,7 @@ from tuneproof.runtime import locks
 from tuneproof.runtime.backends import BACKENDS
 from tuneproof.runtime.devices import lease_gpus
 from tuneproof.runtime.libraries import OPTIONAL_LIBRARIES, can_share_imports, unused_libraries
-from tuneproof.stages.code_lock import code_identity
+from tuneproof.stages.code_lock import is_as_planned
 from tuneproof.stages.stage import Stage, TrainStage
 from tuneproof.workers.attempting import output_to
 from tuneproof.workers.contract import Reporter
@@ -66,7 +66,7 @@ def _import_for_the_children(stages: Sequence[Stage]) -> None:
     _hide_unused_libraries(stages)
     with suppress(Exception), output_to(Path(os.devnull)):
         for stage in stages:
-            code_identity(stage.worker)
+            is_as_planned(stage.worker, stage.recipe)  # The identities are cached, as of the code that is imported.
             importlib.import_module(stage.worker)
     gc.freeze()  # A child's collections would touch, and so copy, every page.
 

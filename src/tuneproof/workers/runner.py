@@ -17,7 +17,7 @@ from tuneproof.runtime.model_files import check_model_files
 from tuneproof.runtime.models import folder_digest, model_files
 from tuneproof.runtime.software import installed_version, public_version
 from tuneproof.stages.attempts import LOCK_WAIT_SECONDS
-from tuneproof.stages.code_lock import code_identity
+from tuneproof.stages.code_lock import is_as_planned
 from tuneproof.stages.receipts import RECEIPT, RECIPE, Cost, Receipt, altered, receipt_digest, require_intact
 from tuneproof.stages.recipes import LocalModel, Model, ServedModel
 from tuneproof.stages.stage import BaselineStage, DataStage, ScoringStage, Stage
@@ -123,7 +123,7 @@ def _checked_place(stage: Stage) -> str:
 def _checked_software(stage: Stage) -> dict[str, str]:
     """Return the full versions of what is installed, once they are known to be the recipe's."""
     versions = {}
-    if code_identity(stage.worker) != stage.recipe.code:
+    if not is_as_planned(stage.worker, stage.recipe):
         raise InputError("tuneproof's own code changed after this run was planned. Run the same command again.")
     for package, planned in _planned_software(stage).items():
         version = installed_version(package)

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from tuneproof.data.example import Example, Message
 from tuneproof.errors import InputError
 from tuneproof.tasks.contract import Episode, StepInfo
-from tuneproof.tasks.graders.built_in import exact
+from tuneproof.tasks.graders.exact import exact
 from tuneproof.tasks.graders.numbers import number
 from tuneproof.tasks.scoring import open_scorer
 

@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import Any
 
 from tuneproof.data.formats.files import SUFFIXES, open_table, suffix_of
-from tuneproof.data.formats.sources import Dataset
 from tuneproof.data.formats.table import IsHeader, Rows, Table
 from tuneproof.data.notes import note_path, read_note, write_note
+from tuneproof.data.sources import Dataset
 from tuneproof.errors import InputError, suggest
 from tuneproof.storage import digest, file_digests, files_under, write_atomically
 

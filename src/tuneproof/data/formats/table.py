@@ -26,7 +26,7 @@ class Match(IntEnum):
 
 
 IsHeader = Callable[[list[str]], Match | bool]
-"""A reader asks this whether some cells are the header. It is usually `Columns.is_header`."""
+"""A reader asks this whether some cells are the header. It is usually `ColumnFinder.is_header`."""
 
 
 class TypedNumber(float):

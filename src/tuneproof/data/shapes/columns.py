@@ -3,67 +3,58 @@
 import re
 from contextlib import suppress
 from dataclasses import replace
+from typing import NamedTuple
 
-from pydantic import Field
-
+from tuneproof.data.cells import CHOICES, BadRow, as_text, cell, named, template_fields
+from tuneproof.data.columns import Columns
 from tuneproof.data.formats.table import Match, Table
 from tuneproof.data.shapes import known
 from tuneproof.data.shapes.doubts import refuse_doubts
 from tuneproof.data.shapes.header import Header
 from tuneproof.data.shapes.known import CATEGORY, LABEL, MEDIA, PROMPTS, REPLIES, Shape
-from tuneproof.data.shapes.layout import CHOICES, ColumnLayout, Template
+from tuneproof.data.shapes.layout import ColumnLayout, Template
 from tuneproof.data.shapes.rows.answers import reply_text
-from tuneproof.data.shapes.rows.cells import BadRow, as_text, cell, named, template_fields, unpacked
-from tuneproof.data.shapes.rows.choices import LETTER, GoldForm, gold_forms, option_series, options_of
+from tuneproof.data.shapes.rows.choices import LETTER, gold_forms, option_series, options_of
 from tuneproof.data.shapes.rows.dialects import as_turns, earlier_turns, is_python_turns, opening_question
-from tuneproof.data.shapes.rows.filters import Condition, truth
+from tuneproof.data.shapes.rows.filters import truth
 from tuneproof.data.shapes.rows.images import Images
+from tuneproof.data.shapes.rows.packed import unpacked
 from tuneproof.data.shapes.rows.preferences import CHOSEN, REJECTED
-from tuneproof.data.shapes.rows.turns import Opening, differs_from_the_reply, final_reply, tool_schemas
-from tuneproof.data.shapes.sketches import ANY_SHAPE
+from tuneproof.data.shapes.rows.turns import differs_from_the_reply, final_reply, tool_schemas
 from tuneproof.data.shapes.squad import one_row_a_question
+from tuneproof.data.sketches import ANY_SHAPE
 from tuneproof.errors import InputError
-from tuneproof.storage import Frozen, added_later
 
 TEXT_GRADERS = ("exact", "f1", "rouge_l", "chrf", "judge")
 """For these graders, an answer that is a list of texts means any of them."""
 
 
-class Columns(Frozen):
-    """What a task says about its columns (see docs/data.md). `layout` detects whatever it leaves open."""
+class ColumnFinder(NamedTuple):
+    """Finds the columns that a task names, and detects those that it leaves open."""
 
-    prompt: str | None = None
-    answer: str | None = None
-    system: str | None = None
-    opening: Opening = "last reply"
-    template: str | None = None
-    target: str | None = None
-    choices: str | tuple[str, ...] | None = None
-    answer_is: GoldForm | None = None
-    images: bool | str = False
-    filter: dict[str, Condition] = Field(default_factory=dict)
-    lists_are_references: bool = added_later(False)
-    """An answer that lists texts gives several golds. Otherwise the list itself is the answer, as JSON text."""
+    given: Columns
 
     def is_header(self, cells: list[str]) -> Match:
         """Tell whether these cells name a column of the prompt, which sets a header apart from a title above it."""
-        if self.template is not None:
-            wanted = template_fields(self.template)
-            if self.images is not False:
-                wanted += MEDIA["image"] if self.images is True else [self.images]
+        if self.given.template is not None:
+            wanted = template_fields(self.given.template)
+            if self.given.images is not False:
+                wanted += MEDIA["image"] if self.given.images is True else [self.given.images]
             return Match.NAMED if named(wanted, cells) else Match.NONE
-        if self.prompt is not None:
-            return Match.NAMED if named([self.prompt], cells) else Match.NONE
+        if self.given.prompt is not None:
+            return Match.NAMED if named([self.given.prompt], cells) else Match.NONE
         if not (named(PROMPTS, cells) or any(shape.is_named_by(cells) for shape in known.SHAPES)):
             return Match.NONE
-        is_known = all(named([*known.KNOWN_NAMES, self.answer or ""], [cell]) for cell in cells if cell.strip())
+        is_known = all(named([*known.KNOWN_NAMES, self.given.answer or ""], [cell]) for cell in cells if cell.strip())
         return Match.KNOWN if is_known else Match.LIKELY
 
     def layout(self, table: Table, source: str, images: Images) -> ColumnLayout:
-        """Match these settings, and then the table of shapes, to the columns. Errors call the table `source`."""
+        """Match the settings, and then the table of shapes, to the columns. Errors call the table `source`."""
         header = Header(table, source)
         _refuse_a_table_in_one_row(header)
-        is_named = [name for name in (self.prompt, *template_fields(self.template or "")) if name in header.names]
+        is_named = [
+            name for name in (self.given.prompt, *template_fields(self.given.template or "")) if name in header.names
+        ]
         if not is_named and (questions := one_row_a_question(header)):
             header = Header(questions, source)
         shape, prompt = self._prompt(header)
@@ -79,7 +70,7 @@ class Columns(Frozen):
         answer = self._answer(header, shape, [*taken, rating], target, replies, has_options=bool(options))
         taught = [answer or "", *(target.columns.values() if target else ())]
         if (
-            not self.choices
+            not self.given.choices
             and options
             and (options in taught or not _are_options(header, options, str(prompt), answer))
         ):
@@ -91,56 +82,60 @@ class Columns(Frozen):
             shape=shape.name,
             prompt=prompt,
             prompt_holds_turns=holds_turns,
-            holds_both=is_text and self.answer is None and bool(named(CHOSEN, [str(prompt)])),
+            holds_both=is_text and self.given.answer is None and bool(named(CHOSEN, [str(prompt)])),
             context=header.first_of(name for name in shape.context if name != answer) if is_text else None,
             input=following,
             history=_history(header) if is_detected and not named(["history"], taught) else None,
             answer=None if holds_turns and answer == prompt else answer,
             answer_lists_references=not options  # A list of options means them all.
-            and (self.lists_are_references or (not self.answer and bool(named(["answers"], [str(answer)])))),
+            and (
+                self.given.lists_are_references or (not self.given.answer and bool(named(["answers"], [str(answer)])))
+            ),
             target=target,
-            system=self.system,
+            system=self.given.system,
             system_column=self._system_column(header, shape, answer),
-            opening=self.opening,
+            opening=self.given.opening,
             tools=_tools(header),
             choices=options,
-            needs_choices=bool(self.choices),
-            lists_choices=not (self.choices and CHOICES in template_fields(self.template or "")),
-            gold_forms=(self.answer_is,) if self.answer_is else ("letter", "text"),
-            images=images if self.images else None,
+            needs_choices=bool(self.given.choices),
+            lists_choices=not (self.given.choices and CHOICES in template_fields(self.given.template or "")),
+            gold_forms=(self.given.answer_is,) if self.given.answer_is else ("letter", "text"),
+            images=images if self.given.images else None,
             image_column=image_column,
             unread_media={
                 medium: column
                 for medium, names in MEDIA.items()
-                if (column := header.first_of(names)) and not (medium == "image" and self.images)
+                if (column := header.first_of(names)) and not (medium == "image" and self.given.images)
             },
             rating=rating,
-            conditions=[(header.find("filter", name), condition) for name, condition in self.filter.items()],
+            conditions=[(header.find("filter", name), condition) for name, condition in self.given.filter.items()],
         )
-        refuse_doubts(layout, header, is_answer_named=self.answer is not None)
-        if options and layout.answer and not self.answer_is:
+        refuse_doubts(layout, header, is_answer_named=self.given.answer is not None)
+        if options and layout.answer and not self.given.answer_is:
             return replace(layout, gold_forms=gold_forms(layout.golds()))
         return layout
 
     def _prompt(self, header: Header) -> tuple[Shape, str | Template]:
         """Return the source's shape, and the prompt's column or template."""
-        if self.template is not None:
-            return known.NAMED, _template(header, "template", self.template, but=CHOICES if self.choices else None)
-        if self.prompt is not None:
-            return known.NAMED, header.find("prompt", self.prompt, but=self.answer)
+        if self.given.template is not None:
+            return known.NAMED, _template(
+                header, "template", self.given.template, but=CHOICES if self.given.choices else None
+            )
+        if self.given.prompt is not None:
+            return known.NAMED, header.find("prompt", self.given.prompt, but=self.given.answer)
         # The answer's column is no candidate, unless it is a conversation that ends in the answer.
-        is_reply = self.answer in header.names and any(_replies_in(header, str(self.answer)))
-        unfit = [] if is_reply else [self.answer]
+        is_reply = self.given.answer in header.names and any(_replies_in(header, str(self.given.answer)))
+        unfit = [] if is_reply else [self.given.answer]
         unfit += _copies_of_a_conversation(header)
         rivals = [name for name in named(PROMPTS, header.names) if name not in unfit]
-        if is_reply and (others := [name for name in rivals if name != self.answer]):
-            rivals, unfit = others, [*unfit, self.answer]
+        if is_reply and (others := [name for name in rivals if name != self.given.answer]):
+            rivals, unfit = others, [*unfit, self.given.answer]
         for shape in known.SHAPES:
             prompt = next((name for name in header.all_of(shape.prompt) if name not in unfit), None)
             parts = [names for names in (shape.input, shape.context, shape.answer, shape.beside) if names]
             if not prompt or not all(set(header.all_of(names)) - {prompt} for names in parts):
                 continue
-            if self.answer in header.all_of([*shape.input, *shape.context]):
+            if self.given.answer in header.all_of([*shape.input, *shape.context]):
                 continue
             if set(rivals) <= {prompt.partition(".")[0], *header.all_of([*shape.input, *shape.copies])}:
                 if shape.refusal:
@@ -159,19 +154,23 @@ class Columns(Frozen):
         if shape.input or not any(as_turns(value) or is_python_turns(value) for value in values):
             return False
         # As text, a finished dialogue with an answer of its own is something to classify or to summarise.
-        answer = header.first_of([self.answer] if self.answer else [*REPLIES, LABEL, CATEGORY, *shape.answer])
+        answer = header.first_of(
+            [self.given.answer] if self.given.answer else [*REPLIES, LABEL, CATEGORY, *shape.answer]
+        )
         return not (answer and answer != column and differs_from_the_reply(header.sample, column, answer))
 
     def _target(self, header: Header) -> Template | None:
-        if self.target is None:
+        if self.given.target is None:
             return None
-        return _template(header, "target", self.target if "{" in self.target else f"{{{self.target}}}")
+        return _template(
+            header, "target", self.given.target if "{" in self.given.target else f"{{{self.given.target}}}"
+        )
 
     def _rating(self, header: Header, taken: list[str], has_replies: bool) -> str | None:
         """Return the column that says whether each reply is a good one, as data for KTO has it."""
         has_completion = bool(set(header.all_of(["completion"])) - set(taken))
         for column in header.all_of(["kto_tag", LABEL] if has_replies or has_completion else ["kto_tag"]):
-            is_spoken_for = named([column], [self.answer or "", *self.filter, *taken])
+            is_spoken_for = named([column], [self.given.answer or "", *self.given.filter, *taken])
             values = header.values(column)
             if not is_spoken_for and values and all(truth(value) is not None for value in values):
                 return column
@@ -187,14 +186,14 @@ class Columns(Frozen):
         has_options: bool,
     ) -> str | None:
         """Return the answer's column. `replies` are those in which some of the prompt's conversations end."""
-        if self.answer is not None:
-            return header.find("answer", self.answer, but=self.prompt)
+        if self.given.answer is not None:
+            return header.find("answer", self.given.answer, but=self.given.prompt)
 
         def free(names: known.Names) -> list[str]:
             return [name for name in header.all_of(names) if name not in taken]
 
         # Beside a filter on it, a label that rates replies is no answer either.
-        labels = [name for name in free((LABEL,)) if not (named([name], self.filter) and any(replies))]
+        labels = [name for name in free((LABEL,)) if not (named([name], self.given.filter) and any(replies))]
         matches = [*free(REPLIES), *labels]
         if matches and named(["text"], [str(taken[0])]):  # A text may as well be one to classify.
             matches += free((CATEGORY,))
@@ -218,7 +217,7 @@ class Columns(Frozen):
                     "reply, keep the good ones with `filter`."
                 )
         answer = header.only("answer", sorted(matches, key=header.names.index))
-        outputs = header.values(str(answer)) if self.lists_are_references and shape.input else []
+        outputs = header.values(str(answer)) if self.given.lists_are_references and shape.input else []
         if outputs and all(isinstance(output, list) and len(output) == 2 for output in outputs):
             raise InputError(
                 f"{header.source}: the two texts in {answer!r} could both be right, or be a chosen and a rejected "
@@ -233,14 +232,14 @@ class Columns(Frozen):
         return next((column for column in columns if column != answer), None)
 
     def _choices(self, header: Header) -> str | tuple[str, ...]:
-        if isinstance(self.choices, str):
-            return header.find("choices", self.choices)
-        return tuple(header.find("choices", name) for name in self.choices or ())
+        if isinstance(self.given.choices, str):
+            return header.find("choices", self.given.choices)
+        return tuple(header.find("choices", name) for name in self.given.choices or ())
 
     def _image_column(self, header: Header) -> str | None:
-        if isinstance(self.images, str):
-            return header.find("images", self.images)
-        return header.only("images", named(MEDIA["image"], header.names)) if self.images else None
+        if isinstance(self.given.images, str):
+            return header.find("images", self.given.images)
+        return header.only("images", named(MEDIA["image"], header.names)) if self.given.images else None
 
 
 def _refuse_a_table_in_one_row(header: Header) -> None:

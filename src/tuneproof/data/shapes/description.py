@@ -5,16 +5,16 @@ from collections import Counter, deque
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
+from tuneproof.data.cells import cell, named
 from tuneproof.data.shapes import known
 from tuneproof.data.shapes.header import Header
 from tuneproof.data.shapes.layout import ColumnLayout, Template
 from tuneproof.data.shapes.rows.answers import references
-from tuneproof.data.shapes.rows.cells import cell, named
 from tuneproof.data.shapes.rows.choices import option_series
 from tuneproof.data.shapes.rows.dialects import as_turns
 from tuneproof.data.shapes.rows.preferences import CHOSEN, REJECTED
 from tuneproof.data.shapes.rows.turns import differs_from_the_reply, final_reply, tool_schemas
-from tuneproof.data.shapes.sketches import ANY_SHAPE, lookup, sketch
+from tuneproof.data.sketches import ANY_SHAPE, lookup, sketch
 
 MOST_LISTED, FEWEST_ALIKE = 30, 10
 VERDICTS = {"accept", "accepted", "reject", "rejected", "ignore", "ignored", "skip", "skipped"}

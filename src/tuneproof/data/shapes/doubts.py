@@ -1,4 +1,4 @@
-"""Refuses a reading that may well be wrong, whatever the shape, and says how to settle it. `Columns.layout` calls this.
+"""Refuses a reading that may well be wrong, whatever the shape, and says how to settle it. `ColumnFinder` calls this.
 
 Each check looks at the first rows of the result. None guesses another reading: the user names a column or a filter,
 or writes the `prepare` function that the message shows.
@@ -9,14 +9,15 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+from tuneproof.data.cells import cell, named
 from tuneproof.data.shapes import known
 from tuneproof.data.shapes.description import prompt_columns, unused_columns, verdict_columns
 from tuneproof.data.shapes.header import EMPTY, Header
 from tuneproof.data.shapes.layout import ColumnLayout
-from tuneproof.data.shapes.rows.cells import cell, named, unpacked_python
 from tuneproof.data.shapes.rows.dialects import as_turns
+from tuneproof.data.shapes.rows.packed import unpacked_python
 from tuneproof.data.shapes.rows.turns import tool_schemas
-from tuneproof.data.shapes.sketches import lookup, sketch
+from tuneproof.data.sketches import lookup, sketch
 from tuneproof.errors import InputError
 
 ANSWER_WORDS = {*known.REPLIES, "answers", "reply", "assistant", "truth", "gold", "reference", "ideal", "expected"}

@@ -1,12 +1,12 @@
-"""Looks up a table's columns by name, and shows what they hold, for `Columns.layout`."""
+"""Looks up a table's columns by name, and shows what they hold, for `ColumnFinder`."""
 
 from collections.abc import Iterable, Iterator
 from functools import cached_property
 from itertools import islice
 from typing import Any
 
+from tuneproof.data.cells import cell, named
 from tuneproof.data.formats.table import Row, Table
-from tuneproof.data.shapes.rows.cells import cell, named
 from tuneproof.errors import InputError, suggest
 
 SAMPLE = 200

@@ -1,12 +1,12 @@
 """The table of the shapes in which trl, LLaMA-Factory, ms-swift, axolotl, OpenAI and public data sets keep examples.
 
-`Columns.layout` takes the first shape whose columns a source has. Names match in any letter case, and dots lead into
+`ColumnFinder` takes the first shape whose columns a source has. Names match in any letter case, and dots lead into
 nested fields. To read a new shape, add a line here and one to the table in docs/data.md.
 """
 
 from typing import NamedTuple
 
-from tuneproof.data.shapes.rows.cells import named
+from tuneproof.data.cells import named
 from tuneproof.data.shapes.rows.preferences import CHOSEN, REJECTED
 
 Names = tuple[str, ...]

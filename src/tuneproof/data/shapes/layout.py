@@ -1,16 +1,17 @@
-"""Makes an example of each row, once `Columns.layout` has decided which column holds what."""
+"""Makes an example of each row, once `ColumnFinder` has decided which column holds what."""
 
 from collections.abc import Container, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
+from tuneproof.data.cells import CHOICES, BadRow, as_text, cell, fill, listing, named
+from tuneproof.data.columns import Condition, GoldForm, Opening
 from tuneproof.data.example import Example, Message
 from tuneproof.data.formats.table import Row, Rows, Table
 from tuneproof.data.shapes.header import EMPTY
 from tuneproof.data.shapes.rows.answers import gold_in, references, reply_text
-from tuneproof.data.shapes.rows.cells import BadRow, as_text, cell, fill, named, unpacked, unpacked_python
-from tuneproof.data.shapes.rows.choices import GoldForm, Options, options_of
+from tuneproof.data.shapes.rows.choices import Options, options_of
 from tuneproof.data.shapes.rows.dialects import (
     START_OF_TURNS,
     as_turns,
@@ -21,14 +22,14 @@ from tuneproof.data.shapes.rows.dialects import (
     role_of,
     transcript_turns,
 )
-from tuneproof.data.shapes.rows.filters import Condition, truth
+from tuneproof.data.shapes.rows.filters import holds, truth
 from tuneproof.data.shapes.rows.images import Images, RowImages, without_bytes
+from tuneproof.data.shapes.rows.packed import unpacked, unpacked_python
 from tuneproof.data.shapes.rows.preferences import CHOSEN, shared_start
-from tuneproof.data.shapes.rows.turns import Opening, calls_as_text, read_turns, split_prompt, system_text, tool_schemas
+from tuneproof.data.shapes.rows.turns import calls_as_text, read_turns, split_prompt, system_text, tool_schemas
 from tuneproof.data.shapes.totals import without_total
 from tuneproof.errors import InputError
 
-CHOICES = "choices"
 UNREADABLE_TURNS = (
     "its turns are cut off, or are text that cannot be read. Mend the cell, or save the data as JSON Lines or Parquet."
 )
@@ -136,7 +137,7 @@ class ColumnLayout:
         is_any_kept = False
         for place, row in rows:
             try:
-                is_kept = all(condition.holds(cell(row, column), column) for column, condition in self.conditions)
+                is_kept = all(holds(condition, cell(row, column), column) for column, condition in self.conditions)
             except BadRow as error:
                 raise error.located(self.source, place) from None
             if is_kept:
@@ -186,7 +187,7 @@ class ColumnLayout:
         answer, target, demonstration = self._supervision(row, answer_text, rest, options, messages[-1].content)
         if options and self.lists_choices:
             last = max(index for index, turn in enumerate(messages) if turn.role == "user")
-            listed = f"{messages[last].content}\n{options.listed()}".strip()
+            listed = f"{messages[last].content}\n{listing(options.texts)}".strip()
             messages[last] = messages[last].replace(content=listed)
         tools = tool_schemas(cell(row, self.tools)) if self.tools else ()
         if tools is None and any(turn.tool_calls for turn in turns):
@@ -244,7 +245,7 @@ class ColumnLayout:
         if isinstance(self.prompt, Template):
             texts = self.prompt.texts(row)
             if options and not self.lists_choices:
-                texts[CHOICES] = options.listed()
+                texts[CHOICES] = listing(options.texts)
             has_content = any(texts.values()) or (row_images and row_images.waiting) or (options and not texts)
             given: Any = fill(self.prompt.text, texts) if has_content else ""
         else:

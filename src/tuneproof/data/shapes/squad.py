@@ -1,4 +1,4 @@
-"""Unfolds SQuAD's own files, where articles hold paragraphs and those hold questions, for `Columns.layout`."""
+"""Unfolds SQuAD's own files, where articles hold paragraphs and those hold questions, for `ColumnFinder`."""
 
 from dataclasses import replace
 from typing import Any

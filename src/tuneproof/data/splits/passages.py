@@ -15,8 +15,8 @@ from itertools import pairwise
 import numpy as np
 from xxhash import xxh3_64_intdigest
 
+from tuneproof.data.cells import LETTERS
 from tuneproof.data.example import Example, Message
-from tuneproof.data.shapes.rows.choices import LETTERS
 from tuneproof.data.shapes.rows.turns import calls_as_text
 from tuneproof.data.splits.words import WORD_BITS, Vocabulary, spaced
 

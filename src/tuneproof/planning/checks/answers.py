@@ -3,11 +3,12 @@
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
+from tuneproof.data.cells import as_text, template_fields
+from tuneproof.data.columns import Columns
 from tuneproof.data.example import Example
-from tuneproof.data.shapes.columns import Columns
 from tuneproof.data.shapes.rows.answers import gold_in
-from tuneproof.data.shapes.rows.cells import as_text, template_fields, unpacked
 from tuneproof.data.shapes.rows.choices import Options
+from tuneproof.data.shapes.rows.packed import unpacked
 from tuneproof.data.survey import Survey
 from tuneproof.errors import InputError
 from tuneproof.planning.checks.graders import COMMAND_EXAMPLES

@@ -4,9 +4,9 @@ import sys
 from collections.abc import Callable
 
 from tuneproof.config.pipeline import Task
+from tuneproof.data.cells import cell
 from tuneproof.data.example import Example
 from tuneproof.data.shapes.rows.answers import hold_labels
-from tuneproof.data.shapes.rows.cells import cell
 from tuneproof.data.survey import Survey
 from tuneproof.errors import InputError
 from tuneproof.planning.plan import Plan
@@ -14,8 +14,8 @@ from tuneproof.stages.freezing import SplitSource
 from tuneproof.stages.stage import DataStage, EvalStage
 from tuneproof.streams import harmless
 from tuneproof.tasks.contract import Episode
+from tuneproof.tasks.grader_suggestion import PROMPTS_PER_CLASS
 from tuneproof.tasks.graders.built_in import LIKELIHOOD, built_in
-from tuneproof.tasks.graders.suggestion import PROMPTS_PER_CLASS
 
 MOST_CUT_OFF = 0.01
 """This share of the golds may be too long for a reply, unless they are classes."""

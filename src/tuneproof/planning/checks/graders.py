@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from tuneproof.data.example import Example, Message
 from tuneproof.data.shapes.rows.answers import references
-from tuneproof.data.shapes.rows.cells import unpacked
+from tuneproof.data.shapes.rows.packed import unpacked
 from tuneproof.data.survey import Survey
 from tuneproof.errors import InputError
 from tuneproof.tasks.contract import Environment, Episode, Scorer, StepInfo

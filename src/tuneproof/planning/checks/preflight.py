@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from tuneproof.data.shapes.rows.cells import template_fields
+from tuneproof.data.cells import template_fields
 from tuneproof.data.survey import Survey
 from tuneproof.errors import InputError, suggest
 from tuneproof.planning.checks.answers import check_answers, require_unseen_in
@@ -43,7 +43,8 @@ from tuneproof.stages.stage import (
 )
 from tuneproof.streams import harmless
 from tuneproof.tasks.graders.built_in import ENVIRONMENT
-from tuneproof.tasks.prompting import PROMPT, Prompter, PromptRecipe, field_text
+from tuneproof.tasks.prompt_recipe import PromptRecipe
+from tuneproof.tasks.prompting import PROMPT, Prompter, field_text
 from tuneproof.tasks.scoring import open_scorer
 from tuneproof.tasks.user.code import NotInstalled
 from tuneproof.tasks.user.environment import UserEnvironment, open_environment

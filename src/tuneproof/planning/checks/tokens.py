@@ -23,7 +23,8 @@ from tuneproof.stages.freezing import SplitSource
 from tuneproof.stages.recipes import AnyModel, EvalRecipe, HubModel, ServedModel
 from tuneproof.stages.stage import EvalStage, SamplingStage
 from tuneproof.tasks.graders.built_in import LIKELIHOOD
-from tuneproof.tasks.prompting import Prompter, PromptRecipe
+from tuneproof.tasks.prompt_recipe import PromptRecipe
+from tuneproof.tasks.prompting import Prompter
 from tuneproof.tasks.replies import without_reasoning
 
 TEMPLATE_TOKENS = 1000

@@ -14,7 +14,7 @@ from tuneproof.runtime import locks, software
 from tuneproof.runtime.backends import BACKENDS, EVALUATING_BACKEND, TOKEN_TREE, BackendSpec
 from tuneproof.runtime.containers import failure_mark, has_apptainer, own_image
 from tuneproof.runtime.devices import choose_device
-from tuneproof.stages.code_lock import imported_packages
+from tuneproof.stages.imports import imported_packages
 from tuneproof.stages.placement import Image, Placement
 from tuneproof.stages.receipts import Label
 from tuneproof.stages.recipes import GpuLayout, JudgeRecipe, Lora, Runtime, ServedModel

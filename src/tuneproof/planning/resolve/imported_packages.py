@@ -20,7 +20,7 @@ from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
 
 from tuneproof.runtime.software import public_version
-from tuneproof.stages.code_lock import imports_of
+from tuneproof.stages.imports import imports_of
 from tuneproof.storage import digest, file_digest, files_under
 from tuneproof.tasks.user.child import locate
 from tuneproof.tasks.user.code import code_digest, user_python

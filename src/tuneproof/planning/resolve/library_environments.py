@@ -12,12 +12,12 @@ from pathlib import Path
 from typing import Any
 
 from tuneproof.config.pipeline import Task
+from tuneproof.data.columns import Columns
 from tuneproof.data.example import Example, Message
 from tuneproof.data.notes import note_path, read_note
-from tuneproof.data.shapes.columns import Columns
 from tuneproof.errors import InputError
 from tuneproof.planning.resolve.imported_packages import locate_modules
-from tuneproof.stages.code_lock import source_digest
+from tuneproof.planning.resolve.own_source import source_digest
 from tuneproof.storage import digest, write_atomically
 from tuneproof.tasks.contract import Episode, StepInfo
 from tuneproof.tasks.graders.built_in import ENVIRONMENT, OUT_OF_RANGE

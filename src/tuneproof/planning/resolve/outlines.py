@@ -18,8 +18,8 @@ from tuneproof.data.formats.hub import folder_content
 from tuneproof.data.hashing import examples_digest, joined
 from tuneproof.data.notes import note_path, read_note, write_note
 from tuneproof.data.splits.index import Index, text_hash
+from tuneproof.planning.resolve.own_source import package_digest
 from tuneproof.planning.resolve.splitting import Chosen, choose_rows
-from tuneproof.stages.code_lock import source_digest
 from tuneproof.stages.freezing import SplitSource
 from tuneproof.stages.outline import Outline, spans_of
 from tuneproof.stages.scores import Overlap
@@ -49,7 +49,7 @@ def outlines(splits: Mapping[str, SplitSource]) -> list[Outline]:
 def _note_for(splits: Mapping[str, SplitSource]) -> Path:
     paths = dict.fromkeys(path for split in splits.values() for path in split.files.values())
     contents = {path: folder_content(path) if path.is_dir() else file_digest(path) for path in paths}
-    readers = [source_digest(__name__), pydantic_core.__version__, sys.version]
+    readers = [package_digest(), pydantic_core.__version__, sys.version]
     read = [
         [name, split.selection.plain(), split.earlier, [contents[path] for path in split.files.values()]]
         for name, split in splits.items()

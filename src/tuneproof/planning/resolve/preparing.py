@@ -16,7 +16,7 @@ from tuneproof.data.notes import note_path
 from tuneproof.data.shapes.totals import without_total
 from tuneproof.errors import InputError
 from tuneproof.storage import file_digest
-from tuneproof.tasks.user.child.preparing import BATCH_SECONDS, BATCH_SIZE
+from tuneproof.tasks.user.child import preparing
 from tuneproof.tasks.user.code import UserCode
 from tuneproof.tasks.user.process import Stalled, UserProcess
 
@@ -40,7 +40,7 @@ def prepared_file(code: UserCode, table: Table, source: str, time_limit: float) 
     folder.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=folder) as scratch:
         draft, has_rows = Path(scratch, "rows"), False
-        process = UserProcess("prepare", [code], time_limit)
+        process = UserProcess("prepare", [code], time_limit, preparing)
         with closing(process), draft.open("w", encoding="utf-8", newline="\n") as file:
             for place, row in _prepared(process, without_total(table), source, time_limit):
                 has_rows = has_rows or row is not None
@@ -56,7 +56,7 @@ def _prepared(process: UserProcess, rows: Rows, source: str, time_limit: float) 
         while places:
             request = {"seed": 0, "rows": texts}
             try:
-                results = process.ask(request, f"on {source}, {places[0]}", time_limit + BATCH_SECONDS)
+                results = process.ask(request, f"on {source}, {places[0]}", time_limit + preparing.BATCH_SECONDS)
             except Stalled as error:  # The process could not say how far it had come.
                 raise InputError(f"{error} The cause may be any row from there to {places[-1]}.") from None
             yield from zip(places, results, strict=False)
@@ -69,7 +69,7 @@ def _batches(rows: Rows) -> Iterator[tuple[list[str], list[str]]]:
         places.append(place)
         texts.append(as_json(row))
         size += len(texts[-1])
-        if len(places) == ROWS_PER_REQUEST or size > BATCH_SIZE:
+        if len(places) == ROWS_PER_REQUEST or size > preparing.BATCH_SIZE:
             yield places, texts
             places, texts, size = [], [], 0
     yield places, texts

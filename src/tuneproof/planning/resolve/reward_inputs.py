@@ -6,7 +6,7 @@ from itertools import islice
 
 from tuneproof.data.notes import note_path, read_note, write_note
 from tuneproof.errors import InputError
-from tuneproof.stages.code_lock import source_digest
+from tuneproof.planning.resolve.own_source import package_digest
 from tuneproof.stages.freezing import SplitSource
 from tuneproof.stages.recipes import CodeRecipe
 from tuneproof.stages.stage import DataStage
@@ -20,7 +20,7 @@ def found_input(code: UserCode, recipe: CodeRecipe, data: DataStage, time_limit:
 
     The finding is noted, so that a later plan of the same code and data runs none of the user's code, and agrees.
     """
-    note = note_path(source_digest(UserFunction.__module__), recipe.plain(), data.recipe.examples, code.is_interactive)
+    note = note_path(package_digest(), recipe.plain(), data.recipe.examples, code.is_interactive)
     if (noted := read_note(note)) is None:
         try:
             noted = _tried(code, data, time_limit)

@@ -6,12 +6,12 @@ from pathlib import Path
 
 from tuneproof.config.consistency import Variants
 from tuneproof.config.pipeline import Pipeline, Task
+from tuneproof.data.columns import Columns, Opening
 from tuneproof.data.formats.files import TEXT_FILES, WORKBOOKS, suffix_of
-from tuneproof.data.formats.generators import Generator
 from tuneproof.data.formats.hub import pinned_commit
 from tuneproof.data.formats.limits import check_file
-from tuneproof.data.formats.sources import Source
-from tuneproof.data.shapes.columns import TEXT_GRADERS, Columns, Opening
+from tuneproof.data.shapes.columns import TEXT_GRADERS, ColumnFinder
+from tuneproof.data.sources import Generator, Source
 from tuneproof.errors import InputError
 from tuneproof.methods.spec import Run
 from tuneproof.planning.resolve.library_environments import EnvironmentRows, columns_of_rows
@@ -124,7 +124,7 @@ class TaskSources:
         if key not in self._prepared:
             with self._resolver.at(f"tasks.{self._name}.prepare"):
                 code = locate_function(function, self._resolver.folder)
-                table = source_table(source, path, Columns().is_header)
+                table = source_table(source, path, ColumnFinder(Columns()).is_header)
                 self._prepared[key] = prepared_file(code, table, str(path or source), self._task.time_limit)
         return self._prepared[key]
 

@@ -4,13 +4,13 @@ from array import array
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+from tuneproof.data.cells import as_text, cell
 from tuneproof.data.hashing import example_hash, row_hash
 from tuneproof.data.references import taught_replies
 from tuneproof.data.shapes.description import cautions
 from tuneproof.data.shapes.header import Header
 from tuneproof.data.shapes.layout import ColumnLayout
 from tuneproof.data.shapes.mixture import Mixture
-from tuneproof.data.shapes.rows.cells import as_text, cell
 from tuneproof.data.splits.drawing import hold_out, sample, sample_prompts
 from tuneproof.data.splits.index import Index
 from tuneproof.data.splits.leaks import Held, Leak, find_leaks

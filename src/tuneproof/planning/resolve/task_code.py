@@ -19,7 +19,8 @@ from tuneproof.planning.resolve.judges import LocatedJudge, locate_judge
 from tuneproof.planning.resolve.library_environments import FORMS, EnvironmentRows, locate_environment
 from tuneproof.planning.resolve.resolver import Resolver, locate_server
 from tuneproof.planning.resolve.reward_inputs import found_input
-from tuneproof.stages.code_lock import user_imports
+from tuneproof.stages.code_lock import grader_identity
+from tuneproof.stages.imports import user_imports
 from tuneproof.stages.placement import Server
 from tuneproof.stages.recipes import ClassifierRecipe, CodeRecipe, Component, JudgeRecipe, TargetRecipe
 from tuneproof.stages.stage import DataStage
@@ -115,7 +116,7 @@ class TaskCode:
             raise self._resolver.error(key, f"{name!r} is about the task's `under_test`, which is not set. Set it.")
         with self._resolver.at(key):
             if built_in(name):
-                return CodeRecipe(name=name)
+                return CodeRecipe(name=name, code=grader_identity(name))
         if name not in self._recipes:
             is_command = name.startswith(COMMAND)
             code = self._command(key, name) if is_command else self._python(key, name, "grader")

@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from functools import partial
 from string import ascii_uppercase
 
+from tuneproof.tasks.contract import Episode
+from tuneproof.tasks.graders.grader import Grader
 from tuneproof.tasks.graders.marks import EXPLANATION, Mark, last_marked, marks
 from tuneproof.tasks.graders.notation import narrow
 
@@ -175,3 +177,16 @@ def _hedges(span: str, options: dict[str, str]) -> set[str]:
 
 def _plain(text: str) -> list[str]:
     return text.strip(' \t.*"').casefold().split()
+
+
+def _letters(episode: Episode) -> str | None:
+    answer, options = episode.example.answer, episode.example.choices
+    takes_several = len(gold_letters(answer, options)) > 1
+    return ", ".join(sorted(picked_letters(episode.final, options, answer, takes_several))) or None
+
+
+GRADERS = {
+    "choice": Grader(
+        score=lambda episode: choice(episode.final, episode.example.answer, episode.example.choices), read=_letters
+    )
+}

@@ -7,7 +7,8 @@ from contextlib import suppress
 from decimal import Decimal
 from typing import Any
 
-from tuneproof.tasks.graders.notation import composed
+from tuneproof.tasks.contract import Episode
+from tuneproof.tasks.graders.grader import Grader, composed, on_text
 from tuneproof.tasks.graders.overlap import f_measure
 
 OPENING = re.compile(r"[{\[]")
@@ -82,3 +83,17 @@ def _equal(first: Any, second: Any) -> bool:
     if isinstance(first, list):
         return len(first) == len(second) and all(map(_equal, first, second))
     return bool(first == second)
+
+
+def _json_text(episode: Episode) -> str | None:
+    def as_number(value: Decimal) -> int | float:
+        return int(value) if value.as_tuple().exponent == 0 and value.adjusted() < 100 else float(value)
+
+    values = documents(episode.final)
+    return " ".join(json.dumps(value, ensure_ascii=False, default=as_number) for value in values) or None
+
+
+GRADERS = {
+    "json": Grader(score=on_text(same_json), read=lambda episode: documents(episode.final) or None),
+    "json_fields": Grader(score=on_text(same_fields), read=_json_text, is_partial=True),
+}

@@ -7,6 +7,7 @@ from decimal import Decimal
 from functools import lru_cache
 from typing import Any
 
+from tuneproof.tasks.graders.grader import Grader, on_text
 from tuneproof.tasks.graders.marks import ANSWER_TAG, BOX, PHRASE, last_marked, marks
 from tuneproof.tasks.graders.notation import COMMA_LANGUAGE, plain_digits, plain_notation, with_decimal_points
 from tuneproof.tasks.graders.numbers import final_numbers, opens_the_working
@@ -163,3 +164,13 @@ def _kept_from_being_a_unit(variable: re.Match[str]) -> str:
     before = variable.string[: variable.end()]
     is_text = re.search(r"\\(?:text|math|mbox)[a-z]*\{[^{}]*$", before)
     return variable[0] if is_text or MEASURE.search(before) else f"{{{variable[0]}}}"
+
+
+GRADERS = {
+    "math": Grader(
+        score=on_text(same_formula),
+        read=lambda episode: formulas(episode.final) or None,
+        packages=("math-verify", "sympy"),
+        load=lambda: formulas("0"),
+    )
+}

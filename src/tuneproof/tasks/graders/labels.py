@@ -7,8 +7,10 @@ from string import ascii_uppercase
 from typing import Any
 
 from tuneproof.data.example import Example
+from tuneproof.tasks.contract import Episode
 from tuneproof.tasks.graders.choices import UNLISTED, gold_letters, picked_letters
 from tuneproof.tasks.graders.documents import documents
+from tuneproof.tasks.graders.grader import Grader
 from tuneproof.tasks.graders.marks import EXPLANATION, marks
 from tuneproof.tasks.graders.notation import narrow
 from tuneproof.tasks.graders.overlap import caseless, f_measure
@@ -97,3 +99,11 @@ def _of_text(text: str, gold: Collection[str]) -> set[str]:
 
 def _plain(label: str) -> str:
     return " ".join(AROUND.sub("", caseless(label)).split())
+
+
+def _labels(episode: Episode) -> str | None:
+    labels = given_labels(episode.final, episode.example)
+    return None if labels is None else ", ".join(sorted(labels))
+
+
+GRADERS = {"labels": Grader(score=lambda episode: same_labels(episode.final, episode.example), read=_labels)}

@@ -5,6 +5,7 @@ import unicodedata
 from decimal import Decimal
 from functools import cache
 
+from tuneproof.tasks.graders.grader import composed
 from tuneproof.tasks.graders.marks import WITH_DECIMAL_COMMA
 
 FULL_WIDTH = {code: code - 0xFEE0 for code in range(0xFF01, 0xFF5F)}
@@ -58,11 +59,6 @@ EXPONENT = r"\^(?:[{(] ?([-+]?\d{1,3}) ?[})]|([-+]?\d{1,3})(?!\d|\.\d))"
 TIMES_A_POWER_OF_TEN = re.compile(
     rf"(?<![\w.^/])(\d+(?:\.\d+)?) ?(?:\\times|\\cdot|[x*\N{{MULTIPLICATION SIGN}}·]) ?10{EXPONENT}"
 )
-
-
-def composed(text: str) -> str:
-    """Return the text in Unicode's form NFC, so that texts which look the same are the same."""
-    return unicodedata.normalize("NFC", text)
 
 
 def narrow(text: str) -> str:

@@ -5,6 +5,8 @@ from decimal import Decimal
 from fractions import Fraction
 from functools import partial
 
+from tuneproof.tasks.contract import Episode
+from tuneproof.tasks.graders.grader import Grader, on_text
 from tuneproof.tasks.graders.marks import EXPLANATION, OR, Mark, last_marked, marks
 from tuneproof.tasks.graders.notation import (
     EXPONENT,
@@ -209,3 +211,12 @@ def _value(match: re.Match[str]) -> Fraction | None:
         return None
     value = Decimal(f"{match['sign'] or ''}{match['digits'].replace(',', '')}e{match['exponent'] or 0}")
     return Fraction(value) / Fraction(Decimal(match["denominator"] or 1))
+
+
+def _only_number(episode: Episode) -> object:
+    """Return the reply's number. A reply that offers several has given none."""
+    numbers = final_numbers(episode.final)
+    return next(iter(numbers)) if len(numbers) == 1 else None
+
+
+GRADERS = {"number": Grader(score=on_text(number), read=_only_number)}

@@ -9,6 +9,7 @@ from functools import cache
 from types import SimpleNamespace
 from typing import Any
 
+from tuneproof.tasks.graders.grader import Grader, on_text
 from tuneproof.tasks.graders.notation import narrow
 
 ARTICLES = ("a", "an", "the")
@@ -92,3 +93,10 @@ def chrf_metric() -> Any:
     from sacrebleu.metrics import CHRF
 
     return CHRF()
+
+
+GRADERS = {
+    "f1": Grader(score=on_text(f1), is_partial=True),
+    "rouge_l": Grader(score=on_text(rouge_l), is_partial=True, packages=("rouge-score",), load=rouge_scorer),
+    "chrf": Grader(score=on_text(chrf), is_partial=True, packages=("sacrebleu",), load=chrf_metric),
+}

@@ -6,6 +6,7 @@ import socket
 import subprocess
 from collections.abc import Sequence
 from multiprocessing.connection import Connection
+from types import ModuleType
 from typing import Any
 
 from tuneproof.errors import InputError
@@ -26,17 +27,17 @@ class Stalled(InputError):
 
 
 class UserProcess:
-    """Starts a child process in one of `server.ROLES`, and sends it requests.
+    """Starts a child process in one of the roles that `program` serves, and sends it requests.
 
     They speak JSON, because pickle would let a sandboxed process run code out here.
     """
 
-    def __init__(self, role: str, codes: Sequence[UserCode], seconds: float) -> None:
+    def __init__(self, role: str, codes: Sequence[UserCode], seconds: float, program: ModuleType = server) -> None:
         self._name = ", ".join(map(str, codes))
         self._codes, self._guard = codes, EditGuard(codes)
         self._opened = OpenedFiles(codes)
         parent_end, child_end = socket.socketpair()
-        command = [user_python().executable, "-B", "-P", "-m", server.__name__, str(child_end.fileno())]
+        command = [user_python().executable, "-B", "-P", "-m", program.__name__, str(child_end.fileno())]
         with parent_end, child_end:
             is_sandboxed = any(code.sandboxed for code in codes)
             if is_sandboxed:

@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from transformers.utils import logging
 
+from tuneproof.data.cells import as_text, cell, fill
 from tuneproof.data.example import Example, Message
-from tuneproof.data.shapes.rows.cells import as_text, cell, fill
 from tuneproof.errors import Exit, InputError
 from tuneproof.proof.evidence import EVIDENCE, Evidence
 from tuneproof.proof.loading import loaded_model_is_the_trained_one
@@ -20,7 +20,8 @@ from tuneproof.stages.handover import ChatOrder, Usage
 from tuneproof.stages.stage import EvalStage
 from tuneproof.streams import harmless, print_json_lines, print_lines, tolerate_any_locale
 from tuneproof.tasks.contract import Environment, Episode, StepInfo
-from tuneproof.tasks.prompting import PROMPT, PromptRecipe
+from tuneproof.tasks.prompt_recipe import PromptRecipe
+from tuneproof.tasks.prompting import PROMPT
 from tuneproof.tasks.replies import written
 from tuneproof.tasks.user.environment import open_environment
 from tuneproof.workers.models.reproduction import NotReproduced, require_reproduced

@@ -19,7 +19,7 @@ from tuneproof.stages.stage import BaselineStage, EvalStage, TeachStage
 from tuneproof.storage import write_atomically
 from tuneproof.tasks.contract import Episode, Score, Scorer, StepInfo
 from tuneproof.tasks.graders.built_in import ENVIRONMENT, OUT_OF_RANGE, built_in
-from tuneproof.tasks.graders.notation import composed
+from tuneproof.tasks.graders.grader import composed
 from tuneproof.tasks.judge import PASS_MARK
 from tuneproof.workers.rollouts.scorers import open_stage_scorer
 

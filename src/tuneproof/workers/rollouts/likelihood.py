@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
+from tuneproof.data.cells import LETTERS
 from tuneproof.data.example import Example
-from tuneproof.data.shapes.rows.choices import LETTERS
 from tuneproof.workers.models.rows import RowScorer, TokenRow
 
 

@@ -12,7 +12,7 @@ from tuneproof.stages.scores import COMPLETIONS, SCORES, Scores
 from tuneproof.stages.stage import BaselineStage
 from tuneproof.tasks.contract import Episode
 from tuneproof.tasks.graders.built_in import pools_references
-from tuneproof.tasks.graders.notation import composed
+from tuneproof.tasks.graders.grader import composed
 from tuneproof.tasks.graders.overlap import caseless, with_spaces
 from tuneproof.workers.contract import Outputs, Reporter
 from tuneproof.workers.rollouts.grading import MAX_CLASSES, by_class, by_prompt, grade, read_answers, write_completions

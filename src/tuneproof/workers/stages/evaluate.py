@@ -12,13 +12,14 @@ from tuneproof.data.example import IMAGES, Example
 from tuneproof.data.references import read_prompts
 from tuneproof.errors import InputError
 from tuneproof.runtime.chat_templates import TemplateFault
-from tuneproof.stages.recipes import CodeRecipe, Tree
+from tuneproof.stages.recipes import Tree
 from tuneproof.stages.scores import COMPLETIONS, REPRODUCTIONS, SCORES, Scores, TokensPerAnswer
 from tuneproof.stages.stage import EvalStage
 from tuneproof.storage import Frozen
 from tuneproof.tasks.contract import Episode, Score, StepInfo
 from tuneproof.tasks.graders.built_in import LIKELIHOOD
-from tuneproof.tasks.prompting import Prompter, PromptRecipe, draw_shots
+from tuneproof.tasks.prompt_recipe import PromptRecipe
+from tuneproof.tasks.prompting import Prompter, draw_shots
 from tuneproof.workers.contract import Outputs, Reporter
 from tuneproof.workers.models.rows import TokenRow
 from tuneproof.workers.rollouts import grading
@@ -68,7 +69,7 @@ def evaluate(stage: EvalStage, engine: AnyEngine, adapter: str | None, progress:
     prompter = prompter_for(stage)
     saved = SavedBatches(stage, adapter, len(examples), progress)
     leaves = []
-    if recipe.grader == CodeRecipe(name=LIKELIHOOD):
+    if recipe.grader.name == LIKELIHOOD and not recipe.grader.content:
         batches = _chosen_options(stage, engine, prompter, examples, saved, progress)
     else:
         with environment_for(stage) as environment:

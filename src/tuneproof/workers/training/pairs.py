@@ -5,7 +5,7 @@ from statistics import fmean
 from typing import NamedTuple
 
 from tuneproof.data.example import Example
-from tuneproof.data.shapes.rows.preferences import replies
+from tuneproof.methods.spec import TrainingSettings
 from tuneproof.proof.evidence import RewardGroup, is_flat
 from tuneproof.workers.models.rows import TokenRow
 from tuneproof.workers.rollouts.collector import Rollout
@@ -17,9 +17,10 @@ class Pair(NamedTuple):
     loser: TokenRow
 
 
-def written_pair(prompt_builder: PromptBuilder, example: Example, column: str) -> Pair | None:
-    """Return the example's pair, or None for a tie or a pair in which a reply is empty."""
-    texts = replies(example, column)
+def written_pair(prompt_builder: PromptBuilder, example: Example, settings: TrainingSettings) -> Pair | None:
+    """Return the example's pair, or None for a tie, an empty reply, or a method without written pairs."""
+    if not (texts := settings.written_replies(example)):
+        return None
     with_each_reply = (example.replace(target=text, demonstration=()) for text in texts)
     pair = Pair(*map(prompt_builder.supervised_row, with_each_reply))
     return pair if all(texts) and pair.winner.ids != pair.loser.ids else None

@@ -151,8 +151,7 @@ class TrainingPlan:
             else:
                 self.rows[index] = builder.supervised_row(example, settings.teaches_all_turns)
             rows: Sequence[TokenRow] = [self.rows[index]]
-            if settings.rejected_column:
-                rows = written_pair(builder, example, settings.rejected_column) or rows
+            rows = written_pair(builder, example, settings) or rows
             return max(len(row.ids) for row in rows) + (self.recipe.max_new_tokens or 0) <= context
 
         length = settings.steps * settings.batch_size * settings.most_draws

@@ -52,8 +52,8 @@ class TreeDPOTrainer(TreeTrainer, DPOOverrides):
         return self.backward_in_parts([row for row in self.rows if row.scored], model, inputs)
 
     def _written_pairs(self, examples: list[int]) -> list[Pair]:
-        builder, column = self.training.prompt_builder, self.settings.rejected
-        pairs = [written_pair(builder, self.training.examples[index], column) for index in examples]
+        builder = self.training.prompt_builder
+        pairs = [written_pair(builder, self.training.examples[index], self.settings) for index in examples]
         self.recorder.step.ties = pairs.count(None)
         return list(filter(None, pairs))
 

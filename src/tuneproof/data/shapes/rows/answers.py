@@ -4,8 +4,9 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from tuneproof.data.cells import as_text
 from tuneproof.data.example import THOUGHT_END
-from tuneproof.data.shapes.rows.cells import as_text, unpacked_python
+from tuneproof.data.shapes.rows.packed import unpacked_python
 
 INDENTED = re.compile(r"(?:[ \t]*+\r?\n)*+(?P<code>(?P<indent>\t[ \t]*| [ \t]+)\S.*)", re.DOTALL)
 SQUAD_KEYS = {"text", "answer_start", "answer_end"}

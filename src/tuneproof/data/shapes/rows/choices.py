@@ -2,14 +2,14 @@
 
 import re
 from collections.abc import Iterable
-from string import ascii_uppercase as LETTERS
-from typing import Literal, NamedTuple, get_args
+from typing import NamedTuple, get_args
 
+from tuneproof.data.cells import LETTERS, BadRow, as_text, cell
+from tuneproof.data.columns import GoldForm
 from tuneproof.data.formats.table import Row
 from tuneproof.data.shapes.rows.answers import references
-from tuneproof.data.shapes.rows.cells import BadRow, as_text, cell, unpacked
+from tuneproof.data.shapes.rows.packed import unpacked
 
-GoldForm = Literal["letter", "text", "index0", "index1"]
 LETTER = re.compile(r"\(?([A-Za-z])[.):]?")
 INDEX = re.compile(r"([0-9]{1,2})(?:\.0+)?")
 OPTION_COLUMN = re.compile(r"((?:option|choice|ending|answer|op)[ _]?|)([a-z0-9])")
@@ -26,9 +26,6 @@ class Options(NamedTuple):
     """The source's own names for the options, which stand in for letters."""
     lettered: tuple[str, ...] = ()
     """The options as the source has them, if it starts each with its letter."""
-
-    def listed(self) -> str:
-        return "\n".join(f"{letter}. {text}" for letter, text in zip(LETTERS, self.texts, strict=False))
 
     def readings(self, gold: str) -> dict[GoldForm, str]:
         """Return the letter that `gold` means, for each form that it could be in. Several are joined as "B, D"."""

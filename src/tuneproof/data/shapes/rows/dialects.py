@@ -6,7 +6,7 @@ The other forms are ShareGPT's, ms-swift's, Anthropic's and Gemini's, lists of p
 import re
 from typing import Any, Literal
 
-from tuneproof.data.shapes.rows.cells import unpacked, unpacked_python
+from tuneproof.data.shapes.rows.packed import unpacked, unpacked_python
 
 Turn = dict[str, Any]
 ROLES: dict[str, Literal["system", "user", "assistant", "tool"]] = {

@@ -1,47 +1,41 @@
 """Defines the conditions of a task's `filter`, by which `ColumnLayout` keeps only some rows."""
 
 import math
-from typing import Any, Self
+from typing import Any
 
-from tuneproof.data.shapes.rows.cells import BadRow, as_text
+from tuneproof.data.cells import BadRow, as_text
+from tuneproof.data.columns import Condition
 from tuneproof.errors import suggest
-from tuneproof.storage import Frozen
 
 KEYS = ("not", "min", "max")
 
 
-class Condition(Frozen):
-    one_of: tuple[str, ...] | None = None
-    none_of: tuple[str, ...] = ()
-    min: float | None = None
-    max: float | None = None
+def condition_of(given: Any) -> Condition:
+    """Read a value, a list of values, or a table with any of KEYS. Raise ValueError for anything else."""
+    if not isinstance(given, dict):
+        return Condition(one_of=_texts(given))
+    unknown = sorted(given.keys() - KEYS)
+    if unknown or not given:
+        key = unknown[0] if unknown else ""
+        raise ValueError(f"unknown condition {key!r}. {suggest(key, KEYS)} Put a name with dots in quotes")
+    bounds = {key: given[key] for key in ("min", "max") if key in given}
+    if not all(type(bound) in (int, float) and math.isfinite(bound) for bound in bounds.values()):
+        raise ValueError("`min` and `max` take a number")
+    return Condition(none_of=_texts(given["not"]) if "not" in given else (), **bounds)
 
-    @classmethod
-    def of(cls, given: Any) -> Self:
-        """Read a value, a list of values, or a table with any of KEYS. Raise ValueError for anything else."""
-        if not isinstance(given, dict):
-            return cls(one_of=_texts(given))
-        unknown = sorted(given.keys() - KEYS)
-        if unknown or not given:
-            key = unknown[0] if unknown else ""
-            raise ValueError(f"unknown condition {key!r}. {suggest(key, KEYS)} Put a name with dots in quotes")
-        bounds = {key: given[key] for key in ("min", "max") if key in given}
-        if not all(type(bound) in (int, float) and math.isfinite(bound) for bound in bounds.values()):
-            raise ValueError("`min` and `max` take a number")
-        return cls(none_of=_texts(given["not"]) if "not" in given else (), **bounds)
 
-    def holds(self, value: Any, column: str) -> bool:
-        text = as_text(value)
-        if text in self.none_of or (self.one_of is not None and text not in self.one_of):
-            return False
-        if self.min is None and self.max is None:
-            return True
-        try:
-            number = float(text or "nan")
-        except ValueError:
-            remedy = "Correct it, or leave it out with `not`."
-            raise BadRow(f"`filter` needs a number, but this is {text[:60]!r}. {remedy}", column) from None
-        return (self.min is None or number >= self.min) and (self.max is None or number <= self.max)
+def holds(condition: Condition, value: Any, column: str) -> bool:
+    text = as_text(value)
+    if text in condition.none_of or (condition.one_of is not None and text not in condition.one_of):
+        return False
+    if condition.min is None and condition.max is None:
+        return True
+    try:
+        number = float(text or "nan")
+    except ValueError:
+        remedy = "Correct it, or leave it out with `not`."
+        raise BadRow(f"`filter` needs a number, but this is {text[:60]!r}. {remedy}", column) from None
+    return (condition.min is None or number >= condition.min) and (condition.max is None or number <= condition.max)
 
 
 def truth(value: Any) -> bool | None:

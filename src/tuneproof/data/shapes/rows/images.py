@@ -8,9 +8,9 @@ import warnings
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from tuneproof.data.cells import BadRow
 from tuneproof.data.example import Message
 from tuneproof.data.formats import limits
-from tuneproof.data.shapes.rows.cells import BadRow
 from tuneproof.storage import digest
 
 SUFFIXES = {"PNG": "png", "JPEG": "jpg", "WEBP": "webp", "GIF": "gif", "BMP": "bmp", "TIFF": "tif"}

@@ -1,9 +1,9 @@
 """Reads the two replies of a preference pair from a row's columns, for DPO, and the prompt that they start with."""
 
+from tuneproof.data.cells import BadRow, as_text, named
 from tuneproof.data.example import Example
 from tuneproof.data.formats.table import Row
 from tuneproof.data.shapes.rows.answers import reply_text
-from tuneproof.data.shapes.rows.cells import BadRow, as_text, named
 from tuneproof.data.shapes.rows.turns import last_reply
 from tuneproof.errors import InputError, suggest
 

@@ -1,18 +1,17 @@
 """Reads a conversation with its tool calls and schemas, and parts its prompt from what follows, for `ColumnLayout`."""
 
 import json
-from typing import Any, Literal
+from typing import Any
 
+from tuneproof.data.cells import BadRow, as_text, cell
+from tuneproof.data.columns import Opening
 from tuneproof.data.example import THOUGHT_END, Message, ToolCall
 from tuneproof.data.formats.table import Row
 from tuneproof.data.shapes.rows.answers import reply_text
-from tuneproof.data.shapes.rows.cells import BadRow, as_text, cell, unpacked
 from tuneproof.data.shapes.rows.dialects import ROLES, as_turns, in_common_form, role_of, transcript_turns
 from tuneproof.data.shapes.rows.images import RowImages
-from tuneproof.data.shapes.sketches import ANY_SHAPE
-
-Opening = Literal["last reply", "last question", "first question"]
-"""The prompt is all of a conversation before its last reply, or all up to its last or its first user turn."""
+from tuneproof.data.shapes.rows.packed import unpacked
+from tuneproof.data.sketches import ANY_SHAPE
 
 THOUGHT_KEYS = ("reasoning_content", "thinking", "reasoning")
 WEIGHT_KEYS = ("weight", "loss", "loss_scale", "train", "training")

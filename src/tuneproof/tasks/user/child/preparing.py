@@ -10,6 +10,7 @@ from typing import Any
 from tuneproof.data.formats import limits
 from tuneproof.data.formats.prepared import as_json
 from tuneproof.data.formats.table import DECODER
+from tuneproof.tasks.user.child import server
 from tuneproof.tasks.user.child.calls import awaited
 
 BATCH_SECONDS = 1
@@ -60,3 +61,7 @@ class PrepareHandler:
         result = as_json(row)
         result.encode()  # Half of a surrogate pair cannot be stored.
         return result
+
+
+if __name__ == "__main__":
+    server.main({"prepare": PrepareHandler})

@@ -26,16 +26,10 @@ from tuneproof.tasks.user.child.adapters.handler import PackageHandler
 from tuneproof.tasks.user.child.environments import EnvironmentHandler
 from tuneproof.tasks.user.child.execution import Executes, ExecutionGuard
 from tuneproof.tasks.user.child.package import OwnPackageFinder, outermost_folder, package_folders
-from tuneproof.tasks.user.child.preparing import PrepareHandler
 from tuneproof.tasks.user.child.rewards import RewardHandler
 from tuneproof.tasks.user.child.target import TargetHandler
 
-ROLES: dict[str, Any] = {
-    "reward": RewardHandler,
-    "environment": EnvironmentHandler,
-    "target": TargetHandler,
-    "prepare": PrepareHandler,
-}
+ROLES: dict[str, Any] = {"reward": RewardHandler, "environment": EnvironmentHandler, "target": TargetHandler}
 
 
 @cache
@@ -88,7 +82,7 @@ def end_with_descendants() -> None:
     os._exit(1)
 
 
-def serve(connection: Connection) -> None:
+def serve(connection: Connection, roles: dict[str, Any]) -> None:
     def send(outcome: str, value: Any) -> None:
         connection.send_bytes(json.dumps([outcome, value]).encode())
 
@@ -99,7 +93,7 @@ def serve(connection: Connection) -> None:
         if "packaged" in setup:
             handler = PackageHandler(setup["packaged"])
         else:
-            handler = ROLES[setup["role"]](*(find(file, name) for file, name in setup["names"]))
+            handler = roles[setup["role"]](*(find(file, name) for file, name in setup["names"]))
     except Unfit as error:
         send("unfit", str(error))
         return
@@ -122,13 +116,17 @@ def serve(connection: Connection) -> None:
             send("error", describe(error, files))
 
 
-if __name__ == "__main__":
+def main(roles: dict[str, Any]) -> None:
     # On a signal the worker finishes its step, and still needs the rewards for that.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda *_: None)
     threading.Thread(target=exit_with, args=[os.getppid()], daemon=True).start()
     os.set_inheritable(int(sys.argv[1]), False)  # Or a program that the code starts would hide this process's end.
     try:
-        serve(Connection(int(sys.argv[1])))
+        serve(Connection(int(sys.argv[1])), roles)
     except (EOFError, ConnectionError):
         end_with_descendants()
+
+
+if __name__ == "__main__":
+    main(ROLES)

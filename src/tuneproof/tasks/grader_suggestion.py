@@ -5,18 +5,18 @@ from collections.abc import Sequence
 from statistics import median
 from string import ascii_uppercase
 
+from tuneproof.data.cells import cell
 from tuneproof.data.example import Example
 from tuneproof.data.shapes.rows.answers import REFERENCES_COLUMN, references
-from tuneproof.data.shapes.rows.cells import cell
+from tuneproof.tasks.answer_structures import are_label_sets, are_listed, are_ordered, is_code, is_mostly_symbols
 from tuneproof.tasks.graders.built_in import LABELS
 from tuneproof.tasks.graders.choices import UNLISTED, gold_letters
 from tuneproof.tasks.graders.documents import documents, fields
 from tuneproof.tasks.graders.formulas import DELIMITER
+from tuneproof.tasks.graders.grader import composed
 from tuneproof.tasks.graders.labels import names_options
-from tuneproof.tasks.graders.notation import composed
 from tuneproof.tasks.graders.numbers import NUMBER
 from tuneproof.tasks.graders.overlap import UNSPACED
-from tuneproof.tasks.graders.structures import are_label_sets, are_listed, are_ordered, is_code, is_mostly_symbols
 
 PROMPTS_PER_CLASS = 3
 SHORT_WORDS = 5

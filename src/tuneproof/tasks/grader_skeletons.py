@@ -1,6 +1,6 @@
 """The grader functions that `tuneproof init` writes for the user to finish, where no built-in grader is right."""
 
-from tuneproof.tasks.graders.suggestion import CODE, ORDERED
+from tuneproof.tasks.grader_suggestion import CODE, ORDERED
 
 FILE = "grading.py"
 SKELETONS = {

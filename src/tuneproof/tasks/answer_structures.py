@@ -14,7 +14,7 @@ from typing import TypeVar
 
 from tuneproof.data.example import Example
 from tuneproof.data.shapes.rows.answers import LABELS_COLUMN, are_labels
-from tuneproof.data.shapes.rows.cells import unpacked
+from tuneproof.data.shapes.rows.packed import unpacked
 
 Item = TypeVar("Item")
 LOOKED_AT = 500

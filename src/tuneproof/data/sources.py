@@ -1,15 +1,25 @@
 """How a pipeline file names a source of examples, for a task's splits and for a run's own `train`.
 
-Every worker imports this module. It imports no file reader, so that a change to one is in no trainer's identity.
+Every worker imports this module, so it imports no reader.
 """
 
 from typing import Annotated, Any
 
-from pydantic import Discriminator, Field, Tag
+from pydantic import Discriminator, Field, JsonValue, Tag
 
-from tuneproof.data.formats.generators import Generator
-from tuneproof.settings import Name
+from tuneproof.settings import DataSeed, Name
 from tuneproof.storage import Frozen
+
+
+class Generator(Frozen):
+    generator: str
+    size: int = Field(default=1000, ge=1, le=10_000_000)
+    """The number of distinct questions."""
+    seed: DataSeed = 0
+    options: dict[str, JsonValue] = Field(default_factory=dict)
+
+    def __str__(self) -> str:
+        return f"generator {self.generator!r}"
 
 
 class Dataset(Frozen):
