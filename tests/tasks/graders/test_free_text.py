@@ -134,4 +134,5 @@ def test_json_fields_is_the_f1_over_paths_with_their_values(completion, score):
 def test_json_fields_is_symmetric_and_gives_full_marks_just_where_json_does(first, second):
     assert same_fields(first, first) == 1
     assert same_fields(first, second) == same_fields(second, first)
-    assert (same_fields(first, second) == 1) == same_json(first, second)
+    are_equal = json.dumps(json.loads(first), sort_keys=True) == json.dumps(json.loads(second), sort_keys=True)
+    assert (same_fields(first, second) == 1) == same_json(first, second) == are_equal

@@ -17,19 +17,16 @@ DECODER = json.JSONDecoder(parse_float=Decimal, parse_int=Decimal, parse_constan
 
 def same_json(completion: str, answer: str) -> float:
     """Score 1 for the answer's value, whatever the key order and spacing. Several documents count as one list."""
-    given, gold = documents(completion), documents(answer)
-    if not given or len(gold) != 1:
-        return 0.0
-    return float(all(_equal(value, gold[0]) for value in given) or (len(given) > 1 and _equal(given, gold[0])))
+    return float(same_fields(completion, answer) == 1)
 
 
 def same_fields(completion: str, answer: str) -> float:
-    """Return the F1 over fields, each a path with its value. It is 1 just where `same_json` is."""
+    """Return the F1 over fields, each a path with its value. Unlike `==`, this tells true from 1."""
     given, gold = documents(completion), documents(answer)
     if not given or len(gold) != 1:
         return 0.0
     readings = [given] if len(given) > 1 else []  # Several documents count as one list, and so cannot hedge.
-    if all(_equal(value, given[0]) for value in given):
+    if all(set(fields(value)) == set(fields(given[0])) for value in given[1:]):
         readings.append(given[0])
     return max(f_measure(fields(reading), fields(gold[0])) for reading in readings)
 
@@ -72,17 +69,6 @@ def _composed(value: Any) -> Any:
     if isinstance(value, list):
         return list(map(_composed, value))
     return composed(value) if isinstance(value, str) else value
-
-
-def _equal(first: Any, second: Any) -> bool:
-    """Compare two JSON values. Unlike `==`, this tells true from 1."""
-    if type(first) is not type(second):
-        return False
-    if isinstance(first, dict):
-        return first.keys() == second.keys() and all(_equal(value, second[key]) for key, value in first.items())
-    if isinstance(first, list):
-        return len(first) == len(second) and all(map(_equal, first, second))
-    return bool(first == second)
 
 
 def _json_text(episode: Episode) -> str | None:
