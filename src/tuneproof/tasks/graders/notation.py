@@ -3,7 +3,6 @@
 import re
 import unicodedata
 from decimal import Decimal
-from functools import cache
 
 from tuneproof.tasks.graders.grader import composed
 from tuneproof.tasks.graders.marks import WITH_DECIMAL_COMMA
@@ -81,17 +80,17 @@ def with_decimal_points(text: str) -> str:
     Only 1,200 and 1.200 could be either. They are read as in English, unless the reply's word for "answer" is of a
     language that does otherwise.
     """
-    has_commas = cache(lambda: bool(COMMA_LANGUAGE.search(text)))
-    has_points = cache(lambda: has_commas() or bool(SPANISH.search(text)))
+    has_commas = COMMA_LANGUAGE.search(text)
+    has_points = has_commas or SPANISH.search(text)
 
     def undotted(match: re.Match[str]) -> str:
-        is_grouped = match["decimals"] or match[0].count(".") > 1 or has_points()
+        is_grouped = match["decimals"] or match[0].count(".") > 1 or has_points
         return match[0].replace(".", "").replace(",", ".") if is_grouped else match[0]
 
     def pointed(match: re.Match[str]) -> str:
         whole, decimals = match.groups()
         may_be_grouped = len(decimals) == 3 and len(whole) <= 3 and whole != "0"
-        return match[0] if may_be_grouped and (decimals == "000" or not has_commas()) else f"{whole}.{decimals}"
+        return match[0] if may_be_grouped and (decimals == "000" or not has_commas) else f"{whole}.{decimals}"
 
     return DECIMAL_COMMA.sub(pointed, DOTTED.sub(undotted, text))
 

@@ -116,10 +116,8 @@ def _without_markup(text: str) -> str:
     text = plain_notation(with_decimal_points(plain_digits(text)))
     if "frac" in text:
         text = plain_notation(LATEX_FRACTION.sub(_with_a_slash, text))
-    if "^" in text:
-        text = UNIT_POWER.sub(lambda match: match[1] or "", text)
-        text = POWER.sub(lambda match: str(Fraction(match[1]) ** int(match[2] or match[3])), text)
-    return text
+    text = UNIT_POWER.sub(lambda match: match[1] or "", text)
+    return POWER.sub(lambda match: str(Fraction(match[1]) ** int(match[2] or match[3])), text)
 
 
 def _with_a_slash(match: re.Match[str]) -> str:
