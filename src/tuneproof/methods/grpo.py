@@ -85,19 +85,17 @@ def rewards_varied_within_groups(request: Request, steps: Sequence[Step], thresh
     def failures() -> Iterator[Reason]:
         if broken := sum(_is_incomplete(group, request) for group in groups):
             yield reason("group_incomplete", f"{broken} groups were not {request.group_size} samples of one prompt")
-        if len(finite) < len(groups):
-            invalid = len(groups) - len(finite)
+        varied = len(groups) - len(flat)
+        if invalid := len(groups) - len(finite):
             yield reason("reward_not_finite", f"in {invalid} groups a reward was None, NaN, infinite or no number")
-        elif len(flat) == len(groups):
+        elif not varied:
             yield _all_flat(flat, wrong, right)
         elif all(group.is_tied(thresholds.min_reward_spread) for group in groups):
-            message = f"rewards varied in {len(groups) - len(flat)} groups, but only among identical samples"
+            message = f"rewards varied in {varied} groups, but only among identical samples"
             yield reason("no_reward_variance", message, ONLY_NOISE)
         elif not informative:
-            varied = len(groups) - len(flat)
-            yield reason(
-                "signal_masked", f"rewards varied in {varied} groups, but those samples were cut off and masked"
-            )
+            message = f"rewards varied in {varied} groups, but those samples were cut off and masked"
+            yield reason("signal_masked", message)
         elif informative < needed:
             yield reason("too_little_signal", f"{informative} of {len(groups)} groups were informative, under {needed}")
 

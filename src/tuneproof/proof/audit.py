@@ -2,6 +2,7 @@
 
 import math
 import re
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -183,9 +184,7 @@ def _parent_adapter(parent: Path, adapter: Path) -> Path:
         modules = read_adapter(start)
     except Unreadable as error:
         raise InputError(f"--parent {parent}: {error}. {remedy}") from None
-    try:
+    with suppress(Unreadable):  # That is the audited adapter's fault, and the claim reports it.
         if not same_layout(modules, read_adapter(adapter)):
             raise InputError(f"--parent {parent}: its modules or ranks differ from the adapter's. {remedy}")
-    except Unreadable:
-        pass  # That is the audited adapter's fault, and the claim reports it.
     return start

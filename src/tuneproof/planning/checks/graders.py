@@ -92,7 +92,7 @@ class Rehearsal(NamedTuple):
 def rehearse(examples: Sequence[Example], environment: Environment, scorers: dict[str, Scorer]) -> Iterator[Rehearsal]:
     """Put each example's gold and an empty answer through the environment and the scorers, without a model."""
     for start in range(0, len(examples), BATCH):
-        batch = [examples[index] for index in range(start, min(start + BATCH, len(examples)))]
+        batch = examples[start : start + BATCH]
         golds = [_replay(example, Episode.gold(example).turns, environment) for example in batch]
         empties = [_replay(example, [Message(role="assistant", content="")], environment) for example in batch]
         gold_scores = {name: score(golds, StepInfo()) for name, score in scorers.items()}

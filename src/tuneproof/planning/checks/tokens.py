@@ -137,9 +137,10 @@ class ModelTokens:
             return
         for where, text in self._texts_to_search(texts, source):
             if token := self._first_beyond(text):
+                size, rows = len(vocabulary_of(self._folder)), embedding_rows(self._folder)
                 raise InputError(
-                    f"{name}: its tokenizer has more tokens ({len(self._vocabulary):,}) than the model has embeddings "
-                    f"({self._rows:,}), and {token!r} in {where} has none. {RESIZE}"
+                    f"{name}: its tokenizer has more tokens ({size:,}) than the model has embeddings "
+                    f"({rows:,}), and {token!r} in {where} has none. {RESIZE}"
                 )
 
     def _texts_to_search(self, texts: Iterable[str], source: SplitSource) -> Iterable[tuple[str, str]]:
@@ -168,16 +169,11 @@ class ModelTokens:
         return next((token for token in found if token in self._beyond), None)
 
     @cached_property
-    def _vocabulary(self) -> dict[str, int]:
+    def _beyond(self) -> set[str]:
+        """The tokens that have no embedding."""
         try:
-            return vocabulary_of(self._folder)
+            vocabulary = vocabulary_of(self._folder)
         except (ValueError, LookupError, TypeError) as error:
             raise InputError(f"{self._folder}: tokenizer.json cannot be read ({error}). Save it again.") from None
-
-    @cached_property
-    def _rows(self) -> int | None:
-        return embedding_rows(self._folder)
-
-    @cached_property
-    def _beyond(self) -> set[str]:
-        return {token for token, index in self._vocabulary.items() if self._rows and index >= self._rows}
+        rows = embedding_rows(self._folder)
+        return {token for token, index in vocabulary.items() if rows and index >= rows}

@@ -47,7 +47,8 @@ class OpenEnvAdapter(Adapter):
         instance.close()
         messages = row["messages"] or [{"role": "user", "content": ""}]
         asked = next(turn for turn in messages if turn["role"] == "user")
-        parts = [asked["content"], observation * (observation != asked["content"]), self._instruction()]
+        instruction = self._reader.instruction if self._reader else ""
+        parts = [asked["content"], observation * (observation != asked["content"]), instruction]
         asked["content"] = "\n\n".join(filter(None, parts)) or "Begin."
         return row | {"messages": messages, "fields": row["fields"] | {"reset": arguments, "observation": observation}}
 
@@ -59,9 +60,6 @@ class OpenEnvAdapter(Adapter):
                 "all that is random in `reset` from its `seed`, from `random` or from `numpy.random`."
             )
         return OpenEnvAttempt(instance, self._reader)
-
-    def _instruction(self) -> str:
-        return self._reader.instruction if self._reader else ""
 
     def _reset_arguments(self, row: dict[str, Any]) -> dict[str, Any]:
         """Return what `reset` takes of a row, in the types that it names, since a CSV file has only text."""
