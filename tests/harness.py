@@ -19,6 +19,7 @@ from tuneproof.leaderboard.render.files import write_tables
 from tuneproof.proof.evidence import Evidence, read_steps
 from tuneproof.proof.verdict import Verdict
 from tuneproof.records.publishing import publish
+from tuneproof.stages.handover import ExportOrder
 from tuneproof.stages.job import Job
 from tuneproof.workers.runner import run_stage
 from tuneproof.workflow.rounds import Rounds
@@ -175,6 +176,15 @@ def run_in_a_worker(stages, prefix=LOOPBACK_ONLY, **environment):
         command = [*prefix, sys.executable, "-m", "tuneproof.workers", file]
         result = subprocess.run(command, env=os.environ | environment, capture_output=True, text=True, timeout=1800)
     assert result.returncode == 0, result.stderr
+
+
+def run_export_worker(project, run, destination, form):
+    """Runs it in this process, and returns its exit code."""
+    from tuneproof.workers.commands import export
+
+    ExportOrder().write(order := project.folder / "order.json")
+    arguments = [project.stage("train", run).folder, project.config["model"], destination, 3, form, order]
+    return export.main(*map(str, arguments))
 
 
 def snakemake(project, *flags, python=(sys.executable,), **environment):

@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
 import tiny
 from handover import SYSTEM, run_snippet, scored_replies
-from harness import GRPO, SFT, Project, flip_a_byte, invoke, snapshot
+from harness import GRPO, SFT, Project, flip_a_byte, invoke, run_export_worker, snapshot
 from judges import serve_a_rule
 from tuneproof.errors import InputError
 from tuneproof.export.card import model_card
@@ -19,7 +19,6 @@ from tuneproof.records.finding import Wanted
 from tuneproof.stages.handover import GgufScore
 from tuneproof.stages.scores import Scores
 from tuneproof.storage import digest
-from tuneproof.workers.commands import export
 from tuneproof.workers.stages import evaluate
 
 
@@ -59,8 +58,7 @@ def test_plain_transformers_and_peft_reproduce_the_recorded_score(trained, model
 
 def test_a_merged_model_that_is_the_base_is_refused(trained, monkeypatch, capsys):
     monkeypatch.setattr("peft.LoraModel.merge_and_unload", lambda self: self.unload())
-    arguments = [trained.stage("train", "sft").folder, trained.config["model"], trained.folder / "out", 3, "merged"]
-    assert export.main(*map(str, arguments)) == 3
+    assert run_export_worker(trained, "sft", trained.folder / "out", "merged") == 3
     assert "the export is not the trained model, so it was discarded. probe_mismatch" in capsys.readouterr().err
 
 
@@ -100,8 +98,7 @@ def test_what_cannot_be_exported_says_what_to_do(warm):
 def test_a_short_run_in_bf16_can_be_merged(warm):
     warm.config["precision"], warm.runs["slight"] = "bf16", GRPO | {"learning_rate": 5e-5, "fast_path": False}
     assert warm.codes("slight") == set()
-    arguments = [warm.stage("train", "slight").folder, warm.config["model"], warm.folder / "out", 3, "merged"]
-    assert export.main(*map(str, arguments)) == 0
+    assert run_export_worker(warm, "slight", warm.folder / "out", "merged") == 0
 
 
 @pytest.mark.parametrize("merge", [False, True], ids=["adapter", "merged"])

@@ -7,6 +7,7 @@ from peft import LoraModel, PeftModel
 from harness import GRPO, OPD, SFT
 from tuneproof.proof.loading import loaded_model_is_the_trained_one
 from tuneproof.records.runs import current_runs
+from tuneproof.stages.handover import Usage
 from tuneproof.workers.commands import export
 from tuneproof.workers.models.loading import load_adapter
 from tuneproof.workers.models.reproduction import NotReproduced
@@ -89,7 +90,7 @@ def test_an_export_is_held_to_the_trainers_probe(trained, model, tmp_path, monke
     # The other run's adapter loads well, and agrees with its own export.
     other = trained.stage("train", "opd").folder / "adapter"
     monkeypatch.setattr(export, "load_adapter", lambda base, folder: load_adapter(base, other))
-    claim = export.export(trained.stage("train", "sft").folder, model, tmp_path / "out", 3, merge)
+    claim = export.export(trained.stage("train", "sft").folder, model, tmp_path / "out", 3, merge, Usage())
     assert [reason.code for reason in claim.reasons] == ["probe_mismatch"]
 
 

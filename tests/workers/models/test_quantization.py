@@ -11,12 +11,11 @@ from safetensors.torch import load_file, save_file
 
 import tiny
 from families import make_family
-from harness import GRPO, OPD, SFT, Project, invoke
+from harness import GRPO, OPD, SFT, Project, invoke, run_export_worker
 from tuneproof.errors import InputError
 from tuneproof.export.card import model_card
 from tuneproof.records.runs import current_runs
 from tuneproof.runtime import software
-from tuneproof.workers.commands import export
 from tuneproof.workers.models.loading import load_adapter, load_base
 from tuneproof.workers.models.log_probs import probe_rows, take_probe
 from tuneproof.workers.models.rendering import Renderer
@@ -52,8 +51,7 @@ def four_bit_weights(model):
 
 
 def exported(project, form, folder):
-    arguments = [project.stage("train", "sft").folder, project.config["model"], folder / form, 3, form]
-    assert export.main(*map(str, arguments)) == 0
+    assert run_export_worker(project, "sft", folder / form, form) == 0
     return folder / form
 
 

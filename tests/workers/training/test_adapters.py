@@ -11,9 +11,8 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 import tiny
 from families import make_family
-from harness import GRPO, SFT, Project, verify
+from harness import GRPO, SFT, Project, run_export_worker, verify
 from tuneproof.errors import InputError
-from tuneproof.workers.commands import export
 from tuneproof.workers.models import loading
 from tuneproof.workers.models.log_probs import probe_rows, take_probe
 
@@ -36,7 +35,7 @@ def declared_class(folder):
 
 def exported(project, form):
     target = project.folder / form
-    assert export.main(*map(str, [project.stage("train", "sft").folder, project.config["model"], target, 3, form])) == 0
+    assert run_export_worker(project, "sft", target, form) == 0
     return target
 
 

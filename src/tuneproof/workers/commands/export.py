@@ -1,6 +1,6 @@
 """Writes and probes the model that `tuneproof export` asks for.
 
-Arguments: TRAINING MODEL DESTINATION TOKENS FORM [ORDER], of which the last is the file of an `ExportOrder`.
+Arguments: TRAINING MODEL DESTINATION TOKENS FORM ORDER, of which the last is the file of an `ExportOrder`.
 """
 
 import json
@@ -36,11 +36,9 @@ from tuneproof.workers.process import VARIABLES
 from tuneproof.workers.rollouts.engine import probe_start, rendered_again
 
 
-def export(
-    training: Path, base: Path, destination: Path, max_new_tokens: int, merge: bool, usage: Usage | None = None
-) -> Claim:
+def export(training: Path, base: Path, destination: Path, max_new_tokens: int, merge: bool, usage: Usage) -> Claim:
     """Write the export and return the probe's claim on it. Like its users, this takes plain transformers and peft."""
-    runtime, usage = _runtime(training), usage or Usage()
+    runtime = _runtime(training)
     evidence = Evidence.read(training / EVIDENCE)
     rows = probe_rows(evidence.probe.sequences, evidence.probe.scored)
     # A merged model is kept in fp32: narrower weights would round much of the adapter away.
@@ -119,33 +117,25 @@ def _loading(base: Path, destination: Path, vision: bool) -> Loading:
     return Loading(auto_class=auto_class, takes_parts=QUESTION.content not in text, local_base=local_base)
 
 
-def _carry_out(
-    order: ExportOrder, training: Path, base: Path, destination: Path, max_new_tokens: int, merge: bool
-) -> Exit:
-    flags = check_converter(order.gguf, base) if order.gguf else []
-    claim = export(training, base, destination, max_new_tokens, merge, order.usage)
-    if claim.reasons:
-        print(f"error: the export is not the trained model, so it was discarded. {claim.reasons[0]}", file=sys.stderr)
-        return Exit.REJECTED
-    print(f"Probe: {claim.measured}", file=sys.stderr)
-    if order.gguf:
-        add_gguf(order.gguf, order.usage, base, destination, flags)
-    return Exit.FINE
-
-
-def main(training: str, base: str, destination: str, max_new_tokens: str, form: str, order_file: str = "") -> Exit:
+def main(training_folder: str, base_folder: str, folder: str, max_new_tokens: str, form: str, order_file: str) -> Exit:
     logging.disable_progress_bar()
-    order = ExportOrder.read(Path(order_file)) if order_file else ExportOrder()
+    training, base, destination = Path(training_folder), Path(base_folder), Path(folder)
+    order = ExportOrder.read(Path(order_file))
     try:
-        code = _carry_out(order, Path(training), Path(base), Path(destination), int(max_new_tokens), form == "merged")
+        flags = check_converter(order.gguf, base) if order.gguf else []
+        claim = export(training, base, destination, int(max_new_tokens), form == "merged", order.usage)
+        if claim.reasons:
+            why = claim.reasons[0]
+            print(f"error: the export is not the trained model, so it was discarded. {why}", file=sys.stderr)
+            return Exit.REJECTED
+        print(f"Probe: {claim.measured}", file=sys.stderr)
+        if order.gguf:
+            add_gguf(order.gguf, order.usage, base, destination, flags)
     except InputError as error:
         print(f"error: {harmless(str(error))}", file=sys.stderr)
         return Exit.BAD_INPUT
-    if order_file and code == Exit.FINE:
-        _loading(Path(base), Path(destination), _runtime(Path(training)).vision).write(
-            Path(order_file).with_name(LOADING)
-        )
-    return code
+    _loading(base, destination, _runtime(training).vision).write(Path(order_file).with_name(LOADING))
+    return Exit.FINE
 
 
 if __name__ == "__main__":
