@@ -56,7 +56,7 @@ class RequestRefused(ServerFailed):
 
 Read = Callable[[Request, dict[str, Any]], T]
 """Turns a request's choice into a JSON value, or raises BrokenReply or RequestRefused."""
-Keep = Callable[[str, Any], None]
+Keep = Callable[[dict[str, Any]], None]
 
 
 class Client:
@@ -77,22 +77,15 @@ class Client:
     def complete(self, requests: Sequence[Request], read: Read[T]) -> list[T]:
         """Return what `read` makes of each request's choice. Each is kept as it comes, and is never asked for again."""
         keys = [digest(request)[:32] for request in requests]
-        known = self._kept.replies if self._kept else {}
-        replies = {key: known[key] for key in keys if key in known}
-
-        def keep(key: str, reply: Any) -> None:
-            replies[key] = reply
-            if self._kept:
-                self._kept.add({key: reply})
-
+        replies = self._kept.replies if self._kept else {}
         missing = {key: request for key, request in zip(keys, requests, strict=True) if key not in replies}
-        self._ask_all(missing, read, keep)
+        self._ask_all(missing, read, self._kept.add if self._kept else replies.update)
         return [replies[key] for key in keys]
 
     def try_out(self, request: Request, read: Read[T]) -> T:
         """Ask past the kept replies, to learn what the server does today."""
         replies: dict[str, T] = {}
-        self._ask_all({"only": request}, read, replies.__setitem__)
+        self._ask_all({"only": request}, read, replies.update)
         return replies["only"]
 
     def refusal(self, why: str) -> RequestRefused:
@@ -151,7 +144,7 @@ class Client:
             except (LookupError, TypeError, ValueError, AttributeError):
                 faults.append(BrokenReply("its reply is not a completion"))
             else:
-                keep(key, reply)
+                keep({key: reply})
                 del batch[key]
         if faults:
             raise faults[0]
