@@ -169,7 +169,7 @@ def our_evaluator(stage: Any) -> tuple[Any, Any]:
         prompts = [(example, collector.prompt_builder.prompt(example)) for example in examples]
         return [(greedy.row.prompt, greedy.episode.ids) for (greedy,) in roll_out(collector, prompts, [0.0])]
 
-    return engine.model, evaluate
+    return engine.sampler.model, evaluate
 
 
 def main(stage: Any, settings: dict[str, Any] | None) -> None:

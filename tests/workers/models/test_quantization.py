@@ -127,7 +127,7 @@ def test_a_teacher_is_quantised_and_a_target_is_not(model, tmp_path):
     assert project.steps("opd")[0].loss == pytest.approx(0, abs=1e-6)
     project.config["runs"], project.task["under_test"] = {}, {"model": str(twin), "scorer": "exact"}
     stage = project.stage("eval", "base")
-    assert not four_bit_weights(ModelTarget(stage, stage.recipe.prompting.target, False).frozen.model)
+    assert not four_bit_weights(ModelTarget(stage, stage.recipe.prompting.target, False).sampler.model)
 
 
 @pytest.mark.extended

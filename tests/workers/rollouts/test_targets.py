@@ -101,7 +101,7 @@ def test_the_target_never_changes_and_its_tokens_carry_no_loss(facing, model, fa
     facing.run()
     facing.runs["tested"] = run = GRPO | {"fast_path": fast_path, "mask_truncated": False}
     with environment_for(facing.stage("train", "tested")) as environment:
-        trainer, target = trainer_for(facing, run, environment), environment._respond.frozen.model
+        trainer, target = trainer_for(facing, run, environment), environment._respond.sampler.model
         batch = sampled_batch(trainer)
         _, gradient = loss_and_gradient(trainer, batch)
         rows, loss, replies = sampled_rows(batch), 0, 0

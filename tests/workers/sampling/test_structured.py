@@ -49,7 +49,9 @@ def byte_model(tmp_path_factory):
 def collect(engine, decoding, decode=decode_on_tree, thinking=False, count=60, tokens=40):
     prompt_builder = PromptBuilder(engine.renderer, Prompting(thinking=thinking), Environment(), Path())
     example = Example(messages=(Message(role="user", content="see a cat"),), answer="", target="", row={}, place="")
-    collector = RolloutCollector(LocalSampler(engine.model, decode), engine.config, prompt_builder, decoding, tokens)
+    collector = RolloutCollector(
+        LocalSampler(engine.sampler.model, decode), engine.config, prompt_builder, decoding, tokens
+    )
     return collector.collect(
         [(example, prompt_builder.prompt(example))] * count, [0.0] + [1.0] * (count - 1), StepInfo()
     )
@@ -76,7 +78,7 @@ def test_a_token_that_the_grammar_forced_carries_no_loss(byte_model):
 def test_with_thinking_the_constraint_holds_for_what_follows_the_thought(tmp_path, kind):
     engine = LocalEngine(tiny.make_byte_model(tmp_path / "model", **{kind: ["<think>", "</think>"]}), RUNTIME, None)
     closing = engine.renderer.tokenizer.convert_tokens_to_ids("</think>")
-    head = engine.model.get_output_embeddings()
+    head = engine.sampler.model.get_output_embeddings()
     head.bias = torch.nn.Parameter(4.0 * (torch.arange(head.out_features) == closing))
     rollouts = collect(engine, Decoding(constraint=FORMS["choice"][0]), thinking=True)
     finished = [rollout.episode for rollout in rollouts if rollout.episode.ending == "finished"]

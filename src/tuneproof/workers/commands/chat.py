@@ -27,7 +27,7 @@ from tuneproof.tasks.user.environment import open_environment
 from tuneproof.workers.models.reproduction import NotReproduced, require_reproduced
 from tuneproof.workers.process import VARIABLES
 from tuneproof.workers.rollouts.collector import RolloutCollector
-from tuneproof.workers.rollouts.engine import AnyEngine, LocalEngine, collector_for, engine_for
+from tuneproof.workers.rollouts.engine import Engine, LocalEngine, collector_for, engine_for
 from tuneproof.workers.stages.evaluate import prompter_for
 
 
@@ -96,7 +96,7 @@ def _example(line: str, place: str, usage: Usage, fields: list[str]) -> Example:
     return Example(messages=(*system, question), answer="", target="", row=row, place=place)
 
 
-def _engine(stage: EvalStage) -> AnyEngine:
+def _engine(stage: EvalStage) -> Engine:
     """Load the model on the kind of device that scored it if there is one here, and hold its adapter to the probe."""
     if stage.server:
         return engine_for(stage)

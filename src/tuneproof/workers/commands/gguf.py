@@ -6,7 +6,6 @@ import subprocess
 import sys
 from contextlib import suppress
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any
 
 from transformers import AutoConfig
@@ -23,6 +22,7 @@ from tuneproof.workers.commands.modelfile import modelfile
 from tuneproof.workers.models.loading import context_length
 from tuneproof.workers.models.rendering import Renderer
 from tuneproof.workers.progress import Progress
+from tuneproof.workers.rollouts.engine import Engine
 from tuneproof.workers.stages.evaluate import evaluate
 
 SENTENCEPIECE = "tokenizer.model"
@@ -63,8 +63,7 @@ def add_gguf(order: GgufOrder, usage: Usage, base: Path, destination: Path, flag
     tokens = max(len(ids) for _, ids in prompts) + stage.recipe.max_new_tokens + 1 if has_one_turn else 0
     with llama_server(order.programs.server, file, tokens, stage.folder / "server.log") as client:
         sampler = LlamaSampler(client, context_length(config))
-        engine: Any = SimpleNamespace(renderer=renderer, config=config, sampler=sampler)
-        evaluate(stage, engine, None, progress)
+        evaluate(stage, Engine(renderer, config, sampler), None, progress)
         # A power of two leaves room for prompts that are somewhat longer than any in the test set.
         context = int(min(max(LEAST_CONTEXT, 2 ** sampler.longest.bit_length()), sampler.context))
         plain = [(example, ids) for example, ids in prompts if not example.tools]

@@ -2,9 +2,7 @@
 
 import gc
 import json
-from collections.abc import Sequence
-from functools import cached_property
-from itertools import islice
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -25,62 +23,67 @@ from tuneproof.workers.models.loading import load_adapter, load_base
 from tuneproof.workers.models.log_probs import probe_rows, take_probe
 from tuneproof.workers.models.rendering import Renderer
 from tuneproof.workers.models.reproduction import record_reproduction
-from tuneproof.workers.models.rows import RowScorer, TokenRow
+from tuneproof.workers.models.rows import TokenRow
 from tuneproof.workers.rollouts.collector import RolloutCollector
 from tuneproof.workers.rollouts.prompts import PromptBuilder
 from tuneproof.workers.sampling.client import Client
 from tuneproof.workers.sampling.frozen_model import FrozenModel
 from tuneproof.workers.sampling.reply_cache import stage_replies
-from tuneproof.workers.sampling.served import ServedSampler, ServedScorer, served_context
+from tuneproof.workers.sampling.served import ServedSampler, served_context
 from tuneproof.workers.sampling.vllm_sampler import VllmSampler
 
+MISFITS = ("size mismatch", "not found in the base model", "adapter keys")
 
-class LocalEngine:
-    """Samples with transformers. Given `training`, a run's folder, it loads and probes that run's adapter.
 
-    Every engine has a `renderer`, a `config`, a `sampler`, a `reload` if it has probed an adapter, and `score`.
-    """
+@dataclass
+class Engine:
+    """A model as an evaluation needs it, wherever it runs."""
+
+    renderer: Renderer
+    config: Any
+    sampler: Any
+    """A `Sampler`. For the `likelihood` grader, it also has a `RowScorer` as `score`."""
+    reload: Reload | None = None
+    """The probe of its adapter, if it has one."""
+
+
+class LocalEngine(Engine):
+    """Samples with transformers. Given `training`, a run's folder, it loads and probes that run's adapter."""
+
+    sampler: FrozenModel
 
     def __init__(self, model: Path, runtime: Runtime, training: Path | None) -> None:
-        self.renderer = Renderer.load(model, runtime.vision)
-        self.model = load_base(model, runtime, self.renderer)
-        self.config = self.model.config
-        self._frozen = FrozenModel(self.model, runtime)
-        self.sampler, self.score = self._frozen.sampler, self._frozen.score
+        renderer = Renderer.load(model, runtime.vision)
+        base = load_base(model, runtime, renderer)
+        super().__init__(renderer, base.config, FrozenModel(base, runtime))
         # A merged model is faster to decode from, but narrower weights would round much of the adapter away.
         merge = runtime.precision == "fp32" and not runtime.quantization
         self.reload = self._reload(training, merge) if training else None
-        self.use(self.model)  # Reloading has replaced it.
-
-    def use(self, model: Any) -> None:
-        self.model = self._frozen.model = self.sampler.model = model
 
     def _reload(self, training: Path, merge: bool) -> Reload:
         probe = Evidence.read(training / EVIDENCE).probe
         adapter = adapter_digest(training / ADAPTER)
         rows = probe_rows(probe.sequences, probe.scored)
         try:
-            start, base = probe_start(self.model, training, rows, probe.on_tree)
-            self.model = load_adapter(base, training / ADAPTER)
+            start, base = probe_start(self.sampler.model, training, rows, probe.on_tree)
+            model = load_adapter(base, training / ADAPTER)
         except (ValueError, RuntimeError) as error:
             # Only what says that the adapter does not fit the model is a result. A busy device may pass.
-            if not any(
-                words in str(error) for words in ("size mismatch", "not found in the base model", "adapter keys")
-            ):
+            if not any(words in str(error) for words in MISFITS):
                 raise
             return Reload(adapter=adapter, error=type(error).__name__)
-        if merge:
-            self.model = self.model.merge_and_unload()
-        trained = take_probe(self.model, rows, probe.on_tree)
+        self.sampler.model = model.merge_and_unload() if merge else model
+        trained = take_probe(self.sampler.model, rows, probe.on_tree)
         return Reload(adapter=adapter, start=start, trained=trained, prompt_ids=rendered_again(self.renderer, probe))
 
 
-class VllmEngine:
+class VllmEngine(Engine):
+    sampler: VllmSampler
+
     def __init__(self, model: Path, runtime: Runtime, training: Path | None, needs: VllmNeeds) -> None:
-        self.renderer = Renderer.load(model)
-        self.config = AutoConfig.from_pretrained(model, trust_remote_code=False)
-        self.sampler = VllmSampler(model, runtime, Workload(), training and training / ADAPTER, needs)
-        self.reload: Reload | None = None
+        renderer, config = Renderer.load(model), AutoConfig.from_pretrained(model, trust_remote_code=False)
+        sampler = VllmSampler(model, runtime, Workload(), training and training / ADAPTER, needs)
+        super().__init__(renderer, config, sampler)
         self._subject: tuple[Path, str] | None = None
         if training:
             self.switch_to(training)
@@ -90,10 +93,6 @@ class VllmEngine:
         if (subject := _subject(training)) != self._subject:
             self._subject = None  # If the probe fails, no one knows which adapter is in use.
             self.reload, self._subject = self._reload(training), subject
-
-    def score(self, rows: Sequence[TokenRow]) -> list[list[float]]:
-        log_probs = iter(self.sampler.probe(rows))
-        return [list(islice(log_probs, len(row.scored))) for row in rows]
 
     def _reload(self, training: Path) -> Reload:
         probe = Evidence.read(training / EVIDENCE).probe
@@ -106,28 +105,13 @@ class VllmEngine:
         return Reload(adapter=adapter, start=start, trained=trained, prompt_ids=rendered_again(self.renderer, probe))
 
 
-class ServedEngine:
-    reload = None
-
-    def __init__(self, tokenizer: Path, client: Client) -> None:
-        self.renderer = Renderer.load(tokenizer)
-        self.config = PreTrainedConfig(vocab_size=len(self.renderer.tokenizer))
-        self._client = client
-        self.sampler = ServedSampler(self._client, self.renderer, served_context(client.server, tokenizer))
-
-    @cached_property
-    def score(self) -> RowScorer:
-        return ServedScorer(self._client, self.renderer)
-
-
-AnyEngine = LocalEngine | VllmEngine | ServedEngine
-
-
-def engine_for(stage: InferenceStage) -> AnyEngine:
+def engine_for(stage: InferenceStage) -> Engine:
     """Return the stage's model, with its subject's adapter if it has one, once that has reproduced its probe."""
     if stage.server:
-        role = "teacher" if stage.runs_a_teacher else "model"
-        return ServedEngine(stage.files["model"], Client(stage.server, role, stage_replies(stage, role)))
+        role, tokenizer = "teacher" if stage.runs_a_teacher else "model", stage.files["model"]
+        client, renderer = Client(stage.server, role, stage_replies(stage, role)), Renderer.load(tokenizer)
+        sampler = ServedSampler(client, renderer, served_context(stage.server, tokenizer))
+        return Engine(renderer, PreTrainedConfig(vocab_size=len(renderer.tokenizer)), sampler)
     engine, training = open_engine(stage), stage.inputs.get("subject")
     if training and engine.reload:
         record_reproduction(stage, "subject", reload_claim(training, engine.reload))
@@ -139,11 +123,11 @@ def reload_claim(training: Path, reload: Reload) -> Claim:
     return scored_model_is_the_trained_one(Evidence.read(training / EVIDENCE), reload, Thresholds())
 
 
-_kept: dict[tuple[object, ...], LocalEngine | VllmEngine] = {}
+_kept: dict[tuple[object, ...], Engine] = {}
 """The last engine, under all that it was made for."""
 
 
-def open_engine(stage: InferenceStage | ProveStage) -> AnyEngine:
+def open_engine(stage: InferenceStage | ProveStage) -> Engine:
     """Reuse the last engine if it will do: for a proof's evaluation, and on vLLM for any adapter of the same shape."""
     model, runtime, training = stage.files["model"], stage.recipe.runtime, stage.inputs.get("subject")
     on_vllm = runtime.sampler == "vllm"
@@ -182,7 +166,7 @@ def _lora_shape(adapter: Path) -> frozenset[tuple[str, int]]:
     return frozenset((name, len(layer.a)) for name, layer in read_adapter(adapter).items())
 
 
-def collector_for(stage: SamplingStage, engine: AnyEngine, environment: Environment) -> RolloutCollector:
+def collector_for(stage: SamplingStage, engine: Engine, environment: Environment) -> RolloutCollector:
     recipe = stage.recipe
     assert recipe.decoding and recipe.max_new_tokens
     builder = PromptBuilder(

@@ -22,13 +22,12 @@ from tuneproof.tasks.user.environment import open_environment
 from tuneproof.tasks.user.process import UserProcess
 from tuneproof.workers.models.loading import context_length, load_base, load_whole
 from tuneproof.workers.models.rendering import Renderer
-from tuneproof.workers.models.rows import RowScorer, TokenRow, common_length
+from tuneproof.workers.models.rows import TokenRow, common_length
 from tuneproof.workers.sampling.client import Client
 from tuneproof.workers.sampling.completions import Completion, DecodingRules
 from tuneproof.workers.sampling.frozen_model import FrozenModel
 from tuneproof.workers.sampling.reply_cache import stage_replies
-from tuneproof.workers.sampling.samplers import Sampler
-from tuneproof.workers.sampling.served import ServedSampler, ServedScorer, served_context
+from tuneproof.workers.sampling.served import ServedSampler, served_context
 
 BATCH = 32
 Conversation = tuple[Message, ...]
@@ -116,28 +115,26 @@ class ModelTarget:
         folder = stage.files["target"]
         self._recipe = recipe
         self._renderer = Renderer.load(folder).with_thinking(recipe.thinking)
+        self.sampler: ServedSampler | FrozenModel
         if server := stage.target_server:
-            kept = (
-                None if stage.recipe.kind == "train" else stage_replies(stage, "target")
-            )  # A training saves its steps.
+            # A training saves its steps.
+            kept = None if stage.recipe.kind == "train" else stage_replies(stage, "target")
             client = Client(server, "under_test.model", kept)
-            self._sampler: Sampler = ServedSampler(client, self._renderer, served_context(server, folder))
-            self._score: RowScorer | None = ServedScorer(client, self._renderer) if wants_log_probs else None
+            self.sampler = ServedSampler(client, self._renderer, served_context(server, folder))
         else:
             runtime = stage.recipe.runtime.of_a_helper()
-            self.frozen = FrozenModel(load_base(folder, runtime, self._renderer), runtime)
-            self._sampler = self.frozen.sampler
-            self._score = self.frozen.score if wants_log_probs else None
+            self.sampler = FrozenModel(load_base(folder, runtime, self._renderer), runtime)
+        self._score = self.sampler.score if wants_log_probs else None
 
     def __call__(self, conversations: Sequence[Conversation], step_info: StepInfo) -> list[tuple[str, float | None]]:
         recipe, renderer = self._recipe, self._renderer
         rules = DecodingRules(recipe.max_new_tokens, renderer.stop_ids)
         # A target with a shorter context than the tester's forgets the start.
-        room = int(min(self._sampler.context - recipe.max_new_tokens, 2**31))
+        room = int(min(self.sampler.context - recipe.max_new_tokens, 2**31))
         prompts = [TokenRow(renderer.prompt(conversation)[-room:]) for conversation in conversations]
         seeds = (int(digest([step_info.seed, prompt.ids])[:15], 16) for prompt in prompts)
         completions = [Completion(rules, recipe.temperature, seed) for seed in seeds]
-        self._sampler.complete(prompts, completions, lambda: None)
+        self.sampler.complete(prompts, completions, lambda: None)
         replies = [split_reasoning(renderer.text(completion.ids))[1] for completion in completions]
         if not self._score:
             return [(reply, None) for reply in replies]

@@ -30,15 +30,9 @@ Grade = Callable[[Sequence[Sequence[Episode]]], list[list[Score]]]
 
 @contextmanager
 def open_grader(stage: EvalStage | TeachStage | BaselineStage) -> Iterator[Grade]:
-    """Yield `grade` for a stage that calls it often, so that the user's code is started only once."""
+    """Yield a function that returns the scores that the task's grader gives episodes, grouped as they are."""
     with open_stage_scorer(stage, stage.recipe.grader, GRADING) as scorer:
         yield partial(_grade, str(stage.locate(stage.recipe.grader)), scorer)
-
-
-def grade(stage: EvalStage | TeachStage | BaselineStage, groups: Sequence[Sequence[Episode]]) -> list[list[Score]]:
-    """Return the scores that the task's grader gives the episodes, grouped as they are."""
-    with open_grader(stage) as grade_groups:
-        return grade_groups(groups)
 
 
 def _grade(grader: str, scorer: Scorer, groups: Sequence[Sequence[Episode]]) -> list[list[Score]]:

@@ -13,10 +13,10 @@ from tuneproof.workers.models.rows import TokenRow
 from tuneproof.workers.sampling.samplers import LocalSampler, decode_plainly
 
 
-class FrozenModel:
+class FrozenModel(LocalSampler):
     def __init__(self, model: Any, runtime: Runtime, temperature: float = 1.0) -> None:
-        self.model, self._temperature = model, temperature
-        self.sampler = LocalSampler(model, decode_plainly)
+        super().__init__(model, decode_plainly)
+        self._temperature = temperature
         self._log_probs: Callable[..., torch.Tensor] = plain_log_probs
         if runtime.fast_path:  # These are imported late, because verl's transformers is too old for them.
             from tuneproof.workers.token_tree.applicability import tree_obstacle
@@ -24,7 +24,7 @@ class FrozenModel:
             from tuneproof.workers.token_tree.scoring import tree_log_probs
 
             if not tree_obstacle(without_peft(model), runtime.vision):
-                self.sampler, self._log_probs = LocalSampler(model, decode_on_tree), tree_log_probs
+                self.decode, self._log_probs = decode_on_tree, tree_log_probs
 
     @torch.no_grad()
     def score(self, rows: Sequence[TokenRow]) -> list[list[float]]:

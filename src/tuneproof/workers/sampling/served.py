@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import cached_property
 from itertools import product
 from pathlib import Path
 from typing import Any
@@ -114,6 +115,11 @@ class ServedSampler:
             return  # The first real request will say why the server refuses.
         if len(echoed) >= len(ids):
             _TokenCheck(client, renderer)(ids, echoed)
+
+    @cached_property
+    def score(self) -> ServedScorer:
+        """Made on demand, because a server that samples may give no log-probs of a prompt."""
+        return ServedScorer(self._client, self._renderer)
 
     def complete(
         self, prompts: Sequence[TokenRow], completions: Sequence[Completion], on_done: Callable[[], None]

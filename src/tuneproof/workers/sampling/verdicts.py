@@ -75,7 +75,7 @@ def local_verdicts(folder: Path, runtime: Runtime) -> Verdicts:
     # The pipeline's `quantization` is about the model under training.
     runtime, renderer = runtime.of_a_helper(), _renderer(folder)
     model = FrozenModel(load_base(folder, runtime, renderer), runtime)
-    return _on_tokens(partial(_weigh_both, model.score, renderer), "log-probs", renderer, model.sampler.context)
+    return _on_tokens(partial(_weigh_both, model.score, renderer), "log-probs", renderer, model.context)
 
 
 def served_verdicts(server: Server, tokenizer: Path | None, kept: ReplyCache | None) -> Verdicts:

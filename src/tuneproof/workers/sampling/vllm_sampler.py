@@ -71,7 +71,7 @@ class VllmSampler:
             ).llm_engine
         VllmSampler._running = self
         self.context: float = self._engine.model_config.max_model_len
-        self._device, self._sleeps = runtime.device, options["enable_sleep_mode"]
+        self._sleeps = options["enable_sleep_mode"]
         self._numbers = count(1)
         self._adapter: Any = None
         if work.tokens and self.context < work.tokens:
@@ -106,7 +106,7 @@ class VllmSampler:
 
     def _wake(self) -> None:
         if self._engine.is_sleeping():
-            _release_unused_memory(self._device)
+            torch.cuda.empty_cache()  # vLLM's allocator cannot use the blocks that torch keeps for later.
             self._engine.wake_up()
 
     def use(self, adapter: Path | None) -> None:
@@ -143,7 +143,10 @@ class VllmSampler:
                 raise RuntimeError(f"vLLM gave up after {len(completion.ids)} tokens ({sample.finish_reason})")
 
     def probe(self, rows: Sequence[TokenRow]) -> list[float]:
-        """Probe through the call that samples, so that an adapter which that call loses is noticed."""
+        return [log_prob for log_probs in self.score(rows) for log_prob in log_probs]
+
+    def score(self, rows: Sequence[TokenRow]) -> list[list[float]]:
+        """Score through the call that samples, so that an adapter which that call loses is noticed."""
         # vLLM takes no prompt that fills its context, so each row's last token is scored as the one to be sampled.
         request = {"max_tokens": 1, "temperature": 1.0, "seed": 0, "prompt_logprobs": 0}
         requests = [request | {"logprob_token_ids": [row.ids[-1]]} for row in rows]
@@ -151,7 +154,7 @@ class VllmSampler:
         log_probs = []
         for index, row in enumerate(rows):
             by_position = [*outputs[index].prompt_logprobs, *outputs[index].outputs[0].logprobs]
-            log_probs += [by_position[position][row.ids[position]].logprob for position in row.scored]
+            log_probs.append([by_position[position][row.ids[position]].logprob for position in row.scored])
         return log_probs
 
     def _generate(self, prompts: Sequence[list[int]], requests: Sequence[dict[str, Any]]) -> Iterator[tuple[int, Any]]:
@@ -208,7 +211,7 @@ def _memory_options(model: Path, runtime: Runtime, work: Workload, reserved_byte
     sizes = sizes_in(model) or model_sizes(AutoConfig.from_pretrained(model, trust_remote_code=False).to_dict())
     if not sizes:
         raise InputError('sampler: the model\'s config does not tell its size to vLLM. Set `sampler = "transformers"`.')
-    _release_unused_memory(runtime.device)
+    torch.cuda.empty_cache()  # What torch keeps for later would not count as free.
     free, total = device_memory(runtime.device)
     if not (memory := vllm_memory(sizes, runtime.precision, work, total, total - free + reserved_bytes)):
         raise InputError(f"sampler: vLLM does not fit into the {free / GIB:.1f} GiB that are free. {NO_ROOM}")
@@ -227,9 +230,3 @@ def device_memory(device: str) -> tuple[int, int]:
     if device == "cuda":
         return torch.cuda.mem_get_info()
     return (available := psutil.virtual_memory().available), available
-
-
-def _release_unused_memory(device: str) -> None:
-    """Hand back the blocks that torch keeps for later, because vLLM's allocator cannot use them."""
-    if device == "cuda":
-        torch.cuda.empty_cache()

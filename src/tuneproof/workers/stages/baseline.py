@@ -15,7 +15,7 @@ from tuneproof.tasks.graders.built_in import pools_references
 from tuneproof.tasks.graders.grader import composed
 from tuneproof.tasks.graders.overlap import caseless, with_spaces
 from tuneproof.workers.contract import Outputs, Reporter
-from tuneproof.workers.rollouts.grading import MAX_CLASSES, by_class, by_prompt, grade, read_answers, write_completions
+from tuneproof.workers.rollouts import grading
 
 SIGNS = "".join(sign for sign in map(chr, range(0x2000)) if unicodedata.category(sign).startswith("M"))
 WORD = rf"[\w{SIGNS}]+"
@@ -31,16 +31,17 @@ def run(stage: BaselineStage, progress: Reporter) -> Outputs:
     else:
         counts = Counter(composed(example.answer) for example in training)
         commonest = sorted(counts, key=lambda answer: (-counts[answer], answer))
-        guesses = [commonest[: 1 if level == "majority" else MAX_CLASSES]] * len(examples)
+        guesses = [commonest[: 1 if level == "majority" else grading.MAX_CLASSES]] * len(examples)
     groups = [
         [Episode.replying(example, guess) for guess in group] for example, group in zip(examples, guesses, strict=True)
     ]
-    values = [fmean(score.value or 0.0 for score in group) for group in grade(stage, groups)]
+    with grading.open_grader(stage) as grade:
+        values = [fmean(score.value or 0.0 for score in group) for group in grade(groups)]
     if level != "chance":
         episodes = [group[0] for group in groups]
-        write_completions(stage.folder, episodes, values, read_answers(stage.recipe.grader, episodes))
-    classes = by_class(examples, values) if stage.recipe.per_class else {}
-    scores = Scores(items=by_prompt(examples, values), classes=classes)
+        grading.write_completions(stage.folder, episodes, values, grading.read_answers(stage.recipe.grader, episodes))
+    classes = grading.by_class(examples, values) if stage.recipe.per_class else {}
+    scores = Scores(items=grading.by_prompt(examples, values), classes=classes)
     scores.write(stage.folder / SCORES)
     progress.say(f"score {scores.mean:.1%} on {len(scores.items)} items")
     return Outputs([SCORES, COMPLETIONS])

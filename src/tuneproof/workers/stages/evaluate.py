@@ -25,7 +25,7 @@ from tuneproof.workers.models.rows import TokenRow
 from tuneproof.workers.rollouts import grading
 from tuneproof.workers.rollouts.batches import SavedBatches, prompts_per_batch
 from tuneproof.workers.rollouts.collector import Rollout, RolloutCollector
-from tuneproof.workers.rollouts.engine import AnyEngine, collector_for, engine_for
+from tuneproof.workers.rollouts.engine import Engine, collector_for, engine_for
 from tuneproof.workers.rollouts.environments import environment_for
 from tuneproof.workers.rollouts.likelihood import likeliest_letters, option_rows
 
@@ -62,7 +62,7 @@ def run(stage: EvalStage, progress: Reporter) -> Outputs:
         return Outputs([])
 
 
-def evaluate(stage: EvalStage, engine: AnyEngine, adapter: str | None, progress: Reporter) -> Outputs:
+def evaluate(stage: EvalStage, engine: Engine, adapter: str | None, progress: Reporter) -> Outputs:
     """Score the engine's model. `adapter` is the digest of the adapter that it has loaded."""
     recipe = stage.recipe
     examples = list(read_prompts(stage.inputs["data"], recipe.prompting.pools_references))
@@ -118,7 +118,7 @@ def prompter_for(stage: EvalStage) -> Prompter:
 
 def _chosen_options(
     stage: EvalStage,
-    engine: AnyEngine,
+    engine: Engine,
     prompter: Prompter,
     examples: list[Example],
     saved: SavedBatches,
@@ -126,9 +126,8 @@ def _chosen_options(
 ) -> list[GradedBatch]:
     items = []
     for example in examples:
-        items.append(
-            (example, rows := option_rows(engine.renderer.tokenizer, prompter.bare_text(example), example.choices))
-        )
+        rows = option_rows(engine.renderer.tokenizer, prompter.bare_text(example), example.choices)
+        items.append((example, rows))
         if (longest := max(len(row.ids) for row in rows)) > engine.sampler.context:
             raise _too_long(
                 stage, example, f"has {longest} tokens with an option, and passes the model's {engine.sampler.context}"
@@ -136,12 +135,13 @@ def _chosen_options(
 
     def choose_and_grade(batch: range) -> GradedBatch:
         progress.advance("item", batch.start, len(items))
-        chosen = zip(batch, likeliest_letters(engine.score, items[batch.start : batch.stop]), strict=True)
+        chosen = zip(batch, likeliest_letters(engine.sampler.score, items[batch.start : batch.stop]), strict=True)
         greedy = [Episode.replying(examples[index], letter) for index, letter in chosen]
         tokens = [(items[index][1][0].start + sum(len(row.scored) for row in items[index][1]), 0) for index in batch]
-        return GradedBatch(greedy=greedy, grades=grading.grade(stage, [[episode] for episode in greedy]), tokens=tokens)
+        return GradedBatch(greedy=greedy, grades=grade([[episode] for episode in greedy]), tokens=tokens)
 
-    return saved.results("graded", GradedBatch, ITEMS_PER_BATCH_OF_OPTIONS, choose_and_grade)
+    with grading.open_grader(stage) as grade:
+        return saved.results("graded", GradedBatch, ITEMS_PER_BATCH_OF_OPTIONS, choose_and_grade)
 
 
 def _graded_batches(

@@ -10,7 +10,7 @@ from tuneproof.tasks.contract import StepInfo
 from tuneproof.tuning import gates
 from tuneproof.workers.contract import Outputs, Reporter
 from tuneproof.workers.rollouts.collector import Rollout
-from tuneproof.workers.rollouts.engine import AnyEngine, collector_for, engine_for
+from tuneproof.workers.rollouts.engine import Engine, collector_for, engine_for
 from tuneproof.workers.rollouts.environments import environment_for
 from tuneproof.workers.rollouts.rewards import Rewards, open_reward
 
@@ -24,7 +24,7 @@ def run(stage: GateStage, progress: Reporter) -> Outputs:
 
 
 def sample_groups(
-    stage: GateStage | TrainStage, engine: AnyEngine, count: int, group_size: int, temperature: float
+    stage: GateStage | TrainStage, engine: Engine, count: int, group_size: int, temperature: float
 ) -> tuple[list[Rollout], Rewards]:
     """Return the rollouts and rewards of up to `count` groups, one group after another. `check` uses this too."""
     examples = read_prompts(stage.inputs["data"], stage.recipe.prompting.pools_references)

@@ -30,12 +30,12 @@ def run(stage: EvalStage, progress: Reporter) -> Outputs:
         close_engine()
         engine = LocalEngine(stage.files["model"], stage.recipe.runtime, None)
         probe = TokenRow.ending(ids := engine.renderer.tokenizer(PROBE_TEXT)["input_ids"], len(ids) - 1)
-        before = engine.score([probe])
+        before = engine.sampler.score([probe])
         try:
             _put_on(engine, adapter, folder, stage.label.model)
         except InputError as error:
             raise InputError(f"runs.{stage.label.run}.adapter: {error}") from None
-        effect = _effect(float(np.abs(np.subtract(engine.score([probe]), before)).max()))
+        effect = _effect(float(np.abs(np.subtract(engine.sampler.score([probe]), before)).max()))
         verdict = Verdict(claims=[effect if claim.name == effect.name else claim for claim in verdict.claims])
     verdict.write(stage.folder / VERDICT)
     if verdict.reasons:
@@ -48,10 +48,10 @@ def run(stage: EvalStage, progress: Reporter) -> Outputs:
 def _put_on(engine: LocalEngine, adapter: Path, folder: Path, model_name: str | None) -> None:
     """Make the engine run the adapter as its maker would. A checkpoint's tokenizer may lie in the output folder."""
     base, engine.renderer = engine.renderer, own_renderer(engine.renderer, engine.config, [adapter, folder])
-    fit_embeddings(engine.model, adapter, base.tokenizer, engine.renderer.tokenizer)
-    engine.model.generation_config.eos_token_id = engine.renderer.stop_ids
+    fit_embeddings(engine.sampler.model, adapter, base.tokenizer, engine.renderer.tokenizer)
+    engine.sampler.model.generation_config.eos_token_id = engine.renderer.stop_ids
     try:
-        engine.use(load_adapter(engine.model, adapter).eval())
+        engine.sampler.model = load_adapter(engine.sampler.model, adapter).eval()
     except (ValueError, RuntimeError) as error:
         if is_out_of_memory(error):
             raise
