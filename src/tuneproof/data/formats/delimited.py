@@ -27,6 +27,7 @@ class DelimitedFile:
         self._path, self._is_header, self._encoding = path, is_header, encoding
 
     def rows(self) -> Rows:
+        csv.field_size_limit(limits.ROW_SIZE)
         path, start, separator = self._path, self._header.number, self._header.separator
         reader = self._reader(self._has_quoting)
         place = f"line {start}"
@@ -48,7 +49,6 @@ class DelimitedFile:
             raise InputError(f'{path}, {place}: broken quoting ({error}). Close the quote; write " as "".') from None
 
     def _reader(self, has_quoting: bool) -> Any:
-        csv.field_size_limit(limits.ROW_SIZE)
         return csv.reader(
             self._lines(),
             delimiter=self._header.separator,
@@ -66,7 +66,6 @@ class DelimitedFile:
 
     @cached_property
     def _header(self) -> Line:
-        csv.field_size_limit(limits.ROW_SIZE)
         lines = [
             Line(number, next(csv.reader([text], delimiter=separator, skipinitialspace=True)), separator)
             for number, text in enumerate(self._top, start=1)

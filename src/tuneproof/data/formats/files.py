@@ -5,7 +5,7 @@ from pathlib import Path
 
 from tuneproof.data.formats.arrow import read_arrow
 from tuneproof.data.formats.delimited import DelimitedFile
-from tuneproof.data.formats.json_files import read_json, read_json_lines
+from tuneproof.data.formats.json_files import read_json
 from tuneproof.data.formats.table import IsHeader, Table
 from tuneproof.data.formats.text import is_compressed
 from tuneproof.data.formats.workbook import read_workbook
@@ -38,8 +38,8 @@ def open_table(path: Path, is_header: IsHeader, sheet: str | None = None, encodi
         return Table(partial(read_arrow, path), may_hold_bytes=True)
     if suffix in TEXT_FILES:
         beside: set[str] = set()
-        reader = read_json_lines if suffix in JSON_LINES else read_json
-        return Table(partial(reader, path, is_header, encoding, beside), is_ragged=True, beside=beside)
+        rows = partial(read_json, path, is_header, encoding, beside, has_lines=suffix in JSON_LINES)
+        return Table(rows, is_ragged=True, beside=beside)
     if suffix in OTHER_SPREADSHEETS:
         raise InputError(f"{path}: {suffix} files are not read. Open it and save it as .xlsx or .csv.")
     remedy = f"Save it as one of: {', '.join(SUFFIXES)}. The name of a compressed CSV or JSON file adds .gz."

@@ -21,12 +21,15 @@ AS_LINES = "Correct the line. If objects take several lines each, name the file 
 AS_ARRAY = "Write an array of objects."
 
 
-def read_json_lines(path: Path, is_header: IsHeader, encoding: str | None, beside: set[str]) -> Rows:
-    """Read an object from each line. Many a file of this name holds one array of them, which is read as JSON."""
+def read_json(path: Path, is_header: IsHeader, encoding: str | None, beside: set[str], has_lines: bool) -> Rows:
+    """Read an array of objects, an object that holds one such array, or one object after another.
+
+    If its name says that the file `has_lines`, each holds an object. But many a file of that name holds one array.
+    """
     with open_text(path, encoding) as file:
-        is_array = _Cursor(file, path).peek() == "["
+        has_lines = has_lines and _Cursor(file, path).peek() != "["
         file.seek(0)
-        yield from _document_rows(file, path, is_header, beside) if is_array else _line_rows(file, path)
+        yield from _line_rows(file, path) if has_lines else _document_rows(file, path, is_header, beside)
 
 
 def _line_rows(file: TextIO, path: Path) -> Rows:
@@ -52,12 +55,6 @@ def _flat_row(line: str) -> Row | None:
     except ValueError:
         return None
     return row if type(row) is dict and FLAT.issuperset(map(type, row.values())) else None
-
-
-def read_json(path: Path, is_header: IsHeader, encoding: str | None, beside: set[str]) -> Rows:
-    """Read an array of objects, an object that holds one such array, or one object after another."""
-    with open_text(path, encoding) as file:
-        yield from _document_rows(file, path, is_header, beside)
 
 
 def _document_rows(file: TextIO, path: Path, is_header: IsHeader, beside: set[str]) -> Rows:

@@ -7,6 +7,7 @@ import re
 import sys
 import zlib
 from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache, partial
 from itertools import islice
 from pathlib import Path
@@ -59,17 +60,14 @@ def read_lines(path: Path, encoding: str | None = None) -> Iterator[str]:
         yield from lines_of(file, path)
 
 
-def open_text(path: Path, encoding: str | None = None) -> TextIO:
+@contextmanager
+def open_text(path: Path, encoding: str | None = None) -> Iterator[TextIO]:
     """Open a data file. Every kind of line ending reads as a line feed."""
     limits.check_file(path)
-    file = cast(BinaryIO, gzip.open(path)) if is_compressed(path) else path.open("rb")  # noqa: SIM115
     try:
-        return _as_text(file, path, encoding, NAME_THE_ENCODING)
-    except InputError:
-        file.close()
-        raise
+        with cast(BinaryIO, gzip.open(path)) if is_compressed(path) else path.open("rb") as file:
+            yield _as_text(file, path, encoding, NAME_THE_ENCODING)
     except (gzip.BadGzipFile, EOFError, zlib.error) as error:  # The check of its text unpacks all of it.
-        file.close()
         raise InputError(f"{path}: it cannot be unpacked ({error}). Download or compress it again.") from None
 
 

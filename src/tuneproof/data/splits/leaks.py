@@ -56,6 +56,7 @@ def find_leaks(index: Index, rows: Sequence[int], row_hashes: Sequence[bytes], h
             leaks[row] = Leak("repeats", *reached[0])
 
     others = Side(index.passages, [row for row in rows if row not in leaks])
-    for repeat in find_repeats([Side(split.source.passages, split.rows) for split in held], others, index.keys):
-        leaks.setdefault(repeat.row, Leak("repeats", repeat.side, repeat.held_row))
+    sides = [Side(split.source.passages, split.rows) for split in held]
+    for row, number, held_row in find_repeats(sides, others, index.keys):
+        leaks.setdefault(row, Leak("repeats", number, held_row))
     return leaks

@@ -4,7 +4,6 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
 from statistics import fmean
-from typing import NamedTuple
 
 import numpy as np
 
@@ -24,15 +23,11 @@ COPIED, AGREEING = 0.5, 0.75
 """Neighbours are copies if a close one gives the answer for these shares of a split, and of its items with one."""
 
 
-class Repeat(NamedTuple):
-    row: int
-    side: int
-    held_row: int
-    """The row repeats this row of that held-out side."""
+def find_repeats(held: Sequence[Side], later: Side, keys: Sequence[int]) -> Iterator[tuple[int, int, int]]:
+    """Yield each `later` row that repeats a `held` item, with that item's side and its row there.
 
-
-def find_repeats(held: Sequence[Side], later: Side, keys: Sequence[int]) -> Iterator[Repeat]:
-    """Yield each repeat of a `held` item among the `later` rows. `keys` has a hash of each later row's prompt."""
+    `keys` has a hash of each later row's prompt.
+    """
     search, source = Search(held, later.passages), later.passages
     items: dict[int, _Item] = {}
 
@@ -64,7 +59,7 @@ def find_repeats(held: Sequence[Side], later: Side, keys: Sequence[int]) -> Iter
     for place, passage in repeats:
         side = int(search.sides[place])
         held_row = int(held[side].passages.rows[search.passages[place]])
-        yield Repeat(int(source.rows[passage]), side, held_row)
+        yield int(source.rows[passage]), side, held_row
 
 
 def _rounds(later: Side, keys: Sequence[int]) -> Iterator[np.ndarray]:
