@@ -15,22 +15,20 @@ Variants = Mapping[str, Mapping[str | None, AnyRun]]
 """For each run, this holds a table for each combination of its swept values, or its one table under None."""
 
 
-def problems(pipeline: Pipeline, variants: Variants) -> Iterator[str | None]:
-    """Yield "key: what is wrong. The remedy." or None for each check. A check assumes that those before it passed."""
-    yield _backend_problem(pipeline)
-    yield _task_problem(pipeline)
-    yield _run_problem(pipeline)
+def problems(pipeline: Pipeline, variants: Variants) -> Iterator[str]:
+    """Yield "key: what is wrong. The remedy." Take only the first: a check assumes that those before it passed."""
+    yield from _backend_problems(pipeline)
+    yield from _task_problems(pipeline)
+    yield from _run_problems(pipeline)
     for name, tables in variants.items():
         for task in pipeline.tasks_of(name):
             if None not in tables and "validation" not in pipeline.tasks[task].splits:
                 yield f"runs.{name}: a sweep is never chosen on the test split. {_set_validation(task)}"
             for table in tables.values():
-                problem = None
-                if isinstance(table, Run):
-                    problem = _training_problem(table, task, pipeline)
-                elif isinstance(table, PromptRun):
-                    problem = _prompt_problem(table, task, pipeline.tasks[task])
-                yield problem and f"runs.{name}.{problem}"
+                if isinstance(table, Run) and (problem := _training_problem(table, task, pipeline)):
+                    yield f"runs.{name}.{problem}"
+                if isinstance(table, PromptRun) and (problem := _prompt_problem(table, task, pipeline.tasks[task])):
+                    yield f"runs.{name}.{problem}"
 
 
 def _set_validation(task: str) -> str:
@@ -75,54 +73,51 @@ def _prompt_problem(run: PromptRun, name: str, task: Task) -> str | None:
     return None
 
 
-def _backend_problem(pipeline: Pipeline) -> str | None:
+def _backend_problems(pipeline: Pipeline) -> Iterator[str]:
     named = {f"runs.{name}.backend": run.backend for name, run in pipeline.trainings.items()}
     named |= {f"container_images.{backend}": backend for backend in pipeline.container_images}
     for key, backend in named.items():
         if backend not in BACKENDS:
-            return f"{key}: unknown backend {backend!r}. {suggest(backend, BACKENDS)}"
-    return None
+            yield f"{key}: unknown backend {backend!r}. {suggest(backend, BACKENDS)}"
 
 
-def _task_problem(pipeline: Pipeline) -> str | None:
+def _task_problems(pipeline: Pipeline) -> Iterator[str]:
     for name, task in pipeline.tasks.items():
         if problem := task.problem():
-            return f"tasks.{name}.{problem}"
+            yield f"tasks.{name}.{problem}"
         if pipeline.evaluate_on == "validation" and "validation" not in task.splits:
-            return f"tasks.{name}.validation: `evaluate_on` asks for this split. Set it or `validation_size`."
+            yield f"tasks.{name}.validation: `evaluate_on` asks for this split. Set it or `validation_size`."
         others = pipeline.tasks.keys() - {name}
         for other in [other for other in task.also_test or () if other not in others]:
-            return f"tasks.{name}.also_test: there is no other task {other!r}. {suggest(other, others)}"
+            yield f"tasks.{name}.also_test: there is no other task {other!r}. {suggest(other, others)}"
     if any(task.train for task in pipeline.tasks.values()) and not any(task.weight for task in pipeline.tasks.values()):
-        return "tasks: every `weight` is 0. Give one task some weight."
-    return None
+        yield "tasks: every `weight` is 0. Give one task some weight."
 
 
-def _run_problem(pipeline: Pipeline) -> str | None:
+def _run_problems(pipeline: Pipeline) -> Iterator[str]:
     kept = {BASE: "the untrained model"}
     kept |= {level: f"the baseline of tasks.{name}" for name, task in pipeline.tasks.items() for level in task.baseline}
     for name, run in pipeline.trainings.items():
         if run.control():
             kept[f"{name}-shuffled"] = f"the control of runs.{name}"
     for name in sorted(kept.keys() & pipeline.runs.keys()):
-        return f"runs.{name}: that name is kept for {kept[name]}. Rename the run."
+        yield f"runs.{name}: that name is kept for {kept[name]}. Rename the run."
     for name in pipeline.runs:
         for task in pipeline.tasks_of(name):
             if task not in pipeline.tasks:
-                return f"runs.{name}.tasks: there is no task {task!r}. {suggest(task, pipeline.tasks)}"
+                yield f"runs.{name}.tasks: there is no task {task!r}. {suggest(task, pipeline.tasks)}"
         for key, needed in pipeline.needs(name).items():
             if needed not in pipeline.runs:
-                return (
+                yield (
                     f"runs.{name}.{key}: there is no run {needed!r}. {suggest(needed, pipeline.runs.keys() - {name})}"
                 )
             if needed not in pipeline.trainings:
-                return f"runs.{name}.{key}: {needed!r} trains nothing here. Name a run that does."
+                yield f"runs.{name}.{key}: {needed!r} trains nothing here. Name a run that does."
             if missing := [task for task in pipeline.tasks_of(name) if task not in pipeline.tasks_of(needed)]:
-                return f"runs.{name}.{key}: {needed!r} does not run on the task {missing[0]!r}. Align their `tasks`."
+                yield f"runs.{name}.{key}: {needed!r} does not run on the task {missing[0]!r}. Align their `tasks`."
     try:
         TopologicalSorter({name: pipeline.needs(name).values() for name in pipeline.runs}).prepare()
     except CycleError as error:
         cycle = error.args[1][::-1]
         key = next(key for key, needed in pipeline.needs(cycle[0]).items() if needed == cycle[1])
-        return f"runs.{cycle[0]}.{key}: these runs form a cycle: {' -> '.join(cycle)}. Start one from the base model."
-    return None
+        yield f"runs.{cycle[0]}.{key}: these runs form a cycle: {' -> '.join(cycle)}. Start one from the base model."

@@ -90,7 +90,7 @@ def load_pipeline(path: Path) -> tuple[Pipeline, Variants]:
         if None not in options:
             alone = {key: _validated(path, document | {"runs": {name: table}}) for key, table in options.items()}
             variants[name] = {key: variant.runs[name] for key, variant in alone.items()}
-    if problem := next(filter(None, chain(problems(pipeline, variants), sample_problems(pipeline, variants))), None):
+    if problem := next(chain(problems(pipeline, variants), sample_problems(pipeline, variants)), None):
         raise InputError(f"{path}: {problem}")
     return pipeline, variants
 

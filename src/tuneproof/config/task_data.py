@@ -1,5 +1,6 @@
 """The keys of a task's table that say what its examples are. `Task` in pipeline.py adds the others."""
 
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, get_args
 
@@ -35,23 +36,15 @@ def _choices(given: Any) -> Any:
 Template = Annotated[Name, AfterValidator(_template)]
 
 
-def _name_or_one_for_each_split(what: str, value: Any) -> Any:
+def _per_split(what: str, value: Any) -> Any:
     is_table = isinstance(value, dict) and value.keys() <= set(get_args(Split))
     if not all(name and isinstance(name, str) for name in (value.values() if is_table else [value])):
         raise ValueError(f"Give {what}'s name, or a table of names under train, validation and test")
     return value
 
 
-def _sheets(value: Any) -> Any:
-    return _name_or_one_for_each_split("a sheet", value)
-
-
-def _functions(value: Any) -> Any:
-    return _name_or_one_for_each_split("a function", value)
-
-
 def _encodings(value: Any) -> Any:
-    if isinstance(_name_or_one_for_each_split("an encoding", value), dict):
+    if isinstance(_per_split("an encoding", value), dict):
         return {split: known_encoding(name) for split, name in value.items()}
     return known_encoding(value)
 
@@ -71,10 +64,10 @@ class TaskData(Settings):
     limit: Count | None = None
     test_limit: Count | None = None
     filter: dict[Name, Annotated[Any, AfterValidator(_condition)]] = Field(default_factory=dict)
-    sheet: Annotated[str | dict[str, str], BeforeValidator(_sheets)] | None = None
+    sheet: Annotated[str | dict[str, str], BeforeValidator(partial(_per_split, "a sheet"))] | None = None
     encoding: Annotated[str | dict[str, str], BeforeValidator(_encodings)] | None = None
     """Overrules what is detected for the task's text files."""
-    prepare: Annotated[str | dict[str, str], BeforeValidator(_functions)] | None = None
+    prepare: Annotated[str | dict[str, str], BeforeValidator(partial(_per_split, "a function"))] | None = None
     """A function, as "rows.py:shape", that rewrites each row before the other keys apply."""
     prompt: Name | None = None
     template: Template | None = None
