@@ -11,7 +11,7 @@ from tuneproof.stages.receipts import require_intact
 
 
 class Surveys(dict[Path, Survey]):
-    """This maps a data stage's folder to its survey. It is read from the source, so errors name today's lines.
+    """Maps a data stage's folder to its survey. It is read from the source, so errors name today's lines.
 
     However many splits share a source, one pass picks out the few rows that their outlines name.
     """

@@ -37,7 +37,7 @@ class ImportedPackages:
 
     def __init__(self, scripts: list[Path], modules: Iterable[str], own: set[Path], pipeline_folder: Path) -> None:
         self.identities: dict[str, str] = {}
-        """This holds each package's version, or the digest of its files, or both."""
+        """Each package's version, or the digest of its files, or both."""
         self.files: dict[Path, str] = {}
         """While these files keep their digests, the packages are those that were planned."""
         self._pipeline_folder = pipeline_folder

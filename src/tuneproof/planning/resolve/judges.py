@@ -26,7 +26,7 @@ class LocatedJudge(NamedTuple):
     recipe: JudgeRecipe
     model: LocatedModel
     key: str
-    """This key of the pipeline file names it."""
+    """The key of the pipeline file that names it."""
 
     def access(self, role: str, folder: Path, trial: Path) -> JudgeAccess:
         """Return how the stage in `folder` reaches this judge. `trial` is the folder of the judge's trial."""

@@ -61,7 +61,7 @@ def locate_environment(task: Task, folder: Path) -> UserCode:
 
 
 class EnvironmentRows:
-    """This makes the files of rows for one task. A row has `messages`, `answer` and the environment's `fields`."""
+    """Makes the files of rows for one task. A row has `messages`, `answer` and the environment's `fields`."""
 
     def __init__(self, task: Task, code: UserCode) -> None:
         assert code.packaged

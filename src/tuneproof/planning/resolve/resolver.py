@@ -4,6 +4,7 @@ import os
 import secrets
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
@@ -24,16 +25,14 @@ class Resolver:
 
     def __init__(self, pipeline_file: Path, salt: Callable[[], str] = secrets.token_hex) -> None:
         self.file, self.folder, self.salt = pipeline_file, pipeline_file.resolve().parent, salt
-        self._models: dict[tuple[str, bool], tuple[Model, Path | None]] = {}
+        self._resolve_model = cache(resolve_model)
 
     def error(self, key: str, message: str) -> InputError:
         return InputError(f"{self.file}: {key}: {message}")
 
     def model(self, key: str, name: str, hint: str = "", weights: bool = True) -> tuple[Model, Path | None]:
-        if (name, weights) not in self._models:
-            with self.at(key, hint):
-                self._models[name, weights] = resolve_model(name, self.folder, weights)
-        return self._models[name, weights]
+        with self.at(key, hint):
+            return self._resolve_model(name, self.folder, weights)
 
     def public_names(self, models: list[str]) -> dict[str, str]:
         """Return what published files call each model, which is never a path."""

@@ -14,7 +14,7 @@ from tuneproof.data.shapes.columns import TEXT_GRADERS, ColumnFinder
 from tuneproof.data.sources import Generator, Source
 from tuneproof.errors import InputError
 from tuneproof.methods.spec import Run
-from tuneproof.planning.resolve.library_environments import EnvironmentRows, columns_of_rows
+from tuneproof.planning.resolve.library_environments import columns_of_rows
 from tuneproof.planning.resolve.preparing import locate_function, prepared_file
 from tuneproof.planning.resolve.resolver import Resolver
 from tuneproof.planning.resolve.task_code import TaskCode
@@ -95,8 +95,8 @@ class TaskSources:
         if self._rows:
             are_its_own = self._rows.are_its_own and not (run and run.train)
             if not are_its_own:
-                sources, paths = self._opened(self._rows, sources, paths, prepared)
-                prepared = [None] * len(paths)
+                paths = tuple(map(self._opened, sources, paths, prepared))
+                sources, prepared = tuple(DataFile(suffix=path.suffix) for path in paths), [None] * len(paths)
             columns = columns_of_rows(columns, are_its_own)
         limit = (run and run.limit) or {"train": task.limit, "test": task.test_limit}.get(split)
         selection = Selection(
@@ -128,20 +128,12 @@ class TaskSources:
                 self._prepared[key] = prepared_file(code, table, str(path or source), self._task.time_limit)
         return self._prepared[key]
 
-    def _opened(
-        self,
-        rows: EnvironmentRows,
-        sources: tuple[DataSource, ...],
-        paths: tuple[Path | None, ...],
-        prepared: list[Path | None],
-    ) -> tuple[tuple[DataSource, ...], tuple[Path | None, ...]]:
-        """Return the sources again, with the first observation of each row's episode added to its prompt."""
-        files = []
-        for source, path, file in zip(sources, paths, prepared, strict=True):
-            examples = list(open_source(source, path, self._columns, str(path or source), prepared=file).examples())
-            with self._resolver.at(f"tasks.{self._name}.environment"):
-                files.append(rows.opened(examples, path.stem if path else self._name))
-        return tuple(DataFile(suffix=file.suffix) for file in files), tuple(files)
+    def _opened(self, source: DataSource, path: Path | None, prepared: Path | None) -> Path:
+        """Return a file of the source's rows, with the first observation of each one's episode added to its prompt."""
+        assert self._rows
+        examples = list(open_source(source, path, self._columns, str(path or source), prepared=prepared).examples())
+        with self._resolver.at(f"tasks.{self._name}.environment"):
+            return self._rows.opened(examples, path.stem if path else self._name)
 
 
 def _readers(source: DataSource) -> list[str]:

@@ -46,7 +46,7 @@ class LocatedTarget(NamedTuple):
 
 
 class TaskCode:
-    """This holds all the code of one task. Each method takes the key that named the thing, for its errors."""
+    """All the code of one task. Each method takes the key that named the thing, for its errors."""
 
     def __init__(
         self,
@@ -80,7 +80,7 @@ class TaskCode:
         else:
             self.environment = tuple(self._responder(f"{self._key}.{key}", part) for key, part in named if part)
         self.responders = list(self.environment)
-        """This is all the code that answers the model's turns: tools, the environment, a target and its scorer."""
+        """All the code that answers the model's turns: tools, the environment, a target and its scorer."""
         self.target = self._target(f"{self._key}.under_test", task.under_test) if task.under_test else None
         self.constraint = task.constraint and self.checked_constraint(f"{self._key}.constraint", task.constraint)
 
