@@ -249,4 +249,4 @@ def _sizes(model: Path | HubModel) -> ModelSizes | None:
         return sizes_in(model)
     if folder := cached_folder(model):
         return sizes_in(folder)
-    return sizes_in(folder, hub_parameters(model) or 0) if (folder := config_folder(model)) else None
+    return sizes_in(folder, hub_parameters(model)) if (folder := config_folder(model)) else None

@@ -119,7 +119,7 @@ def model_types(transformers: Path) -> ModelTypes | None:
     return ModelTypes(set().union(*tables.values()), tables["FOR_CAUSAL_LM"] | tables["FOR_IMAGE_TEXT_TO_TEXT"])
 
 
-def _read_headers(folder: Path) -> dict[str, TensorHeader]:
+def read_headers(folder: Path) -> dict[str, TensorHeader]:
     """Return the tensors of the files that transformers would load."""
     files = [WEIGHTS]
     if not (folder / WEIGHTS).exists():
@@ -146,7 +146,7 @@ def embedding_rows(folder: Path) -> int | None:
     config = _read_json(folder / "config.json")
     stated = (config.get("text_config") or config).get("vocab_size")
     try:
-        tensors = _read_headers(folder)
+        tensors = read_headers(folder)
     except InputError:  # The weights are not downloaded yet.
         return stated
     return stated and max([stated, *(tensors[name].shape[0] for name in filter(EMBEDDINGS.fullmatch, tensors))])
@@ -158,7 +158,7 @@ def _faults_of_weights(folder: Path, config: dict[str, Any], generates: bool) ->
             "an adapter lies beside its weights, and transformers would load that too. "
             "Move adapter_config.json and its weights out of the folder, or merge the adapter into the model."
         )
-    tensors = _read_headers(folder)
+    tensors = read_headers(folder)
     for name in tensors:
         if wrapper := WRAPPERS.search(name):
             yield f"its tensors have the wrong keys: {name} has {wrapper[1]!r} in its name. {SAVE_AGAIN}"

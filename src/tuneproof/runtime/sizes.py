@@ -7,8 +7,8 @@ import math
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from safetensors import SafetensorError, safe_open
-
+from tuneproof.errors import InputError
+from tuneproof.runtime.model_files import read_headers
 from tuneproof.settings import Precision
 from tuneproof.stages.recipes import Quantization
 from tuneproof.storage import read_object
@@ -132,19 +132,14 @@ def model_sizes(config: dict[str, Any], parameters: int | None = None) -> ModelS
 def sizes_in(folder: Path, parameters: int | None = None) -> ModelSizes | None:
     """Return the sizes of the model in a folder, or None if its config cannot be read or understood.
 
-    Give `parameters`, or 0 to have them estimated, if the folder may lack some of the weights.
+    Without `parameters`, they are counted in its weights or, if it lacks some of those, estimated.
     """
-    parameters = stored_parameters(folder) if parameters is None else parameters
-    return model_sizes(read_object(folder / "config.json"), parameters)
+    return model_sizes(read_object(folder / "config.json"), parameters or stored_parameters(folder))
 
 
 def stored_parameters(folder: Path) -> int:
-    """Count the parameters from the headers of the weight files. A damaged file gives 0."""
-    total = 0
-    for path in folder.glob("model*.safetensors"):
-        try:
-            with safe_open(path, "numpy") as tensors:
-                total += sum(math.prod(tensors.get_slice(name).get_shape()) for name in tensors.keys())  # noqa: SIM118
-        except SafetensorError:
-            return 0
-    return total
+    """Count the parameters from the headers of the weight files. A missing or damaged file gives 0."""
+    try:
+        return sum(math.prod(tensor.shape) for tensor in read_headers(folder).values())
+    except InputError:
+        return 0
