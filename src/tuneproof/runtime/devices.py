@@ -5,6 +5,7 @@ import re
 import subprocess
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Literal
 
@@ -97,7 +98,7 @@ def _nvidia_smi(*arguments: str) -> str:
 
 
 POLL_SECONDS = 0.5
-_held: list[BaseFileLock] = []
+_held: dict[str, BaseFileLock] = {}
 """Held until the process ends, because CUDA cannot be given another card once it has started."""
 
 
@@ -108,27 +109,22 @@ def lease_gpus(count: int, say: Callable[[str], None]) -> None:
     # Not in TMPDIR, which differs between shells and in images.
     # Slurm numbers each job's own cards from 0, so its jobs must not share their locks.
     folder = Path("/tmp", f"tuneproof-gpus-{os.getuid()}", os.environ.get("SLURM_JOB_ID", ""))
-    ids, has_waited = gpu_ids() if count else [], False
+    ids = gpu_ids() if count else []
     if len(ids) < count:
         raise InputError(f"this stage needs {count} GPUs, and {len(ids)} are visible. Lower `gpus`, or set `device`.")
-    while len(free := _take(folder, ids, count)) < count:
-        while _held:  # All or none, or two workers could wait for each other's.
-            _held.pop().release()
-        if not has_waited:
-            say("waiting for a free GPU")
-        has_waited = True
-        time.sleep(POLL_SECONDS)
-    os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(free)
+    if not _take(folder, ids, count):
+        say("waiting for a free GPU")
+        while not _take(folder, ids, count):
+            time.sleep(POLL_SECONDS)
+    os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(_held)
 
 
-def _take(folder: Path, ids: list[str], count: int) -> list[str]:
-    taken: list[str] = []
+def _take(folder: Path, ids: list[str], count: int) -> bool:
+    """Lock `count` cards or none, because two workers could otherwise wait for each other's."""
     for name in ids:
-        if len(taken) < count:
-            try:
-                (lock := FileLock(folder / name.replace("/", "_"))).acquire(timeout=0)
-            except Timeout:
-                continue
-            _held.append(lock)
-            taken.append(name)
-    return taken
+        if len(_held) < count:
+            with suppress(Timeout):
+                _held[name] = FileLock(folder / name.replace("/", "_")).acquire(timeout=0).lock
+    while 0 < len(_held) < count:
+        _held.popitem()[1].release()
+    return len(_held) == count
