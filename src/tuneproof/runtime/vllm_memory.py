@@ -1,6 +1,6 @@
 """Works out vLLM's share of a card from the model, the batch and what else is on the card. It needs no torch.
 
-Planning and our sampler call `vllm_memory`, and verl's trainers call `server_room`.
+Planning and our sampler call this. verl's servers get their shares in workers/verl/card_shares.py.
 """
 
 from typing import NamedTuple
@@ -21,8 +21,6 @@ STATE_BYTES_PER_WIDTH = 3 * 1024
 """A layer with a recurrent state, such as Qwen3.5's, keeps up to three states of 1 KiB for each unit of its width."""
 LEARNING_TOKENS = 2048
 """An update keeps the activations of this many tokens at once, or of one row if that is longer."""
-SERVER_RESERVE_BYTES, LARGEST_SERVER_SHARE = 3 * GIB, 0.9
-"""What a server's share leaves out: each process's CUDA context, NCCL's buffers and vLLM's graphs."""
 
 
 class Workload(NamedTuple):
@@ -80,8 +78,3 @@ def vllm_memory(sizes: ModelSizes, precision: Precision, work: Workload, card: i
     if state:  # vLLM 0.30 refuses to start with more sequences than it has states for.
         sequences = min(sequences, cache // state)
     return VllmMemory(fixed + cache, cache, sequences, sleeps)
-
-
-def server_room(card: int, taken: int) -> float:
-    """Return the bytes for one of verl's servers. It sleeps through each update, so it gets all that is not `taken`."""
-    return min(card - taken - SERVER_RESERVE_BYTES, LARGEST_SERVER_SHARE * card)

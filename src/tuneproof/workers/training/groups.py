@@ -1,8 +1,8 @@
 """Rewards a GRPO step's groups and, with `resample_flat`, replaces those without signal. Both backends call this."""
 
 import math
-from collections.abc import Sequence
-from typing import NamedTuple, Protocol
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 from tuneproof.proof.evidence import RewardGroup
 from tuneproof.tasks.contract import StepInfo
@@ -12,10 +12,8 @@ from tuneproof.workers.rollouts.rewards import Rewards, WeightedReward
 from tuneproof.workers.training.event_log import consecutive, reward_groups
 from tuneproof.workers.training.plan import TrainingPlan
 
-
-class Redraw(Protocol):
-    def __call__(self, indices: list[int], *, draw: int) -> list[Rollout]:
-        """Return a rollout for each index of an example. `draw` counts the step's further draws, from 1."""
+Redraw = Callable[..., list[Rollout]]
+"""`redraw(indices, draw=1)` returns a rollout for each index of an example. `draw` counts the step's further draws."""
 
 
 class RewardedBatch(NamedTuple):

@@ -13,7 +13,7 @@ from tuneproof.proof.evidence import ADAPTER
 from tuneproof.workers.models.loading import bare_twin, load_adapter, load_base, without_peft
 from tuneproof.workers.models.log_probs import take_probe
 from tuneproof.workers.models.rendering import Renderer
-from tuneproof.workers.models.rows import RowScorer, TokenRow
+from tuneproof.workers.models.rows import RowScorer
 from tuneproof.workers.sampling.frozen_model import FrozenModel
 from tuneproof.workers.token_tree.scoring import tree_divergences
 from tuneproof.workers.training.teacher import may_be_the_student_rounded, open_teacher, reads_for_itself
@@ -79,9 +79,6 @@ class TreeDistillationTrainer(TreeTrainer, DistillationRolloutOverrides):
             by_row = [torch.tensor(rollout.aligned(taught)) for rollout, taught in pairs]
             batch[TAUGHT] = pad_sequence(by_row, batch_first=True).to(batch["completion_ids"].device)
         return batch
-
-    def learning_rows(self, inputs: dict[str, Any]) -> list[TokenRow]:
-        return sampled_rows(inputs)
 
     def distillation_loss(self, by_trl: Callable[[], Any], student: Any, inputs: dict[str, Any], tokens: Tensor) -> Any:
         """Return what trl does: the loss, the summed entropy, the number of tokens, and statistics by teacher."""

@@ -17,7 +17,7 @@ from tuneproof.workers.token_tree.scoring import tree_log_probs
 from tuneproof.workers.token_tree.tree import NO_PREFIX, Prefix
 from tuneproof.workers.token_tree.update import update_in_parts
 from tuneproof.workers.trl.recorder import EvidenceRecorder, RecordedTrainer
-from tuneproof.workers.trl.rows import EXAMPLE
+from tuneproof.workers.trl.rows import EXAMPLE, sampled_rows
 from tuneproof.workers.trl.training import StageCallback, TrlTraining
 
 
@@ -52,7 +52,6 @@ class TreeTrainer(RecordedTrainer):
         )
         self.add_callback(StageCallback(training, self.recorder))
         self.remove_callback(PrinterCallback)
-        self._model_parameters = list(self.model.parameters())  # Walking the modules at each step would be slow.
 
     def sample_rollouts(self, examples: list[int], width: int = 1) -> None:
         """Set `rollouts` to the current adapter's episodes on the examples with these indices."""
@@ -75,8 +74,8 @@ class TreeTrainer(RecordedTrainer):
         return self.backward_in_parts(rows, model, inputs)
 
     def learning_rows(self, inputs: dict[str, Any]) -> list[TokenRow]:
-        """Return the batch's rows that can have a gradient."""
-        raise NotImplementedError
+        """Return the batch's rows that can have a gradient. By default, those are all its samples."""
+        return sampled_rows(inputs)
 
     def backward_in_parts(self, rows: list[TokenRow], model: Any, inputs: dict[str, Any]) -> Tensor:
         """Accumulate the gradient of the rows' loss. Return that loss, whose own backward pass adds only zeros."""
@@ -104,7 +103,7 @@ class TreeTrainer(RecordedTrainer):
         total = within_memory(self.model.device.type, accumulate, undo)
         self.training.activations.clear()
         # Without rows, every parameter needs a gradient of zero and not None, so that the optimizer steps as in trl.
-        trainable = [parameter for parameter in self._model_parameters if parameter.requires_grad]
+        trainable = [parameter for parameter in self.model.parameters() if parameter.requires_grad]
         attached = trainable[:1] if rows else trainable
         return total + torch.stack([parameter.flatten()[0] for parameter in attached]).sum() * 0
 

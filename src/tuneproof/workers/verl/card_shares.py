@@ -2,12 +2,14 @@
 
 from tuneproof.errors import InputError
 from tuneproof.runtime.sizes import ModelSizes, sizes_in
-from tuneproof.runtime.vllm_memory import GIB, server_room
+from tuneproof.runtime.vllm_memory import GIB
 from tuneproof.stages.recipes import TrainRecipe
 from tuneproof.workers.verl.translation import TEACHER, TEACHER_CHUNK_TOKENS, VerlInputs, VerlSettings
 
 COPIES_OF_LOGITS = 3
 """vLLM 0.24 holds this many for a prompt's log-probs, and leaves no room for them within its share."""
+RESERVE_BYTES, LARGEST_SHARE = 3 * GIB, 0.9
+"""What a server's share leaves out: each process's CUDA context, NCCL's buffers and vLLM's graphs."""
 
 
 def card_shares(recipe: TrainRecipe, inputs: VerlInputs, has_critic: bool, card: int | None) -> VerlSettings:
@@ -29,9 +31,10 @@ def card_shares(recipe: TrainRecipe, inputs: VerlInputs, has_critic: bool, card:
 
 
 def _share(recipe: TrainRecipe, sizes: ModelSizes, tokens: int, taken: int, card: int, role: str, remedy: str) -> float:
+    """Return one server's share. It sleeps through each update, so it gets all that is not `taken`."""
     precision = recipe.runtime.precision
     needed = sizes.weight_bytes(precision) + tokens * sizes.cache_bytes_per_token(precision)
-    room = server_room(card, taken)
+    room = min(card - taken - RESERVE_BYTES, LARGEST_SHARE * card)
     if room < needed:
         raise InputError(
             f"gpus: vLLM needs {needed / GIB:.1f} GiB for {role} and one sequence of {tokens} tokens, and "

@@ -1,7 +1,5 @@
 """A CPU as one of verl's platforms, for `plugin`. Ray still counts "GPU"s, which here are just places for ranks."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -32,7 +30,7 @@ class CpuPlatform(PlatformBase):
     device_name = vendor_name = "cpu"
     device_module = _CpuDeviceModule()
     set_device = synchronize = set_allocator_settings = empty_cache = _nothing
-    profiler_start = profiler_stop = cudart = _nothing
+    profiler_start = profiler_stop = nvtx_range = cudart = _nothing
     manual_seed = manual_seed_all = staticmethod(torch.manual_seed)
 
     def is_available(self) -> bool:
@@ -52,10 +50,6 @@ class CpuPlatform(PlatformBase):
 
     def visible_devices_envvar(self) -> str:
         return "CUDA_VISIBLE_DEVICES"
-
-    @contextmanager
-    def nvtx_range(self, msg: str) -> Iterator[None]:
-        yield
 
     def ray_resource_name(self) -> str:
         return "GPU"

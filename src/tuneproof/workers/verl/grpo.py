@@ -42,6 +42,11 @@ class VerlGRPOTrainer(VerlOnPolicyTrainer):
         self._has_kl = config.actor_rollout_ref.actor.use_kl_loss
         self.evidence_fields = ("ref_log_prob",) if self._has_kl else ()
 
+    @classmethod
+    def run(cls, stage: TrainStage, progress: Reporter, **arguments: Any) -> Outputs:
+        with open_reward(stage) as reward:
+            return super().run(stage, progress, reward=reward, **arguments)
+
     @staticmethod
     def method_settings(recipe: TrainRecipe, inputs: VerlInputs) -> VerlSettings:
         settings = recipe.settings
@@ -92,6 +97,4 @@ def _kl_to_reference(stored: Sequence[StoredTrajectory]) -> float:
     return (gaps.exp() - gaps - 1).sum().item() / max(1, len(gaps))
 
 
-def run(stage: TrainStage, progress: Reporter) -> Outputs:
-    with open_reward(stage) as reward:
-        return VerlGRPOTrainer.run(stage, progress, reward=reward)
+run = VerlGRPOTrainer.run

@@ -10,8 +10,6 @@ from verl.utils.config import omega_conf_to_dataclass
 
 from tuneproof.proof.evidence import Alignment
 from tuneproof.stages.recipes import TrainRecipe
-from tuneproof.stages.stage import TrainStage
-from tuneproof.workers.contract import Outputs, Reporter
 from tuneproof.workers.models.rows import TokenRow
 from tuneproof.workers.rollouts.collector import Rollout
 from tuneproof.workers.training.teacher import may_be_the_student_rounded, open_teacher, reads_for_itself
@@ -102,5 +100,4 @@ def _taught_trajectory(rollout: Rollout, taught: dict[int, float]) -> Trajectory
     }
 
 
-def run(stage: TrainStage, progress: Reporter) -> Outputs:
-    return VerlOPDTrainer.run(stage, progress)
+run = VerlOPDTrainer.run

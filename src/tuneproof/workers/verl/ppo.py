@@ -7,10 +7,7 @@ from tuneproof.methods.ppo import Ppo
 from tuneproof.proof.evidence import Critic, RewardGroup
 from tuneproof.proof.stopping import has_signal
 from tuneproof.stages.recipes import TrainRecipe
-from tuneproof.stages.stage import TrainStage
-from tuneproof.workers.contract import Outputs, Reporter
 from tuneproof.workers.rollouts.collector import Rollout
-from tuneproof.workers.rollouts.rewards import open_reward
 from tuneproof.workers.training.groups import reward_change
 from tuneproof.workers.verl import translation
 from tuneproof.workers.verl.cluster import call_engines
@@ -72,6 +69,4 @@ class VerlPPOTrainer(VerlGRPOTrainer):
         return evidence | {"groups": [whole_batch], "reward_change": self._reward_change}
 
 
-def run(stage: TrainStage, progress: Reporter) -> Outputs:
-    with open_reward(stage) as reward:
-        return VerlPPOTrainer.run(stage, progress, reward=reward)
+run = VerlPPOTrainer.run
