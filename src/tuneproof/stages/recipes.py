@@ -150,7 +150,7 @@ class CodeRecipe(Frozen):
     opened: dict[str, str] = added_later({})
     """A digest for each file that the code opens, once that file has changed. See tasks/user/ledger.py."""
     reward_input: RewardInput | None = added_later(None)
-    """A function for trl gets this form, though its code and the data, which count anyway, imply the other."""
+    """The form that a function for trl gets."""
     judge: JudgeRecipe | None = added_later(None)
     code: str | None = added_later(None)
     """The identity of a built-in grader's code. See code_lock.py."""

@@ -82,7 +82,7 @@ def test_planning_tries_a_reward_once_and_only_another_form_changes_the_fingerpr
     body = f"open({str(calls)!r}, 'a').write('.')\n"
     body += "return [len(str(c)) / len(ids) for c, ids in zip(completions, completion_ids)]"
     found = rewarded(body)
-    assert form_of(found) == "text" and "reward_input" not in found.recipe.reward.plain()
+    assert form_of(found) == found.recipe.reward.reward_input == "text"
     project.task["reward_input"] = "text"
     assert rewarded(body).recipe == found.recipe
     project.task["reward_input"] = "turns"

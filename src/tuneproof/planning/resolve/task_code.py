@@ -18,7 +18,7 @@ from tuneproof.planning.resolve.imported_packages import ImportedPackages
 from tuneproof.planning.resolve.judges import LocatedJudge, locate_judge
 from tuneproof.planning.resolve.library_environments import FORMS, EnvironmentRows, locate_environment
 from tuneproof.planning.resolve.resolver import Resolver, locate_server
-from tuneproof.planning.resolve.reward_inputs import found_input
+from tuneproof.planning.resolve.reward_inputs import reward_input
 from tuneproof.stages.code_lock import grader_identity
 from tuneproof.stages.imports import user_imports
 from tuneproof.stages.placement import Server
@@ -29,7 +29,6 @@ from tuneproof.tasks.constraints import Constraint
 from tuneproof.tasks.graders.built_in import ENVIRONMENT, GRADERS, NATURALNESS, OF_A_TARGET, built_in
 from tuneproof.tasks.judge import JUDGE
 from tuneproof.tasks.other_models import ClassifierTable, JudgeTable, RewardNames, Served, UnderTest
-from tuneproof.tasks.user.child.reward_input import UNKNOWN_INPUT
 from tuneproof.tasks.user.code import COMMAND, DECIDE, Hiding, UserCode, code_digest, variable_digest
 from tuneproof.tasks.user.ledger import current_ledger
 from tuneproof.tasks.user.private_files import offered_files
@@ -128,12 +127,9 @@ class TaskCode:
     def _with_reward_input(self, recipe: CodeRecipe) -> CodeRecipe:
         """Settle whether a function for trl gets turns or text, in its located code and in its recipe."""
         code, asked = self._located[recipe.key], self.task.reward_input
-        found = found_input(code, recipe, self._data(), self.task.time_limit) if self._data else UNKNOWN_INPUT
-        if found is None:
-            return recipe
-        form = asked or found.best
+        form = reward_input(code, recipe, self._data(), self.task.time_limit, asked) if self._data else asked
         self._located[recipe.key] = code.replace(reward_input=form)
-        return recipe.replace(reward_input=None if form == found.implied else form)
+        return recipe.replace(reward_input=form)
 
     def _target(self, key: str, table: UnderTest) -> LocatedTarget:
         resolver, model, scorer = self._resolver, table.model, table.scorer

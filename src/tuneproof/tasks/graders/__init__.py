@@ -1,1 +1,1 @@
-"""Holds the built-in graders: their table is in built_in.py, and the longer ones have a file each."""
+"""Holds the built-in graders. grader.py says what one is, and built_in.py finds them in the other modules."""

@@ -9,7 +9,7 @@ from tuneproof.tasks.contract import Episode
 
 
 class Grader(NamedTuple):
-    """One entry of GRADERS. Only `score` is required, so a grader that ignores letter case would be:
+    """One entry of a module's GRADERS. Only `score` is required, so a grader that ignores letter case would be:
 
     "caseless": Grader(score=on_text(lambda completion, answer: exact(completion.lower(), answer.lower())))
     """

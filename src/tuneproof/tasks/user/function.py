@@ -7,7 +7,7 @@ from typing import Any
 from tuneproof.data.example import Example
 from tuneproof.tasks.contract import Episode, Score, StepInfo
 from tuneproof.tasks.replies import split_reasoning
-from tuneproof.tasks.user.child.reward_input import FoundInput
+from tuneproof.tasks.user.child.reward_input import RewardInput
 from tuneproof.tasks.user.code import UserCode
 from tuneproof.tasks.user.process import Stalled, UserProcess
 
@@ -33,7 +33,7 @@ class UserFunction:
     def is_undecided(self) -> bool:
         return self.is_for_trl and self._input is None
 
-    def try_on_golds(self, examples: Sequence[Example]) -> FoundInput:
+    def try_on_golds(self, examples: Sequence[Example]) -> RewardInput:
         """Find whether a function for trl takes turns or text, from its scores of the golds and of a wrong reply."""
         episodes = [_with_ids(Episode.replying(example, WRONG_REPLY)) for example in examples]
         when = f"as turns and as text (`reward_input` can name one), on the golds from {examples[0].place} on"
@@ -46,7 +46,7 @@ class UserFunction:
         when = f"on the {'example at' if len(batch) == 1 else 'batch that starts with'} {batch[0].example.place}"
         try:
             if self.is_undecided:  # No plan could try it. It gets the whole batch, since it may count on its groups.
-                self._input = self._find_input(batch, step_info, when).best
+                self._input = self._find_input(batch, step_info, when)
             request = self._request(batch, start, step_info) | {"input": self._input}
             return list(map(Score, self._process.ask(request, when, self._seconds * len(batch))))
         except Stalled:
@@ -56,11 +56,12 @@ class UserFunction:
         self._process = UserProcess("reward", [self._code], self._seconds)
         return [Score(0.0, timed_out=True)]
 
-    def _find_input(self, episodes: Sequence[Episode], step_info: StepInfo, when: str) -> FoundInput:
+    def _find_input(self, episodes: Sequence[Episode], step_info: StepInfo, when: str) -> RewardInput:
         golds = [_with_ids(Episode.gold(each.example)) if each.example.target else each for each in episodes]
         with_golds = {"golds": list(map(self._describe, golds)), "is_interactive": self._code.is_interactive}
         seconds = self._seconds * 4 * len(episodes)  # Each gold and each other reply is scored in both forms.
-        return FoundInput(*self._process.ask(self._request(episodes, 0, step_info) | with_golds, when, seconds))
+        form: RewardInput = self._process.ask(self._request(episodes, 0, step_info) | with_golds, when, seconds)
+        return form
 
     def _request(self, episodes: Sequence[Episode], start: int, step_info: StepInfo) -> dict[str, Any]:
         return {

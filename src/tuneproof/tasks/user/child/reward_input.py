@@ -7,7 +7,7 @@ alone does not tell.
 import math
 import random
 from collections.abc import Callable
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 RewardInput = Literal["turns", "text"]
 SentEpisode = dict[str, Any]
@@ -15,17 +15,9 @@ SentEpisode = dict[str, Any]
 Reward = Callable[[list[SentEpisode], RewardInput], list[float | None]]
 
 
-class FoundInput(NamedTuple):
-    best: RewardInput | None
-    """The function is to get this form."""
-    implied: RewardInput | None
-    """Its code and the data imply this form, whatever it scores. A fingerprint holds any other."""
-
-
-UNKNOWN_INPUT = FoundInput(None, None)
-
-
-def find_input(reward: Reward, golds: list[SentEpisode], others: list[SentEpisode], is_interactive: bool) -> FoundInput:
+def find_input(
+    reward: Reward, golds: list[SentEpisode], others: list[SentEpisode], is_interactive: bool
+) -> RewardInput:
     """Choose the form in which the function runs and tells the golds from the other replies to the same prompts."""
     attempts: dict[RewardInput, _Attempt] = {
         "turns": _Attempt(reward, "turns", golds, others),
@@ -37,7 +29,7 @@ def find_input(reward: Reward, golds: list[SentEpisode], others: list[SentEpisod
         raise attempts[usual].errors[0]
     implied = max(attempts, key=lambda form: (attempts[form].runs, form == usual))
     best = max(attempts, key=lambda form: (attempts[form].runs, attempts[form].tells_apart, form == implied))
-    return FoundInput(implied if is_interactive else best, implied)
+    return implied if is_interactive else best
 
 
 class _Attempt:
