@@ -58,7 +58,7 @@ def test_the_form_is_the_one_in_which_the_function_works(score, for_plain_data, 
     handler = RewardHandler(lambda completions, answer: list(map(score, completions, answer)))
     for is_chat, expected in [(False, for_plain_data), (True, for_a_chat)]:
         golds, others = ([sent(reply or gold, gold, is_chat) for gold in ("12", "7")] for reply in ("", "No idea."))
-        assert handler({"golds": golds, "episodes": others, "state": {}, "is_interactive": False}).best == expected
+        assert handler({"golds": golds, "episodes": others, "state": {}, "is_interactive": False}) == expected
 
 
 @pytest.fixture
