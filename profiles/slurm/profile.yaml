@@ -13,15 +13,19 @@ default-resources:
   runtime: 60
 
 # GPUs are asked for by each stage's recipe. Memory is in MB, and time in minutes.
+# A job of `train` also proves and evaluates. `gate` gets what `prove_and_evaluate` gets.
 set-threads:
   train: 8
   prove_and_evaluate: 4
+  evaluate_without_a_card: 2
 set-resources:
   train:
     mem_mb: 64000
-    runtime: 480
+    runtime: 600
   prove_and_evaluate:
     mem_mb: 32000
+    runtime: 120
+  evaluate_without_a_card:
     runtime: 120
 
 # Slurm queues a preempted job again, and Snakemake one that was cancelled or out of time. Both resume.

@@ -1,14 +1,19 @@
 """Real Apptainer, podman, Slurm and Nix, as .ci/run sets them up."""
 
 import json
+import re
 import shutil
+import signal
 import subprocess
 import time
+from collections import Counter
+from itertools import product
 
 import numpy as np
 import pytest
 import yaml
 
+import chain
 from harness import GRPO, LOOPBACK_ONLY, ROOT, RUNS, SFT, Project, finished, snakemake, verify
 from tuneproof.runtime import images
 from tuneproof.runtime.containers import own_image
@@ -58,12 +63,53 @@ def slurm_jobs(project, *flags):
     return [job[:3] for line in listing.splitlines() if (job := line.split("|"))[3] == str(project.folder)]
 
 
-def test_a_job_that_slurm_cancels_is_submitted_again_and_resumes(project, tmp_path):
-    profile = shutil.copytree(ROOT / "profiles" / "slurm", tmp_path / "slurm")
+def slurm_profile(folder, without=()):
+    profile = shutil.copytree(ROOT / "profiles" / "slurm", folder / "slurm")
     settings = yaml.safe_load((profile / "profile.yaml").read_text())
     settings["default-resources"]["slurm_partition"] = "main"
-    settings |= {"set-threads": {"train": 1, "prove_and_evaluate": 1}, "slurm-init-seconds-before-status-checks": 5}
-    (profile / "profile.yaml").write_text(yaml.safe_dump(settings))
+    settings |= {"set-threads": dict.fromkeys(settings["set-threads"], 1), "slurm-init-seconds-before-status-checks": 3}
+    settings["seconds-between-status-checks"] = 3
+    (profile / "profile.yaml").write_text(yaml.safe_dump({key: settings[key] for key in settings.keys() - without}))
+    return profile
+
+
+def test_a_chain_of_two_sweeps_and_a_gate_submits_no_idle_job(project, tmp_path):
+    expected = chain.outcome(chain.set_up(project).copy(tmp_path / "alone" / "demo").run())
+    result = project.command("--profile", slurm_profile(tmp_path, without={"software-deployment-method"}))
+    assert result.returncode == 0, result.stderr
+    chain.assert_no_job_was_idle(project)
+    assert chain.published_outcome(project) == expected
+    submitted = slurm_jobs(project, "--states=all")
+    rules = Counter(re.match(r"rule_(\w+?)_wildcards", comment)[1] for _, comment, _ in submitted)
+    assert rules == {"train": 3, "prove_and_evaluate": 1, "evaluate_without_a_card": 1, "gate": 1}
+    assert {state for *_, state in submitted} == {"COMPLETED"}
+
+
+@pytest.mark.parametrize(
+    "signals",
+    [
+        pytest.param({"before": signal.SIGTERM, "after": signal.SIGKILL}, id="SIGTERM, kill -9"),
+        pytest.param(
+            {"before": signal.SIGKILL, "after": signal.SIGTERM}, id="kill -9, SIGTERM", marks=pytest.mark.slow
+        ),
+    ],
+)
+def test_on_slurm_the_chain_survives_a_signal_before_and_after_each_decision(project, tmp_path, signals):
+    expected = chain.outcome(chain.set_up(project).copy(tmp_path / "alone" / "demo").run())
+    flags = ["--profile", slurm_profile(tmp_path, without={"software-deployment-method"})]
+    for decision, (moment, number) in product(chain.DECISIONS, signals.items()):
+        process = project.start(*flags, inject=chain.signal_at(decision, moment, number))
+        (project.folder / "command.pid").write_text(str(process.pid))
+        result = finished(process)
+        assert result.returncode == (143 if number == signal.SIGTERM else -9), result.stderr
+        assert (decision in project.todo()) == (moment == "before")
+    result = project.command(*flags)
+    assert result.returncode == 0, result.stderr
+    assert chain.published_outcome(project) == expected and verify(project.results)[0] == 0
+
+
+def test_a_job_that_slurm_cancels_is_submitted_again_and_resumes(project, tmp_path):
+    profile = slurm_profile(tmp_path)
     gate = project.folder / "cancelled"
     waiting = f"time.sleep(0 if os.path.exists({str(gate)!r}) else 0.05)\nreturn random.random()"
     run = {"steps": 30, "save_every": 2, "reward": project.function(waiting), "mask_truncated": False}
