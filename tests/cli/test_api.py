@@ -20,7 +20,7 @@ def test_importing_the_package_loads_no_command_and_no_worker_counts_one_as_its_
     files = source_files("tuneproof.workers.stages.choose")
     assert "__init__.py" in files
     assert [file for file in files if file.startswith(("api.py", "cli/", "workers/commands/"))] == []
-    assert {"run", "plan", "scores"} <= set(dir(tuneproof)) and not hasattr(tuneproof, "export")
+    assert {"run", "plan", "scores"} <= set(dir(tuneproof)) and not hasattr(tuneproof, "chat")
 
 
 def test_plan_and_scores_are_the_commands_tables(warm):

@@ -88,10 +88,8 @@ def test_a_chain_of_two_sweeps_and_a_gate_submits_no_idle_job(project, tmp_path)
 @pytest.mark.parametrize(
     "signals",
     [
-        pytest.param({"before": signal.SIGTERM, "after": signal.SIGKILL}, id="SIGTERM, kill -9"),
-        pytest.param(
-            {"before": signal.SIGKILL, "after": signal.SIGTERM}, id="kill -9, SIGTERM", marks=pytest.mark.slow
-        ),
+        pytest.param({"before": signal.SIGTERM, "after": signal.SIGKILL}, id="SIGTERM first"),
+        pytest.param({"before": signal.SIGKILL, "after": signal.SIGTERM}, id="swapped", marks=pytest.mark.slow),
     ],
 )
 def test_on_slurm_the_chain_survives_a_signal_before_and_after_each_decision(project, tmp_path, signals):

@@ -65,16 +65,21 @@ def test_what_matches_nothing_is_refused_with_the_names_to_choose_from(project):
 def test_a_dry_run_and_the_graph_name_each_job_and_a_target_keeps_the_whole_plans_threads(project, model, tmp_path):
     project.config.update(model=[str(model), str(shutil.copytree(model, tmp_path / "twin"))], seeds=[7])
     (tmp_path / "twin" / "generation_config.json").write_text("{}")
-    project.runs.update({"é sft": SFT, "grpo": GRPO | {"start_from": "é sft"}, "other": OPD | {"teacher": "é sft"}})
+    project.runs.update(
+        {
+            "é sft": SFT | {"steps": 10**5, "batch_size": 64},
+            "grpo": GRPO | {"start_from": "é sft"},
+            "other": OPD | {"teacher": "é sft"},
+        }
+    )
     dry = snakemake(project, "-n", "sft", "--cores", "8", "--set-resources", "train:mem_mb=123")
     assert dry.returncode == 0, dry.stderr
     assert "wildcards: job=twin/colours/é_sft/seed-7/train-" in dry.stdout
-    assert set(re.findall(r"job=\w+/colours/(\w+)", dry.stdout)) == {"é_sft"}
+    assert set(re.findall(r"job=\w+/colours/(\w+)", dry.stdout)) == {"base", "é_sft"}
     trainings = re.findall(r"^rule train:\n(?:    .*\n)+", dry.stdout, re.MULTILINE)
     assert trainings and all("threads: 2\n" in job and "mem_mb=123" in job for job in trainings)
-    project.runs["grpo"]["steps"] = 1000
     graph = snakemake(project, "grpo", "--dag").stdout
-    assert re.search(r'"train\\njob: twin/colours/grpo/seed-7/train-[\w-]+"', graph)
+    assert re.search(r'"train\\njob: twin/colours/grpo/seed-7/train-[\w+-]+"', graph)
     assert "other" not in graph
 
 

@@ -162,7 +162,7 @@ def _rule(stages: list[AnyStage]) -> Rule:
             return "gate"
     if any(isinstance(stage, TrainStage) for stage in stages):
         return "train"
-    return "prove_and_evaluate" if stages[0].loads_a_model else "evaluate_without_a_card"
+    return "prove_and_evaluate" if stages[0].loads_a_model or stages[0].gpus else "evaluate_without_a_card"
 
 
 def _name(stages: list[AnyStage], plan: Plan) -> str:

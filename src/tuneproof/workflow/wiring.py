@@ -129,8 +129,11 @@ def reported_files(launch: Launch) -> list[Path]:
 
 
 def logged(command: str) -> str:
-    """Return the command, with its progress copied to the job's log. A worker's other output is in its stage's log."""
-    return f"exec 2> >(trap '' INT TERM; tee -a {{log:q}} >&2 2>/dev/null); {command} >&2"
+    """Return the command, with its progress copied to the job's log. A worker's other output is in its stage's log.
+
+    It replaces the shell, which a signal would end at once: Snakemake must wait until the worker has saved its step.
+    """
+    return f"exec 2> >(trap '' INT TERM; tee -a {{log:q}} >&2 2>/dev/null); exec {command} >&2"
 
 
 def on_start(workflow: Any, launch: Launch) -> None:
