@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 import tiny
-from harness import GRPO, OPD, RUNS, SFT, invoke, status, verify
+from harness import GRPO, OPD, RUNS, SFT, flip_a_byte, invoke, status, verify
 from tuneproof.errors import InputError
 from tuneproof.leaderboard.board import build_leaderboard
 from tuneproof.planning.jobs import threads_per_stage
@@ -40,6 +40,25 @@ def test_only_the_winner_on_validation_meets_the_test_split(swept):
 
     swept.runs["sft"] = SFT
     assert swept.todo() == set(), "writing the winner into the file reruns nothing"
+
+
+def test_the_choice_is_made_again_when_a_rejected_candidate_is_trained_again(swept):
+    swept.run(kinds=("data", "train"))
+    (best,) = {run.train.folder for run in swept.plan().runs if run.label.variant == "learning_rate = 0.01"}
+    flip_a_byte(best / "adapter" / "adapter_model.safetensors")
+    assert [row.variant for row in swept.run().rows if row.run == "sft"] != ["learning_rate = 0.01"]
+    shutil.rmtree(best)
+    assert [row.variant for row in swept.run().rows if row.run == "sft"] == ["learning_rate = 0.01"]
+    assert swept.todo() == set()
+
+
+def test_a_finished_candidate_of_an_open_sweep_is_prepared_because_it_may_win(swept):
+    swept.run(kinds=("data", "train", "prove", "eval"))
+    plan = swept.plan()
+    candidates = {run.eval.folder for run in plan.runs if run.role == "candidate"}
+    assert len(candidates) == 3 and candidates <= {stage.folder for stage in plan.to_prepare()}
+    swept.run()
+    assert swept.plan().to_prepare() == []
 
 
 def test_the_test_answers_have_no_say_in_the_choice(swept):

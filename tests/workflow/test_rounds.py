@@ -11,6 +11,7 @@ import pytest
 
 import chain
 from harness import GRPO, SFT, snakemake, verify
+from tuneproof.stages.job import Job
 from tuneproof.stages.scores import REPRODUCTIONS, SCORES
 from tuneproof.stages.scratch import Scratch
 from tuneproof.workflow.rounds import Rounds
@@ -109,6 +110,41 @@ def test_one_process_evaluates_several_adapters_each_with_its_own_probe(trained)
     names, processes, *_ = zip(*attempts(trained), strict=True)
     assert names == ("eval sft", "eval grpo", "eval opd") and len(set(processes)) == 1
     assert {run: stored(trained, run) for run in before} == before
+
+
+@pytest.mark.extended
+def test_a_crash_after_a_trainings_receipt_costs_nothing(project):
+    project.runs["sft"] = SFT
+    crash = """
+def _run(stage, progress, run=_run):
+    run(stage, progress)
+    if stage.recipe.kind == "train":
+        __import__("atexit").register(os.kill, os.getpid(), 9)
+"""
+    result = project.command(inject={"in": "tuneproof.workers.runner", "run": crash})
+    assert (result.returncode, project.todo()) == (0, set()), result.stderr
+
+
+@pytest.mark.extended
+def test_a_job_that_no_signal_reaches_saves_its_step_once_the_start_is_stopped(project, tmp_path):
+    project.runs["sft"] = SFT | {"steps": 5000}
+    project.run(kinds=("data",))
+    scratch, train = Scratch(tmp_path), project.stage("train", "sft")
+    Job(stages=[train]).write(scratch.job_file("train"))
+    command = [sys.executable, "-m", "tuneproof.workers", scratch.job_file("train")]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as worker:
+        next(line for line in worker.stderr if "step" in line)
+        scratch.stop()
+        assert "interrupted" in worker.stderr.read()
+    assert train.state() == "todo" and any((train.folder / "checkpoints").iterdir())
+
+
+@pytest.mark.extended
+def test_a_stage_that_no_round_planned_is_a_failure(project):
+    project.runs["sft"] = SFT
+    forgetful = "Rounds.next = lambda self, jobs=Rounds.next: [job for job in jobs(self) if job.rule != 'train']"
+    result = project.command(inject={"in": "tuneproof.workflow.rounds", "run": forgetful})
+    assert result.returncode == 1 and "it became due" in result.stderr
 
 
 def test_no_stage_begins_once_the_start_is_stopped(project, tmp_path):

@@ -33,6 +33,12 @@ def test_a_run_brings_its_parent_its_teacher_and_the_base_model(project):
     assert asked(project, "more/*", methods=["grpo"]) == {"more/base", "more/sft", "more/grpo", "more/cold"}
 
 
+def test_a_run_does_not_bring_one_that_only_shares_its_parents_gate(project):
+    gated = GRPO | {"start_from": "base", "gate": True}
+    project.runs.update(a=gated, b=gated | {"learning_rate": 0.5}, child=SFT | {"start_from": "a"})
+    assert asked(project, "colours/child") == {"colours/base", "colours/a", "colours/child"}
+
+
 def test_what_follows_a_sweep_brings_every_stage_of_it(project):
     project.config["tasks"]["colours"]["validation_size"] = 8
     project.runs.update(sft=SFT | {"learning_rate": [1e-2, 1e-3]}, grpo=GRPO, other=SFT | {"steps": 3})

@@ -190,7 +190,7 @@ class Run(TrainingSettings):
         return None
 
     def gate_settings(self) -> Gate | None:
-        """Return the gate that must open before this run trains, if it has one."""
+        """Return the gate that must pass before this run trains, if it has one."""
         return None
 
     def demonstration_settings(self) -> Demonstrations | None:

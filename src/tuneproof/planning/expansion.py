@@ -27,7 +27,7 @@ ALWAYS = Conditions()
 class Expansion:
     """The stages of one model on one task, by the decisions that have been made so far.
 
-    What follows an open decision is expanded too, as if the gate had opened or a stand-in had won the sweep. That is
+    What follows an open decision is expanded too, as if the gate had passed or a stand-in had won the sweep. That is
     only an estimate, so that it can be shown and checked before anything trains.
     """
 

@@ -91,8 +91,6 @@ class JobMaker:
 
     def _threads(self, stage: AnyStage) -> int:
         """A training gets a share for each GPU. On a CPU, a backend on Ray takes the whole machine."""
-        if isinstance(stage, DataStage | ChooseStage):
-            return 1
         if isinstance(stage, TrainStage) and stage.recipe.runtime.gpus:
             return self._usual_threads * stage.recipe.runtime.gpus
         is_on_ray = isinstance(stage, TrainStage) and BACKENDS[stage.recipe.backend].runs_on_ray
@@ -102,11 +100,11 @@ class JobMaker:
 def _inseparable(stages: list[AnyStage]) -> Iterable[list[AnyStage]]:
     """Return the stages in the groups of rules 1 and 2, and every other stage alone."""
     data: list[AnyStage] = [stage for stage in stages if isinstance(stage, DataStage)]
-    groups, group_of = [data] if data else [], dict[Path, list[AnyStage]]()
+    groups, group_of = [data] if data else [], dict[Path | None, list[AnyStage]]()
     for stage in stages:
         if isinstance(stage, DataStage):
             continue
-        group = group_of.get(_follows(stage) or stage.folder)
+        group = group_of.get(_follows(stage))
         if not group or _place(group[0]) != _place(stage):
             groups.append(group := [])
         group.append(stage)

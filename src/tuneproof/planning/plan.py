@@ -11,6 +11,7 @@ from tuneproof.stages.recipes import Split
 from tuneproof.stages.stage import (
     AnyStage,
     BaselineStage,
+    ChooseStage,
     DataStage,
     EvalStage,
     GateStage,
@@ -85,6 +86,12 @@ class Plan(Frozen):
     def pending(self) -> list[AnyStage]:
         """Return all that may be left to do, estimates included."""
         return _once([stage for stage in self.stages() if self.is_estimate(stage) or stage.state() == "todo"])
+
+    def to_prepare(self) -> list[AnyStage]:
+        """Return what is pending, and every candidate of an open sweep: one that has finished may yet win."""
+        pending = self.pending()
+        awaited = {folder for stage in pending if isinstance(stage, ChooseStage) for folder in stage.needs()}
+        return _once([*pending, *(stage for run in self.runs if run.eval.folder in awaited for stage in run.stages())])
 
     def due(self) -> list[AnyStage]:
         """Return what is left to do up to the open decisions, those included."""

@@ -1,4 +1,4 @@
-"""This module turns finished stages into records and writes the manifest, at each round and at the end."""
+"""Turns finished stages into records and writes the manifest, at each round and at the end."""
 
 import math
 from collections.abc import Sequence

@@ -52,12 +52,12 @@ class Receipt(Frozen):
     files: dict[str, str]
     """This holds the digest of each file that the stage made."""
     subject: str | None = None
-    """For a proof or an evaluation, this is the digest of the receipt of the training that it looked at."""
+    """A digest of the receipts that it looked at: a proof's or an evaluation's training, or a sweep's evaluations."""
     rejected: bool = False
     subject_was_damaged: bool = False
     """If set, the rejection stands only until the training's files are restored."""
     chosen: int | None = None
-    """A decision's outcome: the candidate that won a sweep, or 0 if a gate opened. None if nothing may follow it."""
+    """A decision's outcome: the candidate that won a sweep, or 0 if a gate passed. None if nothing may follow it."""
     cost: Cost
 
 

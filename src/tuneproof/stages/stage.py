@@ -15,7 +15,7 @@ from pydantic import Field
 from tuneproof.stages.conditions import Conditions
 from tuneproof.stages.outline import Outline
 from tuneproof.stages.placement import Image, JudgeAccess, Placement, Server
-from tuneproof.stages.receipts import Label, Receipt, current_receipt
+from tuneproof.stages.receipts import Label, Receipt, current_receipt, receipt_digest
 from tuneproof.stages.recipes import (
     BaselineRecipe,
     ChooseRecipe,
@@ -32,7 +32,7 @@ from tuneproof.stages.recipes import (
     TrainRecipe,
     TrialRecipe,
 )
-from tuneproof.storage import Frozen
+from tuneproof.storage import Frozen, digest
 from tuneproof.tasks.user.code import UserCode
 
 EVALUATOR = "tuneproof.workers.stages.evaluate"
@@ -95,6 +95,10 @@ class Stage(Frozen):
     def receipt(self) -> Receipt | None:
         return current_receipt(self.folder, self.inputs.get("subject"))
 
+    def subject_digest(self) -> str | None:
+        """Return what its receipt notes of the stages that it looked at, by which to tell that they were made again."""
+        return receipt_digest(subject) if (subject := self.inputs.get("subject")) else None
+
     def state(self) -> State:
         if self.when.have_failed():
             return "blocked"
@@ -121,6 +125,15 @@ class ChooseStage(Stage):
     def needs(self) -> list[Path]:
         evaluations = [evaluation for seeds in self.candidates for evaluation in seeds]
         return [*super().needs(), *(needed for folder, when in evaluations for needed in (folder, *when.needs()))]
+
+    def receipt(self) -> Receipt | None:
+        """A choice stands only as long as its candidates' scores do. A rejected one may be trained again, and win."""
+        receipt = super().receipt()
+        return receipt if receipt and receipt.subject in (None, self.subject_digest()) else None
+
+    def subject_digest(self) -> str:
+        evaluations = (evaluation for seeds in self.candidates for evaluation in seeds)
+        return digest([None if when.have_failed() else receipt_digest(folder) or "" for folder, when in evaluations])
 
 
 class PlacedStage(Stage):

@@ -1,9 +1,9 @@
-"""Says whether a gate opens, for the gate stage: a run is trained only if some sample earns a reward."""
+"""Says whether a gate passes, for the gate stage: a run is trained only if some sample earns a reward."""
 
 from collections.abc import Iterable
 
-OPEN = 0
-"""An open gate's `chosen`. That of a shut one is None."""
+PASSED = 0
+"""The `chosen` of a gate that passes. That of a shut one is None."""
 
 
 def rewarded_samples(rewards: Iterable[float]) -> int:
@@ -12,4 +12,4 @@ def rewarded_samples(rewards: Iterable[float]) -> int:
 
 
 def outcome(rewards: Iterable[float]) -> int | None:
-    return OPEN if rewarded_samples(rewards) else None
+    return PASSED if rewarded_samples(rewards) else None

@@ -17,12 +17,13 @@ from tuneproof.stages.job import Job
 from tuneproof.stages.scratch import Scratch
 from tuneproof.stages.stage import Stage, TrainStage
 from tuneproof.workers import interruption
-from tuneproof.workers.attempting import attempt, logging_to_its_folder
+from tuneproof.workers.attempting import KILLED, attempt, logging_to_its_folder
 from tuneproof.workers.process import VARIABLES, settle_child, settle_job
 from tuneproof.workers.progress import Progress
 from tuneproof.workers.runner import run_stage
 
 SIGNALS = (signal.SIGINT, signal.SIGTERM)
+LOOK_SECONDS = 2
 
 
 def run_job(job_file: Path) -> int:
@@ -37,15 +38,26 @@ def run_job(job_file: Path) -> int:
         return code
     while waiting:
         together = list(takewhile(lambda stage: not isinstance(stage, TrainStage), waiting)) or waiting[:1]
-        if not (failed := _run_in_a_child(together, scratch)):
+        failed = _run_in_a_child(together, scratch)
+        if not (culprit := _first_unfinished(together, scratch) if failed else None):
             waiting = waiting[len(together) :]
             continue
         code = failed
-        culprits = [stage for stage in together if scratch.failure_file(stage.folder.name).exists()]
-        if not culprits or interruption.is_requested() or scratch.is_stopped():
+        if interruption.is_requested() or scratch.is_stopped():
             break
-        waiting = _unaffected(waiting, culprits[0])
+        waiting = _unaffected(waiting, culprit)
     return code
+
+
+def _first_unfinished(stages: list[Stage], scratch: Scratch) -> Stage | None:
+    """Return the stage at which a child died. There is none if a library crashed only as the child was ending."""
+    for stage in stages:
+        if (note := scratch.failure_file(stage.folder.name)).exists():
+            return stage
+        if stage.state() == "todo":
+            KILLED.write(note)
+            return stage
+    return None
 
 
 def _unaffected(stages: list[Stage], failed: Stage) -> list[Stage]:
@@ -71,9 +83,16 @@ def _run_in_a_child(stages: list[Stage], scratch: Scratch) -> int:
             interruption.handle(number, frame)
         os.kill(child, signal.SIGTERM)  # If the signal has reached it too, it ignores this second one.
 
+    def look_for_a_stop(number: int, frame: FrameType | None) -> None:
+        if scratch.is_stopped() and not interruption.is_requested():  # No signal reaches a job on a cluster.
+            pass_on(number, frame)
+
     usual = {number: signal.signal(number, pass_on) for number in SIGNALS}
+    usual[signal.SIGALRM] = signal.signal(signal.SIGALRM, look_for_a_stop)
+    signal.setitimer(signal.ITIMER_REAL, LOOK_SECONDS, LOOK_SECONDS)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, SIGNALS)
     code = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+    signal.setitimer(signal.ITIMER_REAL, 0)
     for number, handler in usual.items():
         signal.signal(number, handler)
     return Exit.CRASH if code < 0 else code

@@ -18,7 +18,7 @@ from tuneproof.runtime.models import folder_digest, model_files
 from tuneproof.runtime.software import installed_version, public_version
 from tuneproof.stages.attempts import LOCK_WAIT_SECONDS
 from tuneproof.stages.code_lock import is_as_planned
-from tuneproof.stages.receipts import RECEIPT, RECIPE, Cost, Receipt, altered, receipt_digest, require_intact
+from tuneproof.stages.receipts import RECEIPT, RECIPE, Cost, Receipt, altered, require_intact
 from tuneproof.stages.recipes import LocalModel, Model, ServedModel
 from tuneproof.stages.stage import BaselineStage, DataStage, ScoringStage, Stage
 from tuneproof.stages.store import link_to_twin, stage_lock
@@ -82,7 +82,7 @@ def _run(stage: Stage, progress: Reporter) -> None:
     Receipt(
         fingerprint=stage.recipe.fingerprint,
         files=file_digests(stage.folder, files),
-        subject=receipt_digest(subject) if subject else None,
+        subject=stage.subject_digest(),
         rejected=outputs.rejected,
         subject_was_damaged=bool(outputs.rejected and subject and altered(subject)),
         chosen=outputs.chosen,

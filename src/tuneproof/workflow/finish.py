@@ -15,7 +15,7 @@ from tuneproof.records.earlier_scores import describe, repeats_in
 from tuneproof.records.files import read_manifest
 from tuneproof.records.publishing import publish
 from tuneproof.records.upgrading import upgrade_advice
-from tuneproof.stages.failure import DISK_IS_FULL, Failure, failure_of, full_disk, full_disks
+from tuneproof.stages.failure import DISK_IS_FULL, KEPT, Failure, failure_of, full_disk, full_disks
 from tuneproof.stages.receipts import require_intact
 from tuneproof.streams import harmless, short_path
 from tuneproof.workflow.launch import Launch
@@ -34,7 +34,7 @@ def finish(launch: Launch, is_whole: bool) -> Exit:
         if launch.prepared.exists():
             launch.rounds.replan()
             has_rejections = _show_results(launch)
-            failures += _unpublished(launch.rounds.asked)
+            failures += _unpublished(launch.rounds.asked) + (_overlooked(launch) if is_whole and not failures else [])
     except (InputError, OSError) as error:
         failures.append(("", failure_of(error, results)))
     finally:
@@ -96,6 +96,13 @@ def _unpublished(plan: Plan) -> Failures:
             except InputError as error:
                 failures.append((f"{run.label}: ", Failure(exit=Exit.REJECTED, message=str(error))))
     return failures
+
+
+def _overlooked(launch: Launch) -> Failures:
+    """Return a stage that is due and had no job, as when a shared disk showed a decision's receipt late."""
+    had_jobs = {stage.folder for job in launch.jobs.values() for stage in job.stages}
+    failure = Failure(exit=Exit.CRASH, message=f"it became due after the last round was planned. {KEPT}")
+    return [(f"{stage.title}: ", failure) for stage in launch.rounds.asked.due() if stage.folder not in had_jobs][:1]
 
 
 def _report(failures: Failures) -> Exit:

@@ -49,7 +49,7 @@ class Launch(JobFiles):
     def __init__(self, scratch: Scratch, make_rounds: Callable[[], Rounds]) -> None:
         super().__init__(scratch)
         self._make_rounds, self.rounds = make_rounds, make_rounds()
-        self.pending = self.rounds.asked.pending()
+        self.pending = self.rounds.asked.to_prepare()
         """What may be left to do, as it was at the start."""
         self.failure: Failure | None = None
         """Why a later round could not be planned."""

@@ -8,7 +8,7 @@ from pathlib import Path
 from tuneproof.config.pipeline import BASE, RUN_TABLES
 from tuneproof.errors import InputError
 from tuneproof.planning.plan import Plan, PlannedRun, stages_of
-from tuneproof.stages.stage import AnyStage
+from tuneproof.stages.stage import AnyStage, GateStage
 
 
 def select(plan: Plan, patterns: Collection[str], methods: Collection[str]) -> Plan:
@@ -54,7 +54,8 @@ def _with_needs(runs: list[PlannedRun], plan: Plan) -> list[AnyStage | PlannedRu
     for part in plan.sequence:
         is_transfer = isinstance(part, PlannedRun) and part.role == "transfer"  # Nothing needs one.
         for stage in () if is_transfer else stages_of(part):
-            makers[stage.folder].append(part)
+            if not isinstance(stage, GateStage):  # Runs can share one. The run that is needed comes with its proof.
+                makers[stage.folder].append(part)
     scored = {(run.label.model, run.label.task) for run in runs}
     bases = [run for run in plan.runs if run.method == BASE and (run.label.model, run.label.task) in scored]
     queue: list[AnyStage | PlannedRun] = [*runs, *bases]
