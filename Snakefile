@@ -11,7 +11,7 @@ RUN_WORKER = logged("{params.worker}")
 
 
 def done(rule):
-    return touch(launch.scratch.done_file(rule + "/{job}"))
+    return touch(launch.scratch.done_file(f"{rule}/{{job}}"))
 
 
 def earlier_jobs(wildcards):
