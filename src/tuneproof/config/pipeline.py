@@ -38,6 +38,7 @@ Seeds = Annotated[
     list[Annotated[int, Field(ge=0, lt=2**32)]], Field(min_length=1, max_length=1000), AfterValidator(require_distinct)
 ]
 USUAL_TURNS = 5
+USUAL_MARGIN = 2.0
 Baseline = Literal["chance", "majority", "words"]
 
 RUN_TABLES: dict[str, type[Run | Competitor]] = {name: spec.run_table for name, spec in METHODS.items()}
@@ -212,6 +213,8 @@ class Pipeline(Settings):
     sampler: Literal["auto", SamplerName] = "auto"
     ray_address: Name | None = None
     evaluate_on: Literal["test", "validation"] = "test"
+    margin: float = Field(default=USUAL_MARGIN, ge=0, le=100)
+    """In points. Smaller differences between scores do not matter to the user."""
     report_to: Annotated[list[Literal["tensorboard", "wandb"]], BeforeValidator(as_list)] = Field(default_factory=list)
     price_per_hour: NonNegative | None = None
     proof: Thresholds = Thresholds()

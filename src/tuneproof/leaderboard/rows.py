@@ -40,6 +40,8 @@ def score_row(run: RunScores, runs: TaskRuns, contest: Contest, trainings: Train
     return ScoreRow(
         task=label.task,
         model=label.model,
+        pipeline_model=label.model,
+        measure=run.measure,
         run=str(label.run),
         method=entry.method,
         role=entry.role,
@@ -117,6 +119,7 @@ def transfer_row(run: RunScores, tested: TaskRuns) -> Transfer:
     return Transfer(
         **label.model_dump(exclude={"split", "seed"}),
         score=rounded(run.score),
+        measure=run.measure,
         seeds=run.seeds,
         seeds_planned=run.planned if run.seeds else 0,
         records=list(run.records),

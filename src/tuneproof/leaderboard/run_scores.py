@@ -75,6 +75,11 @@ class RunScores:
         return float(np.mean(list(self.scores.values())))
 
     @property
+    def measure(self) -> str:
+        """Name what the score measures, in words that can head a column."""
+        return str(next(iter(self.records.values())).recipes["eval"]["grader"]["name"])
+
+    @property
     def seeds(self) -> list[int]:
         return [seed for seed in self.scores if seed is not None]
 

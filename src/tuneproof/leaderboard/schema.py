@@ -22,6 +22,9 @@ class RowWarning(Frozen):
 class ScoreRow(Frozen):
     task: str
     model: str | None
+    """The model that answers, which a prompted run may name for itself."""
+    pipeline_model: str | None
+    """The pipeline's model that the run is listed under. Its base is what `lift` is measured from."""
     run: str
     method: str
     role: Role
@@ -32,6 +35,8 @@ class ScoreRow(Frozen):
     verdict: Literal["proved", "partly proved", "not proved", "not trained"]
     """An imported adapter is "not proved"."""
     score: float
+    measure: str
+    """What the score measures, such as "accuracy", "macro-F1" or "chrF"."""
     lift: float | None = None
     lift_interval: Interval | None = None
     lift_p: float | None = None
@@ -90,7 +95,12 @@ class Conclusion(Frozen):
     best_models: list[str | None]
     """Their models, in the same order."""
     text: str
-    """It has a line for each topic. The first says which run to use."""
+    """It has a line for each finding. The first says which run to use."""
+    notes: list[str] = Field(default_factory=list)
+    """What a reader should know besides, such as the runs that are unfinished."""
+    outcome: Literal["winner", "tie", "undecided", "uncontested"] = "uncontested"
+    """The leader beats every rival; or those that it does not beat are shown to be within the margin of it; or neither
+    is shown; or it has no rival."""
     detectable: float | None
     """The smallest difference that the test set could show between runs like the best two."""
     recommended: str | None = None
@@ -120,6 +130,7 @@ class Transfer(Frozen):
     run: str
     variant: str | None
     score: float
+    measure: str
     lift: float | None = None
     lift_interval: Interval | None = None
     lift_p: float | None = None
@@ -189,6 +200,7 @@ class LeaderboardData(Frozen):
     format: Literal[1] = 1
     written_by: str
     split: str
+    margin: float = 0.02
     conclusions: list[Conclusion]
     rows: list[ScoreRow]
     comparisons: list[Comparison]

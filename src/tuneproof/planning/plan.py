@@ -56,6 +56,7 @@ class Plan(Frozen):
     split: Split
     public_names: dict[str, str]
     weights: dict[str, float]
+    margin: float
     price_per_hour: float | None
     given_keys: dict[str, set[str]] = Field(default_factory=dict)
     """The keys that each task sets. A default that does not suit the data is refused, and a choice is not."""

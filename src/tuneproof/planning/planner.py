@@ -71,6 +71,7 @@ class Planner:
             split=pipeline.evaluate_on,
             public_names=self._resolver.public_names(pipeline.model),
             weights={name: task.weight for name, task in pipeline.tasks.items()},
+            margin=pipeline.margin,
             price_per_hour=pipeline.price_per_hour,
             given_keys={name: task.model_fields_set for name, task in pipeline.tasks.items()},
             sequence=shared + [part for expansion in expansions for part in expansion.sequence],

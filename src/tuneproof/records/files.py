@@ -8,6 +8,7 @@ from typing import Any, Literal, NamedTuple
 
 from pydantic import field_validator
 
+from tuneproof.config.pipeline import USUAL_MARGIN
 from tuneproof.errors import InputError
 from tuneproof.planning.plan import Role
 from tuneproof.proof.verdict import Claim, Verdict
@@ -178,6 +179,8 @@ class Manifest(Frozen):
     """Every stage of the plan, data included."""
     shared_items: SharedItems | None = added_later(None)
     """None in format 1, where the records' ids tell it."""
+    margin: float = added_later(USUAL_MARGIN)
+    """In points."""
 
     @field_validator("entries")
     @classmethod

@@ -87,7 +87,9 @@ def publish(plan: Plan) -> Path:
         )
     stages = sorted({stage.recipe.fingerprint for stage in plan.stages()})
     shared = shared_in_stages(plan, folder)
-    manifest = Manifest(split=plan.split, weights=plan.weights, entries=entries, stages=stages, shared_items=shared)
+    manifest = Manifest(
+        split=plan.split, weights=plan.weights, margin=plan.margin, entries=entries, stages=stages, shared_items=shared
+    )
     manifest.write(folder / MANIFEST)
     if not (plan.results / ".gitignore").exists():
         write_atomically(plan.results / ".gitignore", f"/{STAGES}/\n")
