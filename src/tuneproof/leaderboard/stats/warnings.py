@@ -73,8 +73,7 @@ class Findings(NamedTuple):
 
     def class_lost(self) -> Iterator[str]:
         for where, scores in self._by_seed():
-            lost = [name for name, of_class in scores.classes.items() if not of_class.score]
-            if 0 < len(lost) < len(scores.classes):
+            if lost := _lost(scores):
                 named = ", ".join(map(repr, lost[:NAMED_CLASSES])) + (", ..." if len(lost) > NAMED_CLASSES else "")
                 yield f"In {len(lost)} of {len(scores.classes)} classes no item is right{where}: {named}"
 
@@ -133,6 +132,17 @@ def _ends(curve: list[float]) -> tuple[float, float]:
     """Return the means of a curve's first and last quarters."""
     quarter = max(1, len(curve) // 4)
     return fmean(curve[:quarter]), fmean(curve[-quarter:])
+
+
+def lost_classes(run: RunScores) -> list[str]:
+    """Return the classes with no right item on some seed, on which another class has one."""
+    seeds = [record.scores for record in run.records.values() if record.scores]
+    return list(dict.fromkeys(name for scores in seeds for name in _lost(scores)))
+
+
+def _lost(scores: Scores) -> list[str]:
+    lost = [name for name, of_class in scores.classes.items() if not of_class.score]
+    return lost if len(lost) < len(scores.classes) else []
 
 
 def warnings_for(run: RunScores, task_runs: TaskRuns) -> list[RowWarning]:
