@@ -58,10 +58,10 @@ def test_a_banking77_export_answers_as_scored_and_its_gguf_file_nearly_so(tmp_pa
     project.runs["sft"] = PIPELINE["runs"]["sft"] | {"steps": 20}
     project.run()
     gguf, scores = exported(project, "Q4_K_M")
-    assert scores.mean > 0.8 and gguf.scores.mean == pytest.approx(scores.mean, abs=0.1)
+    assert scores.score > 0.8 and gguf.scores.score == pytest.approx(scores.score, abs=0.1)
     assert gguf.scores.items.keys() == scores.items.keys() and gguf.prompts_alike == gguf.prompts
     card = (project.folder / "out" / "README.md").read_text()
-    assert f"| As trained | {scores.mean:.1%} |" in card and f"| {gguf.scores.mean:.1%} |" in card
+    assert f"| As trained | {scores.score:.1%} |" in card and f"| {gguf.scores.score:.1%} |" in card
     reply, scored = run_snippet(project.folder / "out")["reply"], scored_replies(project, "sft")
     assert {prompt: reply(prompt) for prompt in scored} == scored
 

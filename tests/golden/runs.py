@@ -145,7 +145,7 @@ def _computed_by(stage):
         case "eval":
             scores, completions = Scores.read(stage.folder / "scores.json"), stage.folder / "completions.jsonl"
             return {
-                "score": scores.mean,
+                "score": scores.score,
                 "pass_at": list(scores.pass_at.values()),
                 "completions": digest(completions.read_text()) if completions.exists() else None,
             }

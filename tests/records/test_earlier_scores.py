@@ -33,8 +33,8 @@ def test_a_score_that_differs_is_named(clone, monkeypatch):
     difference, count = report(clone)
     (repeat,) = [repeat for repeat in repeats_in(clone.published) if repeat.label.run == "sft"]
     changed = len(repeat.here.items.items() - repeat.before.items.items())
-    assert difference.startswith(f"colours/sft seed 0 scores {repeat.here.mean:.1%} here and scored ")
-    assert difference.endswith(f"{repeat.before.mean:.1%} before: {changed} of {len(repeat.here.items)} items differ.")
+    assert difference.startswith(f"colours/sft seed 0 scores {repeat.here.score:.1%} here and scored ")
+    assert difference.endswith(f"{repeat.before.score:.1%} before: {changed} of {len(repeat.here.items)} items differ.")
     assert count == "Reproduced 1 of the 2 scores that were recorded before."
 
 

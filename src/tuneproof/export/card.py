@@ -11,6 +11,7 @@ from tuneproof.leaderboard.render.tables import Cell, TextTable, interval_end, l
 from tuneproof.leaderboard.schema import Conclusion, ScoreRow
 from tuneproof.leaderboard.stats.statistics import ROUNDING, paired_lift
 from tuneproof.records.files import Record
+from tuneproof.records.measures import item_grades, item_scores
 from tuneproof.stages.handover import MODELFILE, GgufScore, Loading, Usage
 from tuneproof.tasks.graders.built_in import LIKELIHOOD
 
@@ -123,13 +124,13 @@ def _conclusion(conclusion: Conclusion, row: ScoreRow) -> list[str]:
 def gguf_scores(record: Record, gguf: GgufScore) -> list[list[str]]:
     """Return the run's score, the file's and their paired difference, each after its name."""
     assert record.scores
-    differences = np.array([gguf.scores.items[item] - score for item, score in record.scores.items.items()])
-    lift = paired_lift(differences[np.newaxis])
+    lift = paired_lift((item_scores(gguf.scores) - item_scores(record.scores))[np.newaxis])
+    differences = item_grades(gguf.scores) - item_grades(record.scores)
     gained, lost = int((differences > ROUNDING).sum()), int((differences < -ROUNDING).sum())
     difference = f"{100 * lift.value:+.1f} [{interval_end(lift.low)}, {interval_end(lift.high)}]"
     return [
-        ["As trained", f"{record.scores.mean:.1%}"],
-        [f"{gguf.type} in llama-server", f"{gguf.scores.mean:.1%}"],
+        ["As trained", f"{record.scores.score:.1%}"],
+        [f"{gguf.type} in llama-server", f"{gguf.scores.score:.1%}"],
         ["Paired difference in points, 95% interval", difference],
         ["Items that score higher, lower", f"{gained}, {lost}"],
         [
@@ -164,7 +165,7 @@ def _scores(record: Record, row: ScoreRow | None) -> str:
         f"On {len(record.scores.items)} items of the {record.label.split} split, with this chat template, and greedy "
         f"decoding of up to {recipe['max_new_tokens']} tokens as in generation_config.json."
     )
-    scores = [["This seed", f"{record.scores.mean:.1%}"]]
+    scores = [["This seed", f"{record.scores.score:.1%}"]]
     if row:
         scores.append([f"Mean of {len(row.seeds)} of {row.seeds_planned} seeds", f"{row.score:.1%}"])
     if row and row.lift is not None and row.lift_interval:

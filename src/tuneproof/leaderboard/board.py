@@ -119,6 +119,6 @@ def _superseded(folder: Path, manifest: Manifest) -> list[SupersededRecord]:
     listed = []
     for path in RecordStore(folder).superseded(manifest):
         if record := read_record(path):
-            score = record.scores and rounded(record.scores.mean)
+            score = record.scores and rounded(record.scores.score)
             listed.append(SupersededRecord(**record.label.model_dump(), score=score, record=path.name))
     return sorted(listed, key=lambda old: (old.task, str(old.model), str(old.run), old.seed or 0, old.record))

@@ -71,7 +71,7 @@ def scored_runs(results: Path, wanted: Wanted) -> dict[Listed, ScoredRun]:
 class Item(NamedTuple):
     id: str
     score: float
-    """The mean over the seeds, and over the rows that repeat the prompt."""
+    """The mean grade over the seeds, and over the rows that repeat the prompt."""
     prompt: str | None
     answer: str | None
     replies: list[dict[str, Any]]
@@ -88,10 +88,10 @@ class Item(NamedTuple):
 def read_items(found: ScoredRun) -> tuple[list[Item], str]:
     """Return a run's items in the order of its test set, and a remark if their text or the replies are missing."""
     run, store = found.run, found.listed.store
-    scores = dict(zip(run.item_ids.split(), np.mean(list(run.scores.values()), axis=0).tolist(), strict=True))
+    scores = dict(zip(run.item_ids.split(), np.mean(list(run.grades.values()), axis=0).tolist(), strict=True))
     items: dict[str, Item] = {}
     remarks = []
-    for (seed, seed_scores), record in zip(run.scores.items(), run.records.values(), strict=True):
+    for (seed, seed_scores), record in zip(run.grades.items(), run.records.values(), strict=True):
         lines, remark = _lines(record, dict(zip(scores, seed_scores.tolist(), strict=True)), store)
         remarks.append(f"Seed {seed}: {remark}" if remark and len(run.scores) > 1 else remark)
         for line in lines:

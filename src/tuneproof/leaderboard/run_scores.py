@@ -8,6 +8,7 @@ import numpy as np
 
 from tuneproof.records.concealing import concealed
 from tuneproof.records.files import ManifestEntry, Record
+from tuneproof.records.measures import item_grades, item_scores, measure_of
 from tuneproof.records.runs import RunResult
 from tuneproof.storage import digest
 
@@ -30,9 +31,14 @@ class RunScores:
     planned: int = 0
     rejected: int = 0
     setup: str = ""
-    """A digest of the items and the grader, which are all that two scores must share to be compared."""
+    """A digest of the items, the grader and the metric, which are all that two scores must share to be compared."""
     scores: dict[int | None, np.ndarray] = field(default_factory=dict)
-    """Each item's score, by seed. A run with neither training nor shots has the one seed None."""
+    """By seed, a value for each item whose mean is the metric: its grade, or else its jackknife pseudo-value.
+
+    A run with neither training nor shots has the one seed None.
+    """
+    grades: dict[int | None, np.ndarray] = field(default_factory=dict)
+    """By seed, the grader's own value for each item."""
     records: dict[str, Record] = field(default_factory=dict)
     """The seeds' records by file name, in format 2 and without their items."""
     item_ids: str = ""
@@ -49,11 +55,13 @@ class RunScores:
         if result.scores and result.record and result.record_path:
             record = concealed(result.record)
             assert record.scores
-            items, grader = record.scores.items, record.recipes["eval"]["grader"]
-            self.scores[result.entry.label.seed] = np.array([items[key] for key in sorted(items)])
-            self.item_ids = sys.intern(" ".join(sorted(items)))
-            self.setup = digest([self.item_ids, grader["name"], grader.get("judge") or grader["content"]])
-            without_items = record.scores.replace(items={})
+            scores, seed, grader = record.scores, result.entry.label.seed, record.recipes["eval"]["grader"]
+            self.scores[seed], self.grades[seed] = item_scores(scores), item_grades(scores)
+            self.item_ids = sys.intern(" ".join(sorted(scores.items)))
+            metric = scores.classified.metric if scores.classified else None
+            self.setup = digest([self.item_ids, grader["name"], grader.get("judge") or grader["content"], metric])
+            classified = scores.classified and scores.classified.replace(items={})
+            without_items = scores.replace(items={}, classified=classified)
             self.records[result.record_path.name] = record.replace(scores=without_items)
 
     def has_score_of(self, entry: ManifestEntry) -> bool:
@@ -68,7 +76,8 @@ class RunScores:
             return self
         names = {name: seed for name, seed in zip(self.records, self.scores, strict=True) if seed in seeds}
         scores = {seed: self.scores[seed] for seed in names.values()}
-        return replace(self, scores=scores, records={name: self.records[name] for name in names})
+        grades = {seed: self.grades[seed] for seed in names.values()}
+        return replace(self, scores=scores, grades=grades, records={name: self.records[name] for name in names})
 
     @property
     def score(self) -> float:
@@ -77,7 +86,7 @@ class RunScores:
     @property
     def measure(self) -> str:
         """Name what the score measures, in words that can head a column."""
-        return str(next(iter(self.records.values())).recipes["eval"]["grader"]["name"])
+        return measure_of(next(iter(self.records.values())))
 
     @property
     def seeds(self) -> list[int]:

@@ -14,10 +14,12 @@ from tuneproof.records.files import Record, local_recipes
 from tuneproof.stages.scores import Scores
 from tuneproof.stages.store import Store
 from tuneproof.storage import digest
+from tuneproof.tasks.metrics import F1_OF
 
 DIGEST = re.compile(r"\b[0-9a-f]{64}\b")
 PUBLIC = {"code", "engine", "runtime.container", "model.content", "train", "parent", "demonstrations", "teacher.train"}
 """The fields whose digest is of tuneproof's own code, of the model's weights or of a recipe. Any other is concealed."""
+METRICS = {"metric", "validation.evaluation.metric"}
 ID_LENGTH = 16
 Recipes = dict[str, dict[str, Any]]
 
@@ -63,6 +65,8 @@ def _keyed(value: Any, key: str, field: str = "") -> Any:
         return {name: _keyed(part, key, f"{field}.{name}".lstrip(".")) for name, part in value.items()}
     if isinstance(value, list):
         return [_keyed(part, key, field) for part in value]
+    if field in METRICS and value.startswith(F1_OF):  # The scores name the class, if `per_class` lets them.
+        return F1_OF + _hash(key, value)
     if isinstance(value, str) and field not in PUBLIC:
         return DIGEST.sub(lambda found: _hash(key, found[0]), value)
     return value
@@ -78,7 +82,11 @@ def _item_ids(recipes: Recipes, local_ids: Iterable[str]) -> dict[str, str]:
 def _with_ids(scores: Scores, ids: dict[str, str]) -> Scores:
     """Rename the items, and sort them again: their old order would tell which is which."""
     items = sorted((ids[local_id], score) for local_id, score in scores.items.items())
-    return scores.replace(items=dict(items))
+    classified = scores.classified
+    if classified:
+        outcomes = sorted((ids[local_id], outcome) for local_id, outcome in classified.items.items())
+        classified = classified.replace(items=dict(outcomes))
+    return scores.replace(items=dict(items), classified=classified)
 
 
 def _hash(key: str, text: str) -> str:

@@ -78,4 +78,4 @@ def _difference(repeat: Repeat) -> str:
     here, before = repeat.here.items, repeat.before.items
     changed = sum(score != before.get(item) for item, score in here.items())
     detail = f"{changed} of {len(here)} items differ" if here.keys() == before.keys() else "the test data differs"
-    return f"{repeat.label} scores {repeat.here.mean:.1%} here and scored {repeat.before.mean:.1%} before: {detail}."
+    return f"{repeat.label} scores {repeat.here.score:.1%} here and scored {repeat.before.score:.1%} before: {detail}."

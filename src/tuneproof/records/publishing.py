@@ -41,7 +41,7 @@ def recorded_winner(records: RecordStore, sweep: ChooseRecipe) -> int | None:
     candidates = [[file and file.record for file in seeds] for seeds in files]
     if not all(map(all, candidates)):
         return 0
-    return winner([[seed.scores.mean for seed in seeds if seed and seed.scores] for seeds in candidates])
+    return winner([[seed.scores.score for seed in seeds if seed and seed.scores] for seeds in candidates])
 
 
 def _dead_ends(plan: Plan, records: RecordStore) -> set[Path]:

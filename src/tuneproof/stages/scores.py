@@ -81,12 +81,43 @@ class TokensPerAnswer(Frozen):
     reply: float
 
 
+class Outcome(Frozen):
+    """The gold and the given class of each row of an item. Most items have one row. A given -1 is no class."""
+
+    gold: tuple[int, ...]
+    given: tuple[int, ...]
+
+
+class Classified(Frozen):
+    """What a task's metric of classes is computed from. The classes are numbered, the largest first."""
+
+    metric: str
+    """As tasks/metrics.py names it, so the class of "f1:2" is a number."""
+    label: str | None = None
+    """The name of that class, unless `per_class = false`."""
+    score: float
+    """The metric's value. It is stored so that trainers, which read scores, do not depend on the metrics' code."""
+    outcomes: list[Outcome]
+    """The different outcomes, sorted."""
+    items: dict[str, int]
+    """The place of each item's outcome in `outcomes`, by the item's id."""
+
+    def rows(self) -> tuple[list[int], list[int], list[int]]:
+        """Return each row's gold class, given class and item. The items are numbered in the order of their ids."""
+        outcomes = [self.outcomes[self.items[key]] for key in sorted(self.items)]
+        return (
+            [gold for outcome in outcomes for gold in outcome.gold],
+            [given for outcome in outcomes for given in outcome.given],
+            [item for item, outcome in enumerate(outcomes) for _ in outcome.gold],
+        )
+
+
 class Scores(Frozen):
     format: Literal[1] = 1
     adapter: str | None = None
     """This is the digest of the adapter that was loaded."""
     items: dict[str, float]
-    """These are the scores by prompt hash. Rows that repeat a prompt are averaged, so that it counts once."""
+    """These are the grades by prompt hash. Rows that repeat a prompt are averaged, so that it counts once."""
     classes: dict[str, ClassScore] = Field(default_factory=dict)
     truncated: float | None = None
     """This share of the completions did not stop by themselves, within their tokens and turns."""
@@ -99,10 +130,13 @@ class Scores(Frozen):
     """The keys are "greedy" and "tree"."""
     commonest: Commonest | None = added_later(None)
     tokens: TokensPerAnswer | None = added_later(None)
+    classified: Classified | None = added_later(None)
+    """Only a task whose `metric` is not "mean" has this."""
 
     @property
-    def mean(self) -> float:
-        return fmean(self.items.values())
+    def score(self) -> float:
+        """The task's metric."""
+        return self.classified.score if self.classified else fmean(self.items.values())
 
 
 class Reproductions(Frozen):

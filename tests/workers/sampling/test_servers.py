@@ -76,7 +76,7 @@ def test_a_served_competitor_on_a_gpu_takes_no_card_unless_it_runs_the_users_cod
     stage = project.stage("eval", "served", None)
     assert (stage.recipe.runtime.device, stage.gpus, project.stage("eval", "base").gpus) == ("cuda", 0, 1)
     run_stage(stage, project.heard)
-    assert Scores.read(stage.folder / SCORES).mean == 1
+    assert Scores.read(stage.folder / SCORES).score == 1
     project.task["grader"] = project.function("return float(completion == answer)")
     assert project.stage("eval", "served", None).gpus == 1
 

@@ -43,7 +43,7 @@ def run(stage: BaselineStage, progress: Reporter) -> Outputs:
     classes = grading.by_class(examples, values) if stage.recipe.per_class else {}
     scores = Scores(items=grading.by_prompt(examples, values), classes=classes)
     scores.write(stage.folder / SCORES)
-    progress.say(f"score {scores.mean:.1%} on {len(scores.items)} items")
+    progress.say(f"score {scores.score:.1%} on {len(scores.items)} items")
     return Outputs([SCORES, COMPLETIONS])
 
 

@@ -14,7 +14,7 @@ def run(stage: ChooseStage, progress: Reporter) -> Outputs:
     proved = [[folder for folder, when in seeds if not when.have_failed()] for seeds in stage.candidates]
     for folder in chain(*proved):
         require_intact(folder)
-    scores = [[Scores.read(folder / SCORES).mean for folder in seeds] for seeds in proved]
+    scores = [[Scores.read(folder / SCORES).score for folder in seeds] for seeds in proved]
     if (chosen := winner(scores)) is None:
         progress.say("no candidate was proved")
     else:

@@ -104,7 +104,7 @@ def evaluate(stage: EvalStage, engine: Engine, adapter: str | None, progress: Re
     )
     scores.write(stage.folder / SCORES)
     late = f"; {scores.timed_out:.1%} ran out of time" if scores.timed_out else ""
-    progress.say(f"score {scores.mean:.1%} on {len(scores.items)} items{late}")
+    progress.say(f"score {scores.score:.1%} on {len(scores.items)} items{late}")
     return Outputs([SCORES, COMPLETIONS, REPRODUCTIONS], earlier_seconds=saved.earlier_seconds)
 
 

@@ -136,7 +136,7 @@ class TrainingPlan:
                     f"runs.{self.stage.label.run}.teacher: {coverage}. Raise `attempts`, or choose another."
                 )
         if self.stage.compared and all((folder / SCORES).exists() for folder in self.stage.compared):
-            teacher, student = (Scores.read(folder / SCORES).mean for folder in self.stage.compared)
+            teacher, student = (Scores.read(folder / SCORES).score for folder in self.stage.compared)
             if teacher <= student:
                 self.notes["warning"] = f"the teacher scores {teacher:.1%}, no better than the student's {student:.1%}"
                 self.progress.say(f"warning: {self.notes['warning']}")

@@ -32,4 +32,4 @@ def score_and_judge(
         evaluate(stage, engine, evidence.adapter, progress)
     finally:
         close_engine()
-    return Scores.read(stage.folder / SCORES).mean, verdict.outcome == "proved"
+    return Scores.read(stage.folder / SCORES).score, verdict.outcome == "proved"

@@ -1,0 +1,46 @@
+"""Says what a record's score measures, and what each item adds to it, for the leaderboard and the model card."""
+
+import numpy as np
+
+from tuneproof.records.files import Record
+from tuneproof.stages.scores import Scores
+from tuneproof.tasks.metrics import BALANCED_ACCURACY, MACRO_F1, pseudo_values
+
+OF_METRICS = {MACRO_F1: "macro-F1", BALANCED_ACCURACY: "balanced accuracy"}
+OF_GRADERS = {
+    **dict.fromkeys(("exact", "number", "math", "choice", "likelihood", "json", "regex"), "accuracy"),
+    "f1": "token F1",
+    "rouge_l": "ROUGE-L",
+    "chrf": "chrF",
+    "labels": "label F1",
+    "json_fields": "field F1",
+    "environment": "environment's score",
+    "success": "success rate",
+    "best_score": "best probe's score",
+    "judge": "judge's score",
+}
+
+
+def measure_of(record: Record) -> str:
+    """Name what a scored record's score measures, in words that can head a column."""
+    assert record.scores
+    if classified := record.scores.classified:
+        of_one = "F1 of one class" if classified.label is None else f"F1 of {classified.label!r}"
+        return OF_METRICS.get(classified.metric, of_one)
+    grader = record.recipes["eval"]["grader"]
+    name = str(grader["name"]).partition(":")[0]
+    if grader["content"]:
+        return "command's score" if name == "command" else f"{name}()"
+    return OF_GRADERS.get(name, name)
+
+
+def item_grades(scores: Scores) -> np.ndarray:
+    """Return the grader's value for each item, in the order of their ids."""
+    return np.array([scores.items[key] for key in sorted(scores.items)])
+
+
+def item_scores(scores: Scores) -> np.ndarray:
+    """Return a value for each item, in the order of their ids, whose mean is `scores.score`."""
+    if not scores.classified:
+        return item_grades(scores)
+    return pseudo_values(scores.classified.metric, *scores.classified.rows())
