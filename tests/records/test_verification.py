@@ -24,6 +24,13 @@ def ranked(project):
     return {row["run"] for row in json.loads((project.published / "leaderboard.json").read_text())["rows"]}
 
 
+def test_a_record_keeps_the_teacher_gap_of_every_step(trained):
+    record = json.loads(record_of(trained, "opd").read_text())
+    gaps, claim = record["training"]["curves"]["teacher gap"], record["verdict"]["claims"][0]
+    assert (len(gaps), None in gaps) == (4, False)
+    assert gaps[0] == pytest.approx(claim["values"]["teacher_gap"], rel=1e-3)
+
+
 def test_healthy_runs_show_each_claim_with_its_measure(trained):
     code, runs = verify(trained.results)
     assert (code, {run["run"]: run["verdict"] for run in runs}) == (0, dict.fromkeys(["sft", "grpo", "opd"], "proved"))

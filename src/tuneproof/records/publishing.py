@@ -175,7 +175,7 @@ def _curves(steps: Sequence[Step]) -> dict[str, list[float | None]]:
         ],
         **{f"reward: {name}": [step.components.get(name) for step in steps] for name in components},
         "loss": [step.loss for step in steps],
-        "teacher gap": [step.teacher_gap if step.teacher_gap != step.loss else None for step in steps],
+        "teacher gap": [step.teacher_gap for step in steps],
         "alignment coverage": [step.alignment.coverage if step.alignment else None for step in steps],
         "alignment granularity": [step.alignment.granularity if step.alignment else None for step in steps],
         "value loss": [step.critic.loss if step.critic else None for step in steps],
