@@ -60,9 +60,6 @@ def test_a_boundary_that_parts_tied_runs_is_marked_and_the_caption_says_so(tmp_p
     leaderboard = leaderboard_of(tmp_path, *runs)
     assert [row.rank for row in leaderboard.board.rows] == ranks
     assert [row.ties_with_rank for row in leaderboard.board.rows] == ties
-    for text in everywhere(leaderboard):
-        assert "cannot be told apart share a rank" not in text
-        assert min(text.count("Ties with rank"), 2) == (2 if any(ties) else 0)
 
 
 def test_ranks_allow_for_the_number_of_runs_and_a_lift_does_not(tmp_path):

@@ -246,7 +246,7 @@ def test_a_curve_counts_parents_and_teachers_once_and_says_who_leads_at_equal_bu
     assert "Training rl took 60 core-seconds, with its parents and teachers." in text
     assert "rl (grpo) leads from 45 core-seconds on; opd gets ahead only at 90, which no other run had." in text
     plot = render(leaderboard)["leaderboard.html"].partition("Validation score against cost")[2].partition("</svg>")[0]
-    assert plot.count('class="series"') == 4
+    assert plot.count('class="series ') == 4
 
 
 POINTS = st.lists(

@@ -2,12 +2,12 @@
 
 import csv
 import json
+import re
 import shlex
 import shutil
 import subprocess
 from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
-from itertools import combinations
 from threading import Thread
 
 import pytest
@@ -121,24 +121,173 @@ def assert_on_first_screen(locator):
     assert all(box["height"] and box["bottom"] <= HEIGHT for box in boxes(locator))
 
 
-def test_the_first_screen_says_which_method_how_sure_and_at_what_cost(visit, results):
+def board_of(folder):
+    return json.loads((folder / "leaderboard.json").read_text())
+
+
+def task(page, name):
+    return page.locator(f".task:has(h2:text-is({json.dumps(name)}))")
+
+
+def unfold(within, title):
+    """Click on a fold's title, and return the fold."""
+    summary = within.locator(".fold > summary", has_text=title).first
+    summary.click()
+    return summary.locator("..")
+
+
+def open_run(card, run):
+    """Click on a run in a task's chart, and return its panel."""
+    card.locator(".scores").get_by_role("link", name=run, exact=True).click()
+    return card.locator(".run:has(:target)")
+
+
+def test_the_first_screen_has_the_decision_and_the_rest_is_folded(visit, results):
+    page = visit(results / "suite")
+    conclusions = board_of(results / "suite")["conclusions"]
+    assert_on_first_screen(page.locator(".task .verdict").first)
+    assert_on_first_screen(page.locator("nav a"))
+    for conclusion in conclusions:
+        card = task(page, conclusion["task"])
+        lines = card.locator(".verdict, .reasons li").all_inner_texts()
+        assert lines == conclusion["text"].replace("`", "").split("\n")
+        picks = card.locator(".who:has(.pick) > :first-child").all_inner_texts()
+        assert picks == list(filter(None, [conclusion["recommended"]]))
+    assert page.locator("table:visible, .plot:visible, .proof:visible").count() == 0
+    assert page.evaluate("document.documentElement.scrollHeight") < 1.6 * HEIGHT * len(conclusions)
+
+
+def test_the_pages_words_are_explained(visit, results):
     page = visit(results / "quickstart")
-    answers = page.locator(".answers").first
-    assert answers.locator("dt").all_inner_texts() == ["Which method", "How sure", "At what cost"]
-    assert answers.locator("b").all_inner_texts() == ["prefilled", "No clear winner", "No training"]
-    assert_on_first_screen(answers)
-    tops = [boxes(page.locator(part))[0]["top"] for part in (".conclusion", "figure", "table", ".run")]
-    assert tops == sorted(tops)
-    assert not page.locator(".proof").first.is_visible()
-    page.get_by_text("What these columns mean").first.click()
+    unfold(page, "Scores").get_by_text("What these columns mean").first.click()
     assert "n.s., for not significant" in page.locator(".help[open]").inner_text()
-    assert {"Seed", "Lift", "On-policy distillation"} <= set(page.locator("#terms dt").all_inner_texts())
-    assert "`" not in page.locator("body").inner_text()
+    page.locator(".lead").get_by_role("link").click()
+    assert {"Seed", "Lift", "On-policy distillation"} <= set(page.locator("#terms dt:visible").all_inner_texts())
+    assert "`" not in page.locator("main").text_content()
+
+
+def test_a_run_with_a_model_of_its_own_is_credited_to_that_model(visit, results):
+    page, larger = visit(results / "suite"), "HuggingFaceTB/SmolLM2-360M-Instruct"
+    sums = task(page, "sums")
+    assert larger in page.locator(".lead").inner_text()
+    assert "SmolLM2-360M" in sums.locator(".verdict").inner_text()
+    assert larger in sums.locator(".who:has(.pick)").inner_text()
+    recipe = open_run(sums, "prefilled-360M").locator(".recipe")
+    assert recipe.locator("tr:first-child > *").all_text_contents() == ["model", larger]
+    assert "135M" not in recipe.text_content()
+    (conclusion,) = (found for found in board_of(results / "suite")["conclusions"] if found["task"] == "sums")
+    assert (conclusion["recommended"], conclusion["recommended_model"]) == ("prefilled-360M", larger)
+
+
+def test_the_teacher_gap_has_every_step_and_starts_where_the_proof_says(visit, results):
+    run = open_run(task(visit(results / "suite"), "intents"), "opd-3e-4")
+    curve = figure(run, "teacher gap")
+    assert [len(line.get_attribute("points").split()) for line in curve.locator(".series").all()] == [12] * 3
+    starts = re.findall(r"from (\S+) to", curve.locator(".legend").inner_text())
+    proved = re.findall(r"by the teacher, \D*([\d.]+)", run.inner_text())
+    assert list(map(float, starts)) == pytest.approx(list(map(float, proved)), rel=0.01)
+    assert "KL" in curve.locator(".note").inner_text()
+    sampled = figure(open_run(visit(results / "cross-tokenizer"), "opd"), "teacher gap").inner_text()
+    assert ("squared difference" in sampled, "KL" in sampled) == (True, False)
+
+
+def test_the_first_chart_compares_methods_and_the_average_crowns_no_run_by_default(visit, results):
+    page, rows = visit(results / "suite"), board_of(results / "suite")["rows"]
+    names = page.locator("figure").first.locator(".who > :first-child").all_inner_texts()
+    assert names == [row["run"] for row in rows if row["task"] == "intents"]
+    average = unfold(page, "Average across tasks")
+    assert column(average, "Run") == ["warmup", "base"]
+    assert "Rank" not in average.locator("th").all_text_contents()
+
+
+def test_unparsed_replies_are_said_to_be_the_base_models(visit, results):
+    sentences = re.findall(r"[^.\n]*100% of[^.\n]*unparsed", task(visit(results / "suite"), "intents").text_content())
+    assert sentences
+    assert all("the base model's replies" in sentence for sentence in sentences)
+
+
+def test_a_cost_without_the_teachers_work_says_so(visit, results):
+    page = visit(results / "cross-tokenizer")
+    rows = {row["run"]: row for row in board_of(results / "cross-tokenizer")["rows"]}
+    caveat = rows["opd"]["cost_caveat"]
+    assert "teacher" in caveat
+    assert "teacher" in page.locator(".reasons li", has_text="core-seconds").inner_text()
+    costs = figure(unfold(page, "Cost"), "Score against cost")
+    assert costs.locator(".row:has(.caveat) b, .caveat").all_inner_texts() == ["opd", caveat]
+    assert costs.locator(".row:has(b:text('teacher')) .value").inner_text() == "not trained here"
+
+
+def test_every_score_says_what_it_measures(visit, results):
+    page = visit(results / "suite")
+    for name, measure in (("intents", "accuracy"), ("slots", "F1"), ("descriptions", "chrF")):
+        card = task(page, name)
+        assert measure in card.locator(".measure").inner_text()
+        assert measure in unfold(card, "Scores").locator("th", has_text="Score").first.text_content()
+        assert measure in open_run(card, "base").locator(".note").first.inner_text()
+    assert "chrF" in visit(results / "index.html").locator(".finding", has_text="descriptions").first.inner_text()
+
+
+def test_a_warned_run_is_marked_in_the_ranking_and_on_its_panel(visit, results):
+    card = task(visit(results / "suite"), "intents")
+    rows = [row for row in board_of(results / "suite")["rows"] if row["task"] == "intents"]
+    warned = {row["run"]: row["warnings"] for row in rows if row["warnings"]}
+    assert 0 < len(warned) < len(rows)
+    assert card.locator(".scores .who:has(.flag) > :first-child").all_inner_texts() == list(warned)
+    assert unfold(card, "Scores").locator("tr:has(.flagged) .name").all_inner_texts() == list(warned)
+    assert card.locator(".run > summary:has(.flag) span").all_text_contents() == [f"intents / {run}" for run in warned]
+    card.locator(".scores .row", has_text="grpo-3e-4").locator(".flag").click()
+    codes = card.locator(".warning:visible small").all_inner_texts()
+    assert codes == [f"({warning['code']})" for warning in warned["grpo-3e-4"]]
+
+
+def test_each_cost_lies_under_its_own_runs_name(visit, results):
+    costs = figure(unfold(task(visit(results / "suite"), "intents"), "Cost"), "Score against cost")
+    rows = [row for row in board_of(results / "suite")["rows"] if row["task"] == "intents"]
+    assert costs.locator(".who b").all_inner_texts() == [row["run"] for row in rows]
+    names, tracks, bars = (boxes(costs.locator(part)) for part in (".who", ".track", ".bar"))
+    edges = [box[edge] for pair in zip(names, bars, strict=True) for box in pair for edge in ("top", "bottom")]
+    assert edges == sorted(edges)
+    work = [row["work_seconds"] or 0 for row in rows]
+    shares = [bar["width"] / track["width"] for bar, track in zip(bars, tracks, strict=True)]
+    assert shares == pytest.approx([seconds / max(work) for seconds in work], abs=0.01)
+
+
+@pytest.mark.parametrize("place", [".scores", ".ranking table"])
+def test_going_back_from_a_run_returns_the_focus_to_its_link(visit, results, place):
+    page = visit(results / "suite")
+    card = task(page, "slots")
+    unfold(card, "Scores")
+    link, title = (
+        card.locator(place).get_by_role("link", name="warmup", exact=True).first,
+        ".run:has(:target) > summary",
+    )
+    link.press("Enter")
+    for _ in range(2):
+        expect(card.locator(title)).to_be_focused()
+        expect(card.locator(title)).to_be_in_viewport()
+        page.go_back()
+        expect(link).to_be_focused()
+        expect(link).to_be_in_viewport()
+        page.go_forward()
+
+
+def test_a_page_leads_back_to_the_index_unless_it_was_taken_out_of_its_folder(visit, results, tmp_path):
+    page = visit(results / "two models #1")
+    page.get_by_role("link", name="All results").click()
+    expect(page).to_have_title("Results · tuneproof")
+    shutil.copy(results / "suite" / "leaderboard.html", tmp_path)
+    expect(visit(tmp_path).get_by_text("All results")).to_be_hidden()
+
+
+def test_without_javascript_a_link_still_opens_its_run(browser, results):
+    page = browser.new_page(offline=True, java_script_enabled=False)
+    page.goto((results / "quickstart" / "leaderboard.html").as_uri())
+    assert open_run(task(page, "sums"), "sft").locator(".proof").is_visible()
+    page.close()
 
 
 def test_each_runs_command_shows_its_wrong_answers(visit, published, monkeypatch):
     page = visit(published)
-    assert page.locator(".task .command").is_visible()
     monkeypatch.chdir(published.parent.parent)
     runs = column(page.locator(".task"), "Run")
     for run, command in zip(runs, page.locator(".run .command").all_text_contents(), strict=True):
@@ -169,50 +318,33 @@ def test_nothing_is_cut_off(visit, results, published):
         assert page.evaluate("document.documentElement.scrollWidth") <= page.viewport_size["width"]
 
 
-def test_with_two_models_every_point_can_be_identified(visit, results):
+def test_with_two_models_every_run_can_be_identified(visit, results):
     page = visit(results / "two models #1")
-    plot = figure(page, "Score against cost")
-    labels, legend = plot.locator(".plot .label"), plot.locator(".legend li")
-    assert labels.all_inner_texts() == legend.locator(".label").all_inner_texts() == [str(n) for n in range(1, 16)]
-    names = legend.locator("b").all_inner_texts()
-    assert len(set(names)) == 15
-    assert "sft-100 on HuggingFaceTB/SmolLM2-360M-Instruct" in names
-    assert plot.locator(".leader").count() == 15
-    dots = boxes(plot.locator(".plot .dot"))
-    for a, b in [*combinations(boxes(labels), 2), *((label, dot) for label in boxes(labels) for dot in dots)]:
-        assert a["right"] <= b["left"] or b["right"] <= a["left"] or a["bottom"] <= b["top"] or b["bottom"] <= a["top"]
-    assert len(set(page.locator(".scores .who").all_inner_texts())) == 15
+    unfold(page, "Cost")
+    for place in (".scores .who", ".costs .who", ".run > summary"):
+        names = [" ".join(name.split()) for name in page.locator(place).all_text_contents()]
+        assert len(set(names)) == 15
+        assert sum("SmolLM2-135M" in name for name in names) == sum("SmolLM2-360M" in name for name in names) == 7
+    assert "SmolLM2-360M" in page.locator(".verdict").inner_text()
+    assert "SmolLM2-360M" in page.locator(".who:has(.pick)").inner_text()
 
 
-def test_a_training_curve_has_axes_units_and_a_true_caption(visit, results):
-    page = visit(results / "cross-tokenizer-teacher")
-    page.get_by_role("link", name="sft", exact=True).first.click()
-    run = page.locator(".run[open]")
-    training = json.loads((results / "cross-tokenizer-teacher" / "records" / run.get_attribute("id")).read_text())
-    steps, (first, *_, last) = training["training"]["steps"], training["training"]["curves"]["loss"]
+def test_a_training_curve_has_axes_units_and_a_true_legend(visit, results):
+    run = open_run(visit(results / "cross-tokenizer-teacher"), "sft")
+    record = results / "cross-tokenizer-teacher" / "records" / run.locator(".panel").get_attribute("id")
+    training = json.loads(record.read_text())["training"]
+    steps, (first, *_, last) = training["steps"], training["curves"]["loss"]
     curve = figure(run, "loss")
     assert curve.locator(".y-title, .x-title").all_inner_texts() == ["loss (nats per token)", "Training step"]
     assert first > last
-    assert f"It starts at {first:.3g} and ends at {last:.3g}." in curve.inner_text()
+    assert f"from {first:.3g} to {last:.3g}" in curve.inner_text()
     step, loss = values_of_dots(curve)["seed 0"]
     assert (step, loss) == (pytest.approx(steps, rel=0.02), pytest.approx(last, abs=first / 40))
 
 
-def test_a_teacher_is_a_level_and_not_a_point_at_no_cost(visit, results):
-    plot = figure(visit(results / "cross-tokenizer"), "Score against cost")
-    rows = json.loads((results / "cross-tokenizer" / "leaderboard.json").read_text())["rows"]
-    trained = {row["run"]: (row["work_seconds"], 100 * row["score"]) for row in rows if row["seconds"]}
-    (teacher,) = [row for row in rows if row["role"] == "reference"]
-    assert values_of_dots(plot) == {run: pytest.approx(point, rel=0.03) for run, point in trained.items()}
-    assert plot.locator("polyline.level").count() == 2
-    assert (
-        f"{teacher['run']}: {teacher['score']:.1%}, not trained here, so it has no training cost" in plot.inner_text()
-    )
-
-
 def test_a_local_model_goes_by_its_name(visit, published, model):
     page = visit(published)
-    assert page.locator(".lead b").inner_text() == model.name
+    assert f"The model is {model.name}." in page.locator(".lead").inner_text()
     assert page.locator(".run:has(.proof)").first.locator(".recipe tr:first-child > *").all_text_contents() == [
         "model",
         model.name,
@@ -226,9 +358,10 @@ def test_a_rejection_is_seen_at_once_with_reason_and_remedy(visit, published):
     assert "no_reward_variance: all 16 groups were all-right" in alert.inner_text()
     assert "that the reward depends on the completion." in alert.inner_text()
     alert.get_by_role("link").click()
-    expect(page.locator(".absent")).to_be_in_viewport()
+    expect(page.locator("#unscored")).to_be_in_viewport()
     assert "flat" not in column(page, "Run")
-    assert "seed variance is unmeasured" in page.locator("body").inner_text()
+    page.locator("#unscored").get_by_role("link", name="flat").click()
+    expect(page.locator(":target .proof .fails").first).to_be_visible()
 
 
 def test_numbers_with_text_sort_by_value_and_empty_cells_come_last(visit, tmp_path):
@@ -238,6 +371,7 @@ def test_numbers_with_text_sort_by_value_and_empty_cells_come_last(visit, tmp_pa
     runs += [Scored("t", "run-9", right(5), role="candidate", variant=variant) for variant in reversed(values)]
     write_tables(tmp_path, leaderboard_of(tmp_path, *runs))
     page = visit(tmp_path)
+    unfold(page, "Scores")
 
     def runs_by(heading):
         page.get_by_role("button", name=heading).first.click()
@@ -249,30 +383,38 @@ def test_numbers_with_text_sort_by_value_and_empty_cells_come_last(visit, tmp_pa
     assert runs_by("Lift over base") == ["run-9", "run-100", "run-10", "base"]
     assert runs_by("Lift over base") == ["run-10", "run-100", "run-9", "base"]
     sweeps = page.locator(".more", has_text="Sweeps")
-    sweeps.locator("summary").first.click()
+    unfold(page, "Cost and tuning")
     sweeps.get_by_role("button", name="Values").click()
     assert column(sweeps, "Values") == values
 
 
-def test_the_pictures_put_each_result_where_it_belongs(visit, results):
+def test_validation_curves_end_where_their_runs_did(visit, results):
+    plot = figure(unfold(visit(results / "full"), "Cost and tuning"), "Validation score against cost")
+    ends = {"grpo": (150, 90), "sft": (60, 80), "opd": (120, 60)}
+    assert values_of_dots(plot) == {run: pytest.approx(end, abs=1) for run, end in ends.items()}
+    numbers = plot.locator(".plot .dot").all_inner_texts()
+    assert dict(zip(numbers, ends, strict=True)) == {
+        entry.locator(".dot").inner_text(): entry.locator("b").inner_text() for entry in plot.locator("li").all()
+    }
+
+
+def test_a_sweep_shows_each_candidate_and_the_chosen_one(visit, results):
     page = visit(results / "full")
-    progress = values_of_dots(figure(page, "Validation score against cost"))
-    ends = {"sft": (60, 80), "grpo": (150, 90), "opd": (120, 60)}
-    assert progress == {run: pytest.approx(end, abs=1) for run, end in ends.items()}
-    forgetting = values_of_dots(figure(page, "Gain against forgetting: arc"))
-    assert forgetting == {"sft": pytest.approx((-2, 66.3), abs=1), "grpo": pytest.approx((-20, 77.7), abs=1)}
-    examples = figure(page, "Score against examples")
+    tuning = unfold(page, "Cost and tuning")
+    sweeps = tuning.locator(".more", has_text="Sweeps")
+    assert column(sweeps, "Values") == ["limit = 50", "limit = 200", "limit = 1000"]
+    assert column(sweeps, "Chosen") == ["", "", "yes"]
+    examples = figure(tuning, "Score against examples")
     assert examples.locator(".ticks span").all_inner_texts() == ["10", "100", "1,000"]
     assert examples.locator(".series").get_attribute("points").split() == ["34.9,51.2", "65.1,82.5", "100,97.5"]
-    shaky = page.locator(".scores .row", has_text="opd")
+    assert "with limit = 1000" in open_run(task(page, "intents"), "sft").inner_text()
+
+
+def test_each_seed_lies_at_its_score(visit, results):
+    shaky = visit(results / "full").locator(".scores .row", has_text="opd")
     (track,) = boxes(shaky.locator(".track"))
     seeds = [100 * (x - track["x"]) / track["width"] for x, _ in centres(shaky.locator(".dot"))]
     assert seeds == pytest.approx([85, 9, 80], abs=1)
-    shaky.get_by_role("link", name="1 warning").click()
-    assert "seed 1 scores 9.0%" in page.locator(".warning:target").inner_text()
-    bars, dots = boxes(page.locator(".lifts .bar")), centres(page.locator(".lifts .dot"))
-    assert len(bars) == 6
-    assert all(bar["left"] <= x <= bar["right"] for bar, (x, _) in zip(bars, dots, strict=True))
 
 
 def test_the_keyboard_opens_a_run_compares_its_recipe_and_sorts(visit, published):
@@ -286,10 +428,12 @@ def test_the_keyboard_opens_a_run_compares_its_recipe_and_sorts(visit, published
                 return
         pytest.fail(f"Tab never reaches {selector}")
 
-    tab_to('button:text-is("Score")')
+    tab_to(".ranking > summary")
+    page.keyboard.press("Enter")
+    tab_to('button:text("Score")')
     for key, descending in (("Enter", True), ("Space", False)):
         page.keyboard.press(key)
-        scores = [float(text.rstrip("%")) for text in column(page, "Score")]
+        scores = [float(text.rstrip("%")) for text in column(page, "Score (accuracy)")]
         assert scores == sorted(scores, reverse=descending) != scores[::-1]
     tab_to('a:text-is("sft")')
     page.keyboard.press("Enter")

@@ -1,29 +1,35 @@
-"""What the Markdown, the page and the index say, as far as that can be told without a browser."""
+"""What the terminal, the Markdown, the page and the index say, as far as that can be told without a browser."""
 
+import html
+import io
+import re
 import shlex
 import shutil
-from itertools import combinations
 
 import pytest
 from markdown_it import MarkdownIt
 
 from boards import Scored, full_board, leaderboard_of, right
 from harness import SFT, invoke
+from tuneproof.export.card import model_card
 from tuneproof.leaderboard.render.files import prose, render
-from tuneproof.leaderboard.render.page.answers import answers, wrong_answers_command
+from tuneproof.leaderboard.render.page.charts import TaskCharts
 from tuneproof.leaderboard.render.page.curves import training_curves
-from tuneproof.leaderboard.render.page.plots import MOST_SERIES, Axis, Series, labelled_plot
+from tuneproof.leaderboard.render.page.plots import COLOURS
+from tuneproof.leaderboard.render.page.render import wrong_answers_command
+from tuneproof.leaderboard.render.terminal import show
+from tuneproof.records.files import read_record
 
 BASE = Scored("t", "base", right(20))
 
 
-def test_markdown_shows_the_code_of_conclusions_and_remedies_as_code(tmp_path):
-    html = MarkdownIt().enable("table").render(render(full_board(tmp_path / "full"))["leaderboard.md"])
-    assert "raise <code>temperature</code>." in html
-    assert "`" not in html
+def test_markdown_shows_the_code_of_remedies_as_code_and_names_as_text(tmp_path):
+    page = MarkdownIt().enable("table").render(render(full_board(tmp_path / "full"))["leaderboard.md"])
+    assert "raise <code>temperature</code>." in page
+    assert "`" not in page
     runs = BASE, Scored("t", "`sft`", right(5))
-    html = MarkdownIt().enable("table").render(render(leaderboard_of(tmp_path, *runs))["leaderboard.md"])
-    assert all(text in html for text in ("<code>also_test</code> does", "<code>learning_rate</code>", "<td>`sft`</td>"))
+    page = MarkdownIt().enable("table").render(render(leaderboard_of(tmp_path, *runs))["leaderboard.md"])
+    assert all(text in page for text in ("<code>learning_rate</code>", "<td>`sft`</td>"))
 
 
 @pytest.mark.parametrize("text", ["`<b>`", "a` *b* `c", "``x`` [a](b)", "\\`x` _y_", "`a`b`c`"])
@@ -32,23 +38,33 @@ def test_other_backticks_in_a_sentence_stay_text(text):
     assert [(token.type, token.content) for token in paragraph.children] == [("text", text)]
 
 
-@pytest.mark.parametrize(
-    ("runs", "expected"),
-    [
-        ([Scored("t", "sft", right(90), curve=((0, 0), (7, 1)))], ["sft", "A clear lead", "7 core-seconds"]),
-        ([Scored("t", "sft", right(21))], ["base", "No clear winner", "No training"]),
-        (
-            [Scored("t", f"p{n}", right(n), method="prompt") for n in (90, 83, 80)],
-            ["p90", "It may be chance", "No training"],
-        ),
-        ([], []),
-    ],
-)
-def test_the_three_answers_follow_the_conclusion(tmp_path, runs, expected):
-    leaderboard = leaderboard_of(tmp_path, BASE, *runs)
-    (conclusion,) = leaderboard.board.conclusions
-    assert [answer.short for answer in answers(leaderboard, conclusion)] == expected
-    assert conclusion.recommended == (expected[0] if expected else None)
+def text_of(page):
+    return html.unescape(re.sub(r"<(style|script)>.*?</\1>|<.*?>", "", page, flags=re.DOTALL))
+
+
+def test_every_view_gives_the_conclusion_as_it_is_and_derives_nothing(tmp_path):
+    """The conclusion is made to contradict the scores, so a view that worked anything out would disagree with it."""
+    leaderboard = leaderboard_of(tmp_path, BASE, Scored("t", "sft", right(90)), Scored("t", "weak", right(30)))
+    sft, weak, _ = leaderboard.board.rows
+    sentences = ["Take weak.", "It is <b>cheap</b>.", "A note *besides*."]
+    changes = {"text": "\n".join(sentences[:2]), "notes": sentences[2:], "outcome": "tie", "recommended": "weak"}
+    conclusion = leaderboard.board.conclusions[0].model_copy(update=changes)
+    leaderboard = leaderboard._replace(board=leaderboard.board.model_copy(update={"conclusions": [conclusion]}))
+    show(leaderboard, terminal := io.StringIO())
+    files = render(leaderboard)
+    cards = [
+        model_card(read_record(tmp_path / "records" / row.records[0]), row, False, conclusion=conclusion)
+        for row in (weak, sft)
+    ]
+    pages = [files["leaderboard.html"], *map(MarkdownIt().render, [files["leaderboard.md"], *cards])]
+    for text in (terminal.getvalue(), *map(text_of, pages)):
+        assert all(sentence in text for sentence in sentences)
+        assert re.search(r"(\(|\bt)tie", text)
+        assert "clear winner" not in text
+        assert "Score (accuracy)" in text
+    for text in (terminal.getvalue(), files["leaderboard.md"]):
+        assert ["weak" in line for line in text.splitlines() if "recommended" in line] == [True]
+    assert ["is the recommended one" in card for card in cards] == [True, False]
 
 
 def test_the_command_for_wrong_answers_keeps_names_from_being_flags_or_shell_syntax(tmp_path):
@@ -58,21 +74,20 @@ def test_the_command_for_wrong_answers_keeps_names_from_being_flags_or_shell_syn
     assert shlex.split(command)[3:] == ["--results", "results/a b", "--task", "$(t)", "--model", "it's", "--", "--html"]
 
 
-@pytest.mark.parametrize("point", [(0, 0), (1, 1), (0.5, 0.5), (None, 1)])
-def test_every_point_of_a_full_plot_has_a_label_even_if_all_coincide(point):
-    axis = Axis("", [0, 1])
-    plot = labelled_plot("", "", axis, axis, [Series(f"run {n}", "", n, point) for n in range(MOST_SERIES + 1)])
-    assert (len(plot.marks), plot.is_numbered) == (MOST_SERIES, True)
-    assert f"Only the best {MOST_SERIES} of {MOST_SERIES + 1}" in plot.caption
-    for a, b in combinations((mark.label for mark in plot.marks), 2):
-        assert abs(a.y - b.y) > 6 or a.span[1] <= b.span[0] or b.span[1] <= a.span[0]
+def test_a_crowded_plot_keeps_the_best_lines_and_says_so(tmp_path):
+    runs = (Scored("t", f"run{n}", right(50), curve=((0, 0), (9, n / 100))) for n in range(COLOURS + 2))
+    leaderboard = leaderboard_of(tmp_path, *runs)
+    (plot,) = TaskCharts(leaderboard, leaderboard.board.rows).progress()
+    assert {line.name for line in plot.lines} == {f"run{n}" for n in range(2, COLOURS + 2)}
+    assert f"Only the best {COLOURS} of {COLOURS + 2}" in plot.caption
 
 
 def test_a_long_trainings_curve_is_drawn_against_its_steps(tmp_path):
     (record,) = leaderboard_of(tmp_path, Scored("t", "sft", right(9))).records.values()
     training = record.training.model_copy(update={"steps": 400, "curves": {"loss": [None, *[2.0] * 98, 1.0]}})
     (plot,) = training_curves([record.model_copy(update={"training": training})])
-    assert (plot.x.ticks[-1], plot.marks[0].line[0], plot.marks[0].line[-1]) == ((100, "400"), (2, 100), (100, 50))
+    first, *_, last = plot.places(plot.lines[0])
+    assert (plot.x.ticks[-1], first, last) == ((100, "400"), (2, 100), (100, 50))
 
 
 def test_a_model_in_a_folder_of_the_hubs_cache_goes_by_its_name_and_not_its_commit(project, model, tmp_path):

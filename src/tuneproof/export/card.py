@@ -6,12 +6,12 @@ import re
 import numpy as np
 
 from tuneproof.export.snippet import snippet
-from tuneproof.leaderboard.render.files import escaped, markdown_table, prose
-from tuneproof.leaderboard.render.tables import Cell, TextTable, interval_end, lift_text
+from tuneproof.leaderboard.render.files import escaped, markdown_conclusion, markdown_table, prose
+from tuneproof.leaderboard.render.tables import OUTCOMES, Cell, TextTable, interval_end, lift_text
 from tuneproof.leaderboard.schema import Conclusion, ScoreRow
 from tuneproof.leaderboard.stats.statistics import ROUNDING, paired_lift
 from tuneproof.records.files import Record
-from tuneproof.records.measures import item_grades, item_scores
+from tuneproof.records.measures import item_grades, item_scores, measure_of
 from tuneproof.stages.handover import MODELFILE, GgufScore, Loading, Usage
 from tuneproof.tasks.graders.built_in import LIKELIHOOD
 
@@ -116,9 +116,12 @@ def _differences(record: Record, usage: Usage, is_merged: bool) -> list[str]:
 
 def _conclusion(conclusion: Conclusion, row: ScoreRow) -> list[str]:
     place = "is not ranked" if row.rank is None else f"has rank {row.rank}"
-    answer, *caveats = conclusion.text.splitlines()
-    lead = f"This run, {row.run}, {place} among those that were compared on {row.task}. {answer}"
-    return ["## Conclusion", prose(lead), "\n".join(f"- {prose(caveat)}" for caveat in caveats)]
+    is_recommended = (row.model, row.run) == (conclusion.recommended_model, conclusion.recommended)
+    lead = (
+        f"This run, {row.run}, {place} among those that were compared on {row.task} ({OUTCOMES[conclusion.outcome]}), "
+        f"and is {'' if is_recommended else 'not '}the recommended one."
+    )
+    return ["## Conclusion", escaped(lead), markdown_conclusion(conclusion)]
 
 
 def gguf_scores(record: Record, gguf: GgufScore) -> list[list[str]]:
@@ -173,13 +176,13 @@ def _scores(record: Record, row: ScoreRow | None) -> str:
         scores.append(["Lift over the base model, 95% interval", lift])
     scores += [[f"pass@{k}, this seed", f"{value:.1%}"] for k, value in record.scores.pass_at.items()]
     warnings = [prose(f"Warning ({warning.code}): {warning.message}") for warning in (row.warnings if row else [])]
-    caveat = [row.lift_caveat] if row and row.lift_caveat else []
+    caveat = [prose(row.lift_caveat)] if row and row.lift_caveat else []
     judges = [
         escaped(f"The judge {judge.model}, as the {judge.use}, passed its trial: {judge.agreement}.")
         for judge in record.judges
     ]
     overlap = record.training_overlap.sentences() if record.training_overlap else []
-    table = _table(["Measure", "Value"], scores)
+    table = _table([f"Score ({measure_of(record)})", "Value"], scores)
     return "\n\n".join([setup, table, *overlap, *dict.fromkeys(judges), *caveat, *warnings])
 
 

@@ -79,6 +79,8 @@ class ScoreRow(Frozen):
     """The sentence that says that the lift is mostly format, where the base model seldom gave an answer at all."""
     work_seconds: float | None = None
     """The core-seconds or card-seconds of one seed's training steps, with its parents' and teachers'."""
+    cost_caveat: str | None = None
+    """The sentence that says that its cost lacks a teacher's work, where it does."""
     curve: list[CurvePoint] = Field(default_factory=list)
     """The validation score, averaged over seeds. Here `work_seconds` includes parents and teachers too."""
     kept_steps: list[int] = Field(default_factory=list)

@@ -11,14 +11,14 @@ from tuneproof.leaderboard.render.page.render import render_page
 from tuneproof.leaderboard.render.tables import (
     CODE,
     TextTable,
+    across_tasks,
     caption,
-    conclusions,
+    conclusion_heading,
     sections,
     superseded,
-    transfer,
     unscored,
 )
-from tuneproof.leaderboard.schema import LeaderboardData, ScoreRow
+from tuneproof.leaderboard.schema import Conclusion, LeaderboardData, ScoreRow
 from tuneproof.storage import write_atomically
 
 NESTED = {"lift_interval", "parent_lift_interval", "pass_at", "classes", "records", "probing", "curve"}
@@ -72,15 +72,21 @@ def inert(text: str) -> str:
 
 def _markdown(name: str, board: LeaderboardData) -> str:
     blocks = [f"# {escaped(name)}"]
-    for task, (answer, *reasons) in conclusions(board):
-        blocks.append("\n".join([f"**{escaped(task)}**: {prose(answer)}", *(f"- {prose(line)}" for line in reasons)]))
+    for conclusion in board.conclusions:
+        blocks += [f"**{escaped(conclusion_heading(board, conclusion))}**", markdown_conclusion(conclusion)]
     blocks.append(escaped(caption(board)))
     for section in sections(board):
         blocks += [f"## {escaped(section.title)}", markdown_table(section.ranking)]
-        blocks += [f"### {table.title}\n\n{markdown_table(table)}" for table in section.details]
-    others = transfer(board) + unscored(board) + superseded(board)
+        blocks += [f"### {table.title}\n\n{markdown_table(table)}" for table in section.replies + section.training]
+    others = across_tasks(board) + unscored(board) + superseded(board)
     blocks += [f"## {table.title}\n\n{markdown_table(table)}" for table in others]
     return "\n\n".join([*blocks, f"Written by tuneproof {board.written_by}."]) + "\n"
+
+
+def markdown_conclusion(conclusion: Conclusion) -> str:
+    answer, *reasons = map(prose, conclusion.text.split("\n"))
+    blocks = [answer, "\n".join(f"- {line}" for line in reasons), prose(" ".join(conclusion.notes))]
+    return "\n\n".join(filter(None, blocks))
 
 
 def markdown_table(table: TextTable) -> str:

@@ -7,6 +7,7 @@ from typing import Any, Literal, NamedTuple
 from tuneproof.config.pipeline import BASE
 from tuneproof.leaderboard.schema import (
     Average,
+    Conclusion,
     Interval,
     LeaderboardData,
     RejectedRun,
@@ -18,7 +19,9 @@ from tuneproof.leaderboard.schema import (
 )
 from tuneproof.stages.scores import Probing
 
-UNSURE, TIES = "n.s.", "Ties with rank"
+UNSURE = "n.s."
+OUTCOMES = {"winner": "clear winner", "tie": "tie", "undecided": "undecided", "uncontested": "no rival"}
+"""A conclusion's outcome, as people read it."""
 WORDS = "words"
 """The baseline that does not guess: a linear model on words."""
 WORK = "Work is the core-seconds, or on GPUs the card-seconds, of the training steps alone, parents included."
@@ -28,14 +31,17 @@ CODE = re.compile(r'(?<![\w`\\])`(\w[\w .=/"-]*)`(?![\w`])')
 """Finds a key or a command in tuneproof's own sentences. It has no character that could be markup."""
 
 
+Run = ScoreRow | Average | Transfer | SweepCandidate | UnscoredRun
+
+
 class Cell(NamedTuple):
     text: str
     order: float | None = None
     """A cell that shows a number sorts by this."""
     record: str | None = None
     """The cell can link to the details of this record."""
-    kind: Literal["", "prose", "wrong"] = ""
-    """Prose is tuneproof's own sentences, with code in backticks. A wrong item's score stands out on the page."""
+    kind: Literal["", "prose", "wrong", "flag"] = ""
+    """Prose is tuneproof's own sentences, with code in backticks. The other kinds stand out on the page."""
 
 
 CellMakers = dict[str, Callable[[Any], Cell]]
@@ -55,10 +61,13 @@ class TextTable(NamedTuple):
 
 
 class Section(NamedTuple):
+    """The tables of one task."""
+
     title: str
-    rows: Sequence[ScoreRow | Average]
+    rows: list[ScoreRow]
     ranking: TextTable
-    details: list[TextTable]
+    replies: list[TextTable]
+    training: list[TextTable]
 
 
 def _table(title: str, items: Iterable[Any], columns: CellMakers, note: str = "") -> TextTable:
@@ -93,8 +102,41 @@ def seconds_text(seconds: float) -> str:
     return f"{seconds:,.0f}" if seconds >= 9.95 else f"{seconds:.2g}"
 
 
-def run_name(row: ScoreRow | Average | SweepCandidate | UnscoredRun, with_model: bool) -> str:
-    return f"{row.run} on {row.model}" if with_model and row.model else str(row.run)
+def named_model(run: Run, with_model: bool) -> str:
+    """Return the model that answers for a run, unless it is the pipeline's only one."""
+    has_its_own = isinstance(run, ScoreRow) and run.model != run.pipeline_model
+    return run.model or "" if with_model or has_its_own else ""
+
+
+def run_name(run: Run, with_model: bool) -> str:
+    return " on ".join(filter(None, [str(run.run), named_model(run, with_model)]))
+
+
+def measure_of(rows: Iterable[ScoreRow]) -> str:
+    """Name what the scores measure. One task has several measures only if its runs have different graders."""
+    return " or ".join(dict.fromkeys(row.measure for row in rows))
+
+
+def scored_by(board: LeaderboardData, task: str) -> str:
+    """Return words such as "macro-F1 on 320 items", or none if the task has no score yet."""
+    rows = [row for row in board.rows if row.task == task]
+    counts = " or ".join(dict.fromkeys(f"{row.items:,}" for row in rows))
+    return f"{measure_of(rows)} on {counts} items" if rows else ""
+
+
+def is_recommended(board: LeaderboardData, row: ScoreRow) -> bool:
+    picks = ((found.task, found.recommended_model, found.recommended) for found in board.conclusions)
+    return (row.task, row.model, row.run) in picks
+
+
+def warning_count(row: ScoreRow) -> str:
+    count = len(row.warnings)
+    return {0: "", 1: "1 warning"}.get(count, f"{count} warnings")
+
+
+def _note(board: LeaderboardData, row: ScoreRow) -> Cell:
+    marks = ["recommended" if is_recommended(board, row) else "", warning_count(row)]
+    return Cell(", ".join(filter(None, marks)), kind="flag" if row.warnings else "")
 
 
 def _lift(value: float | None, interval: Interval | None, is_significant: bool | None) -> Cell:
@@ -127,11 +169,22 @@ def _warnings(rows: list[ScoreRow], with_model: bool) -> Iterator[str]:
 
 
 def has_several_models(board: LeaderboardData) -> bool:
-    runs: list[Any] = [*board.rows, *board.rejected, *board.blocked, *board.skipped, *board.unfinished]
-    return len({run.model for run in runs} - {None}) > 1
+    """Tell whether the pipeline repeats its runs on several models."""
+    unscored = [*board.rejected, *board.blocked, *board.skipped, *board.unfinished]
+    return len({*(row.pipeline_model for row in board.rows), *(run.model for run in unscored)} - {None}) > 1
 
 
-def _linked_record(run: ScoreRow | Average | Transfer | SweepCandidate | UnscoredRun) -> str | None:
+def models_sentence(board: LeaderboardData) -> str:
+    """Say which models answer: the pipeline's, and those that runs name for themselves."""
+    listed = dict.fromkeys(row.pipeline_model for row in board.rows if row.pipeline_model)
+    others = dict.fromkeys(row.model for row in board.rows if row.model and row.model not in listed)
+    if not listed:
+        return ""
+    besides = f", or where a run names it, {' or '.join(others)}" if others else ""
+    return f"The model is {' or '.join(listed)}{besides}."
+
+
+def _linked_record(run: Run) -> str | None:
     if isinstance(run, ScoreRow):
         return run.records[0]
     return run.record if isinstance(run, RejectedRun | SupersededRecord) else None
@@ -141,40 +194,42 @@ def _name_columns(board: LeaderboardData) -> CellMakers:
     with_model = has_several_models(board)
     return {
         "Run": lambda run: Cell(str(run.run), record=_linked_record(run)),
-        "Model": lambda run: Cell(run.model if with_model and run.model else ""),
+        "Model": lambda run: Cell(named_model(run, with_model)),
+    }
+
+
+def _ranked_columns(board: LeaderboardData) -> CellMakers:
+    return {
+        "Rank": lambda row: _number(row.rank, "{}"),
+        **_name_columns(board),
+        "Setup": lambda row: Cell(row.setup or ""),
     }
 
 
 def sections(board: LeaderboardData) -> Iterator[Section]:
-    names = _name_columns(board)
-    ranked = {"Rank": lambda row: _number(row.rank, "{}"), **names, "Setup": lambda row: Cell(row.setup or "")}
-    ties = {TIES: lambda row: _number(row.ties_with_rank, "{}")}
-    scored = {"Score": lambda row: _percent(row.score), "Lift over base": _lift_over_base}
-    if board.averages:
-        note = "Weights: " + ", ".join(f"{task} {weight:g}" for task, weight in board.weights.items()) + "."
-        if not any(average.rank for average in board.averages):
-            note += " Nothing is ranked here, because no run that could be has all its scores on every task."
-        elif {row.run for row in board.rows if row.rank} - {average.run for average in board.averages}:
-            note += " Runs without a score on every task are left out, so the best on a task may be missing here."
-        ranking = _table("", board.averages, ranked | scored | ties, note)
-        yield Section("Average across tasks", board.averages, ranking, [])
     for task in board.weights:
         if not (rows := [row for row in board.rows if row.task == task]):
             continue
+        has_one_measure = len({row.measure for row in rows}) == 1
         columns = {
-            **ranked,
+            **_ranked_columns(board),
             "Method": lambda row: Cell(_method(row)),
-            **scored,
+            f"Score ({rows[0].measure})" if has_one_measure else "Score": lambda row: _percent(row.score),
+            **({} if has_one_measure else {"Measure": lambda row: Cell(row.measure)}),
+            "Lift over base": _lift_over_base,
             "Parent": lambda row: Cell(row.parent or ""),
             "Lift over parent": _lift_over_parent,
             "Seeds": _seeds,
             "Each seed": _seed_scores,
-            **ties,
+            "Note": lambda row: _note(board, row),
         }
-        notes = [f"{rows[0].items} items.", _overlap(board, task), *_judges(board, task)]
+        caveats = dict.fromkeys(row.lift_caveat for row in rows)
+        notes = [f"{rows[0].items} items.", *caveats, _overlap(board, task), *_judges(board, task)]
         ranking = _table("", rows, columns, " ".join(filter(None, notes)))
         ranking = ranking._replace(warnings=list(_warnings(rows, has_several_models(board))))
-        yield Section(task, rows, ranking, [table for table in _details(board, task, rows) if table.rows])
+        replies = [table for table in _replies(board, rows) if table.rows]
+        training = [table for table in _training(board, rows) if table.rows]
+        yield Section(task, rows, ranking, replies, training)
 
 
 def _method(row: ScoreRow) -> str:
@@ -183,23 +238,41 @@ def _method(row: ScoreRow) -> str:
     return {"control": "control", "imported": f"{row.method}, {row.verdict}"}.get(row.role, row.method)
 
 
-def transfer(board: LeaderboardData) -> list[TextTable]:
-    """Return the table of the scores from `also_test`, if there are any."""
+def across_tasks(board: LeaderboardData) -> list[TextTable]:
+    """Return the scores from `also_test` and the average across tasks, if there are any."""
+    return [table for table in (_transfer(board), _average(board)) if table.rows]
+
+
+def _average(board: LeaderboardData) -> TextTable:
+    columns = _ranked_columns(board) | {"Score": lambda row: _percent(row.score), "Lift over base": _lift_over_base}
+    measures = {row.task: row.measure for row in board.rows}
+    weights = (f"{task} ({measures.get(task)}) {weight:g}" for task, weight in board.weights.items() if weight)
+    note = f"Weights: {', '.join(weights)}."
+    if {row.run for row in board.rows if row.rank} - {average.run for average in board.averages}:
+        note += " Runs without a score on every task are left out, so the best on a task may be missing here."
+    if not any(average.rank for average in board.averages):
+        note += " Nothing is ranked here, because too few runs have all their scores on every task."
+    return _table("Average across tasks", board.averages, columns, note)
+
+
+def _transfer(board: LeaderboardData) -> TextTable:
     columns: CellMakers = {
         "Tested on": lambda run: Cell(run.task),
         "Trained on": lambda run: Cell(run.trained_on),
         **_name_columns(board),
         "Score there": lambda run: _percent(run.score),
+        "Measure": lambda run: Cell(run.measure),
         "Lift over base": _lift_over_base,
         "Seeds": _seeds,
     }
     note = "A lift below zero is what the training lost on that task. These scores count towards no rank or average."
-    return [_table("Transfer and forgetting", board.transfer, columns, note)] if board.transfer else []
+    return _table("Transfer and forgetting", board.transfer, columns, note)
 
 
-def conclusions(board: LeaderboardData) -> list[tuple[str, list[str]]]:
-    """Return each task with the lines of its conclusion."""
-    return [(conclusion.task, conclusion.text.split("\n")) for conclusion in board.conclusions]
+def conclusion_heading(board: LeaderboardData, conclusion: Conclusion) -> str:
+    """Return words such as "intents (clear winner; accuracy on 320 items)"."""
+    details = [OUTCOMES[conclusion.outcome], scored_by(board, conclusion.task)]
+    return f"{conclusion.task} ({'; '.join(filter(None, details))})"
 
 
 def _overlap(board: LeaderboardData, task: str) -> str:
@@ -233,7 +306,7 @@ def _first_turn(probing: Probing | None) -> Cell:
     return _number(probing.first_turn if probing else None, "{:.2f}")
 
 
-def _details(board: LeaderboardData, task: str, rows: list[ScoreRow]) -> Iterator[TextTable]:
+def _replies(board: LeaderboardData, rows: list[ScoreRow]) -> Iterator[TextTable]:
     names = _name_columns(board)
     yield _table(
         "Answers",
@@ -249,13 +322,8 @@ def _details(board: LeaderboardData, task: str, rows: list[ScoreRow]) -> Iterato
             "Tokens read": lambda row: _number(row.prompt_tokens, "{:,.0f}"),
             "Tokens written": lambda row: _number(row.reply_tokens, "{:,.1f}"),
         },
-        "Gained, lost and p are against the base model."
-        + (
-            " Unparsed: no single number, or none of the classes."
-            if any(row.unparsed is not None for row in rows)
-            else ""
-        )
-        + (" Tokens are for one answer." if any(row.prompt_tokens for row in rows) else ""),
+        "Gained and lost are against the base model. Tokens are for one answer."
+        + (" pass@K is the chance that one of K sampled replies is right." if any(row.pass_at for row in rows) else ""),
     )
     yield _table(
         "Against the target",
@@ -269,6 +337,14 @@ def _details(board: LeaderboardData, task: str, rows: list[ScoreRow]) -> Iterato
         },
         "The first turn is the mean over the items with a success. On a tree, any branch counts.",
     )
+    if any(row.classes for row in rows):
+        # The space keeps a class that is called "Run" apart from that column.
+        columns = names | _percent_columns(rows, lambda row: row.classes, "{} ")
+        yield _table("Score by class", rows, columns, "The grader's mean over the items whose answer is that class.")
+
+
+def _training(board: LeaderboardData, rows: list[ScoreRow]) -> Iterator[TextTable]:
+    names = _name_columns(board)
     yield _table(
         "Training",
         [row for row in rows if row.seconds is not None],
@@ -282,20 +358,18 @@ def _details(board: LeaderboardData, task: str, rows: list[ScoreRow]) -> Iterato
             "Kept step": lambda row: Cell(", ".join(map(str, row.kept_steps))),
             "Peak memory": lambda row: _number(row.peak_memory_mb, "{:,} MB"),
             "Fingerprint": lambda row: Cell(row.fingerprint[:12]),
+            "Caveat": lambda row: Cell(row.cost_caveat or "", kind="prose"),
         },
         "For one seed. Parents are the runs that it starts from or is taught by."
         + (f" {WORK}" if any(row.work_seconds for row in rows) else ""),
     )
-    if any(row.classes for row in rows):
-        # The space keeps a class that is called "Run" apart from that column.
-        yield _table("Score by class", rows, names | _percent_columns(rows, lambda row: row.classes, "{} "))
     yield _table(
         "Sweeps",
-        _by_examples([candidate for candidate in board.sweeps if candidate.task == task]),
+        _by_examples([candidate for candidate in board.sweeps if candidate.task == rows[0].task]),
         {
             **names,
             "Values": lambda candidate: Cell(candidate.variant or ""),
-            "Validation score": lambda candidate: _percent(candidate.validation_score),
+            f"Validation score ({measure_of(rows)})": lambda candidate: _percent(candidate.validation_score),
             "Seeds": lambda candidate: _number(len(candidate.seeds), "{}"),
             "Chosen": lambda candidate: Cell("yes" if candidate.chosen else ""),
         },
@@ -349,20 +423,14 @@ def superseded(board: LeaderboardData) -> list[TextTable]:
 
 
 def caption(board: LeaderboardData) -> str:
-    models = ", ".join(dict.fromkeys(row.model for row in board.rows if row.model))
     sentences = [
-        f"Greedy scores of {models or 'no model yet'} on the {board.split} split.",
+        f"Scores are of greedy replies on the {board.split} split.",
+        models_sentence(board),
         f"Lifts are paired, in points, with 95% intervals; {UNSURE} marks one that includes zero.",
-        "No run is significantly worse than the best of its rank. Ranks allow for the number of runs compared, so "
-        "they need more evidence than one lift does. So do the conclusions, whose intervals are therefore wider.",
+        "A run of rank 1 could be the best: it is not shown to be behind another.",
     ]
-    rows: list[ScoreRow | Average] = [*board.rows, *board.averages]
-    if any(row.ties_with_rank for row in rows):
-        sentences.append(f'"{TIES}" marks a run that cannot be told apart from one in a higher rank.')
-    if any(row.setup for row in rows):
+    if any(row.setup for row in board.rows):
         sentences.append("Runs with different items or graders are ranked apart.")
-    if board.sweeps:
-        sentences.append("Intervals are wider after a sweep, which favours lucky seeds.")
     if any(len(row.seeds) == 1 for row in board.rows):
-        sentences.append("With one seed, seed variance is unmeasured.")
-    return " ".join(sentences)
+        sentences.append("With one seed, seed variance is unmeasured: a score is that adapter's, and not its method's.")
+    return " ".join(filter(None, sentences))

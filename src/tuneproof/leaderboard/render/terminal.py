@@ -8,7 +8,7 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from tuneproof.leaderboard.board import Leaderboard
-from tuneproof.leaderboard.render.tables import TextTable, caption, conclusions, sections, transfer, unscored
+from tuneproof.leaderboard.render.tables import TextTable, across_tasks, caption, conclusion_heading, sections, unscored
 from tuneproof.streams import harmless
 
 UNWRAPPED = 10_000
@@ -21,14 +21,18 @@ def console_for(stream: TextIO) -> Console:
 
 def show(leaderboard: Leaderboard, stream: TextIO) -> None:
     console, board = console_for(stream), leaderboard.board
-    for task, (answer, *reasons) in conclusions(board):
-        console.print(harmless(f"\n{task}: {answer}"), style="bold")
+    for conclusion in board.conclusions:
+        answer, *reasons = conclusion.text.split("\n")
+        console.print(harmless(f"\n{conclusion_heading(board, conclusion)}"), style="bold")
+        console.print(harmless(answer), style="bold")
         for line in reasons:
             console.print(harmless(f"- {line}"))
+        for note in conclusion.notes:
+            console.print(harmless(note), style="dim")
     for section in sections(board):
         console.print(harmless(f"\n{leaderboard.name}: {section.title}"), style="bold")
         print_table(console, section.ranking)
-    for table in transfer(board):
+    for table in across_tasks(board):
         console.print(f"\n{table.title}", style="bold")
         print_table(console, table)
     if board.rows:

@@ -89,27 +89,36 @@ function offerComparison(run) {
   const select = document.createElement("select");
   select.ariaLabel = "Compare this recipe with another";
   select.add(new Option("Compare with…", ""));
-  for (const other of document.querySelectorAll(".run")) if (other !== run) select.add(new Option(titleOf(other), other.id));
+  for (const other of document.querySelectorAll(".run")) if (other !== run) select.add(new Option(titleOf(other), other.querySelector(".panel").id));
   select.addEventListener("change", () => {
     run.querySelector(".difference")?.remove();
     recipe.hidden = Boolean(select.value);
-    if (select.value) recipe.after(difference(run, document.getElementById(select.value)));
+    if (select.value) recipe.after(difference(run, document.getElementById(select.value).parentElement));
   });
   recipe.before(select);
 }
 
-function openRun(hash) {
-  const run = document.getElementById(hash.slice(1));
-  if (!run?.matches(".run")) return;
-  run.open = true;
+// Open the folds around a link's target, which not every browser does, and put the focus there.
+function reveal(hash) {
+  const fold = document.getElementById(hash.slice(1))?.closest("details");
+  for (let each = fold; each; each = each.parentElement.closest("details")) each.open = true;
   // Following the link moves the focus too, so this waits for that.
-  setTimeout(() => run.querySelector("summary").focus({ preventScroll: true }));
+  if (fold) setTimeout(() => fold.querySelector("summary").focus({ preventScroll: true }));
 }
 
-document.addEventListener("click", (event) => {
-  const heading = event.target.closest(".sortable th");
+// Each entry of the history remembers the link by which it was left, so that Back returns the focus to it.
+const followed = [];
+addEventListener("popstate", ({ state }) => {
+  if (followed[state]) setTimeout(() => followed[state].focus());
+  else reveal(location.hash);
+});
+document.addEventListener("click", ({ target }) => {
+  const [heading, link] = [target.closest(".sortable th"), target.closest("a[href^='#']")];
   if (heading) sortBy(heading);
-  if (event.target.hash) openRun(event.target.hash);
+  if (link) {
+    history.replaceState(link.hash === location.hash ? null : followed.push(link) - 1, "");
+    reveal(link.hash);
+  }
 });
 document.addEventListener("toggle", ({ target }) => (target.matches(".run") ? offerComparison(target) : fitTables(target)), true);
 // A phone changes the window's height while it scrolls, and that must not move the tables.
@@ -123,4 +132,7 @@ if (document.querySelector(".filters")) {
   filterItems();
 }
 fitTables(document);
-openRun(location.hash);
+reveal(location.hash);
+// A page that was taken out of its pipeline's folder has no index above it.
+const home = document.querySelector(".home");
+if (home) home.hidden = decodeURIComponent(location.pathname).split("/").at(-2) !== home.dataset.folder;

@@ -3,6 +3,7 @@
 import base64
 import hashlib
 import json
+import shlex
 from collections.abc import Iterator
 from functools import cache
 from pathlib import Path
@@ -14,9 +15,8 @@ from markupsafe import Markup
 from tuneproof.leaderboard.board import Leaderboard
 from tuneproof.leaderboard.render import tables
 from tuneproof.leaderboard.render.page import charts, words
-from tuneproof.leaderboard.render.page.answers import answers, recommended_row, wrong_answers_command
 from tuneproof.leaderboard.render.page.curves import training_curves
-from tuneproof.leaderboard.render.page.plots import Plot
+from tuneproof.leaderboard.render.page.plots import COLOURS, Plot
 from tuneproof.leaderboard.schema import LeaderboardData, RejectedRun, ScoreRow
 from tuneproof.records.files import Record
 
@@ -24,15 +24,12 @@ FOLDER = Path(__file__).parent
 
 
 class Part(NamedTuple):
-    """The pictures and tables of one task, or of the average across tasks."""
+    """The pictures and tables of one task."""
 
     section: tables.Section
-    scores: charts.BarChart
-    lifts: charts.BarChart | None
+    scores: list[charts.Bar]
+    costs: list[charts.Bar]
     plots: list[Plot]
-    warned: list[ScoreRow]
-    example: ScoreRow | None
-    """The page gives the command that shows this run's wrong answers."""
 
 
 class Panel(NamedTuple):
@@ -55,23 +52,25 @@ def render_page(leaderboard: Leaderboard) -> str:
         "page.html",
         name=leaderboard.name,
         board=board,
-        models=list(dict.fromkeys(row.model for row in board.rows if row.model)),
         rejections=_rejections(board, with_model),
-        conclusions=[(conclusion, answers(leaderboard, conclusion)) for conclusion in board.conclusions],
-        caption=tables.caption(board),
-        parts=[_part(leaderboard, section, with_model) for section in tables.sections(board)],
-        transfer=tables.transfer(board),
-        unscored=tables.unscored(board),
-        superseded=tables.superseded(board),
+        parts={section.title: _part(leaderboard, section) for section in tables.sections(board)},
         panels={panel.id: panel for panel in _panels(leaderboard, with_model)},
+        unscored=tables.unscored(board),
+        others=tables.across_tasks(board) + tables.superseded(board),
+        caption=tables.caption(board),
         methods=[explained for method, explained in words.METHODS.items() if method in methods],
-        terms=words.TERMS,
-        claims=words.CLAIMS,
-        columns=words.COLUMNS,
-        run_name=lambda row: tables.run_name(row, with_model),
-        method_words=words.method_words,
+        named_model=lambda row: tables.named_model(row, with_model),
         command=lambda row: wrong_answers_command(leaderboard, row, with_model),
     )
+
+
+def wrong_answers_command(leaderboard: Leaderboard, row: ScoreRow, with_model: bool) -> str:
+    """Return the command that shows a run's mistakes. No name can pass for a flag or for shell syntax in it."""
+    flags = ["--wrong", "--results", f"results/{leaderboard.name}", "--task", row.task]
+    if row.pipeline_model and with_model:
+        flags += ["--model", row.pipeline_model]
+    arguments = [*flags, "--", row.run] if row.run.startswith("-") else [row.run, *flags]
+    return shlex.join(["tuneproof", "show", *arguments])
 
 
 def render_items(
@@ -105,7 +104,18 @@ def _templates() -> Environment:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    templates.filters["prose"] = _prose
+    templates.filters.update(prose=_prose, percent="{:.1%}".format)
+    templates.globals.update(
+        words=words,
+        method_words=words.method_words,
+        colours=COLOURS,
+        outcomes=tables.OUTCOMES,
+        is_recommended=tables.is_recommended,
+        measure_of=tables.measure_of,
+        models_sentence=tables.models_sentence,
+        scored_by=tables.scored_by,
+        warning_count=tables.warning_count,
+    )
     return templates
 
 
@@ -124,20 +134,14 @@ def _rejections(board: LeaderboardData, with_model: bool) -> dict[str, list[Reje
 
 
 def _title(run: ScoreRow | RejectedRun, with_model: bool) -> str:
-    return " · ".join(filter(None, [f"{run.task} / {run.run}", run.model if with_model else None, run.variant]))
+    variant = run.variant if isinstance(run, RejectedRun) else None
+    return " · ".join(filter(None, [f"{run.task} / {run.run}", tables.named_model(run, with_model), variant]))
 
 
-def _part(leaderboard: Leaderboard, section: tables.Section, with_model: bool) -> Part:
-    board, rows = leaderboard.board, [row for row in section.rows if isinstance(row, ScoreRow)]
-    recommended = (recommended_row(board, each) for each in board.conclusions if each.task == section.title)
-    return Part(
-        section=section._replace(ranking=section.ranking._replace(warnings=())),
-        scores=charts.score_chart(section.rows, with_model),
-        lifts=charts.lift_chart(section.rows, with_model),
-        plots=charts.TaskPlots(leaderboard, rows).plots() if rows else [],
-        warned=[row for row in rows if row.warnings],
-        example=(next(recommended, None) or rows[0]) if rows else None,
-    )
+def _part(leaderboard: Leaderboard, section: tables.Section) -> Part:
+    task = charts.TaskCharts(leaderboard, section.rows)
+    scores, costs = list(charts.score_bars(section.rows)), list(task.cost_bars())
+    return Part(section, scores, costs, [*task.progress(), *task.examples()])
 
 
 def _panels(leaderboard: Leaderboard, with_model: bool) -> Iterator[Panel]:

@@ -35,12 +35,19 @@ METHODS = {
 TERMS = {
     "Run": "One method with its settings, under the name that the pipeline's author gave it.",
     "Item": "One prompt of the test, which was held out from training.",
-    "Score": "The mean grade of the model's likeliest reply to each item, averaged over the seeds.",
+    "Score": "The task's measure, such as accuracy, of the model's likeliest replies, averaged over the seeds.",
     "Points": "A difference between scores: from 60% to 65% is 5 points.",
-    "Seed": "One repeat of a training, with other random draws. Seeds that disagree show that luck matters.",
+    "Seed": "One repeat of a run, with other random draws. With a single seed, a result holds for that trained "
+    "model, and says little of its method.",
     "Lift": "How many points a run gains over another, on the same items.",
-    "Significant": "The 95% interval, which is the range of differences that fit the data, leaves out zero.",
-    "Rank": "Runs share a rank if the best of them is not significantly ahead of the others.",
+    "Significant": "The 95% interval of a difference leaves out zero. It allows for the luck of both the items and "
+    "the seeds.",
+    "Rank": "A run of rank 1 could be the best: it is not shown to be behind another. The next rank holds those that "
+    "could be the best of the rest.",
+    "Leader": "The ranked run or baseline with the best score.",
+    "Clear winner": "The leader significantly beats every rival.",
+    "Tie": "The rivals that the leader does not beat are shown to be within the margin of it.",
+    "Undecided": "The leader is not shown to beat some rival, and that rival is not shown to be within the margin.",
     "Parent": "The run whose trained model this one starts from.",
     "Validation": "Other held-out items, used to follow a training and to choose settings, so the test stays unseen.",
     "Sweep": "Several values of a setting were tried, and the best on the validation items was kept.",
@@ -51,19 +58,17 @@ TERMS = {
 COLUMNS = {
     "Rank": f"{TERMS['Rank']} Baselines, controls, models from elsewhere and runs that lack a seed have none.",
     "Setup": "Runs are ranked together only if they have the same items and grader.",
-    "Score": TERMS["Score"],
+    "Note": "The run that the conclusion recommends, and the runs whose scores deserve a second look.",
     "Lift over base": "Points gained over the untrained model, with the 95% interval in brackets. "
     "With n.s., for not significant, it may be chance.",
     "Parent": TERMS["Parent"],
     "Lift over parent": "Points gained over the parent, which is what this run's own training added.",
     "Seeds": "How many times the run was repeated, with other random draws.",
-    "Ties with rank": "The run cannot be told apart from one in this higher rank.",
     "Gained": "Items that score higher than with the untrained model.",
     "Lost": "Items that score lower than with the untrained model.",
     "Exact p": "How often chance alone would give so uneven a split of gained and lost.",
     "Truncated": "Replies that were cut off at the length limit.",
     "Unparsed": "Replies in which the grader found no answer of the expected form.",
-    "pass": "The chance that at least one of so many sampled replies is right.",
     "Verdict": TERMS["Proved"],
     "Tokens": "The tokens of all the prompts and replies in its training.",
     "Device time": "How long the training took, start-up included, summed over its GPUs.",
@@ -72,7 +77,7 @@ COLUMNS = {
     "Kept step": "The step whose model each seed kept, because it did best on the validation items.",
     "Fingerprint": "A digest of everything that can change the result.",
 }
-"""The meaning of the tables' headings. One such as pass@4 is found by its part before the @."""
+"""The meaning of the tables' headings."""
 
 CLAIMS = {
     "signal": "It had something to learn",
