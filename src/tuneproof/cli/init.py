@@ -35,6 +35,7 @@ from tuneproof.tasks.grader_skeletons import FILE, SKELETONS
 from tuneproof.tasks.grader_suggestion import CODE, has_classes, suggest_grader
 from tuneproof.tasks.graders.built_in import LABELS, is_partial
 from tuneproof.tasks.graders.grader import composed
+from tuneproof.tasks.metric_suggestion import suggest_metric
 
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct@12fd25f77366fa6b3b4b768ec3050bf629380bac"
 SMALL_VISION_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct@d039ab0d4b9311b617e8ffec1d06c8464364aeb3"
@@ -134,6 +135,9 @@ def write_pipeline(
         raise InputError(f"{data}: {prompts} prompts are too few to train, validate and test on. Add examples.")
     model = model or (SMALL_VISION_MODEL if has_images else SMALL_MODEL)
     tested = _answered_examples(layout(test, as_written)) if test else []
+    reasons = {"grader": why}
+    if suggested := suggest_metric(grader, examples, tested, held_out, validation):
+        settings["metric"], reasons["metric"] = suggested
     settings |= {"max_new_tokens": _reply_tokens([*examples, *tested], model), "executes_output": executes_output}
     model = _relative(Path(model), folder) if Path(model).is_dir() else model
     as_written = as_written.replace(images=has_images)
@@ -149,7 +153,7 @@ def write_pipeline(
         f"\n[tasks.{_toml((Path(data.stem) if is_compressed(data) else data).stem)}]",
         *(["# Without a `test` source, a fifth of the prompts, at most 200, are held out."] if not test else []),
         *(
-            f"# {why}\n{key} = {_toml(value)}" if key == "grader" else f"{key} = {_toml(value)}"
+            f"# {reasons[key]}\n{key} = {_toml(value)}" if key in reasons else f"{key} = {_toml(value)}"
             for key, value in settings.items()
             if value is not None
         ),
@@ -164,7 +168,8 @@ def write_pipeline(
     ]
     write_atomically(pipeline, "\n".join(lines) + "\n" + "".join(runs))
     name = shlex.quote(str(pipeline))
-    print(f"The grader is `{grader}`. {why}")
+    for key, reason in reasons.items():
+        print(f"The {key} is `{settings[key]}`. {reason}")
     if skeleton:
         write_atomically(folder / FILE, skeleton)
         wrote = f"Wrote {pipeline}, and a skeleton in {folder / FILE}. Write its function `score`, and then:"

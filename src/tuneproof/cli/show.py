@@ -4,6 +4,9 @@ import sys
 from collections import Counter
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
+
+import numpy as np
 
 from tuneproof.config.pipeline import BASE
 from tuneproof.errors import InputError
@@ -15,6 +18,8 @@ from tuneproof.leaderboard.render.terminal import console_for, print_table
 from tuneproof.records.finding import Wanted, likeliest_scores
 from tuneproof.storage import write_atomically
 from tuneproof.streams import harmless, print_json_lines, print_lines
+from tuneproof.tasks.graders.grader import composed
+from tuneproof.tasks.metrics import BALANCED_ACCURACY, NO_CLASS, class_counts
 
 OTHER = "(no class)"
 MOST_COLUMNS = 20
@@ -39,7 +44,7 @@ def show_items(results: Path, wanted: Wanted, only_wrong: bool, as_json: bool, p
     shown = list(filter(found.is_wrong, items)) if only_wrong else items
     if only_wrong and any(0 < reply["score"] < 1 for item in items for reply in item.replies):
         shown.sort(key=lambda item: item.score)  # With partial credit nearly all are listed, so the worst come first.
-    summary, confusion = _summary(found, items), _confusion(found, items)
+    summary, confusion = _summary(found, items), [*_confusion(found, items), *_by_class(found, items)]
     if page:
         rivals = _rivals(found, wanted.seed)
         table = _item_table(f"Items with {_shortfall(found)}" if only_wrong else "Items", found, shown, rivals)
@@ -59,7 +64,7 @@ def show_items(results: Path, wanted: Wanted, only_wrong: bool, as_json: bool, p
 def _summary(found: ScoredRun, items: list[Item]) -> str:
     run, wrong = found.run, sum(map(found.is_wrong, items))
     seeds = f", as the mean of {len(run.seeds)} seeds" if len(run.seeds) > 1 else ""
-    return f"It scores {run.score:.1%} on {len(items)} items{seeds}; {wrong} have {_shortfall(found)}."
+    return f"It scores {run.score:.1%} ({run.measure}) on {len(items)} items{seeds}; {wrong} have {_shortfall(found)}."
 
 
 def _shortfall(found: ScoredRun) -> str:
@@ -102,15 +107,55 @@ def _item_table(title: str, found: ScoredRun, items: list[Item], rivals: dict[st
     return TextTable(title, ["Prompt", "Answer", "Reply", "Score", *headings], rows)
 
 
+def _classes(found: ScoredRun, items: list[Item]) -> list[str]:
+    """Return the names of the classes. A metric has classes even where the record does not name them."""
+    scores = next(iter(found.run.records.values())).scores
+    assert scores
+    if not scores.classified:
+        return list(scores.classes)
+    return sorted({composed(reply["answer"]) for item in items for reply in item.replies})
+
+
+def _given(found: ScoredRun, reply: dict[str, Any]) -> str | None:
+    """Return the class that an F1 metric counted, or else what the reply seems to give."""
+    if "class" in reply:
+        return reply["class"]
+    # A right reply need not be its class's very name, and the user's own grader does not tell what it read.
+    return composed(reply["answer"]) if found.is_right(reply) else reply.get("given", reply["completion"].strip())
+
+
+def _by_class(found: ScoredRun, items: list[Item]) -> list[TextTable]:
+    """Return the table of the figures that a metric of classes averages, if the task has one."""
+    scores = next(iter(found.run.records.values())).scores
+    if not (scores and scores.classified and (classes := _classes(found, items))):
+        return []
+    numbers = {name: number for number, name in enumerate(classes)}
+    by_seed: dict[int | None, list[tuple[int, int, int]]] = {}
+    for place, item in enumerate(items):
+        for reply in item.replies:
+            gold = numbers[composed(reply["answer"])]
+            given = gold if found.is_right(reply) else numbers.get(reply.get("class", ""), NO_CLASS)
+            by_seed.setdefault(reply["seed"], []).append((gold, given, place))
+    seeds = [class_counts(*zip(*rows, strict=True)) for rows in by_seed.values()]
+    columns = {"Recall": [seed.recall for seed in seeds]}
+    if scores.classified.metric != BALANCED_ACCURACY:
+        columns = {"Precision": [seed.precision for seed in seeds], **columns, "F1": [seed.f1 for seed in seeds]}
+    means = np.mean(list(columns.values()), axis=1).T.tolist()
+    rows = [
+        [Cell(name), Cell(f"{round(size, 1):g}", size), *(Cell(f"{share:.1%}", share) for share in shares)]
+        for name, size, shares in zip(classes, seeds[0].gold.tolist(), means, strict=True)
+    ]
+    note = "Each figure is the mean over the seeds." if len(seeds) > 1 else ""
+    return [TextTable("Classes", ["Class", "Items", *columns], rows, note)]
+
+
 def _confusion(found: ScoredRun, items: list[Item]) -> list[TextTable]:
     """Return the confusion table, if the task has classes. It counts every reply, with or without `--wrong`."""
-    scores = next(iter(found.run.records.values())).scores
-    classes = list(scores.classes) if scores else []
+    classes = _classes(found, items)
     counts: Counter[tuple[str, str | None]] = Counter()
     for reply in (reply for item in items for reply in item.replies):
-        # A right reply need not be its class's very name, and the user's own grader does not tell what it read.
-        given = reply["answer"] if reply["score"] == 1 else reply.get("given", reply["completion"].strip())
-        counts[reply["answer"], given if given in classes else None] += 1
+        given = _given(found, reply)
+        counts[composed(reply["answer"]), given if given in classes else None] += 1
     if not (classes and counts):
         return []
     if len(classes) > MOST_COLUMNS:

@@ -26,7 +26,9 @@ from tuneproof.settings import (
 from tuneproof.stages.recipes import Quantization, SamplerName
 from tuneproof.tasks.constraints import Constraint
 from tuneproof.tasks.graders.built_in import ENVIRONMENT, LIKELIHOOD, SUCCESS
+from tuneproof.tasks.graders.grader import composed
 from tuneproof.tasks.judge import JUDGE
+from tuneproof.tasks.metrics import BALANCED_ACCURACY, F1_OF, MACRO_F1, MEAN
 from tuneproof.tasks.other_models import NameOrJudge, RewardNames, UnderTest
 from tuneproof.tasks.user.child.reward_input import RewardInput
 
@@ -61,6 +63,15 @@ def _rising_pair(numbers: list[float]) -> list[float]:
     return numbers
 
 
+def _known_metric(name: str) -> str:
+    if name not in (MEAN, MACRO_F1, BALANCED_ACCURACY) and not (name.startswith(F1_OF) and name != F1_OF):
+        raise ValueError(
+            f"Choose from: {MEAN!r}, which is the mean grade, such as accuracy; {MACRO_F1!r}; {BALANCED_ACCURACY!r}; "
+            f"and '{F1_OF}CLASS', with the name of one class"
+        )
+    return composed(name)
+
+
 def _library_of(environment: Any) -> str | None:
     return next((name for name in ("openenv", "verifiers") if str(environment).startswith(f"{name}:")), None)
 
@@ -72,6 +83,8 @@ NEED_A_REPLY = ("tools", "environment", "under_test", "images", "constraint", "s
 
 class Task(TaskData):
     grader: NameOrJudge = "exact"
+    metric: Annotated[str, AfterValidator(_known_metric)] = MEAN
+    """How the grades become one score. Planning checks any but the mean against the data and the grader."""
     reward: RewardNames | None = None
     reward_input: RewardInput | None = None
     """Overrules what planning finds that the task's functions for trl take."""

@@ -28,6 +28,7 @@ from tuneproof.stages.recipes import EvalRecipe, HubModel
 from tuneproof.stages.stage import EVALUATOR, EvalStage
 from tuneproof.stages.store import Store
 from tuneproof.storage import digest
+from tuneproof.tasks.metrics import F1_OF
 from tuneproof.workflow.rounds import Rounds
 
 DEFAULT_NEW_TOKENS = 64
@@ -97,11 +98,12 @@ class StoredRun(NamedTuple):
         label, training = self.result.entry.label, self.result.training
         if "eval" not in self.record.recipes:
             raise InputError(f"{label}: its evaluation is not on this machine. Run the pipeline.")
-        stored = local_recipes(self.record, self.store).get("eval", self.record.recipes["eval"])
-        recipe = EvalRecipe.model_validate(stored | {"pass_at": None, "tree": None})
+        stored = local_recipes(self.record, self.store).get("eval")
+        recipe = EvalRecipe.model_validate((stored or self.record.recipes["eval"]) | {"pass_at": None, "tree": None})
         stage = EvalStage(recipe=recipe, label=label, folder=folder, worker=EVALUATOR)
         is_graded_by_others = recipe.grader.content or recipe.grader.judge or recipe.prompting.target
-        if not training or recipe.prompting.world or (is_graded and is_graded_by_others):
+        is_class_concealed = not stored and recipe.metric.startswith(F1_OF)
+        if not training or recipe.prompting.world or (is_graded and (is_graded_by_others or is_class_concealed)):
             planned = self._planned(recipe)
             recipe = recipe.replace(**_located_parts(planned.recipe))
             # A judge counts its calls in a file, which must not be that of the finished stage.
@@ -130,8 +132,9 @@ class StoredRun(NamedTuple):
 
 
 def _located_parts(recipe: EvalRecipe) -> dict[str, Any]:
-    """Return the fields that name code, judges and models, which a planned evaluation can locate."""
-    return {name: value for name, value in recipe if name in ("model", "grader", "prompting", "prompt", "imported")}
+    """Return the fields that name code, judges, models and a class, which a planned evaluation can locate."""
+    located = ("model", "grader", "metric", "prompting", "prompt", "imported")
+    return {name: value for name, value in recipe if name in located}
 
 
 def find_run(results: Path, wanted: Wanted, may_be_untrained: bool = False) -> StoredRun:

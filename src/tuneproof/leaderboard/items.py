@@ -44,11 +44,13 @@ class ScoredRun(NamedTuple):
     def is_judged(self) -> bool:
         return any(record.recipes["eval"]["grader"].get("judge") for record in self.run.records.values())
 
+    def is_right(self, reply: dict[str, Any]) -> bool:
+        """A right reply has full marks. A judge's score is a probability, which is never quite 1."""
+        return reply["score"] > PASS_MARK if self.is_judged else reply["score"] == 1
+
     def is_wrong(self, item: "Item") -> bool:
-        """A judge's score is a probability, which is never quite 1. So there, an item is wrong if some reply fails."""
-        if not self.is_judged:
-            return item.score < 1
-        return min((reply["score"] for reply in item.replies), default=item.score) <= PASS_MARK
+        """An item is wrong if some reply is. Without the replies, its mean grade stands for them."""
+        return not all(map(self.is_right, item.replies or [{"score": item.score}]))
 
 
 def scored_runs(results: Path, wanted: Wanted) -> dict[Listed, ScoredRun]:

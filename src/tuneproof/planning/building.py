@@ -267,6 +267,7 @@ class Builder:
         task = self.pipeline.tasks[label.task]
         recipe = EvalRecipe(
             grader=self.code[label.task].grader,
+            metric=task.metric,
             per_class=task.per_class,
             tree=Tree(width=task.tree_width, temperature=task.pass_temperature) if task.tree_width > 1 else None,
             pass_at=PassAt(k=tuple(sorted(task.pass_at)), temperature=task.pass_temperature) if task.pass_at else None,
@@ -379,6 +380,7 @@ class Builder:
             data=data.recipe.examples,
             answers=answers.recipe.examples,
             grader=code.grader,
+            metric=code.task.metric,
             per_class=code.task.per_class,
             software={} if judge else software.own_versions(extras),
             runtime=runtime,

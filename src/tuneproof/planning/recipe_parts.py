@@ -94,6 +94,7 @@ def validation_of(
         max_new_tokens=code.task.max_new_tokens,
         prompting=prompting_of(code, model.folder),
         decoding=decoding_of(code),
+        metric=code.task.metric,
         per_class=False,
         pass_at=None,
         runtime=runtime,

@@ -25,7 +25,7 @@ class Repeat(NamedTuple):
 
     @property
     def is_reproduced(self) -> bool:
-        return self.here.items == self.before.items
+        return (self.here.items, self.here.classified) == (self.before.items, self.before.classified)
 
 
 def repeats_in(folder: Path, scored: Container[Path] | None = None) -> list[Repeat]:
@@ -55,10 +55,14 @@ def repeats_in(folder: Path, scored: Container[Path] | None = None) -> list[Repe
             continue
         same_recipe, record = of_recipe.get(entry.eval[:PREFIX]), read_record(folder / RECORDS / entry.record)
         before = record and (same_recipe or of_run.get(record.label))
-        if record and record.scores and before and before.scores:
+        if record and record.scores and before and before.scores and _metric(record) == _metric(before):
             here = Scores.read(stage / SCORES) if before.format == 1 else record.scores
             repeats.append(Repeat(record.label, here, before.scores, is_same_recipe=same_recipe is not None))
     return repeats
+
+
+def _metric(record: Record) -> str | None:
+    return record.recipes["eval"].get("metric")
 
 
 def describe(repeats: list[Repeat]) -> str:
@@ -78,4 +82,6 @@ def _difference(repeat: Repeat) -> str:
     here, before = repeat.here.items, repeat.before.items
     changed = sum(score != before.get(item) for item, score in here.items())
     detail = f"{changed} of {len(here)} items differ" if here.keys() == before.keys() else "the test data differs"
+    if here == before:
+        detail = "some wrong replies give another class"
     return f"{repeat.label} scores {repeat.here.score:.1%} here and scored {repeat.before.score:.1%} before: {detail}."

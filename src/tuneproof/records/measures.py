@@ -1,5 +1,7 @@
 """Says what a record's score measures, and what each item adds to it, for the leaderboard and the model card."""
 
+import re
+
 import numpy as np
 
 from tuneproof.records.files import Record
@@ -28,9 +30,11 @@ def measure_of(record: Record) -> str:
         of_one = "F1 of one class" if classified.label is None else f"F1 of {classified.label!r}"
         return OF_METRICS.get(classified.metric, of_one)
     grader = record.recipes["eval"]["grader"]
-    name = str(grader["name"]).partition(":")[0]
+    name, _, pattern = str(grader["name"]).partition(":")
     if grader["content"]:
-        return "command's score" if name == "command" else f"{name}()"
+        return "command's score" if name == "command" else f"mean of {name}()"
+    if pattern and not re.compile(pattern).groups:  # No answer is compared, so nothing is right or wrong.
+        return "match rate"
     return OF_GRADERS.get(name, name)
 
 

@@ -308,6 +308,7 @@ class EvalRecipe(Recipe):
     """Only a run with `method = "prompt"` has this."""
     imported: str | None = added_later(None)
     """The digest of the files of an adapter that was made elsewhere."""
+    metric: str = added_later("mean")
 
     @property
     def judges(self) -> dict[str, JudgeRecipe]:
@@ -381,6 +382,7 @@ class BaselineRecipe(Recipe):
     software: dict[str, str] = Field(default_factory=dict)
     runtime: Runtime | None = added_later(None)
     """Only a baseline that a judge grades loads a model."""
+    metric: str = added_later("mean")
 
     @property
     def judges(self) -> dict[str, JudgeRecipe]:

@@ -89,7 +89,7 @@ class Outcome(Frozen):
 
 
 class Classified(Frozen):
-    """What a task's metric of classes is computed from. The classes are numbered, the largest first."""
+    """What a task's metric of classes is computed from. The classes have numbers, which tell nothing of their names."""
 
     metric: str
     """As tasks/metrics.py names it, so the class of "f1:2" is a number."""

@@ -12,6 +12,7 @@ from tuneproof.errors import InputError, suggest
 from tuneproof.planning.checks.answers import check_answers, require_unseen_in
 from tuneproof.planning.checks.defaults import require_a_grader_for_labels
 from tuneproof.planning.checks.graders import try_grader
+from tuneproof.planning.checks.metrics import check_metric
 from tuneproof.planning.checks.models import check_models
 from tuneproof.planning.checks.tokens import TokenChecks
 from tuneproof.planning.plan import Plan
@@ -43,6 +44,7 @@ from tuneproof.stages.stage import (
 )
 from tuneproof.streams import harmless
 from tuneproof.tasks.graders.built_in import ENVIRONMENT
+from tuneproof.tasks.metrics import MEAN
 from tuneproof.tasks.prompt_recipe import PromptRecipe
 from tuneproof.tasks.prompting import PROMPT, Prompter, field_text
 from tuneproof.tasks.scoring import open_scorer
@@ -114,9 +116,14 @@ class _Checks:
             _try_target(stage, target, survey)
         for judge in [scorer.judge for scorer in scorers if scorer.judge]:
             require_references(stage, judge, survey)
-        if isinstance(stage, EvalStage | BaselineStage) and self._is_new("answers", data, stage.recipe.grader):
+        if not isinstance(stage, EvalStage | BaselineStage):
+            return
+        if self._is_new("answers", data, stage.recipe.grader):
             with _unless_elsewhere():
                 check_answers(stage, self._plan, self._surveys)
+        if stage.recipe.metric != MEAN and self._is_new(stage.recipe.metric, data, stage.recipe.grader):
+            with _unless_elsewhere():
+                check_metric(stage, self._plan, self._surveys)
 
     def check_models(self, stage: PlacedStage) -> None:
         check_models(stage)

@@ -109,11 +109,15 @@ def commonest(episodes: Sequence[Episode], answers: Sequence[object] | None) -> 
 
 
 def write_completions(
-    folder: Path, episodes: Sequence[Episode], values: Sequence[float], answers: Sequence[object] | None
+    folder: Path,
+    episodes: Sequence[Episode],
+    values: Sequence[float],
+    answers: Sequence[object] | None,
+    classes: Sequence[str | None] | None,
 ) -> None:
-    """Write a line for each episode, which `tuneproof show` reads. `answers` come from `read_answers`."""
-    lines = []
-    for episode, value, answer in zip(episodes, values, answers or [None] * len(episodes), strict=True):
+    """Write a line for each episode, for `show`. `answers` come from `read_answers`, and `classes` from `classify`."""
+    lines, unknown = [], [None] * len(episodes)
+    for episode, value, answer, name in zip(episodes, values, answers or unknown, classes or unknown, strict=True):
         example = episode.example
         line: dict[str, Any] = {"id": example.id, "prompt": example.prompt, "answer": example.answer}
         line |= {"completion": episode.reply, "score": value}
@@ -121,6 +125,8 @@ def write_completions(
             line["alternatives"] = example.alternatives
         if answers:
             line["given"] = None if answer is None else str(answer)
+        if classes:
+            line["class"] = name
         if episode.turns[0].tool_calls or len(episode.turns) > 1:
             line["turns"] = [turn.as_chat() for turn in episode.turns]
         if episode.exchanges:

@@ -3,6 +3,7 @@
 import unicodedata
 from collections import Counter
 from collections.abc import Sequence
+from itertools import chain
 from statistics import fmean
 
 from tuneproof.data.example import Example, read_examples
@@ -16,6 +17,7 @@ from tuneproof.tasks.graders.grader import composed
 from tuneproof.tasks.graders.overlap import caseless, with_spaces
 from tuneproof.workers.contract import Outputs, Reporter
 from tuneproof.workers.rollouts import grading
+from tuneproof.workers.rollouts.classifying import classify
 
 SIGNS = "".join(sign for sign in map(chr, range(0x2000)) if unicodedata.category(sign).startswith("M"))
 WORD = rf"[\w{SIGNS}]+"
@@ -36,12 +38,14 @@ def run(stage: BaselineStage, progress: Reporter) -> Outputs:
         [Episode.replying(example, guess) for guess in group] for example, group in zip(examples, guesses, strict=True)
     ]
     with grading.open_grader(stage) as grade:
-        values = [fmean(score.value or 0.0 for score in group) for group in grade(groups)]
+        grades = grade(groups)
+    values, episodes = [fmean(score.value or 0.0 for score in group) for group in grades], list(chain(*groups))
+    # The guesses of `chance` share their item's weight, so its metric is that of the expected counts.
+    classified, given = classify(stage, episodes, list(chain(*grades)))
     if level != "chance":
-        episodes = [group[0] for group in groups]
-        grading.write_completions(stage.folder, episodes, values, grading.read_answers(stage.recipe.grader, episodes))
+        grading.write_completions(stage.folder, episodes, values, grading.read_answers(grader, episodes), given)
     classes = grading.by_class(examples, values) if stage.recipe.per_class else {}
-    scores = Scores(items=grading.by_prompt(examples, values), classes=classes)
+    scores = Scores(items=grading.by_prompt(examples, values), classes=classes, classified=classified)
     scores.write(stage.folder / SCORES)
     progress.say(f"score {scores.score:.1%} on {len(scores.items)} items")
     return Outputs([SCORES, COMPLETIONS])

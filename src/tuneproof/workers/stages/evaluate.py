@@ -24,6 +24,7 @@ from tuneproof.workers.contract import Outputs, Reporter
 from tuneproof.workers.models.rows import TokenRow
 from tuneproof.workers.rollouts import grading
 from tuneproof.workers.rollouts.batches import SavedBatches, prompts_per_batch
+from tuneproof.workers.rollouts.classifying import classify
 from tuneproof.workers.rollouts.collector import Rollout, RolloutCollector
 from tuneproof.workers.rollouts.engine import Engine, collector_for, engine_for
 from tuneproof.workers.rollouts.environments import environment_for
@@ -85,7 +86,8 @@ def evaluate(stage: EvalStage, engine: Engine, adapter: str | None, progress: Re
     greedy_values = [score.value or 0.0 for score in greedy_grades]
     sampled_values = [[float(grading.is_right(recipe.grader, score)) for score in group[1:]] for group in grades]
     answers = grading.read_answers(recipe.grader, greedy)
-    grading.write_completions(stage.folder, greedy, greedy_values, answers)
+    classified, given = classify(stage, greedy, greedy_grades)
+    grading.write_completions(stage.folder, greedy, greedy_values, answers, given)
     probed = {"greedy": greedy if recipe.prompting.target else [], "tree": leaves}
     scores = Scores(
         adapter=adapter,
@@ -101,6 +103,7 @@ def evaluate(stage: EvalStage, engine: Engine, adapter: str | None, progress: Re
         probing={name: grading.probing(examples, episodes) for name, episodes in probed.items() if episodes},
         commonest=grading.commonest(greedy, answers),
         tokens=TokensPerAnswer(prompt=fmean(read), reply=fmean(written)),
+        classified=classified,
     )
     scores.write(stage.folder / SCORES)
     late = f"; {scores.timed_out:.1%} ran out of time" if scores.timed_out else ""
