@@ -67,6 +67,19 @@ def test_every_view_gives_the_conclusion_as_it_is_and_derives_nothing(tmp_path):
     assert ["is the recommended one" in card for card in cards] == [True, False]
 
 
+def test_a_narrow_terminal_leaves_columns_out_and_breaks_no_line_of_a_ranking(tmp_path, monkeypatch):
+    class Terminal(io.StringIO):
+        def isatty(self):
+            return True
+
+    monkeypatch.setenv("COLUMNS", "100")
+    monkeypatch.setenv("TERM", "xterm")
+    show(full_board(tmp_path / "full"), terminal := Terminal())
+    assert re.search(r"opd .* 58\.0% .*\[.*\].* 1 warning", terminal.getvalue())
+    assert "85.0%, 9.0%" not in terminal.getvalue()
+    assert "leaderboard.md" in terminal.getvalue()
+
+
 def test_the_command_for_wrong_answers_keeps_names_from_being_flags_or_shell_syntax(tmp_path):
     leaderboard = leaderboard_of(tmp_path / "a b", Scored("$(t)", "--html", right(9), model="it's"), BASE)
     command = wrong_answers_command(leaderboard, leaderboard.board.rows[0], with_model=True)

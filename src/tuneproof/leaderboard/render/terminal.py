@@ -3,6 +3,7 @@
 from typing import TextIO
 
 from rich import box
+from rich.cells import cell_len
 from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
@@ -12,6 +13,8 @@ from tuneproof.leaderboard.render.tables import TextTable, across_tasks, caption
 from tuneproof.streams import harmless
 
 UNWRAPPED = 10_000
+DISPENSABLE = (["Each seed"], ["Method"], ["Parent", "Lift over parent"])
+"""A ranking that is too wide for the terminal loses these columns, in this order."""
 
 
 def console_for(stream: TextIO) -> Console:
@@ -31,7 +34,7 @@ def show(leaderboard: Leaderboard, stream: TextIO) -> None:
             console.print(harmless(note), style="dim")
     for section in sections(board):
         console.print(harmless(f"\n{leaderboard.name}: {section.title}"), style="bold")
-        print_table(console, section.ranking)
+        print_table(console, _narrowed(section.ranking, console.width))
     for table in across_tasks(board):
         console.print(f"\n{table.title}", style="bold")
         print_table(console, table)
@@ -40,6 +43,20 @@ def show(leaderboard: Leaderboard, stream: TextIO) -> None:
     for table in unscored(board):
         console.print(f"\n{table.title}", style="bold red")
         print_table(console, table)
+
+
+def _narrowed(table: TextTable, width: int) -> TextTable:
+    """Leave columns out until no cell has to wrap, or none can be spared, and name them in the table's note."""
+    texts = [table.headings, *([cell.text for cell in row] for row in table.rows)]
+    widths = {column[0]: max(map(cell_len, column)) + 2 for column in zip(*texts, strict=True)}
+    for headings in DISPENSABLE:
+        if sum(widths.values()) - 2 > width:
+            widths = {heading: size for heading, size in widths.items() if heading not in headings}
+    if not (dropped := [heading for heading in table.headings if heading not in widths]):
+        return table
+    rows = [[row[table.headings.index(heading)] for heading in widths] for row in table.rows]
+    note = f"{table.note} leaderboard.md also has the columns {', '.join(dropped)}."
+    return table._replace(headings=list(widths), rows=rows, note=note)
 
 
 def print_table(console: Console, table: TextTable) -> None:

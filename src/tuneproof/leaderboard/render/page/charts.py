@@ -51,6 +51,8 @@ class TaskCharts:
                 yield Bar(row, text, high=round(100 * cost / most, 1))
             elif row.role in ("reference", "imported"):
                 yield Bar(row, "not trained here")
+            elif row.role == "level":
+                yield Bar(row, "no language model")
             else:
                 yield Bar(row, "no training" if row.seconds is None else "unknown")
 

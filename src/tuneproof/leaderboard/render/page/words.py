@@ -42,8 +42,8 @@ TERMS = {
     "Lift": "How many points a run gains over another, on the same items.",
     "Significant": "The 95% interval of a difference leaves out zero. It allows for the luck of both the items and "
     "the seeds.",
-    "Rank": "A run of rank 1 could be the best: it is not shown to be behind another. The next rank holds those that "
-    "could be the best of the rest.",
+    "Rank": "A run of rank 1 could be the best of the ranked runs: it is not shown to be behind another. The next rank "
+    "holds those that could be the best of the rest.",
     "Leader": "The ranked run or baseline with the best score.",
     "Clear winner": "The leader significantly beats every rival.",
     "Tie": "The rivals that the leader does not beat are shown to be within the margin of it.",
