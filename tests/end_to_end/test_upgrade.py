@@ -16,6 +16,7 @@ import safetensors.numpy
 
 from golden.runs import ON_TRL, golden_project
 from harness import ROOT, invoke, snapshot, verify
+from tuneproof.leaderboard.board import build_leaderboard
 from tuneproof.workers.rollouts.engine import close_engine
 
 pytestmark = pytest.mark.extended
@@ -138,6 +139,23 @@ def test_results_of_a_release_survive_upgrades(tmp_path, workers_here, release):
     assert project.codes("stopped") == set() and "resuming after step 2" in project.heard.lines
     assert relative_difference((today / WEIGHTS).read_bytes(), from_the_start) < 1e-4
     assert verify(project.results)[0] == 0
+
+
+def test_a_sweep_that_a_release_trained_on_every_seed_opens_and_is_then_tuned_on_its_own(tmp_path, workers_here):
+    project, source = golden_project(tmp_path), source_of("a3aa37f", tmp_path / "release")
+    project.config |= {"seeds": [0, 1], "tasks": {"colours": project.task}, "runs": {"sft": ON_TRL["sft-swept"]}}
+    assert (made := tuneproof(source, project, "run", project.file)).returncode == 0, made.stderr
+    released = json.loads((project.published / "leaderboard.json").read_text())
+    adapters = training_folders(project, "sft")
+
+    board = build_leaderboard(project.published).board
+    assert [candidate.model_dump(mode="json") for candidate in board.sweeps] == released["sweeps"]
+    assert [candidate.seeds for candidate in board.sweeps] == [[0, 1]] * 2 and verify(project.results)[0] == 0
+
+    board = project.run()
+    assert [candidate.seeds for candidate in board.sweeps] == [[1001]] * 2
+    assert {row.run: row.score for row in board.rows} == {row["run"]: row["score"] for row in released["rows"]}
+    assert [verify(adapter)[1][0]["verdict"] for adapter in adapters] == ["proved"] * 4
 
 
 def relative_difference(*adapters):

@@ -229,4 +229,5 @@ def test_at_most_four_runs_go_side_by_side(project):
 
 
 def test_a_tie_goes_to_the_first_candidate_however_its_mean_is_rounded():
-    assert winner([[0.6, 0.7], [0.64, 0.66]]) == winner([[0.64, 0.66], [0.6, 0.7]]) == 0
+    assert winner([0.3, 0.1 + 0.2]) == winner([0.1 + 0.2, 0.3]) == 0
+    assert (winner([None, 0.0]), winner([None, None])) == (1, None)

@@ -189,3 +189,14 @@ def test_sigterm_between_two_jobs_ends_the_run_and_starts_no_other(project, snak
     assert result.returncode == (1 if snakemake_alone else 143), result.stderr
     assert "Traceback" not in result.stderr
     assert "data test" not in project.todo() and "eval base" in project.todo()
+
+
+@pytest.mark.extended
+def test_with_several_seeds_each_winner_trains_in_the_round_after_its_choice(project):
+    project.config["seeds"] = [0, 1]
+    result = chain.set_up(project).command()
+    assert result.returncode == 0, result.stderr
+    assert chain.published_outcome(project) and (project.todo(), verify(project.results)[0]) == (set(), 0)
+    proved = re.findall(r"\[prove colours/(\w+).* seed (\d+)\] proved", result.stderr)
+    tuned = {(run, "1001"): 2 for run in ("sft", "more")}
+    assert Counter(proved) == tuned | {(run, seed): 1 for run in ("sft", "more", "grpo") for seed in "01"}

@@ -15,13 +15,19 @@ MOST_SAMPLES_IN_A_RUN = 10**8
 
 def size_problem(pipeline: Pipeline, variants: Mapping[str, Mapping[Any, Any]]) -> str | None:
     """Return the problem if the pipeline expands into too much. Only the number of each run's `variants` counts."""
-    trainings = sum(len(variants[name]) * len(pipeline.tasks_of(name)) for name in pipeline.runs) * len(pipeline.seeds)
+    seeds = len(pipeline.seeds)
+    trainings = sum(_scores_of(len(variants[name]), seeds) * len(pipeline.tasks_of(name)) for name in pipeline.runs)
     if (scores := len(pipeline.model) * (len(pipeline.tasks) + trainings)) > MOST_SCORES:
         return (
             f"its models, tasks, runs, swept values and seeds multiply to {scores:,} scores, and the limit is "
             f"{MOST_SCORES:,}. List fewer, or split the file."
         )
     return None
+
+
+def _scores_of(candidates: int, seeds: int) -> int:
+    """A sweep with several seeds is tuned on one more, and only its winner gets them all."""
+    return candidates + seeds if min(candidates, seeds) > 1 else candidates * seeds
 
 
 def sample_problems(pipeline: Pipeline, variants: Mapping[str, Mapping[Any, Any]]) -> Iterator[str]:

@@ -421,10 +421,10 @@ class Builder:
         self.trials[task, judge] = self._with_scorers(stage, [])
         return self.trials[task, judge]
 
-    def choose(self, label: Label, candidates: Sequence[Sequence[PlannedRun]], when: Conditions) -> ChooseStage:
-        """Build the stage that picks a sweep's winner. `candidates` holds each one's seeds, scored on validation."""
-        scored = [[(_fingerprint(run.prove), run.eval.recipe.fingerprint) for run in seeds] for seeds in candidates]
-        evaluations = [[(run.eval.folder, run.eval.when) for run in seeds] for seeds in candidates]
+    def choose(self, label: Label, candidates: Sequence[PlannedRun], when: Conditions) -> ChooseStage:
+        """Build the stage that picks a sweep's winner. The `candidates` are scored on validation."""
+        scored = [[(_fingerprint(run.prove), run.eval.recipe.fingerprint) ] for run in candidates]
+        evaluations = [(run.eval.folder, run.eval.when) for run in candidates]
         worker = f"{WORKERS}.stages.choose"
         recipe = ChooseRecipe(code=code_identity(worker), candidates=scored)
         folder = self._folder(recipe, label)

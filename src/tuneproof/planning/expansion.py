@@ -1,4 +1,4 @@
-"""Expands the runs of one model on one task into stages, for planner.py: run x swept values x seed."""
+"""Expands the runs of one model on one task into stages, for planner.py: each run for each seed, after any sweep."""
 
 from collections.abc import Callable
 from graphlib import TopologicalSorter
@@ -16,10 +16,11 @@ from tuneproof.stages.conditions import Conditions
 from tuneproof.stages.receipts import Label
 from tuneproof.stages.recipes import ChooseRecipe, Split
 from tuneproof.stages.stage import AnyStage, EvalStage, GateStage, Stage, TeachStage, TrainStage
+from tuneproof.tuning.sweeps import tuning_seed
 
 SeedRuns = list[PlannedRun]
 """The runs of one recipe, in the order of the pipeline's seeds."""
-LikelyWinner = Callable[[ChooseRecipe], int | None]
+LikelyWinner = Callable[[ChooseRecipe], int]
 """Names the candidate that stands in for the winner of a sweep that is still open."""
 ALWAYS = Conditions()
 
@@ -34,10 +35,9 @@ class Expansion:
     def __init__(self, builder: Builder, variants: Variants, label: Label, likely_winner: LikelyWinner) -> None:
         self._builder, self._pipeline, self._variants, self._label = builder, builder.pipeline, variants, label
         self._likely_winner = likely_winner
-        # `Plan` explains these four.
+        # `Plan` explains these three.
         self.sequence: list[AnyStage | PlannedRun] = []
         self.open_decisions: list[AnyStage] = []
-        self.sweeps_without_winner: list[Path] = []
         self.alternatives: list[AnyStage] = []
         self._runs: dict[str, SeedRuns] = {}
         """Each run that is expanded already. Of a sweep, its winner."""
@@ -59,26 +59,32 @@ class Expansion:
 
     def _add_run(self, name: str) -> None:
         """Add a run with its scores on other tasks and its control. Of a sweep, only the winner gets those."""
-        variant, when = (None, ALWAYS) if None in self._variants[name] else self._add_sweep(name)
+        variant, chosen = (None, ALWAYS) if None in self._variants[name] else self._add_sweep(name)
         label, run = self._label.replace(run=name, variant=variant), self._variants[name][variant]
-        self._runs[name] = seeds = self._seeds(label, run, self._earlier(name), scores_if=when)
+        # With one seed, the winner's training is that of its candidate, which does not wait for the choice.
+        when = chosen if len(self._pipeline.seeds) > 1 else ALWAYS
+        self._runs[name] = seeds = self._seeds(label, run, self._earlier(name), when, scores_if=chosen)
         self._check_adapter(name, seeds)
         self.sequence += _distinct(seeds)
         self.sequence += [transfer for planned in _distinct(seeds) for transfer in self._transfers(planned, run)]
         if isinstance(run, Run) and (control := run.control()):
-            self.sequence += self._seeds(label.replace(run=f"{name}-shuffled"), control, self._earlier(name), when)
+            self.sequence += self._seeds(label.replace(run=f"{name}-shuffled"), control, self._earlier(name), chosen)
 
     def _add_sweep(self, name: str) -> tuple[str | None, Conditions]:
-        """Add the candidates and the choice among them. Return the winner, and the conditions of what follows it."""
-        label, variants, earlier = self._label.replace(run=name), self._variants[name], self._earlier(name)
+        """Add the candidates and the choice among them. Return the winner, and the conditions of what follows it.
+
+        The candidates build on the first seed of the parent and the teacher, so that those train for no further seed.
+        """
+        label, variants = self._label.replace(run=name), self._variants[name]
+        first_seeds = {key: runs[0] for key, runs in self._earlier(name).items()}
+        tuned = label.replace(seed=tuning_seed(self._pipeline.seeds))
         candidates = [
-            self._seeds(label.replace(variant=variant), run, earlier, is_candidate=True)
+            self._seed(tuned.replace(variant=variant), run, "candidate", first_seeds, ALWAYS, ALWAYS)
             for variant, run in variants.items()
         ]
-        self._first_trainings[name] = [seeds[0].train for seeds in candidates if seeds[0].train]
-        earlier_sweeps = Conditions(sweeps=candidates[0][0].eval.when.sweeps)
-        choice = self._builder.choose(label, candidates, earlier_sweeps)
-        self.sequence += [*(planned for seeds in candidates for planned in _distinct(seeds)), choice]
+        self._first_trainings[name] = [candidate.train for candidate in candidates if candidate.train]
+        choice = self._builder.choose(label, candidates, Conditions(sweeps=candidates[0].eval.when.sweeps))
+        self.sequence += [*candidates, choice]
 
         when = Conditions(sweeps=(choice.folder,))
         if self._note_if_open(choice):
@@ -89,8 +95,7 @@ class Expansion:
         else:
             receipt = choice.receipt()
             winner = receipt.chosen if receipt else None
-        if winner is None:  # What follows is blocked, and is listed so under the first candidate's name.
-            self.sweeps_without_winner.append(choice.folder)
+        # Without a winner, what follows is blocked, and is listed so under the first candidate's name.
         return list(variants)[winner or 0], when
 
     def _note_if_open(self, decision: AnyStage) -> bool:
@@ -119,47 +124,42 @@ class Expansion:
         earlier: dict[str, SeedRuns],
         when: Conditions = ALWAYS,
         scores_if: Conditions = ALWAYS,
-        is_candidate: bool = False,
     ) -> SeedRuns:
         """Build a run for every seed, each on the same seed of its parent and its teacher.
 
         `when` holds for all its stages, and `scores_if` only for its evaluation.
         """
-        split: Split = "validation" if is_candidate else self._pipeline.evaluate_on
-        role: Role = "candidate" if is_candidate else _role(run)
         seeds = []
         for index, seed in enumerate(self._pipeline.seeds):
-            if isinstance(run, Competitor):
-                stage = self._builder.compete(label.replace(seed=seed), run, split, when & scores_if)
-                seeded = label.replace(seed=stage.label.seed)
-                seeds.append(PlannedRun(label=seeded, method=run.method, role=role, eval=stage))
-            else:
-                same_seed = {key: runs[index] for key, runs in earlier.items()}
-                seeds.append(self._trained(label.replace(seed=seed), run, role, split, same_seed, when, scores_if))
+            same_seed = {key: runs[index] for key, runs in earlier.items()}
+            seeds.append(self._seed(label.replace(seed=seed), run, _role(run), same_seed, when, scores_if))
         return seeds
 
-    def _trained(
+    def _seed(
         self,
         label: Label,
-        run: Run,
+        run: AnyRun,
         role: Role,
-        split: Split,
         earlier: dict[str, PlannedRun],
         when: Conditions,
         scores_if: Conditions,
     ) -> PlannedRun:
-        """Build one seed of a run that trains: its gate or demonstrations, training, proof and evaluation."""
+        """Build one seed of a run: its evaluation and, if it trains, its gate or demonstrations, training and proof."""
+        split: Split = "validation" if role == "candidate" else self._pipeline.evaluate_on
+        if isinstance(run, Competitor):
+            stage = self._builder.compete(label, run, split, when & scores_if)
+            return PlannedRun(label=label.replace(seed=stage.label.seed), method=run.method, role=role, eval=stage)
         for planned in earlier.values():
             when &= planned.eval.when
         parent, teacher = (earlier[key].train if key in earlier else None for key in ("start_from", "teacher"))
         before: GateStage | TeachStage | None = None
         inputs: dict[str, Stage | None] = {"parent": parent, "teacher": teacher}
         if run.gate_settings():
-            before = self._builder.gate(label, run, parent, when)
+            before = self._builder.gate(_with_seed_of(parent, label), run, parent, when)
             self._note_if_open(before)
             when &= Conditions(gates=(before.folder,))
         elif run.demonstration_settings():
-            before = self._builder.demonstrations(label, run, teacher, when)
+            before = self._builder.demonstrations(_with_seed_of(teacher, label), run, teacher, when)
             inputs = {"parent": parent, "demonstrations": before}
         given = {key: stage for key, stage in inputs.items() if stage}
         train = self._builder.train(label, run, given, when, self._teacher_and_student_scores(label, run, earlier))
@@ -218,6 +218,11 @@ def _role(run: AnyRun) -> Role:
     return "control" if isinstance(run, Run) and run.is_control else "ranked"
 
 
+def _with_seed_of(sampled: TrainStage | None, label: Label) -> Label:
+    """Gates and demonstrations depend on no seed but that of the adapter that they sample, so they are named by it."""
+    return label.replace(seed=sampled.label.seed) if sampled else label
+
+
 def _distinct(seeds: SeedRuns) -> SeedRuns:
-    """A run that no seed changes stands for every seed in a sweep's choice, but is scored and listed only once."""
+    """A run that no seed changes is scored and listed only once."""
     return list({planned.label: planned for planned in seeds}.values())

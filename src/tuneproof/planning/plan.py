@@ -64,8 +64,6 @@ class Plan(Frozen):
     """In an order in which they can run."""
     open_decisions: set[Path]
     """The sweeps and gates that were still to be decided when the plan was made."""
-    sweeps_without_winner: set[Path]
-    """By their receipts, or else by the records."""
     alternatives: list[AnyStage]
     """The evaluations that would follow if another prompt won an open sweep. They are here only to be checked."""
 

@@ -76,7 +76,6 @@ class Planner:
             given_keys={name: task.model_fields_set for name, task in pipeline.tasks.items()},
             sequence=shared + [part for expansion in expansions for part in expansion.sequence],
             open_decisions={stage.folder for expansion in expansions for stage in expansion.open_decisions},
-            sweeps_without_winner={sweep for expansion in expansions for sweep in expansion.sweeps_without_winner},
             alternatives=[stage for expansion in expansions for stage in expansion.alternatives],
         )
 

@@ -166,6 +166,8 @@ class ManifestEntry(Frozen):
     blocked: bool
     skipped: bool = False
     """Its gate found no reward, or the gate of a run that it builds on found none."""
+    has_own_reward: bool = added_later(False)
+    """It trains on something besides the grader. Its record cannot tell that of two functions with one name."""
 
 
 class Manifest(Frozen):

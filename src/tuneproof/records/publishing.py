@@ -29,28 +29,32 @@ from tuneproof.records.shared_items import shared_in_stages
 from tuneproof.stages.receipts import Label, read_receipt
 from tuneproof.stages.recipes import ChooseRecipe
 from tuneproof.stages.scores import OVERLAP, REPRODUCTIONS, SCORES, Overlap, Reproductions, Scores
-from tuneproof.stages.stage import DataStage, EvalStage, Stage
+from tuneproof.stages.stage import ChooseStage, DataStage, EvalStage, ProveStage, Stage
 from tuneproof.stages.store import STAGES
 from tuneproof.storage import altered_files, write_atomically
 from tuneproof.tuning.sweeps import winner
 
 
-def recorded_winner(records: RecordStore, sweep: ChooseRecipe) -> int | None:
-    """Return the candidate that wins by the records, as in a fresh clone. While any is missing, return the first."""
-    files = [[records.find(*fingerprints) for fingerprints in seeds] for seeds in sweep.candidates]
-    candidates = [[file and file.record for file in seeds] for seeds in files]
-    if not all(map(all, candidates)):
+def recorded_winner(records: RecordStore, sweep: ChooseRecipe) -> int:
+    """Return the candidate that wins by the records, as in a fresh clone. If they tell of none, return the first."""
+    files = [records.find(prove, evaluation) for [(prove, evaluation)] in sweep.candidates]
+    found = [file.record for file in files if file and file.record]
+    if len(found) < len(files):
         return 0
-    return winner([[seed.scores.score for seed in seeds if seed and seed.scores] for seeds in candidates])
+    return winner([record.scores.score if record.scores else None for record in found]) or 0
 
 
 def _dead_ends(plan: Plan, records: RecordStore) -> set[Path]:
-    """Return the sweeps that nobody won and the proofs that failed, by their receipts or else by the records."""
-    ends = set(plan.sweeps_without_winner)
-    for proof in filter(None, (run.prove for run in plan.runs)):
-        receipt = proof.receipt()
-        if receipt.rejected if receipt else records.find(proof.recipe.fingerprint, None):
-            ends.add(proof.folder)
+    """Return the proofs that failed and the sweeps that nobody won, by their receipts or else by the records."""
+    ends: set[Path] = set()
+    for stage in plan.stages():
+        if isinstance(stage, ProveStage):
+            receipt = stage.receipt()
+            if receipt.rejected if receipt else records.find(stage.recipe.fingerprint, None):
+                ends.add(stage.folder)
+        elif isinstance(stage, ChooseStage):
+            if all(when.have_failed() or ends & set(when.needs()) for _, when in stage.candidates):
+                ends.add(stage.folder)
     return ends
 
 
@@ -83,6 +87,7 @@ def publish(plan: Plan) -> Path:
                 record=record and concealed(record).publish(folder),
                 blocked=run.train is not None and bool(dead_ends & set(run.train.when.needs())),
                 skipped=run.eval.when.is_skipped() or (was_skipped and not has_run_gates),
+                has_own_reward=_has_own_reward(run),
             )
         )
     stages = sorted({stage.recipe.fingerprint for stage in plan.stages()})
@@ -94,6 +99,11 @@ def publish(plan: Plan) -> Path:
     if not (plan.results / ".gitignore").exists():
         write_atomically(plan.results / ".gitignore", f"/{STAGES}/\n")
     return folder
+
+
+def _has_own_reward(run: PlannedRun) -> bool:
+    parts = run.train.recipe.components.values() if run.train and run.role != "transfer" else ()
+    return any(part.scorer != run.eval.recipe.grader for part in parts)
 
 
 def _skipped_before(folder: Path) -> set[str]:

@@ -407,7 +407,7 @@ class TrialRecipe(Recipe):
 class ChooseRecipe(Recipe):
     kind: Literal["choose"] = "choose"
     candidates: list[list[tuple[str | None, str]]]
-    """For each candidate and seed, these are the fingerprints of any proof and of the validation score."""
+    """The fingerprints of each candidate's proof, if any, and validation score. It is stored as a list of one pair."""
 
 
 class Inference(Recipe):

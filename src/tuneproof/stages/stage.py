@@ -119,12 +119,11 @@ class DataStage(Stage):
 class ChooseStage(Stage):
     type: Literal["choose"] = "choose"
     recipe: ChooseRecipe
-    candidates: list[list[tuple[Path, Conditions]]]
-    """For each candidate and seed, the evaluation's folder and its conditions."""
+    candidates: list[tuple[Path, Conditions]]
+    """For each candidate, the evaluation's folder and its conditions."""
 
     def needs(self) -> list[Path]:
-        evaluations = [evaluation for seeds in self.candidates for evaluation in seeds]
-        return [*super().needs(), *(needed for folder, when in evaluations for needed in (folder, *when.needs()))]
+        return [*super().needs(), *(needed for folder, when in self.candidates for needed in (folder, *when.needs()))]
 
     def receipt(self) -> Receipt | None:
         """A choice stands only as long as its candidates' scores do. A rejected one may be trained again, and win."""

@@ -1,7 +1,6 @@
 """The choose stage: picks a sweep's winner on the validation split. It is never shown a test score."""
 
-from itertools import chain
-from statistics import fmean
+from pathlib import Path
 
 from tuneproof.stages.receipts import require_intact
 from tuneproof.stages.scores import SCORES, Scores
@@ -11,12 +10,14 @@ from tuneproof.workers.contract import Outputs, Reporter
 
 
 def run(stage: ChooseStage, progress: Reporter) -> Outputs:
-    proved = [[folder for folder, when in seeds if not when.have_failed()] for seeds in stage.candidates]
-    for folder in chain(*proved):
-        require_intact(folder)
-    scores = [[Scores.read(folder / SCORES).score for folder in seeds] for seeds in proved]
+    scores = [None if when.have_failed() else _score(folder) for folder, when in stage.candidates]
     if (chosen := winner(scores)) is None:
         progress.say("no candidate was proved")
     else:
-        progress.say(f"candidate {chosen + 1} of {len(scores)} wins, with {fmean(scores[chosen]):.1%} on validation")
+        progress.say(f"candidate {chosen + 1} of {len(scores)} wins, with {scores[chosen]:.1%} on validation")
     return Outputs([], chosen=chosen)
+
+
+def _score(evaluation: Path) -> float:
+    require_intact(evaluation)
+    return Scores.read(evaluation / SCORES).score
