@@ -69,6 +69,13 @@ def test_a_tree_of_pairs_grows_only_with_a_target(project):
         load_pipeline(project.file)
 
 
+def test_a_sweeps_candidates_are_added_to_its_seeds(project):
+    project.config["seeds"], project.task["validation_size"] = list(range(1000)), 6
+    project.runs.update({f"run{number}": SFT | {"steps": [1, 2]} for number in range(10)})
+    with pytest.raises(InputError, match="multiply to 10,021 scores"):
+        load_pipeline(project.file)
+
+
 def test_what_the_lists_multiply_to_has_a_limit(project):
     project.config["seeds"] = list(range(1000))
     project.runs.update({f"run{number}": SFT for number in range(10)})

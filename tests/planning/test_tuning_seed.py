@@ -114,7 +114,7 @@ def test_a_chain_of_sweeps_with_a_gate_and_a_control_is_proved(swept):
     swept.runs["grpo"] = GRPO | {"steps": [2, 3], "gate": True, "shuffled_control": True}
     board = swept.run()
     rows = {row.run: row for row in board.rows if row.run != "base"}
-    assert {run: row.seeds for run, row in rows.items()} == dict.fromkeys(("sft", "grpo", "grpo-shuffled"), [3, 4])
+    assert {run: row.seeds for run, row in rows.items()} == {"sft": [3, 4], "grpo": [3, 4], "grpo-shuffled": [3, 4]}
     assert stored_seeds(swept) == [3] * 3 + [4] * 3 + [TUNING] * 4
     assert rows["grpo"].total_seconds > rows["grpo"].seconds and verify(swept.results)[0] == 0
     assert_the_records_alone_give_the_same_board(swept)

@@ -423,7 +423,7 @@ class Builder:
 
     def choose(self, label: Label, candidates: Sequence[PlannedRun], when: Conditions) -> ChooseStage:
         """Build the stage that picks a sweep's winner. The `candidates` are scored on validation."""
-        scored = [[(_fingerprint(run.prove), run.eval.recipe.fingerprint) ] for run in candidates]
+        scored = [[(_fingerprint(run.prove), run.eval.recipe.fingerprint)] for run in candidates]
         evaluations = [(run.eval.folder, run.eval.when) for run in candidates]
         worker = f"{WORKERS}.stages.choose"
         recipe = ChooseRecipe(code=code_identity(worker), candidates=scored)

@@ -50,11 +50,13 @@ def _dead_ends(plan: Plan, records: RecordStore) -> set[Path]:
     for stage in plan.stages():
         if isinstance(stage, ProveStage):
             receipt = stage.receipt()
-            if receipt.rejected if receipt else records.find(stage.recipe.fingerprint, None):
-                ends.add(stage.folder)
+            is_end = receipt.rejected if receipt else bool(records.find(stage.recipe.fingerprint, None))
         elif isinstance(stage, ChooseStage):
-            if all(when.have_failed() or ends & set(when.needs()) for _, when in stage.candidates):
-                ends.add(stage.folder)
+            is_end = all(when.have_failed() or ends & set(when.needs()) for _, when in stage.candidates)
+        else:
+            continue
+        if is_end:
+            ends.add(stage.folder)
     return ends
 
 

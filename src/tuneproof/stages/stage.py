@@ -131,8 +131,8 @@ class ChooseStage(Stage):
         return receipt if receipt and receipt.subject in (None, self.subject_digest()) else None
 
     def subject_digest(self) -> str:
-        evaluations = (evaluation for seeds in self.candidates for evaluation in seeds)
-        return digest([None if when.have_failed() else receipt_digest(folder) or "" for folder, when in evaluations])
+        scores = [None if when.have_failed() else receipt_digest(folder) or "" for folder, when in self.candidates]
+        return digest(scores)
 
 
 class PlacedStage(Stage):
