@@ -1,6 +1,7 @@
 """A proved run can still be bad. Its row says why, and its verdict stays."""
 
 import re
+from statistics import fmean
 
 import numpy as np
 import pytest
@@ -51,7 +52,7 @@ def test_a_run_that_has_hardly_begun_to_learn(project):
 
 
 def test_the_manifest_tells_a_reward_from_a_grader_of_the_same_name(project):
-    grader, other = project.function("return 1", "grader"), project.function("return 0")
+    grader, other = project.function("return completion == answer", "grader"), project.function("return 0")
     project.task["grader"] = grader
     rewards = {"same": grader, "weighted": {grader: 2}, "other": other, "both": {grader: 1, other: 1}}
     project.runs.update({name: GRPO | {"reward": reward} for name, reward in rewards.items()}, sft=SFT, usual=GRPO)
@@ -68,19 +69,19 @@ class Trainings:
         leaderboard_of(folder, Scored("t", "sft", scores), rewarded)
         self.runs, self.random = gather_runs(folder).tasks["t"], np.random.default_rng(0)
 
-    def share_warned(self, rise, fall, reward="length", steps=40, trials=400):
-        return np.mean([self._is_warned(rise, fall, reward, steps) for _ in range(trials)])
+    def share_warned(self, rise, fall, reward="length", steps=40, trials=1000):
+        return fmean(self._is_warned(rise, fall, reward, steps) for _ in range(trials))
 
     def _is_warned(self, rise, fall, reward, steps):
         runs, random = {name: run for (_, name), run in self.runs.items()}, self.random
         chances = random.uniform(0.2, 1, 200)
         for name, drop in (("sft", 0), ("grpo", fall)):
             runs[name].scores = {seed: 1.0 * (random.random(200) < chances - drop) for seed in runs[name].scores}
-        for name, record in runs["grpo"].records.items():
+        for file, record in runs["grpo"].records.items():
             curve = 0.4 + np.linspace(0, rise, steps) + random.normal(0, 0.1, steps)
             recipes = record.recipes | {"train": record.recipes["train"] | {"reward": {"name": reward}}}
             training = record.training.model_copy(update={"curves": {"reward": curve.tolist()}})
-            runs["grpo"].records[name] = record.model_copy(update={"recipes": recipes, "training": training})
+            runs["grpo"].records[file] = record.model_copy(update={"recipes": recipes, "training": training})
         return "reward_hacked" in {warning.code for warning in warnings_for(runs["grpo"], self.runs)}
 
 

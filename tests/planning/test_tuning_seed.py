@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from harness import GRPO, OPD, SFT, invoke, verify
+from harness import GRPO, OPD, SFT, flip_a_byte, invoke, verify
 from tuneproof.errors import InputError
 from tuneproof.export.stored_run import find_run
 from tuneproof.leaderboard.board import build_leaderboard
@@ -165,3 +165,44 @@ def test_a_parent_that_is_rejected_on_the_first_seed_blocks_the_whole_sweep(swep
     assert {(run.run, run.seed) for run in board.blocked} == {("child", seed) for seed in (3, 4, TUNING)}
     assert (stored_seeds(swept), board.unfinished) == ([3, 4], [])
     assert_the_records_alone_give_the_same_board(swept)
+
+
+def test_a_gate_that_stays_shut_leaves_nothing_unfinished(swept):
+    flat = GRPO | {"steps": [1, 2], "gate": True, "reward": swept.function("return 0")}
+    swept.runs.update(sft=SFT, grpo=flat)
+    board = swept.run()
+    assert {(run.run, run.seed) for run in board.skipped} == {("grpo", TUNING), ("grpo", 3)}
+    assert [(run.run, run.seed) for run in board.blocked] == [("grpo", 4)]
+    assert (stored_seeds(swept), board.unfinished, swept.todo()) == ([3, 4], [], set())
+    shutil.rmtree(swept.results / "stages")
+    assert build_leaderboard(publish(swept.plan())).board == board
+
+
+def test_a_candidate_that_is_trained_again_and_wins_takes_over_the_seeds(swept):
+    swept.run(kinds=("data", "train"))
+    (best,) = [run.train.folder for run in swept.plan().runs if run.label.variant == FAST]
+    flip_a_byte(best / "adapter" / "adapter_model.safetensors")
+    assert [(row.variant, row.seeds) for row in swept.run().rows if row.run == "sft"] == [(SLOW, [3, 4])]
+    shutil.rmtree(best)
+    assert named(swept.plan().due(), "train") == [("sft", TUNING)]
+    assert [(row.variant, row.seeds) for row in swept.run().rows if row.run == "sft"] == [(FAST, [3, 4])]
+
+
+def test_status_counts_the_candidates_once_and_the_winner_for_each_seed(swept):
+    def trainings():
+        shown = json.loads(invoke("status", swept.file, "--results", swept.results, "--json").stdout)["stages"]
+        return [(stage["seed"], stage["state"], stage["is_estimate"]) for stage in shown if stage["kind"] == "train"]
+
+    assert trainings() == [(TUNING, "waiting", False)] * 2 + [(3, "waiting", True), (4, "waiting", True)]
+    for stage in swept.plan().due():
+        run_stage(stage, swept.heard)
+    assert trainings() == [(TUNING, "done", False)] * 2 + [(3, "waiting", False), (4, "waiting", False)]
+
+
+@pytest.mark.extended
+def test_only_a_child_brings_the_tuning_and_the_winners_seeds(swept):
+    swept.runs.update(child=SFT | {"start_from": "sft", "steps": 1}, other=SFT | {"steps": [1, 2]})
+    result = swept.command("--only", "colours/child")
+    assert result.returncode == 0, result.stderr
+    assert stored_seeds(swept) == [3, 3, 4, 4, TUNING, TUNING]
+    assert swept.todo() == {f"{kind} other" for kind in ("train", "prove", "choose", "eval")}

@@ -44,15 +44,17 @@ def recorded_winner(records: RecordStore, sweep: ChooseRecipe) -> int:
     return winner([record.scores.score if record.scores else None for record in found]) or 0
 
 
-def _dead_ends(plan: Plan, records: RecordStore) -> set[Path]:
+def _dead_ends(plan: Plan, records: RecordStore, skipped_before: set[str]) -> set[Path]:
     """Return the proofs that failed and the sweeps that nobody won, by their receipts or else by the records."""
     ends: set[Path] = set()
+    skipped = {run.eval.when for run in plan.runs if _is_skipped(run, skipped_before)}
     for stage in plan.stages():
         if isinstance(stage, ProveStage):
             receipt = stage.receipt()
             is_end = receipt.rejected if receipt else bool(records.find(stage.recipe.fingerprint, None))
         elif isinstance(stage, ChooseStage):
-            is_end = all(when.have_failed() or ends & set(when.needs()) for _, when in stage.candidates)
+            candidates = [when for _, when in stage.candidates]
+            is_end = all(when.have_failed() or when in skipped or ends & set(when.needs()) for when in candidates)
         else:
             continue
         if is_end:
@@ -64,8 +66,8 @@ def publish(plan: Plan) -> Path:
     """Write the records of what has finished, and the manifest. Return the pipeline's folder of results."""
     folder = plan.results / plan.name
     claim_folder(plan.file, folder)
-    dead_ends = _dead_ends(plan, RecordStore(folder))
     data_stages, skipped_before = plan.data, _skipped_before(folder)
+    dead_ends = _dead_ends(plan, RecordStore(folder), skipped_before)
     entries = []
     for run in plan.runs:
         receipt = run.eval.receipt() if run.role == "reference" else None
@@ -75,8 +77,6 @@ def publish(plan: Plan) -> Path:
             continue  # The run's own entry says why.
         label = run.label.replace(model=plan.public_names.get(str(run.label.model)))
         record = _record(run, label, data_stages)
-        was_skipped = run.eval.recipe.fingerprint in skipped_before
-        has_run_gates = all(map(read_receipt, run.eval.when.gates))
         entries.append(
             ManifestEntry(
                 label=label,
@@ -88,7 +88,7 @@ def publish(plan: Plan) -> Path:
                 eval=run.eval.recipe.fingerprint,
                 record=record and concealed(record).publish(folder),
                 blocked=run.train is not None and bool(dead_ends & set(run.train.when.needs())),
-                skipped=run.eval.when.is_skipped() or (was_skipped and not has_run_gates),
+                skipped=_is_skipped(run, skipped_before),
                 has_own_reward=_has_own_reward(run),
             )
         )
@@ -106,6 +106,11 @@ def publish(plan: Plan) -> Path:
 def _has_own_reward(run: PlannedRun) -> bool:
     parts = run.train.recipe.components.values() if run.train and run.role != "transfer" else ()
     return any(part.scorer != run.eval.recipe.grader for part in parts)
+
+
+def _is_skipped(run: PlannedRun, skipped_before: set[str]) -> bool:
+    has_run_gates = all(map(read_receipt, run.eval.when.gates))
+    return run.eval.when.is_skipped() or (run.eval.recipe.fingerprint in skipped_before and not has_run_gates)
 
 
 def _skipped_before(folder: Path) -> set[str]:
