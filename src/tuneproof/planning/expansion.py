@@ -94,9 +94,9 @@ class Expansion:
             winner = self._likely_winner(choice.recipe)
         else:
             receipt = choice.receipt()
-            winner = receipt.chosen if receipt else None
-        # Without a winner, what follows is blocked, and is listed so under the first candidate's name.
-        return list(variants)[winner or 0], when
+            # Without a winner, what follows is blocked, and is listed so under the first candidate's name.
+            winner = (receipt.chosen or 0) if receipt else 0
+        return list(variants)[winner], when
 
     def _note_if_open(self, decision: AnyStage) -> bool:
         if is_open := decision.state() == "todo":

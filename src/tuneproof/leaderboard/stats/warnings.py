@@ -56,7 +56,7 @@ TEACHER_REMEDY = "Say more in the task's prompt, or name another teacher, since 
 IMPORT_REMEDY = "Check that the task's prompt and model are those that the adapter was trained with."
 WORDS_REMEDIES = {
     "class_lost": "Check that such classes have training examples, with the same labels.",
-    "below_guessing": "Check that the training and test rows have the same labels. If so, the task needs more than words.",
+    "below_guessing": "Check that training and test rows have the same labels. If so, the task needs more than words.",
 }
 
 
