@@ -169,6 +169,17 @@ def test_rows_that_repeat_a_prompt_share_its_weight(project):
     assert scores_of(project.run())["majority"] == pytest.approx(expected, abs=1e-6)
 
 
+def test_the_words_baseline_gives_a_small_class_its_weight(project):
+    """The word "late" is in more rows of the large class, but in a far greater share of the small one."""
+    words = [("late", "fine")] * 6 + [("good", "fine")] * 30 + [("late", "complaint")] * 4
+    write(project, "train", [(f"{word} {number}", label) for number, (word, label) in enumerate(words)])
+    write(project, "test", [("late again", "complaint"), ("good again", "fine")])
+    project.task.update(baseline="words")
+    assert scores_of(project.run())["words"] == 0.5
+    project.task["metric"] = "balanced_accuracy"
+    assert scores_of(project.run())["words"] == 1
+
+
 def test_a_judges_pass_is_a_right_reply_for_balanced_accuracy(project, tmp_path):
     with serve_a_rule(tmp_path / "tokenizer") as server:
         project.task.update(grader=server.table(), metric="balanced_accuracy", baseline="majority")

@@ -232,6 +232,7 @@ def _settings_for(examples: list[Example], grader: str, has_images: bool) -> dic
     return {
         "system": _instruction(examples, grader) if is_plain and (are_classes or grader == LABELS) else None,
         "grader": grader,
+        "metric": None,  # It is picked later, and written here.
         "baseline": ["majority", "words"] if are_words_enough else "majority" if are_classes else None,
     }
 

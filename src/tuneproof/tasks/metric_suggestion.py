@@ -28,16 +28,13 @@ def suggest_metric(
     counted = [size for size in scored if size >= FEWEST_ITEMS]
     if not counted or max(counted) < UNEVEN * min(counted):
         return None
-    largest, smallest = (f"{100 * size / sum(scored):.2g}%" for size in (max(counted), min(counted)))
+    largest, smallest = (_percent(size / sum(scored)) for size in (max(counted), min(counted)))
     uneven = f"The classes are uneven, from {largest} of the {'test items' if tested else 'prompts'} down to {smallest}"
     sizes, items = _sizes(training), sum(scored) if tested else test_size
     fewest_drawn = validation_size if tested else min(validation_size, test_size)
     if items < FEWEST_ITEMS * len(scored) or (max(sizes) / sum(sizes)) ** fewest_drawn > RISK_OF_ONE_CLASS:
         return MEAN, f'{uneven}, but too few are held out to score each. Hold more out, and then set "{MACRO_F1}".'
-    return (
-        MACRO_F1,
-        f'{uneven}, so each class counts alike. With "{MEAN}", which is accuracy, a small one could go unseen.',
-    )
+    return MACRO_F1, f'{uneven}, and macro-F1 counts each alike. For accuracy, set "{MEAN}".'
 
 
 def _are_classes(grader: str, examples: Sequence[Example]) -> bool:
@@ -47,6 +44,10 @@ def _are_classes(grader: str, examples: Sequence[Example]) -> bool:
     if len(options) == 1 and all(options):
         most["choice"] = MOST_CLASSES
     return has_classes(examples) and count <= most.get(grader, 0)
+
+
+def _percent(share: float) -> str:
+    return f"{share:.0%}" if 0.1 <= share <= 0.9 else f"{share:.1%}"
 
 
 def _sizes(examples: Sequence[Example]) -> list[int]:

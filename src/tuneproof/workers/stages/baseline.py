@@ -15,6 +15,7 @@ from tuneproof.tasks.contract import Episode
 from tuneproof.tasks.graders.built_in import pools_references
 from tuneproof.tasks.graders.grader import composed
 from tuneproof.tasks.graders.overlap import caseless, with_spaces
+from tuneproof.tasks.metrics import MEAN
 from tuneproof.workers.contract import Outputs, Reporter
 from tuneproof.workers.rollouts import grading
 from tuneproof.workers.rollouts.classifying import classify
@@ -64,7 +65,9 @@ def _by_words(stage: BaselineStage, training: Sequence[Example], examples: Seque
         features = words.fit_transform(map(_text, training))
     except ValueError:
         raise InputError(f"tasks.{stage.label.task}.baseline: the prompts have no words. Remove 'words'.") from None
-    classifier = LinearSVC(random_state=0).fit(features, [composed(example.answer) for example in training])
+    # To be a fair rival under a metric of classes, it must give the small ones their weight too.
+    classifier = LinearSVC(class_weight=None if stage.recipe.metric == MEAN else "balanced", random_state=0)
+    classifier.fit(features, [composed(example.answer) for example in training])
     return classifier.predict(words.transform(map(_text, examples))).tolist()
 
 
