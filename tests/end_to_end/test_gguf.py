@@ -79,6 +79,17 @@ def test_in_f32_a_constrained_task_with_its_own_grader_gets_the_same_replies(tmp
     assert (project.folder / "out" / "Modelfile").read_text().startswith("FROM ./model-F32.gguf\n")
 
 
+def test_a_file_is_scored_by_the_tasks_metric_and_names_no_private_class(tmp_path, smollm2, workers_here):
+    project = small_project(tmp_path, smollm2, max_position_embeddings=256)
+    project.task.update(grader="exact", constraint={"regex": "red|green|blue"}, max_new_tokens=6)
+    project.task.update(metric="f1:green", per_class=False)
+    project.runs["sft"] = SFT | {"steps": 20}
+    project.run()
+    gguf, scores = exported(project, "f32")
+    assert gguf.scores.classified == scores.classified and scores.score > 0
+    assert "green" not in (project.folder / "out" / GGUF_RECORD).read_text()
+
+
 def small_project(tmp_path, smollm2, architecture="llama", template=None, **settings):
     """Returns a project whose replies each have a score of their own, on a tiny model with a real tokenizer."""
     tokenizer = AutoTokenizer.from_pretrained(smollm2)
