@@ -1,30 +1,28 @@
-"""The leaderboard's statistics on simulated scores whose truth is known. It prints the tables of docs/statistics.md.
+"""The leaderboard's statistics on simulated scores whose truth is known. It prints the tables of benchmarks/README.md.
 
-    python benchmarks/simulations.py [coverage] [widths] [ranks] [sweeps] [power] [collapse]
+    python benchmarks/simulations.py [verdicts] [power] [cheaper] [coverage] [collapse]
 
 Everything is seeded, and tests/leaderboard/test_statistics.py repeats a part of each table with fewer trials.
 """
 
 import sys
 from collections.abc import Callable, Iterable, Sequence
-from functools import cache
-from itertools import product
+from itertools import combinations, product
 from typing import NamedTuple
 
 import numpy as np
-from scipy.special import ndtr, ndtri, stdtrit
+from scipy.special import expit, ndtr, ndtri
 
-from tuneproof.leaderboard.stats.statistics import (
-    Difference,
-    Luck,
-    luck_margin,
-    paired_lift,
-    pooled_seed_variance,
-    seeds_disagree,
-    shared_ranks,
-)
+from tuneproof.leaderboard.run_scores import RunScores
+from tuneproof.leaderboard.stats.comparisons import Contest
+from tuneproof.leaderboard.stats.statistics import Difference, paired_lift, seeds_disagree
+from tuneproof.records.files import ManifestEntry
+from tuneproof.tasks.metrics import MACRO_F1, pseudo_values
 
 TRIALS = 1000
+CLASS_SHARES = np.array([0.64, 0.2, 0.16])
+UNEQUAL = (0.06, 0, 0.02, 0.01, 0.04)
+"""The runs take these seed sds in turn."""
 
 
 class Task(NamedTuple):
@@ -50,6 +48,9 @@ class Task(NamedTuple):
         trained = np.where(random.random(items) < self.changed, scores[:-1], scores[-1])
         return scores[-1], trained.reshape(*true_scores.shape, items)
 
+    def truth(self, true_scores: np.ndarray) -> np.ndarray:
+        return true_scores
+
 
 RIGHT_OR_WRONG, GRADED = Task(), Task(is_graded=True, noise=0.3)
 COVERAGE_CASES = {
@@ -63,13 +64,23 @@ COVERAGE_CASES = {
     "Graded, 95% to 98%": (GRADED._replace(base=0.95), 0.98),
     "Graded, 2% of replies change": (GRADED._replace(changed=0.02, noise=1.5), 0.8),
 }
-WIDTH_CASES = {
-    "50% to 52%, little noise": (GRADED._replace(noise=0.05), 0.52),
-    "50% to 60%": (GRADED, 0.6),
-    "20% to 80%": (GRADED._replace(base=0.2), 0.8),
-    "95% to 98%": (GRADED._replace(base=0.95), 0.98),
-    "10% of replies change": (GRADED._replace(changed=0.1), 0.55),
-}
+
+
+class Classes(NamedTuple):
+    """Three uneven classes, scored by macro-F1. A wrong reply names one of the two other classes."""
+
+    def scores(self, random: np.random.Generator, accuracies: np.ndarray, items: int) -> tuple[None, np.ndarray]:
+        gold, is_right = random.choice(3, items, p=CLASS_SHARES), RIGHT_OR_WRONG.scores(random, accuracies, items)[1]
+        given = np.where(is_right, gold, (gold + random.integers(1, 3, is_right.shape)) % 3)
+        return None, np.apply_along_axis(lambda replies: pseudo_values(MACRO_F1, gold, replies), -1, given)
+
+    def truth(self, accuracies: np.ndarray) -> np.ndarray:
+        right = accuracies[..., None] * CLASS_SHARES
+        given = right + (1 - accuracies[..., None]) * (1 - CLASS_SHARES) / 2
+        return (2 * right / (CLASS_SHARES + given)).mean(axis=-1)
+
+
+KINDS = {"Right or wrong": RIGHT_OR_WRONG, "Graded": GRADED, "Macro-F1": Classes()}
 
 
 def rate(trial: Callable[[np.random.Generator], object], trials: int) -> np.ndarray:
@@ -91,76 +102,86 @@ def coverage(task: Task, score: float, items: int, seeds: int, seed_sd: float, t
 
 
 def parent_coverage(task: Task, items: int, seed_sd: float, trials: int = 2 * TRIALS) -> float:
-    """Return how often the interval between two equal recipes, with three seeds each, holds 0."""
+    """Return how often the interval holds 0, for three seeds that on average add nothing to parents that vary much."""
 
     def trial(random: np.random.Generator) -> bool:
-        run, parent = task.scores(random, task.base + seed_sd * random.normal(size=(2, 3)), items)[1]
-        return not Difference([run - parent], trained=2).lift().is_significant
+        parents = task.base + 0.06 * random.normal(size=3)
+        run, parent = task.scores(random, np.array([parents + seed_sd * random.normal(size=3), parents]), items)[1]
+        return not Difference([run], [parent], is_paired=True).lift().is_significant
 
     return float(rate(trial, trials))
 
 
-def width(task: Task, score: float, seeds: int, items: int = 200, trials: int = TRIALS) -> float:
-    """Return the mean ratio of the interval's width to that of a paired t interval over the items."""
-
-    def trial(random: np.random.Generator) -> float:
-        base, trained = task.scores(random, np.full(seeds, score), items)
-        lift, by_item = paired_lift(trained - base), trained.mean(axis=0) - base
-        return (lift.high - lift.low) / (2 * stdtrit(items - 1, 0.975) * by_item.std(ddof=1) / np.sqrt(items))
-
-    return float(rate(trial, trials))
+def contest_of(scores: np.ndarray) -> tuple[Contest, list[RunScores]]:
+    """Return the contest of [runs, seeds, items] scores, and its runs in the given order."""
+    entries = (ManifestEntry.model_construct(role="ranked", eval=str(place)) for place in range(len(scores)))
+    runs = [RunScores(entry, len(run), scores=dict(enumerate(run))) for entry, run in zip(entries, scores, strict=True)]
+    return Contest(sorted(runs, key=lambda run: -run.score)), runs
 
 
-def ranks_of(runs: np.ndarray, is_corrected: bool = True) -> np.ndarray:
-    """Return the rank of each run in [runs, seeds, items] scores."""
-    order = np.argsort(-runs.mean(axis=(1, 2)), kind="stable")
-    pooled = pooled_seed_variance([[run] for run in runs], [1])
-
-    @cache
-    def beats(better: int, worse: int) -> bool:
-        difference = Difference([runs[order[better]] - runs[order[worse]]], trained=2 if is_corrected else 1)
-        return difference.is_lead(len(runs), pooled) if is_corrected else difference.lift().low > 0
-
-    return np.array(shared_ranks(runs.mean(axis=(1, 2))[order], beats))[np.argsort(order)]
+def winner(contest: Contest) -> RunScores | None:
+    leader, *rivals = contest.runs
+    return leader if all(contest.beats(leader, rival) for rival in rivals) else None
 
 
-def one_rank(task: Task, runs: int, items: int, seeds: int, seed_sd: Sequence[float], trials: int = TRIALS) -> float:
-    """Return how often equal recipes all share the first rank. The runs take the values of `seed_sd` in turn."""
+def verdicts(task: Task | Classes, behind: Sequence[float], items: int, seeds: int, trials: int = TRIALS) -> np.ndarray:
+    """Return three shares, for runs that are truly so far `behind`, and of which the first two are level.
 
-    def trial(random: np.random.Generator) -> bool:
-        adapters = task.base + np.resize(seed_sd, runs)[:, None] * random.normal(size=(runs, seeds))
-        return ranks_of(task.scores(random, adapters, items)[1]).max() == 1
+    They are of the tables that name a winner, of the intervals that cover, and of the tables whose first rank holds
+    the first run. With one seed, a run is its adapter, so it has no seed variance.
+    """
+    means = 0.6 - np.array(behind)
 
-    return float(rate(trial, trials))
-
-
-def rank_power(runs: int, lead: float, items: int, seeds: int, seed_sd: float, trials: int = TRIALS // 5) -> np.ndarray:
-    """Return how often one run that leads all the others has the first rank alone: uncorrected, and corrected."""
-
-    def trial(random: np.random.Generator) -> list[bool]:
-        adapters = 0.5 + lead * (np.arange(runs) == 0)[:, None] + seed_sd * random.normal(size=(runs, seeds))
-        scores = RIGHT_OR_WRONG.scores(random, adapters, items)[1]
-        return [ranks_of(scores, is_corrected)[1:].min() > 1 for is_corrected in (False, True)]
+    def trial(random: np.random.Generator) -> list[float]:
+        seed_sd = np.resize(UNEQUAL, len(means))[:, None] * (seeds > 1)
+        adapters = means[:, None] + seed_sd * random.normal(size=(len(means), seeds))
+        contest, runs = contest_of(task.scores(random, adapters, items)[1])
+        truth = dict(zip(runs, task.truth(means), strict=True))
+        pairs = ((contest.lift(a, b), truth[a] - truth[b]) for a, b in combinations(runs[: len(UNEQUAL)], 2))
+        covered = np.mean([lift.low <= true <= lift.high for lift, true in pairs])
+        return [winner(contest) is not None, covered, contest.standings[runs[0]].rank == 1]
 
     return rate(trial, trials)
 
 
-def sweep(
-    task: Task, lifts: Sequence[float], items: tuple[int, int], seeds: int, seed_sd: float, trials: int = TRIALS
-) -> np.ndarray:
-    """Return how often the winner among candidates with these true lifts is significant: uncorrected, and corrected.
+def noisy_coverage(items: int, trials: int = 2 * TRIALS) -> float:
+    """Return the coverage in the worst case for the pool: a run with a seed sd of 6 points, among four with none."""
 
-    `items` counts the validation and the test items.
+    def trial(random: np.random.Generator) -> bool:
+        adapters = 0.6 + np.array([0.06, 0, 0, 0, 0])[:, None] * random.normal(size=(5, 3))
+        contest, runs = contest_of(RIGHT_OR_WRONG.scores(random, adapters, items)[1])
+        return not contest.lift(runs[0], runs[1]).is_significant
+
+    return float(rate(trial, trials))
+
+
+def power(runs: int, items: int, seeds: int, lead: float, trials: int = 2 * TRIALS) -> float:
+    """Return how often a run that truly leads all others is named the winner.
+
+    Items have an sd of 1.5 in logits, and a point is 1/17.5 of a logit. Three seeds have an sd of 2 points.
     """
 
-    def trial(random: np.random.Generator) -> list[bool]:
-        adapters = task.base + np.array(lifts)[:, None] + seed_sd * random.normal(size=(len(lifts), seeds))
-        validation = task.scores(random, adapters, items[0])[1].mean(axis=(1, 2))
-        base, winner = task.scores(random, adapters[validation.argmax()], items[1])
-        lucks = Luck(), Luck(len(lifts), luck_margin(validation))
-        return [Difference([winner - base], luck=luck).lift().is_significant for luck in lucks]
+    def trial(random: np.random.Generator) -> bool:
+        points = lead * (np.arange(runs) == 0)[:, None] + 2 * (seeds > 1) * random.normal(size=(runs, seeds))
+        chances = expit(points[..., None] / 17.5 + 1.5 * random.normal(size=items))
+        contest, (best, *_) = contest_of((random.random(chances.shape) < chances).astype(float))
+        return winner(contest) is best
 
-    return rate(trial, trials)
+    return float(rate(trial, trials))
+
+
+def cheaper(task: Task | Classes, runs: int, items: int, seeds: int, gap: float, trials: int = TRIALS) -> float:
+    """Return how often one of the cheaper runs, all `gap` behind, is found within a margin of 5 points."""
+    grid = np.linspace(0, 0.6, 601)
+    behind = np.interp(task.truth(np.array(0.6)) - gap, task.truth(grid), grid)
+
+    def trial(random: np.random.Generator) -> bool:
+        seed_sd = np.resize(UNEQUAL, runs)[:, None] * (seeds > 1)
+        adapters = np.where(np.arange(runs), behind, 0.6)[:, None] + seed_sd * random.normal(size=(runs, seeds))
+        contest, (best, *others) = contest_of(task.scores(random, adapters, items)[1])
+        return contest.runs[0] is best and bool(contest.within(0.05, best, others))
+
+    return float(rate(trial, trials))
 
 
 def collapse(chance: float, items: int, trials: int = TRIALS) -> np.ndarray:
@@ -186,8 +207,36 @@ def span(shares: Iterable[float]) -> str:
     return f"{low:.1%} to {high:.1%}".replace("100.0% to ", "")
 
 
-def change(shares: np.ndarray) -> str:
-    return "{:.0%} → {:.0%}".format(*shares)
+def verdicts_table() -> None:
+    fields = {
+        "2 level runs": [0, 0],
+        "3 level runs": [0] * 3,
+        "5 level runs": [0] * 5,
+        "20 level runs": [0] * 20,
+        "2 level runs, and 3 that are 10 points behind": [0, 0, 0.1, 0.1, 0.1],
+    }
+    rows = []
+    for (name, behind), seeds in product(fields.items(), (1, 3)):
+        trials = 4 * TRIALS // min(len(behind), 8)
+        cases = [verdicts(task, behind, items, seeds, trials) for task in KINDS.values() for items in (40, 200, 2000)]
+        rows.append([name, seeds, *map(span, np.transpose(cases))])
+    table(["Runs", "Seeds", "A false winner", "Intervals that cover", "The first rank holds a given best run"], rows)
+    print(f"\nOne noisy run among four steady ones is covered in {span(map(noisy_coverage, (40, 200, 2000)))}.")
+
+
+def power_table() -> None:
+    designs = [(5, 200, 1, 10), (2, 200, 3, 10), (5, 200, 3, 10), (10, 200, 3, 10), (5, 1000, 3, 5)]
+    table(["Runs", "Items", "Seeds", "True lead", "It wins"], ([*row, f"{power(*row):.0%}"] for row in designs))
+
+
+def cheaper_table() -> None:
+    def cell(runs: int, seeds: int) -> str:
+        trials = 4 * TRIALS // min(runs, 8)
+        return span(
+            cheaper(task, runs, items, seeds, 0.051, trials) for task in KINDS.values() for items in (200, 2000)
+        )
+
+    table(["Runs", "1 seed", "3 seeds"], ([runs, cell(runs, 1), cell(runs, 3)] for runs in (2, 5, 20)))
 
 
 def coverage_table() -> None:
@@ -202,71 +251,13 @@ def coverage_table() -> None:
     table(["Scores, from base to trained", *(f"{items:,} items" for items in sizes)], rows)
 
 
-def widths_table() -> None:
-    rows = ([name, *(f"{width(*case, seeds):.2f}" for seeds in (1, 3))] for name, case in WIDTH_CASES.items())
-    table(["Graded scores", "1 seed", "3 seeds"], rows)
-
-
-def ranks_table() -> None:
-    designs = {
-        "1 seed": (1, [0]),
-        "3 seeds, no seed variance": (3, [0]),
-        "3 seeds, sd 3 points": (3, [0.03]),
-        "3 seeds, sd 6 points in every third run": (3, [0.06, 0, 0]),
-    }
-    counts, cases = (2, 3, 5, 10, 20), [(RIGHT_OR_WRONG, 50), (RIGHT_OR_WRONG, 1000), (GRADED, 200)]
-
-    def worst(runs: int, seeds: int, seed_sd: Sequence[float]) -> str:
-        trials = max(4 * TRIALS // runs, TRIALS // 2)
-        return f"{min(one_rank(task, runs, items, seeds, seed_sd, trials) for task, items in cases):.1%}"
-
-    rows = ([name, *(worst(runs, *design) for runs in counts)] for name, design in designs.items())
-    table(["Equal runs", *(f"{runs} runs" for runs in counts)], rows)
-
-
-def sweeps_table() -> None:
-    counts, cases = (2, 4, 16), [(RIGHT_OR_WRONG, (100, 200)), (RIGHT_OR_WRONG, (200, 1000)), (GRADED, (200, 500))]
-
-    def worst(count: int, seeds: int, seed_sd: float) -> str:
-        shares = np.max([sweep(task, [0] * count, items, seeds, seed_sd) for task, items in cases], axis=0)
-        return "{:.0%} → {:.1%}".format(*shares)
-
-    rows = (
-        [seeds, f"{100 * seed_sd:g}", *(worst(count, seeds, seed_sd) for count in counts)]
-        for seeds, seed_sd in product((3, 1), (0, 0.02, 0.06))
-    )
-    table(["Seeds", "Seed sd, in points", *(f"{count} candidates" for count in counts)], rows)
-
-
-def power_table() -> None:
-    designs = [(200, 1, 0), (1000, 1, 0), (200, 3, 0.02), (1000, 3, 0.02)]
-    headings = [f"{items:,} items, {seeds} seed{'s' if seeds > 1 else ''}" for items, seeds, _ in designs]
-    leads = (
-        [f"{100 * lead:g} points over {runs - 1}", *(change(rank_power(runs, lead, *design)) for design in designs)]
-        for lead, runs in product((0.05, 0.1, 0.2), (2, 5, 20))
-    )
-    table(["Lead of one run", *headings], leads)
-    shapes = {"all 4 candidates": [1, 1, 1, 1], "1 of 4": [1, 0, 0, 0], "the best of 4 even steps": np.arange(4) / 3}
-    winners = (
-        [
-            f"{100 * lift:g} points for {name}",
-            *(
-                change(sweep(RIGHT_OR_WRONG, lift * np.array(shape), (200, items), *rest, 300))
-                for items, *rest in designs
-            ),
-        ]
-        for lift, (name, shape) in product((0.1, 0.2, 0.3), shapes.items())
-    )
-    table(["True lift in a sweep", *headings], winners)
-
-
 def collapse_table() -> None:
     rows = ([f"{chance:.0%}", *(f"{share:.1%}" for share in collapse(chance, 200))] for chance in (0, 0.1, 0.2, 0.5))
     table(["Chance that a seed collapses", "Covered", "Some seeds collapse, but not all", "Flagged"], rows)
 
 
 if __name__ == "__main__":
-    tables = [coverage_table, widths_table, ranks_table, sweeps_table, power_table, collapse_table]
+    tables = [verdicts_table, power_table, cheaper_table, coverage_table, collapse_table]
     for print_table in tables:
         if not sys.argv[1:] or print_table.__name__.removesuffix("_table") in sys.argv[1:]:
             print_table()

@@ -49,11 +49,11 @@ def coin_flips(seed, *shape):
     ("counts", "ranks", "ties"),
     [
         ([90, 88, 60, 57, 10], [1, 1, 3, 3, 5], [None] * 5),
-        ([90, 83, 80, 40], [1, 2, 2, 4], [None, 1, None, None]),
+        ([90, 83, 80, 40], [1, 2, 2, 4], [None] * 4),
         ([15, 10, 5, 0], [1, 1, 3, 3], [None, None, 1, None]),
         ([50, 50, 50], [1, 1, 1], [None] * 3),
     ],
-    ids=["clear groups", "the widest gap parts a chain of ties", "a chain does not tie its ends", "all alike"],
+    ids=["clear groups", "a winner", "a chain does not tie its ends", "all alike"],
 )
 def test_a_boundary_that_parts_tied_runs_is_marked_and_the_caption_says_so(tmp_path, counts, ranks, ties):
     runs = (Scored("t", f"run{place}", right(count)) for place, count in enumerate(counts))
@@ -62,13 +62,31 @@ def test_a_boundary_that_parts_tied_runs_is_marked_and_the_caption_says_so(tmp_p
     assert [row.ties_with_rank for row in leaderboard.board.rows] == ties
 
 
-def test_ranks_allow_for_the_number_of_runs_and_a_lift_does_not(tmp_path):
-    pair = Scored("t", "base", right(50)), Scored("t", "best", right(57))
-    alone = rows_of(tmp_path / "alone", *pair)
-    crowded = rows_of(tmp_path / "crowded", *pair, *(Scored("t", f"run{n}", right(53)) for n in range(8)))
-    assert (alone["base"].rank, crowded["base"].rank) == (2, 1)
-    assert crowded["best"].lift_interval == alone["best"].lift_interval
-    assert crowded["best"].lift_significant
+def test_a_pair_has_one_interval_wherever_it_is_shown(tmp_path):
+    runs = [Scored("t", f"run{n}", right(60 + n, 66, 57 + 2 * n)) for n in range(4)]
+    runs.append(Scored("t", "child", right(70, 72, 69), parent="run0"))
+    board = leaderboard_of(tmp_path, Scored("t", "base", right(50)), *runs).board
+    pairs = {(pair.a, pair.b): pair.interval for pair in board.comparisons}
+    assert all(row.lift_interval == pairs[row.run, "base"] for row in board.rows[:-1])
+    assert board.rows[0].parent_lift_interval == pairs["child", "run0"]
+
+
+@pytest.mark.parametrize("source", ["parent", "teacher"])
+def test_the_luck_of_a_seed_cancels_against_the_run_that_it_builds_on(tmp_path, source):
+    first, counts = Scored("t", "first", right(200, 400, 600, of=1000)), right(300, 505, 698, of=1000)
+    built, unrelated = Scored("t", "second", counts, **{source: "first"}), Scored("t", "second", counts)
+    assert leaderboard_of(tmp_path / "built", first, built).board.comparisons[0].significant
+    assert not leaderboard_of(tmp_path / "unrelated", first, unrelated).board.comparisons[0].significant
+
+
+def test_a_noisy_run_far_behind_widens_no_other_interval(tmp_path):
+    runs = [
+        Scored("t", name, right(*counts, of=300))
+        for name, counts in {"a": (250, 258, 244), "b": (220, 228, 215)}.items()
+    ]
+    noisy = Scored("t", "shots", right(20, 190, 100, of=300), method="prompt")
+    alone, joined = (leaderboard_of(tmp_path / str(len(more)), *runs, *more).board for more in ([], [noisy]))
+    assert joined.comparisons[0] == alone.comparisons[0]
 
 
 def test_a_collapsed_run_does_not_tie_the_others(tmp_path):
@@ -97,45 +115,10 @@ def test_the_mark_agrees_with_the_interval_as_it_is_printed(tmp_path):
         }
 
 
-@pytest.mark.parametrize("counts", [(60,), (59, 63, 67)], ids=["one seed", "three seeds"])
-def test_a_sweeps_luck_widens_the_intervals_of_its_winner_and_of_what_builds_on_it(tmp_path, counts):
-    counts = np.array(counts)
-    runs = (
-        Scored("t", "base", right(50)),
-        Scored("t", "winner", right(*counts), variant="3"),
-        Scored("t", "child", right(*counts + 1), parent="winner"),
-        Scored("t", "other", right(*counts)),
-    )
-    candidates = (
-        Scored("t", "winner", right(*counts - 12 + 4 * n), role="candidate", variant=str(n)) for n in range(4)
-    )
-    plain, swept = rows_of(tmp_path / "plain", *runs), rows_of(tmp_path / "swept", *runs, *candidates)
-    assert all(plain[run].lift_significant for run in ("winner", "child", "other"))
-    assert [swept[run].lift_significant for run in ("winner", "other")] == [False, True]
-    assert swept["child"].lift_interval[0] < plain["child"].lift_interval[0]
-    assert swept["child"].parent_lift_interval == plain["child"].parent_lift_interval, "both have the same luck"
-
-
-def test_a_winner_that_is_scored_on_the_items_that_chose_it_gets_a_wider_interval(tmp_path):
-    candidates = [Scored("t", "sft", right(60, 60), role="candidate", variant=str(n)) for n in range(8)]
-    runs = Scored("t", "base", right(50)), Scored("t", "sft", right(60, 60), variant="0"), *candidates
-    test, validation = (rows_of(tmp_path / split, *runs, split=split)["sft"] for split in ("test", "validation"))
-    assert validation.lift_interval[0] < test.lift_interval[0] - 0.02
-
-
-def test_a_snapshot_that_is_scored_on_the_items_that_chose_it_gets_a_wider_interval(tmp_path):
-    curve = tuple((work, 0.6) for work in range(6))
-    runs = Scored("t", "last", right(60), curve=curve), Scored("t", "best", right(60), curve=curve, kept_step=30)
-    base = Scored("t", "base", right(50))
-    test, validation = (rows_of(tmp_path / split, base, *runs, split=split) for split in ("test", "validation"))
-    assert test["best"].lift_interval == test["last"].lift_interval == validation["last"].lift_interval
-    assert validation["best"].lift_interval[0] < test["best"].lift_interval[0] - 0.02
-
-
-def test_a_prompt_without_shots_has_no_lucky_seed_to_allow_for(tmp_path):
-    runs = Scored("t", "base", right(50)), Scored("t", "asked", right(68), method="prompt", variant="68")
-    candidates = (Scored("t", "asked", right(n), method="prompt", role="candidate", variant=str(n)) for n in (50, 68))
-    plain, swept = rows_of(tmp_path / "plain", *runs)["asked"], rows_of(tmp_path / "swept", *runs, *candidates)["asked"]
+def test_a_sweep_widens_no_interval(tmp_path):
+    runs = Scored("t", "base", right(62)), Scored("t", "sft", right(80), variant="80")
+    candidates = (Scored("t", "sft", right(n), role="candidate", variant=str(n)) for n in (20, 50, 80))
+    plain, swept = rows_of(tmp_path / "plain", *runs)["sft"], rows_of(tmp_path / "swept", *runs, *candidates)["sft"]
     assert swept.lift_significant and swept.lift_interval == plain.lift_interval
 
 

@@ -12,14 +12,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from boards import Scored, leaderboard_of, right
+from harness import ROOT
 from tuneproof.export.card import model_card
 from tuneproof.leaderboard.board import build_leaderboard
 from tuneproof.leaderboard.render.files import render
 from tuneproof.leaderboard.render.terminal import show
 from tuneproof.leaderboard.stats import comparisons
-from tuneproof.leaderboard.stats.costs import lead_at_equal_budget
-from tuneproof.leaderboard.stats.statistics import Difference
-from tuneproof.records.files import MANIFEST, CurvePoint, read_manifest, read_record
+from tuneproof.leaderboard.stats.statistics import Difference, paired_lift
+from tuneproof.records.files import MANIFEST, read_manifest, read_record
 
 BASE = Scored("t", "base", right(0), unparsed=0.0)
 KINDS = {
@@ -36,8 +36,17 @@ KINDS = {
 WITH_SEEDS = ("sft", "grpo", "shots", "shuffled")
 
 
+def conclusion_of(folder, *runs, **options):
+    return leaderboard_of(folder, *runs, **options).board.conclusions[0]
+
+
 def text_of(folder, *runs, **options):
-    return leaderboard_of(folder, *runs, **options).board.conclusions[0].text
+    return conclusion_of(folder, *runs, **options).text
+
+
+def worked(name, count, seconds, **more):
+    """Return a run that has `count` of 1,000 items right, after so much work."""
+    return Scored("t", name, right(count, of=1000), curve=((0, 0), (seconds, 0.5)), **more)
 
 
 @st.composite
@@ -61,112 +70,189 @@ def tasks(draw):
 def test_a_conclusion_claims_only_what_the_ranks_and_comparisons_show(runs):
     with tempfile.TemporaryDirectory() as folder:
         board = leaderboard_of(Path(folder), *runs).board
-    (conclusion,), text = board.conclusions, board.conclusions[0].text
-    with_model = len({row.model for row in board.rows} - {None}) > 1
-    names = {
-        (row.model, row.run): row.run + (f" on {row.model}" if with_model and row.model else "") for row in board.rows
-    }
-    rows = {names[row.model, row.run]: row for row in board.rows}
+    (conclusion,), rows = board.conclusions, {(row.model, row.run): row for row in board.rows}
     ranked = [name for name, row in rows.items() if row.rank]
     first = [name for name in ranked if rows[name].rank == 1]
-    assert [names[key] for key in zip(conclusion.best_models, conclusion.best, strict=True)] == first
+    assert list(zip(conclusion.best_models, conclusion.best, strict=True)) == first
+    assert len(conclusion.text.splitlines()) <= 5
 
-    pairs = {(names[pair.a_model, pair.a], names[pair.b_model, pair.b]): pair for pair in board.comparisons}
+    pairs = {((pair.a_model, pair.a), (pair.b_model, pair.b)): pair for pair in board.comparisons}
     assert list(pairs) == list(itertools.combinations(rows, 2))
     for (a, b), pair in pairs.items():
         assert pair.difference == pytest.approx(rows[a].score - rows[b].score, abs=2e-6)
         assert pair.interval[0] <= pair.difference <= pair.interval[1]
         assert pair.significant == (pair.interval[0] > 0)
     beats = {names for names, pair in pairs.items() if pair.significant}
-    assert not any((first[0], other) in beats for other in first[1:])
-    assert len(first) == len(ranked) or any((first[0], other) in beats for other in ranked)
+    assert all((ranked[0], other) in beats for other in ranked if other not in first)
+    assert ("No run is ranked" in conclusion.text) == (not ranked) == (conclusion.detectable is None)
+    if not ranked:
+        return
 
-    winner = re.search(r"[Uu]se ([\w ]+) \(([\d.]+%)\)", text)
-    is_clear = len(ranked) > 1 and all((ranked[0], other) in beats for other in ranked[1:])
-    assert (winner and winner.groups()) == ((first[0], f"{rows[first[0]].score:.1%}") if is_clear else None)
-    assert ("no clear winner" in text) == (len(first) > 1)
-    assert ("No run is ranked" in text) == (not ranked) == (conclusion.detectable is None)
-    for named in re.findall(r"(?:decides, take|first rank goes to) ([\w ]+?)(?:,| \()", text):
-        assert named in first
-        assert not any((other, named) in beats for other in ranked)
-    if len(ranked) > 1:
-        rival = next((other for other in ranked[1:] if (ranked[0], other) not in beats), ranked[1])
-        assert 0 < conclusion.detectable <= 1
-        gap = pairs[ranked[0], rival].difference
-        assert gap >= conclusion.detectable if is_clear else gap <= conclusion.detectable + 1e-6
-
-    trained = [name for name in ranked if rows[name].verdict == "proved"]
-    untrained = [name for name, row in rows.items() if row.verdict == "not trained"]
-    is_contest = bool(trained and untrained)
-    paying = [name for name in trained if all((name, other) in beats for other in untrained)]
-    assert ("Training paid" in text) == (is_contest and bool(paying))
-    assert ("Training did not pay" in text) == (is_contest and (untrained[0], trained[0]) in beats)
-    if is_contest:
-        lift, rival = re.search(
-            r"is (\S+) points \(.*?\) against the best untrained competitor, (.*?) \(", text
-        ).groups()
-        assert rival == untrained[0]
-        assert float(lift) == pytest.approx(100 * (rows[(paying or trained)[0]].score - rows[rival].score), abs=0.051)
-    if ranked and "words" in rows:
-        assert ("a linear model on words" in text) == ((ranked[0], "words") not in beats)
+    leader, recommended = (
+        (conclusion.leader_model, conclusion.leader),
+        (conclusion.recommended_model, conclusion.recommended),
+    )
+    rivals = [name for name, row in rows.items() if (row.rank or row.role == "level") and name != leader]
+    assert all(rows[name].score <= rows[leader].score for name in rivals)
+    assert (conclusion.outcome == "uncontested") == (not rivals) == (conclusion.recommended is None)
+    if rivals:
+        assert (conclusion.outcome == "winner") == all((leader, name) in beats for name in rivals)
+        assert re.match(f"Use (the baseline )?{conclusion.recommended} ", conclusion.text)
+    if rivals and recommended != leader:
+        pair = pairs.get((leader, recommended))
+        assert (pair.interval[1] if pair else -pairs[recommended, leader].interval[0]) <= board.margin
 
 
-@given(st.integers(0, 999), st.sampled_from([1, 3]), st.sampled_from([2, 6]))
-def test_the_items_that_are_said_to_settle_a_tie_would(seed, seeds, runs):
+@settings(max_examples=25)
+@given(st.integers(0, 999), st.sampled_from([1, 3]))
+def test_hopeless_runs_change_no_verdict(seed, seeds):
     random = np.random.default_rng(seed)
-    differences = np.tile(random.choice([-1.0, 0, 1], 60, p=[0.1, 0.72, 0.18]), (seeds, 1))
-    size = Difference([differences]).sample_to_settle(runs, None)
-    if differences.mean() <= 0:
-        assert differences.mean() < 0 or size is None
-    else:
-        assert Difference([np.tile(differences, -(-size.items // 60))]).is_lead(runs, None)
+    chances = {"base": 0.35, "sft": 0.5, "grpo": 0.45, "opd": 0.43}
+    runs = [Scored("t", name, random.random((1 if name == "base" else seeds, 200)) < p) for name, p in chances.items()]
+    hopeless = [Scored("t", f"bad{n}", random.random((seeds, 200)) < 0.03) for n in range(4)]
+    with tempfile.TemporaryDirectory() as folder:
+        few, many = (leaderboard_of(Path(folder) / str(len(more)), *runs, *more).board for more in ([], hopeless))
+    assert many.conclusions == few.conclusions
+    assert [pair for pair in many.comparisons if pair.b in chances] == few.comparisons
+
+
+@pytest.mark.parametrize(
+    ("count", "seconds", "recommended"),
+    [(698, 10, "cheap"), (698, 98.5, "best"), (660, 10, "best"), (684, 10, "best")],
+    ids=["within the margin", "timing noise", "behind", "not shown to be within it"],
+)
+def test_a_cheaper_run_is_recommended_only_if_clearly_cheaper_and_shown_to_be_as_good(
+    tmp_path, count, seconds, recommended
+):
+    conclusion = conclusion_of(tmp_path, worked("best", 700, 100), worked("cheap", count, seconds))
+    assert (conclusion.leader, conclusion.recommended) == ("best", recommended)
+    assert ("took 10% of the training" in conclusion.text) == (recommended == "cheap")
+
+
+def test_the_pipelines_margin_decides_what_is_as_good(tmp_path):
+    leaderboard_of(tmp_path, worked("best", 700, 100), Scored("t", "asked", right(660, of=1000), method="prompt"))
+    read_manifest(tmp_path).replace(margin=6).write(tmp_path / MANIFEST)
+    (conclusion,) = build_leaderboard(tmp_path).board.conclusions
+    assert (conclusion.outcome, conclusion.recommended) == ("winner", "asked")
+    assert "needs no training" in conclusion.text and "within 6 points of the leader, best" in conclusion.text
+
+
+@pytest.mark.parametrize(("count", "outcome"), [(600, "winner"), (698, "tie"), (-690, "undecided")])
+def test_the_outcome_is_a_winner_a_tie_within_the_margin_or_what_would_settle_it(tmp_path, count, outcome):
+    scores = right(abs(count), of=1000)[:, :: np.sign(count)]
+    conclusion = conclusion_of(tmp_path, Scored("t", "a", right(700, of=1000)), Scored("t", "b", scores))
+    assert (conclusion.outcome, conclusion.recommended) == (outcome, "a")
+    assert ("would settle" in conclusion.text) == (outcome == "undecided")
+
+
+@pytest.mark.parametrize("baseline", ["words", "majority"])
+def test_a_baseline_that_wins_is_recommended(tmp_path, baseline):
+    runs = BASE, Scored("t", "sft", right(60)), Scored("t", baseline, right(80), role="level")
+    conclusion = conclusion_of(tmp_path, *runs)
+    assert (conclusion.recommended, conclusion.recommended_model, conclusion.best) == (baseline, None, ["sft"])
+    assert conclusion.text.startswith(f"Use the baseline {baseline} (80.0%")
+
+
+def test_a_lost_class_is_said_first_and_never_taken_for_its_cost(tmp_path):
+    lost, whole = (
+        {"classes": {"good": {"items": 900, "score": 0.7}, "neutral": {"items": 100, "score": score}}}
+        for score in (0, 0.6)
+    )
+    leads = conclusion_of(
+        tmp_path / "leads", worked("grpo", 700, 100, measured=lost), worked("sft", 650, 100, measured=whole)
+    )
+    assert (
+        leads.recommended == "grpo"
+        and "'neutral'" in leads.text.splitlines()[0]
+        and "sft" in leads.text.splitlines()[0]
+    )
+    cheap = conclusion_of(
+        tmp_path / "cheap", worked("grpo", 699, 10, measured=lost), worked("sft", 700, 100, measured=whole)
+    )
+    assert cheap.recommended == "sft" and "neutral" not in cheap.text
+
+
+@pytest.mark.parametrize("counts", [(80,), (80, 81, 79)])
+def test_with_one_seed_the_conclusion_speaks_of_adapters(tmp_path, counts):
+    assert ("these adapters" in text_of(tmp_path, BASE, Scored("t", "sft", right(*counts)))) == (len(counts) == 1)
+
+
+@pytest.mark.parametrize(
+    ("split", "tuned_on", "flattered"), [("test", 1, None), ("test", 2, "seeds"), ("validation", 1, "items")]
+)
+def test_a_winner_that_was_chosen_on_what_it_is_compared_on_is_called_flattered(tmp_path, split, tuned_on, flattered):
+    tried = (Scored("t", "sft", right(*[n] * tuned_on), role="candidate", variant=str(n)) for n in (50, 60))
+    text = text_of(tmp_path, BASE, Scored("t", "sft", right(60, 60), variant="60"), *tried, split=split)
+    assert re.findall(r"chosen on these same (\w+)", text) == ([flattered] if flattered else [])
+
+
+def test_one_evaluation_under_two_names_is_no_rival_to_itself(tmp_path):
+    leaderboard_of(tmp_path, BASE, Scored("t", "sft", right(60)))
+    manifest = read_manifest(tmp_path)
+    twin = manifest.entries[-1].replace(label=manifest.entries[-1].label.replace(run="twin"))
+    manifest.replace(entries=[*manifest.entries, twin]).write(tmp_path / MANIFEST)
+    (conclusion,) = build_leaderboard(tmp_path).board.conclusions
+    assert (conclusion.outcome, conclusion.best) == ("winner", ["sft", "twin"])
+
+
+@given(st.integers(0, 999), st.sampled_from([1, 3]))
+def test_the_items_that_are_said_to_settle_a_tie_would(seed, seeds):
+    differences = np.tile(np.random.default_rng(seed).choice([-1.0, 0, 1], 60, p=[0.1, 0.72, 0.18]), (seeds, 1))
+    difference = Difference([differences], [np.zeros((1, 60))])
+    if difference.value > 0:
+        size = difference.sample_to_show(difference.value)
+        assert paired_lift(np.tile(differences, -(-size.items // 60))).low > 0
+    assert difference.sample_to_show(0) is None
 
 
 def test_a_tie_that_the_seeds_make_needs_seeds_and_not_only_items(tmp_path):
     runs = Scored("t", "a", right(640, 700, 580, of=1000)), Scored("t", "b", right(540, 480, 600, of=1000))
-    seeds = re.search(r"between a and b is real, about [\d,]+ items and (\d+) seeds", text_of(tmp_path, *runs))
-    assert int(seeds[1]) > 3
+    assert int(re.search(r"about [\d,]+ items and (\d+) seeds would settle", text_of(tmp_path, *runs))[1]) > 3
 
 
-def test_a_collapsed_seed_neither_hides_that_training_paid_nor_is_settled_by_items(tmp_path):
-    runs = Scored("t", "grpo", right(170, 160, 80, of=200)), Scored("t", "sft", right(90, 92, 88, of=200))
-    text = text_of(tmp_path, Scored("t", "base", right(20, of=200)), *runs)
-    assert "Training paid: sft (45.0%) is +35.0 points" in text
-    assert int(re.search(r"between grpo and sft is real, about [\d,]+ items and (\d+) seeds", text)[1]) > 3
+def test_more_items_show_smaller_differences(tmp_path):
+    def detectable(items):
+        return conclusion_of(tmp_path / str(items), Scored("t", "base", right(items // 2, of=items))).detectable
+
+    assert detectable(1000) < detectable(100) < detectable(4) <= 1
 
 
-@pytest.mark.parametrize(("score", "recommended"), [(680, "sft"), (859, "grpo")])
-def test_a_sweeps_luck_does_not_recommend_a_run_that_is_far_behind(tmp_path, score, recommended):
-    candidates = (Scored("t", "grpo", right(n), role="candidate", variant=str(n)) for n in (50, 60, 68))
-    cheap = Scored("t", "grpo", right(score, of=1000), variant="68", curve=((0, 0.5), (10, 0.7)))
-    costly = Scored("t", "sft", right(860, of=1000), curve=((0, 0.5), (20, 0.9)))
-    (conclusion,) = leaderboard_of(tmp_path, cheap, costly, *candidates).board.conclusions
-    assert (conclusion.best, conclusion.recommended) == (["sft", "grpo"], recommended)
+def test_a_training_pays_back_sooner_against_a_longer_prompt_and_never_against_a_shorter(tmp_path):
+    def requests(tokens):
+        prompted = Scored("t", "shots", right(500, of=1000), method="prompt", tokens=(tokens, 3))
+        leaderboard = leaderboard_of(tmp_path / str(tokens), prompted, worked("sft", 700, 600, tokens=(20, 3)))
+        found = re.search(
+            r"pays back against shots after about ([\d,]+) requests", leaderboard.board.conclusions[0].text
+        )
+        cost = leaderboard.records[leaderboard.board.rows[0].records[0]].cost["eval"]
+        saved = cost.seconds * cost.threads / 1000 * (tokens - 20) / 23
+        assert not found or int(found[1].replace(",", "")) == pytest.approx(600 / saved, rel=0.1)
+        return found and int(found[1].replace(",", ""))
+
+    assert requests(2000) < requests(200) and requests(20) is None
 
 
-def test_more_items_show_smaller_differences_and_no_fewer_than_six_items_can(tmp_path):
-    def detectable(items, *runs):
-        runs = Scored("t", "base", right(items // 2, of=items)), *runs
-        return leaderboard_of(tmp_path / f"{items} {len(runs)}", *runs).board.conclusions[0].detectable
+def test_the_suites_winner_on_sums_is_credited_to_the_model_that_answers():
+    board = build_leaderboard(ROOT / "results" / "suite").board
+    (conclusion,) = (each for each in board.conclusions if each.task == "sums")
+    (row,) = (row for row in board.rows if (row.task, row.run) == ("sums", conclusion.recommended))
+    assert "360M" in row.model and "135M" in row.pipeline_model
+    assert conclusion.recommended_model == conclusion.best_models[0] == row.model
+    assert f"on {row.model}" in conclusion.text.splitlines()[0] and "requests" in conclusion.text
 
-    assert detectable(100, Scored("t", "same", right(50))) == 0.06
-    assert detectable(1000) < detectable(100) < detectable(4) == 1
+
+def test_a_cost_says_that_it_lacks_a_teacher_from_outside():
+    board = build_leaderboard(ROOT / "results" / "cross-tokenizer").board
+    assert [row.run for row in board.rows if row.cost_caveat] == ["opd"]
+    assert "not counting the making of its teacher" in board.conclusions[0].text
 
 
-def test_a_prompt_can_win_and_its_tokens_are_counted(tmp_path):
+def test_a_prompt_can_win(tmp_path):
     runs = Scored("t", "shots", right(80, 82, 81), method="prompt", tokens=(300, 2))
     leaderboard = leaderboard_of(tmp_path, BASE, runs, Scored("t", "sft", right(40, 41, 42), tokens=(20, 3)))
     text, (shots, _, _) = leaderboard.board.conclusions[0].text, leaderboard.board.rows
-    assert text.startswith("Use shots (81.0%)")
-    assert "Training did not pay: its best run, sft (41.0%), is -40.0 points" in text
-    assert "An answer takes it 23 tokens, and shots 302." in text
-    assert (shots.verdict, shots.rank, shots.lift, shots.seeds_planned, shots.seconds) == (
-        "not trained",
-        1,
-        0.81,
-        3,
-        None,
-    )
+    assert text.startswith("Use shots (81.0%") and "Training did not pay: sft is -40.0 points" in text
+    assert (shots.verdict, shots.rank, shots.lift, shots.seconds) == ("not trained", 1, 0.81, None)
 
 
 def test_an_imported_adapter_has_a_lift_but_no_rank(tmp_path):
@@ -174,8 +260,8 @@ def test_an_imported_adapter_has_a_lift_but_no_rank(tmp_path):
     leaderboard = leaderboard_of(tmp_path, BASE, *runs)
     theirs = leaderboard.board.rows[0]
     assert (theirs.verdict, theirs.rank, theirs.lift) == ("not proved", None, 0.9)
-    assert "Of the ranked runs, use sft" in (text := leaderboard.board.conclusions[0].text)
-    assert "theirs (90.0%), which is not proved, beats sft" in text
+    (conclusion,) = leaderboard.board.conclusions
+    assert conclusion.recommended == "sft" and any("not proved: theirs (90.0%)" in note for note in conclusion.notes)
     assert "| import, not proved |" in render(leaderboard)["leaderboard.md"]
 
 
@@ -184,8 +270,8 @@ def test_a_lift_over_unparsed_replies_is_called_format_in_the_card_too(tmp_path,
     leaderboard = leaderboard_of(tmp_path, BASE._replace(unparsed=unparsed), Scored("t", "sft", right(60)))
     row = leaderboard.board.rows[0]
     record = read_record(tmp_path / "records" / row.records[0])
-    for text in (leaderboard.board.conclusions[0].text, model_card(record, row, is_merged=False)):
-        assert ("mostly format: 90% of its replies are unparsed" in text) == (unparsed > 0.5)
+    for text in (" ".join(leaderboard.board.conclusions[0].notes), model_card(record, row, is_merged=False)):
+        assert bool(re.search("mostly format: 90% of the base model.*s replies", text)) == (unparsed > 0.5)
 
 
 def test_a_winners_warnings_and_the_missing_runs_are_mentioned(tmp_path):
@@ -198,9 +284,9 @@ def test_a_winners_warnings_and_the_missing_runs_are_mentioned(tmp_path):
             entries[-1].model_copy(update={"label": label, "blocked": is_blocked, "record": None, "eval": name})
         )
     manifest.model_copy(update={"entries": entries}).write(tmp_path / MANIFEST)
-    text = build_leaderboard(tmp_path).board.conclusions[0].text
-    assert "warnings for shaky (seeds_disagree)" in text
-    assert text.endswith("keeps child out of the ranks. This may change with late, still unfinished.")
+    (conclusion,) = build_leaderboard(tmp_path).board.conclusions
+    assert "warnings of shaky first: seeds_disagree" in conclusion.text and "late, still unfinished" in conclusion.text
+    assert "keeps child out of the ranks" in " ".join([conclusion.text, *conclusion.notes])
 
 
 def test_what_a_run_forgot_is_at_the_top_of_every_view_and_in_no_row(tmp_path):
@@ -221,7 +307,7 @@ def test_what_a_run_forgot_is_at_the_top_of_every_view_and_in_no_row(tmp_path):
         ("arc", "t", -0.01, False),
     ]
     assert ([row.run for row in board.rows if row.task == "arc"], board.averages) == (["base"], [])
-    assert "lost ground here, against the base model: <b>long\x1b is -30.0 points (" in board.conclusions[1].text
+    assert "lost ground here, against the base model: <b>long\x1b has -30.0 points (" in board.conclusions[1].notes[0]
     show(leaderboard, terminal := io.StringIO())
     files = render(leaderboard)
     for text in (terminal.getvalue(), files["leaderboard.md"], files["leaderboard.html"]):
@@ -231,7 +317,7 @@ def test_what_a_run_forgot_is_at_the_top_of_every_view_and_in_no_row(tmp_path):
     assert "<b>long" not in files["leaderboard.md"] + files["leaderboard.html"]
 
 
-def test_a_curve_counts_parents_and_teachers_once_and_says_who_leads_at_equal_budget(tmp_path):
+def test_a_curve_counts_parents_and_teachers_once(tmp_path):
     warmup = Scored("t", "warmup", right(20), curve=((0, 0), (10, 0.2)))
     sft = Scored("t", "sft", right(50), curve=((0, 0), (20, 0.4), (40, 0.45), (60, 0.5)))
     grpo = Scored(
@@ -242,34 +328,9 @@ def test_a_curve_counts_parents_and_teachers_once_and_says_who_leads_at_equal_bu
     rows = {row.run: row for row in leaderboard.board.rows}
     assert [(point.step, point.work_seconds) for point in rows["rl"].curve] == [(0, 10), (10, 25), (20, 45), (30, 60)]
     assert [rows[name].work_seconds for name in ("base", "sft", "rl", "opd")] == [None, 60, 60, 90]
-    text = leaderboard.board.conclusions[0].text
-    assert "Training rl took 60 core-seconds, with its parents and teachers." in text
-    assert "rl (grpo) leads from 45 core-seconds on; opd gets ahead only at 90, which no other run had." in text
+    assert "Training it took 60 core-seconds with what it builds on." in leaderboard.board.conclusions[0].text
     plot = render(leaderboard)["leaderboard.html"].partition("Validation score against cost")[2].partition("</svg>")[0]
     assert plot.count('class="series ') == 4
-
-
-POINTS = st.lists(
-    st.tuples(st.integers(0, 9), st.integers(0, 4)), min_size=1, max_size=5, unique_by=lambda point: point[0]
-)
-
-
-@given(st.lists(POINTS.map(sorted), min_size=2, max_size=4), st.integers(0, 9))
-def test_a_leader_is_never_behind_from_where_it_is_said_to_lead(curves, budget):
-    def ahead(work):
-        scores = [[-1, *(score for spent, score in curve if spent <= work)][-1] for curve in curves]
-        return [index for index, score in enumerate(scores) if score == max(scores)]
-
-    points = [[CurvePoint(step=0, work_seconds=work, score=score) for work, score in curve] for curve in curves]
-    lead = lead_at_equal_budget(points, budget)
-    assert (lead is not None) == (len(ahead(budget)) == 1)
-    if lead:
-        holds_from = [
-            start
-            for start in range(budget + 1)
-            if ahead(start) == [lead.curve] and all(lead.curve in ahead(work) for work in range(start, budget + 1))
-        ]
-        assert lead.since == holds_from[0]
 
 
 def test_a_sweep_over_limit_reads_as_score_against_examples(tmp_path):

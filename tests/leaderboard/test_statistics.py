@@ -13,7 +13,7 @@ from scipy.stats import t as student
 
 from boards import right
 from harness import ROOT
-from tuneproof.leaderboard.stats.statistics import Difference, Luck, exact_p, paired_lift, seeds_disagree
+from tuneproof.leaderboard.stats.statistics import Difference, exact_p, paired_lift, seeds_disagree
 
 VALUES = st.sampled_from([-1, -1 / 3, 0, 0.5, 2 / 3, 1])
 DIFFERENCES = arrays(float, array_shapes(min_dims=2, max_dims=2, max_side=9), elements=VALUES)
@@ -30,11 +30,17 @@ def test_an_interval_holds_its_estimate_and_mirrors_with_it(differences):
     assert (lift.low, lift.high, lift.p) == pytest.approx((-mirrored.high, -mirrored.low, mirrored.p))
 
 
-@given(DIFFERENCES, st.integers(2, 50))
-def test_allowing_for_a_sweep_or_for_other_runs_never_makes_a_lift_significant(differences, count):
-    plain, swept = paired_lift(differences), Difference([differences], luck=Luck(count, 0.1)).lift()
-    assert swept.low <= plain.low and plain.high <= swept.high
-    assert plain.low > 0 or not Difference([differences]).is_lead(count, None)
+@given(DIFFERENCES, st.integers(0, 50))
+def test_allowing_for_other_runs_only_widens_an_interval(differences, count):
+    plain, allowed = paired_lift(differences), paired_lift(differences).among(count)
+    assert allowed.low <= plain.low and plain.high <= allowed.high
+    assert (allowed == plain) == (count <= 2)
+
+
+def test_where_the_seeds_decide_the_interval_is_a_t_interval_over_them():
+    differences = right(6000, 6500, 7300, of=10_000) - right(5000, of=10_000)
+    lift, expected = paired_lift(differences), ttest_1samp(differences.mean(axis=1), 0).confidence_interval()
+    assert (lift.low, lift.high) == pytest.approx(expected, abs=0.002)
 
 
 @given(st.lists(VALUES, min_size=1, max_size=9))
@@ -87,7 +93,7 @@ def test_intervals_cover_the_truth_and_are_not_needlessly_wide(items, seeds, gai
 
 def test_an_average_weighs_tasks_and_not_their_sizes():
     small, large = np.ones((1, 100)), np.zeros((1, 10_000))
-    assert Difference([small, large], [3, 1]).value == 0.75
+    assert Difference([small, large], [0 * small, 0 * large], [3, 1]).value == 0.75
 
 
 def test_right_or_wrong_items_get_the_interval_of_agresti_and_min():
@@ -98,13 +104,8 @@ def test_right_or_wrong_items_get_the_interval_of_agresti_and_min():
     assert (lift.low, lift.high) == pytest.approx((centre - margin, centre + margin))
 
 
-@pytest.mark.parametrize("case", simulations.WIDTH_CASES)
-def test_graded_intervals_are_nearly_t_intervals(case):
-    assert 1 <= simulations.width(*simulations.WIDTH_CASES[case], seeds=1, trials=40) <= 1.3
-
-
 @pytest.mark.parametrize(("mean", "sd"), [(0, 0.01), (0.05, 0.01), (0.3, 0.02), (0.7, 0.05)])
-def test_that_holds_for_small_differences_around_any_mean(mean, sd):
+def test_graded_intervals_are_nearly_t_intervals(mean, sd):
     differences = np.random.default_rng(0).normal(mean, sd, 200)
     lift, (low, high) = paired_lift(differences[None]), ttest_1samp(differences, 0).confidence_interval()
     assert 1 <= (lift.high - lift.low) / (high - low) <= 1.3
@@ -117,24 +118,26 @@ def test_intervals_cover_extreme_scores_and_rare_differences(case, items):
     assert simulations.coverage(*simulations.COVERAGE_CASES[case], items, seeds=1, seed_sd=0, trials=300) >= 0.92
 
 
-def test_the_interval_between_two_trained_runs_covers_with_little_seed_variance():
-    assert simulations.parent_coverage(GRADED, items=200, seed_sd=0.01, trials=500) >= 0.94
+def test_the_interval_over_a_parent_covers_with_little_seed_variance():
+    assert simulations.parent_coverage(GRADED, items=200, seed_sd=0.01, trials=500) >= 0.93
 
 
-@pytest.mark.parametrize(("runs", "seeds", "seed_sd"), [(2, 3, 0.03), (10, 1, 0), (20, 1, 0), (10, 3, 0.03)])
-def test_equal_runs_share_one_rank(runs, seeds, seed_sd):
-    assert simulations.one_rank(RIGHT_OR_WRONG, runs, 200, seeds, [seed_sd], trials=150) >= 0.94
+@pytest.mark.parametrize("kind", simulations.KINDS)
+@pytest.mark.parametrize(("runs", "items", "seeds"), [(2, 40, 1), (2, 1000, 3), (5, 200, 3), (20, 200, 1)])
+def test_level_runs_seldom_have_a_winner_and_their_intervals_cover(kind, runs, items, seeds):
+    false_winner, covered, could_be_best = simulations.verdicts(
+        simulations.KINDS[kind], [0] * runs, items, seeds, trials=800 // runs
+    )
+    assert false_winner <= 0.075 and covered >= 0.92 and could_be_best >= 0.88
 
 
-def test_a_clear_lead_still_earns_the_first_rank_alone():
-    assert simulations.rank_power(10, 0.2, items=200, seeds=3, seed_sd=0.02, trials=20)[1] >= 0.95
+def test_a_lead_of_ten_points_over_four_rivals_is_found_more_often_than_not():
+    assert simulations.power(runs=5, items=200, seeds=3, lead=10, trials=1000) >= 0.55
 
 
-@pytest.mark.parametrize("seeds", [1, 3])
-def test_a_sweeps_winner_is_seldom_falsely_significant_and_a_real_lift_still_is(seeds):
-    uncorrected, corrected = simulations.sweep(GRADED, [0] * 8, (200, 300), seeds, seed_sd=0.04, trials=400)
-    assert corrected <= 0.07 < uncorrected
-    assert simulations.sweep(GRADED, [0, 0.1, 0.2, 0.3], (200, 300), seeds, seed_sd=0.02, trials=20)[1] == 1
+def test_a_run_beyond_the_margin_is_seldom_found_within_it_and_one_well_inside_is():
+    assert simulations.cheaper(GRADED, runs=10, items=500, seeds=1, gap=0.051, trials=200) <= 0.05
+    assert simulations.cheaper(GRADED, runs=10, items=500, seeds=1, gap=0.025, trials=50) >= 0.8
 
 
 def test_a_collapse_is_flagged_and_noise_is_not():

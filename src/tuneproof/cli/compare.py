@@ -26,8 +26,9 @@ def compare_runs(results: Path, first: Wanted, second: Wanted, as_json: bool) ->
     differing.sort(key=lambda pair: pair[1].score - pair[0].score)
     gained = sum(ours.score > theirs.score for ours, theirs in differing)
 
-    contest = Contest(a.pipeline.tasks[a.run.entry.label.task].values())
-    compared = comparison(a.run, b.run, contest)
+    runs = a.pipeline.tasks[a.run.entry.label.task]
+    contest = Contest(dict.fromkeys([*runs.values(), a.run, b.run]))
+    compared = comparison(a.run, b.run, runs, contest)
     assert compared
     if as_json:
         counts = {"gained": gained, "lost": len(differing) - gained}
@@ -40,7 +41,7 @@ def compare_runs(results: Path, first: Wanted, second: Wanted, as_json: bool) ->
     summary = [
         *(f"{name} is {found.title}, at {found.run.score:.1%}." for name, found in zip(names, (a, b), strict=True)),
         f"{names[0]} scores higher on {gained} of {len(a_items)} items, and lower on {len(differing) - gained}.",
-        f"{names[0]} minus {names[1]}: {lift}, in points, with a 95% interval that is corrected as the ranks are.",
+        f"{names[0]} minus {names[1]}: {lift}, in points, with its 95% interval.",
     ]
     print_lines(map(harmless, summary))
 

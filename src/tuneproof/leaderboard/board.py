@@ -26,7 +26,7 @@ from tuneproof.records.runs import RunResult
 from tuneproof.stages.receipts import Label
 from tuneproof.stages.scores import Overlap
 
-WRITER = 1
+WRITER = 2
 """Raise this whenever the same records give other tables. tests/leaderboard/test_writer.py fails until you do."""
 
 
@@ -52,14 +52,14 @@ def build_leaderboard(folder: Path) -> Leaderboard:
         contest = Contest(task_runs.values())
         task_rows = {run: score_row(run, task_runs, contest, trainings) for run in contest.runs}
         rows += task_rows.values()
-        comparisons += filter(None, (comparison(a, b, contest) for a, b in contest.pairs()))
-        unscored = [run for run in runs.unscored if (run.entry.label.task, run.entry.role) == (task, "ranked")]
-        conclusions.append(conclude(task, contest, task_rows, transfer, unscored, overlaps.get(task)))
+        comparisons += filter(None, (comparison(a, b, task_runs, contest) for a, b in contest.pairs()))
+        conclusions.append(conclude(task, runs, contest, task_rows, transfer, overlaps.get(task)))
     rejected = [result for result in runs.unscored if result.reasons]
     waiting = [result.entry for result in runs.unscored if not result.reasons]
     board = LeaderboardData(
         written_by=writer_version(),
         split=manifest.split,
+        margin=rounded(manifest.margin / 100),
         conclusions=conclusions,
         rows=rows,
         comparisons=comparisons,

@@ -4,7 +4,6 @@ from pathlib import Path
 from typing import NamedTuple
 
 from tuneproof.leaderboard.run_scores import RunScores, TaskRuns
-from tuneproof.leaderboard.stats.comparisons import trace_sweeps
 from tuneproof.records.files import Manifest, read_manifest
 from tuneproof.records.runs import RunResult, current_runs
 from tuneproof.records.shared_items import known_shared_items
@@ -53,9 +52,6 @@ def gather_runs(folder: Path) -> PipelineRuns:
     for run in sorted(scored, key=lambda run: (-round(run.score, 6), str(run.entry.label.run))):
         if run.entry.role not in ("candidate", "transfer"):
             tasks[run.entry.label.task][run.entry.label.model, run.entry.label.run] = run
-    for task, task_runs in tasks.items():
-        tried = [run for run in candidates if run.entry.label.task == task]
-        trace_sweeps(task_runs, tried, on_same_items=manifest.split == "validation")
     return PipelineRuns(folder, manifest, tasks, candidates, transfers, list(unscored.values()))
 
 

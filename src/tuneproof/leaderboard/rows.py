@@ -4,17 +4,27 @@ from collections.abc import Iterable, Iterator
 from statistics import fmean
 from typing import Any, Literal
 
+import numpy as np
+
 from tuneproof.config.pipeline import BASE
-from tuneproof.leaderboard.run_scores import ModelAndRun, RunScores, TaskRuns
-from tuneproof.leaderboard.schema import Average, Comparison, ScoreRow, Transfer
-from tuneproof.leaderboard.stats.comparisons import ByTask, Comparisons, Contest, Standing
-from tuneproof.leaderboard.stats.costs import Trainings, device_seconds, mean_curve, total_seconds, total_work
+from tuneproof.leaderboard.run_scores import RunScores, TaskRuns
+from tuneproof.leaderboard.schema import LOCAL, SERVED, Average, Comparison, ScoreRow, Transfer
+from tuneproof.leaderboard.stats.comparisons import ByTask, Contest, Standing
+from tuneproof.leaderboard.stats.costs import (
+    Trainings,
+    device_seconds,
+    lacks_a_teachers_work,
+    mean_curve,
+    total_seconds,
+    total_work,
+)
 from tuneproof.leaderboard.stats.statistics import Lift
 from tuneproof.leaderboard.stats.warnings import warnings_for
 from tuneproof.records.files import CurvePoint
 from tuneproof.stages.scores import Probing
 
 DIGITS = 6
+NO_TEACHERS_WORK = "Its cost leaves out the making of its teacher, which this pipeline did not train."
 
 
 def rounded(value: float) -> float:
@@ -29,17 +39,17 @@ def score_row(run: RunScores, runs: TaskRuns, contest: Contest, trainings: Train
     trained = [record for record in run.records.values() if record.training]
     compared = _lift_fields("lift", Lift(0, 0, 0, None)) if label.run == BASE else {}
     base, parent = runs.get((label.model, BASE)), runs.get((label.model, entry.parent))
-    comparisons = contest.comparisons
-    if base and run is not base and (differences := run.minus(base)) is not None:
-        compared = _lift_fields("lift", comparisons.lift((run,), (base,)))
+    if base and run is not base and run.beside(base):
+        differences = np.array([run.grades[seed] - base.grades[None] for seed in run.grades])
+        compared = _lift_fields("lift", contest.lift(run, base))
         compared["gained"] = rounded((differences > 0).sum(axis=1).mean())
         compared["lost"] = rounded((differences < 0).sum(axis=1).mean())
         compared["lift_caveat"] = _format_caveat(base) if compared["lift"] > 0 else None
     if parent:
-        compared |= _lift_fields("parent_lift", comparisons.lift((run,), (parent,)))
+        compared |= _lift_fields("parent_lift", contest.lift(run, parent))
     return ScoreRow(
         task=label.task,
-        model=label.model,
+        model=answering_model(run, runs),
         pipeline_model=label.model,
         measure=run.measure,
         run=str(label.run),
@@ -67,6 +77,7 @@ def score_row(run: RunScores, runs: TaskRuns, contest: Contest, trainings: Train
         seed_scores=list(map(rounded, run.seed_scores.values())),
         warnings=warnings_for(run, runs),
         work_seconds=_mean(total_work(record, trainings) for record in trained),
+        cost_caveat=NO_TEACHERS_WORK if any(lacks_a_teachers_work(seed, trainings) for seed in trained) else None,
         curve=[
             CurvePoint(step=step, work_seconds=rounded(work), score=rounded(score))
             for step, work, score in mean_curve(trained, trainings)
@@ -79,13 +90,24 @@ def score_row(run: RunScores, runs: TaskRuns, contest: Contest, trainings: Train
     )
 
 
+def answering_model(run: RunScores, runs: TaskRuns) -> str | None:
+    """Name the model that gives a run's replies. Records do not name a competitor's local or served model."""
+    label, base = run.entry.label, runs.get((run.entry.label.model, BASE))
+    model, usual = (next(iter(each.records.values())).recipes["eval"].get("model", {}) for each in (run, base or run))
+    if label.model is None or run.entry.train or (base and model == usual):
+        return label.model
+    if "served" in model:
+        return SERVED
+    return model.get("id") or (LOCAL if base else label.model)
+
+
 def _format_caveat(base: RunScores) -> str | None:
     scores = next(iter(base.records.values())).scores
     assert scores
     if (scores.unparsed or 0) > 0.5:
-        return f"The lift over the base model is mostly format: {scores.unparsed:.0%} of its replies are unparsed."
+        return f"The lift is mostly format: {scores.unparsed:.0%} of the base model's replies are unparsed."
     if (scores.truncated or 0) > 0.5:
-        return f"The lift over the base model may be mostly format: {scores.truncated:.0%} of its replies were cut off."
+        return f"The lift may be mostly format: {scores.truncated:.0%} of the base model's replies were cut off."
     return None
 
 
@@ -95,20 +117,20 @@ def _verdict(run: RunScores) -> Literal["proved", "partly proved", "not proved",
     return "proved" if run.is_complete else "partly proved"
 
 
-def comparison(a: RunScores, b: RunScores, contest: Contest) -> Comparison | None:
+def comparison(a: RunScores, b: RunScores, runs: TaskRuns, contest: Contest) -> Comparison | None:
     """Return a minus b, or None if they have no items or no seed in common."""
-    if (lift := contest.corrected_lift(a, b)) is None:
+    if (lift := contest.lift(a, b)) is None:
         return None
     low, high = rounded(lift.low), rounded(lift.high)
     return Comparison(
         task=a.entry.label.task,
         a=str(a.entry.label.run),
         b=str(b.entry.label.run),
-        a_model=a.entry.label.model,
-        b_model=b.entry.label.model,
+        a_model=answering_model(a, runs),
+        b_model=answering_model(b, runs),
         difference=rounded(lift.value),
         interval=(low, high),
-        significant=lift.is_significant,
+        significant=low > 0 or high < 0,
     )
 
 
@@ -117,13 +139,13 @@ def transfer_row(run: RunScores, tested: TaskRuns) -> Transfer:
     label = run.entry.label
     base = tested.get((label.model, BASE))
     return Transfer(
-        **label.model_dump(exclude={"split", "seed"}),
+        **label.model_dump(exclude={"split", "seed"}) | {"model": answering_model(run, tested)},
         score=rounded(run.score),
         measure=run.measure,
         seeds=run.seeds,
         seeds_planned=run.planned if run.seeds else 0,
         records=list(run.records),
-        **_lift_fields("lift", Comparisons().lift((run,), (base,)) if base else None),
+        **_lift_fields("lift", Contest([run, base]).lift(run, base) if base else None),
     )
 
 
@@ -154,23 +176,24 @@ def averages(tasks: dict[str, TaskRuns], weights: dict[str, float]) -> Iterator[
     weighted = {task: weight for task, weight in weights.items() if weight}
     if len(weighted) < 2 or weighted.keys() - tasks.keys():
         return
-    complete: dict[ModelAndRun, ByTask] = {}
-    for key in tasks[next(iter(weighted))]:
+    first_task = tasks[next(iter(weighted))]
+    complete: dict[RunScores, ByTask] = {}
+    for key, run in first_task.items():
         if all(key in tasks[task] and tasks[task][key].is_complete for task in weighted):
-            complete[key] = tuple(tasks[task][key] for task in weighted)
-    comparisons = Comparisons(list(weighted.values()))
-    ordered = sorted(complete.values(), key=lambda run: (-rounded(comparisons.score(run)), str(run[0].entry.label.run)))
-    ranked = [run for run in ordered if run[0].is_ranked]
-    # The base model must not come first merely because every run that might beat it lacks a task.
-    has_trained_runs = any(run.entry.train for task in weighted for run in tasks[task].values())
-    is_contest = any(run[0].entry.train for run in ranked) if has_trained_runs else len(ranked) > 1
-    standings = comparisons.standings(ranked if is_contest else [])
-    for run in ordered:
-        label, base = run[0].entry.label, complete.get((run[0].entry.label.model, BASE))
+            complete[run] = tuple(tasks[task][key] for task in weighted)
+    shares = list(weighted.values())
+    scores = {run: rounded(fmean([task.score for task in complete[run]], shares)) for run in complete}
+    contest = Contest(sorted(scores, key=lambda run: (-scores[run], str(run.entry.label.run))), complete, shares)
+    # No run must come first merely because those that might beat it lack a task.
+    entered = {key for task in weighted for key, run in tasks[task].items() if run.is_ranked}
+    rivals = {run.entry.label.run for run in contest.ranked} - {BASE}
+    is_contest = len(rivals) > 1 or 1 < len(contest.ranked) == len(entered)
+    for run in contest.runs:
+        base = first_task.get((run.entry.label.model, BASE))
         yield Average(
-            model=label.model,
-            run=str(label.run),
-            score=rounded(comparisons.score(run)),
-            **standings.get(run, Standing())._asdict(),
-            **_lift_fields("lift", comparisons.lift(run, base) if base and run is not base else None),
+            model=answering_model(run, first_task),
+            run=str(run.entry.label.run),
+            score=scores[run],
+            **(contest.standings.get(run, Standing()) if is_contest else Standing())._asdict(),
+            **_lift_fields("lift", contest.lift(run, base) if base in complete and run is not base else None),
         )

@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 
@@ -11,15 +12,6 @@ from tuneproof.records.files import ManifestEntry, Record
 from tuneproof.records.measures import item_grades, item_scores, measure_of
 from tuneproof.records.runs import RunResult
 from tuneproof.storage import digest
-
-
-@dataclass(eq=False)
-class Sweep:
-    """One choice of the best among candidates or snapshots. Its fields are as in `statistics.Luck`."""
-
-    choices: int = 1
-    margin: float = 0.0
-    item_choices: int = 1
 
 
 @dataclass(eq=False)
@@ -45,8 +37,8 @@ class RunScores:
     """The items' ids, joined by spaces, so that all runs on a test set can share one copy."""
     shared: dict[str, int] = field(default_factory=dict)
     """The number of test items that its task has in common with each other task."""
-    sweeps: frozenset[Sweep] = frozenset()
-    """The sweeps that chose this run, or a run that it starts from or is taught by."""
+    family: set[str] = field(default_factory=set)
+    """The fingerprints of its trainings, and of those that they start from or are taught by."""
 
     def add(self, result: RunResult) -> None:
         """Count one more seed, and keep its scores if it has any."""
@@ -60,6 +52,13 @@ class RunScores:
             self.item_ids = sys.intern(" ".join(sorted(scores.items)))
             metric = scores.classified.metric if scores.classified else None
             self.setup = digest([self.item_ids, grader["name"], grader.get("judge") or grader["content"], metric])
+            if record.training:
+                sources = (
+                    record.fingerprint("train"),
+                    record.recipes["train"]["parent"],
+                    teacher_of(record).get("train"),
+                )
+                self.family.update(filter(None, sources))
             classified = scores.classified and scores.classified.replace(items={})
             without_items = scores.replace(items={}, classified=classified)
             self.records[result.record_path.name] = record.replace(scores=without_items)
@@ -84,6 +83,11 @@ class RunScores:
         return float(np.mean(list(self.scores.values())))
 
     @property
+    def table(self) -> np.ndarray:
+        """The [seeds, items] scores."""
+        return np.array(list(self.scores.values()))
+
+    @property
     def measure(self) -> str:
         """Name what the score measures, in words that can head a column."""
         return measure_of(next(iter(self.records.values())))
@@ -105,12 +109,20 @@ class RunScores:
         """A run needs all its seeds, because ranking the survivors would favour a recipe that often fails."""
         return self.entry.role == "ranked" and self.is_complete
 
-    def minus(self, other: "RunScores | None") -> np.ndarray | None:
-        """Return the [seeds, items] differences from the same seeds of `other`. An untrained run pairs with all."""
+    def beside(self, other: "RunScores | None") -> tuple[np.ndarray, np.ndarray] | None:
+        """Return both runs' tables, of the seeds that both have. None if they have no test set or seed in common."""
         if other is None or other.setup != self.setup:
             return None
-        seeds = [seed for seed in (other if None in self.scores else self).scores if {seed, None} & other.scores.keys()]
-        return np.array([self._of_seed(seed) - other._of_seed(seed) for seed in seeds]) if seeds else None
+        if not (self.seeds and other.seeds):
+            return self.table, other.table
+        seeds = [seed for seed in self.seeds if seed in other.scores]
+        ours, theirs = (np.array([run.scores[seed] for seed in seeds]) for run in (self, other))
+        return (ours, theirs) if seeds else None
+
+    def minus(self, other: "RunScores | None") -> np.ndarray | None:
+        """Return the [seeds, items] differences from the same seeds of `other`. An untrained run pairs with all."""
+        tables = self.beside(other)
+        return tables[0] - tables[1] if tables else None
 
     def shared_items(self, other: "RunScores") -> int:
         """Count the test items that this run's task has in common with the other's."""
@@ -118,8 +130,10 @@ class RunScores:
         shared = size if self.item_ids == other.item_ids else self.shared.get(other.entry.label.task, 0)
         return min(shared, size, other_size)
 
-    def _of_seed(self, seed: int | None) -> np.ndarray:
-        return self.scores[None if None in self.scores else seed]
+
+def teacher_of(record: Record) -> dict[str, Any]:
+    """Return the recipe of a trained run's teacher, with its "model", and its "train" if a run is the teacher."""
+    return record.recipes["train"]["teacher"] or record.recipes.get("teach", {})
 
 
 ModelAndRun = tuple[str | None, str | None]

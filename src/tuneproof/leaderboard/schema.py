@@ -11,6 +11,8 @@ from tuneproof.storage import Frozen, added_later
 from tuneproof.tasks.judge_trial import Agreement
 
 Interval = tuple[float, float]
+SERVED, LOCAL = "a served model", "a local model"
+"""What a competitor's own model is called if it is not on the hub."""
 
 
 class RowWarning(Frozen):
@@ -93,20 +95,23 @@ class ScoreRow(Frozen):
 class Conclusion(Frozen):
     task: str
     best: list[str]
-    """The runs of the first rank."""
+    """The runs of the first rank: those that could be the best."""
     best_models: list[str | None]
     """Their models, in the same order."""
     text: str
-    """It has a line for each finding. The first says which run to use."""
+    """Up to five sentences about the run to use, each on a line of its own."""
     notes: list[str] = Field(default_factory=list)
     """What a reader should know besides, such as the runs that are unfinished."""
     outcome: Literal["winner", "tie", "undecided", "uncontested"] = "uncontested"
     """The leader beats every rival; or those that it does not beat are shown to be within the margin of it; or neither
     is shown; or it has no rival."""
     detectable: float | None
-    """The smallest difference that the test set could show between runs like the best two."""
+    """The lead over its closest rival that the leader would have needed."""
+    leader: str | None = None
+    """The ranked run or baseline with the highest score."""
+    leader_model: str | None = None
     recommended: str | None = None
-    """The cheapest of the first rank if the text names one, and else the leader. It takes two ranked runs."""
+    """The leader, or a clearly cheaper run that is shown to be within the margin of it. None without a rival."""
     recommended_model: str | None = None
 
 
@@ -119,7 +124,6 @@ class Comparison(Frozen):
     difference: float
     """The score of a minus that of b."""
     interval: Interval
-    """It is corrected for the number of ranked runs, as the ranks are."""
     significant: bool
 
 

@@ -1,13 +1,18 @@
-"""Adds up what a training cost with its parents and teachers, and finds who leads at equal budget."""
+"""Adds up what a training cost with its parents and teachers, and says when that is worth it, for the conclusion."""
 
+import math
 from collections.abc import Iterator, Sequence
-from itertools import groupby
 from statistics import fmean
-from typing import NamedTuple
 
-from tuneproof.leaderboard.stats.comparisons import teacher_training
-from tuneproof.records.files import CurvePoint, Record
+from tuneproof.leaderboard.run_scores import RunScores, teacher_of
+from tuneproof.leaderboard.schema import SERVED, ScoreRow
+from tuneproof.leaderboard.stats.statistics import round_up
+from tuneproof.records.files import Record
 
+CHEAPER, LEAST_SAVING = 2, 5
+"""A clearly cheaper training takes half the work, and so many seconds less. A smaller saving may be timing noise."""
+DEARER_ANSWER = 1.1
+"""Answers that differ by less than this factor cost the same."""
 Trainings = dict[str, Record]
 """A pipeline's records, by the fingerprint of their training."""
 
@@ -26,19 +31,33 @@ def total_seconds(record: Record, trainings: Trainings) -> float | None:
 
 def total_work(record: Record, trainings: Trainings) -> float | None:
     """Return the work of a training with its parents' and teachers', or None if that of one is unknown."""
-    work = [earlier.training.work_seconds if earlier.training else None for earlier in _lineage(record, trainings)]
-    return sum(filter(None, work)) if work and None not in work else None
+    lineage = _lineage(record, trainings)
+    work = [earlier.training.work_seconds if earlier.training else None for earlier in lineage]
+    teaching = sum(_work(earlier, "teach") for earlier in lineage if "teach" in earlier.cost)
+    return sum(filter(None, work)) + teaching if work and None not in work else None
+
+
+def lacks_a_teachers_work(record: Record, trainings: Trainings) -> bool:
+    """Tell whether this training, or one that it builds on, has a teacher that was made outside the pipeline."""
+    teachers = ((each.recipes["train"], teacher_of(each)) for each in _lineage(record, trainings))
+    return any(taught and not taught.get("train") and taught.get("model") != own["model"] for own, taught in teachers)
 
 
 def work_unit(record: Record) -> str:
     return "card-seconds" if record.recipes["train"]["runtime"]["device"] == "cuda" else "core-seconds"
 
 
+def _work(record: Record, kind: str) -> float:
+    """Return the core-seconds or card-seconds of a stage that does not time its own work."""
+    cost = record.cost[kind]
+    return cost.seconds * (record.recipes[kind].get("runtime", {}).get("gpus") or cost.threads or 1)
+
+
 def _lineage(record: Record, trainings: Trainings) -> list[Record]:
     """Return a training and all that it builds on, each once, or nothing if the record of one is missing."""
     lineage, counted = [record], set()
     for later in lineage:
-        for earlier in filter(None, (later.recipes["train"]["parent"], teacher_training(later))):
+        for earlier in filter(None, (later.recipes["train"]["parent"], teacher_of(later).get("train"))):
             if earlier not in trainings:
                 return []
             if earlier not in counted:
@@ -61,25 +80,39 @@ def mean_curve(seeds: Sequence[Record], trainings: Trainings) -> Iterator[tuple[
         yield step, fmean(work), fmean(scores)
 
 
-class Lead(NamedTuple):
-    curve: int
-    since: float
-    """It has been ahead from this much work on, and never behind since."""
+def training_cost(row: ScoreRow) -> float:
+    """Return a row's work, or its device time if a record has no work. That of an untrained row is 0."""
+    return row.work_seconds or row.total_seconds or row.seconds or 0
 
 
-def lead_at_equal_budget(curves: Sequence[Sequence[CurvePoint]], budget: float) -> Lead | None:
-    """Return the curve that is alone ahead once each has had up to this much work, or None if the best are level.
+def answer_tokens(row: ScoreRow) -> float:
+    return (row.prompt_tokens or 0) + (row.reply_tokens or 0)
 
-    A curve counts with its last point that the budget pays for. So a run that has ended keeps its last score.
+
+def saving(row: ScoreRow, leader: ScoreRow) -> str | None:
+    """Say what makes a run clearly cheaper than the leader, if anything does."""
+    ours, theirs = training_cost(row), training_cost(leader)
+    if row.model is None:
+        return "needs no language model" if leader.model else None
+    if ours:
+        is_less = CHEAPER * ours <= theirs and theirs - ours >= LEAST_SAVING and not row.cost_caveat
+        return f"took {ours / theirs:.0%} of the training" if is_less else None
+    if theirs:  # Another model may well cost more to run than the training did.
+        return "needs no training" if row.model in (leader.model, row.pipeline_model) else None
+    is_shorter = row.model == leader.model and 0 < CHEAPER * answer_tokens(row) <= answer_tokens(leader)
+    return f"takes {answer_tokens(row) / answer_tokens(leader):.0%} of the tokens" if is_shorter else None
+
+
+def requests_to_pay_back(trained: RunScores, prompted: RunScores, rows: dict[RunScores, ScoreRow]) -> int | None:
+    """Return after how many requests a training has saved its own work, against a longer prompt or a dearer model.
+
+    An answer costs its share of the evaluation's work. On one model, the tokens give the ratio, without timing noise.
     """
-    points = [(point.work_seconds, index, point.score) for index, curve in enumerate(curves) for point in curve]
-    affordable = sorted((point for point in points if point[0] <= budget), key=lambda point: point[0])
-    scores: dict[int, float] = {}
-    lead, ahead = None, []
-    for work, arrivals in groupby(affordable, key=lambda point: point[0]):
-        scores.update((index, score) for _, index, score in arrivals)
-        top = max(scores.values())
-        ahead = [index for index, score in scores.items() if score == top]
-        if not (lead and lead.curve in ahead):
-            lead = Lead(ahead[0], work) if len(ahead) == 1 else None
-    return lead if len(ahead) == 1 else None
+    row, rival = rows[trained], rows[prompted]
+    ours, theirs = (fmean(_work(seed, "eval") for seed in run.records.values()) for run in (trained, prompted))
+    if row.model == rival.model:
+        is_longer = (rival.prompt_tokens or 0) > (row.prompt_tokens or math.inf)
+        theirs = ours * answer_tokens(rival) / answer_tokens(row) if is_longer else ours
+    if rival.model == SERVED or not training_cost(row) or theirs <= DEARER_ANSWER * ours:
+        return None
+    return round_up(max(1, training_cost(row) * row.items / (theirs - ours)))

@@ -1,17 +1,21 @@
-"""The leaderboard's statistics, on arrays of item scores: paired intervals, an exact test, and ranks.
+"""The model of items and seeds, on arrays of item scores, for comparisons.py. docs/statistics.md explains it.
 
-docs/statistics.md explains them, with the figures that benchmarks/simulations.py measures.
+Items and seeds are crossed random effects. So a difference between two runs is uncertain because another test set
+would have other items, and because another seed would train another adapter.
 """
 
 import math
-from collections.abc import Callable, Iterable, Sequence
-from functools import cache
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-from scipy.special import bdtr, chdtrc, nctdtrit, ndtri, stdtrit
+from scipy.special import bdtr, chdtrc, ndtri, stdtrit
 
 ALPHA = 0.05
+POOL_WEIGHT = 0.75
+"""Where similar runs show how much seeds vary, they have this much say in a pair's seed variance."""
+UNLIKE_THE_POOL = 10
+"""A pair keeps its own seed variance if one of its runs varies this many times as much as the pool."""
 SMALL_SET = 50
 """Up to this many differing items, the exact test takes unequal differences too."""
 LATTICE = 840
@@ -21,18 +25,13 @@ FEW_ITEMS = 20
 ROUNDING = 1e-9
 """Differences that are closer than this are equal."""
 SEEDS_ALPHA, SEEDS_GAP = 0.01, 0.1
-COLLAPSE_SD = 0.15
-"""Seeds that spread more than this, beyond the items' noise, include one that collapsed."""
-MOST_LUCK = 0.2
-"""A sweep with one seed cannot tell luck from settings. No more than this much of a score is put down to luck."""
-NEIGHBOURS = 20
-"""A run is checked for ties with this many runs above it, which keeps the work linear in the number of runs."""
 POWER_FACTOR = 1.43
-"""A true difference of this many 95% margins is found four times in five: (1.96 + 0.84) / 1.96."""
-MOST_SEEDS, GROWTHS = 20, [1.1**step for step in range(73)]
-"""To settle a tie, up to this many seeds are tried, and up to about a thousand times the items."""
-FEWEST_FLIPS = math.ceil(1 - math.log2(ALPHA))
-"""The exact test cannot show a difference on fewer items than this."""
+"""A true difference of this many half-widths is found four times in five: (1.96 + 0.84) / 1.96."""
+MOST_SEEDS, GROWTHS = 20, 1.1 ** np.arange(73)
+"""To settle a comparison, up to this many seeds are tried, and up to about a thousand times the items."""
+
+Scores = Sequence[np.ndarray]
+"""A run's [seeds, items] scores on each of some tasks. A run without seeds has one row."""
 
 
 class SampleSize(NamedTuple):
@@ -50,144 +49,128 @@ class Lift(NamedTuple):
     def is_significant(self) -> bool:
         return self.low > 0 or self.high < 0
 
-
-class Luck(NamedTuple):
-    """The sweeps that chose either side of a comparison, and so favoured lucky seeds."""
-
-    choices: int = 1
-    """The number of ways in which those that could pick lucky seeds could have ended."""
-    margin: float = 0.0
-    """With one seed, this stands in for the interval's seed term. It comes from `luck_margin`."""
-    item_choices: int = 1
-    """The number of ways for the choices that were made on the very items that are now compared."""
-
-
-NO_LUCK = Luck()
+    def among(self, count: int) -> "Lift":
+        """Widen the interval so that, of `count` such lifts, all stay on the right side of one end 95% of the time."""
+        factor = ndtri(ALPHA / max(count, 2)) / ndtri(ALPHA / 2)
+        low, high = (self.value + factor * (end - self.value) for end in (self.low, self.high))
+        return self._replace(low=low, high=high) if count > 2 else self
 
 
 class SeedVariance(NamedTuple):
-    """An estimate of how much a mean score, or a difference of two, varies from seed to seed."""
+    """How much a run's score varies from seed to seed."""
 
     total: float
     noise: float
-    """The items alone explain this much of the total."""
+    """The part of the total that chance on single items explains."""
     degrees: int
 
 
 class Difference:
-    """The weighted mean of several tasks' [seeds, items] differences in score between two runs.
+    """One run's score minus another's, on one task or on the weighted mean of several.
 
+    >>> Difference([trained], [base]).lift()
+
+    `pool` holds the seed variances of other, similar runs. `is_paired` says that one run builds on the other, or both
+    on a third, so that a seed's luck is shared.
     `shared[i, j]` counts the items that tasks i and j have in common. By default, they have none.
-    `trained` says how many of the two runs have seeds of their own.
-
-    >>> Difference([trained - base]).lift()
     """
 
     def __init__(
         self,
-        tasks: Sequence[np.ndarray],
+        ours: Scores,
+        theirs: Scores,
         weights: Sequence[float] = (1,),
         shared: np.ndarray | None = None,
-        luck: Luck = NO_LUCK,
-        trained: int = 1,
+        pool: Sequence[SeedVariance] = (),
+        is_paired: bool = False,
     ) -> None:
-        self.tasks, self.luck, self.trained, self.seeds = tasks, luck, trained, max(map(len, tasks))
-        shares, items = np.divide(weights, sum(weights)), np.array([task.shape[1] for task in tasks])
-        means, centres, errors = np.transpose([_item_estimate(task) for task in tasks])
+        self.tasks = [our - their for our, their in zip(ours, theirs, strict=True)]
+        self.seeds, self._is_paired = max(map(len, self.tasks)), is_paired
+        shares, items = np.divide(weights, sum(weights)), np.array([task.shape[1] for task in self.tasks])
+        means, centres, errors = np.transpose([_item_estimate(task) for task in self.tasks])
         self.value, self._centre = float(shares @ means), float(shares @ centres)
-        self._item_errors, self._item_degrees = shares * errors, (items + 2).tolist()
         # An item that two tasks share is taken to move both alike, which is the worst case.
-        self._correlation = np.eye(len(tasks)) if shared is None else shared / np.sqrt(np.outer(items, items))
-        self._seed_variance = _seed_variance(tasks, shares) if self.seeds > 1 else None
-        self._is_strict = trained == 2 or luck.choices > 1
+        correlation = np.eye(len(items)) if shared is None else shared / np.sqrt(np.outer(items, items))
+        by_task = shares * errors * _quantile(items + 2)
+        self._item_term = float(by_task @ correlation @ by_task)
+
+        sides = [self.tasks] if is_paired else [ours, theirs]
+        self._own = [variance for side in sides if (variance := seed_variance(side, weights))]
+        self._seed_term = _seed_term(self._own, pool) if self._own else None
 
     def lift(self) -> Lift:
         """Return the mean with its 95% interval, which includes 0 wherever the exact test cannot rule that out."""
-        margin = self._margin(ALPHA, self._seed_variance, self._is_strict)
-        low, high = max(min(self._centre - margin, self.value), -1), min(max(self._centre + margin, self.value), 1)
+        half_width = float(self._half_width(1, self.seeds))
+        low = max(min(self._centre - half_width, self.value), -1)
+        high = min(max(self._centre + half_width, self.value), 1)
         p = exact_p(self.tasks[0].mean(axis=0)) if len(self.tasks) == 1 else None
         if p is not None and p >= ALPHA:
             low, high = min(low, 0), max(high, 0)
         return Lift(self.value, float(low), float(high), p)
 
-    def corrected_lift(self, runs: int, pooled: SeedVariance | None) -> Lift:
-        """Return the mean with an interval that allows for every pair among `runs` runs (Bonferroni).
+    def sample_to_show(self, gap: float) -> SampleSize | None:
+        """Return the smallest evaluation of one task, by items times seeds, that would likely show a gap of this size.
 
-        A pair's few seeds say little so far out in the tail, so this uses one run's variance as `pooled` over all runs.
-        The interval is never narrower than the pair's own.
+        With one seed nothing is known of seed variance, so only the items grow.
         """
-        own, margin = self.lift(), self._margin(ALPHA / math.comb(runs, 2), self._pooled(pooled), is_strict=True)
-        low, high = max(min(own.low, self._centre - margin), -1), min(max(own.high, self._centre + margin), 1)
-        return own._replace(low=float(low), high=float(high))
-
-    def is_lead(self, runs: int, pooled: SeedVariance | None) -> bool:
-        return self.corrected_lift(runs, pooled).low > 0
-
-    def sample_to_settle(self, runs: int, pooled: SeedVariance | None) -> SampleSize | None:
-        """Return the smallest evaluation that would likely show this difference on one task, if it is real.
-
-        Smallest is by items times seeds. With one seed nothing is known of seed variance, so only the items grow.
-        """
-        items, variance, sizes = self.tasks[0].shape[1], self._pooled(pooled), []
-        for seeds in range(self.seeds, max(self.seeds, MOST_SEEDS if variance else 1) + 1):
-            for growth in GROWTHS:
-                own = self._margin(ALPHA, self._seed_variance, self._is_strict, growth, seeds)
-                corrected = self._margin(ALPHA / math.comb(runs, 2), variance, True, growth, seeds)
-                if max(own, corrected) * POWER_FACTOR <= abs(self.value) and (growth, seeds) != (1, self.seeds):
-                    sizes.append(SampleSize(items if growth == 1 else _round_up(items * growth), seeds))
-                    break
+        items, sizes = self.tasks[0].shape[1], []
+        for seeds in range(self.seeds, max(self.seeds, MOST_SEEDS if self._own else 1) + 1):
+            growths = GROWTHS[seeds == self.seeds :]
+            if len(enough := growths[self._half_width(growths, seeds) * POWER_FACTOR <= gap]):
+                sizes.append(SampleSize(items if enough[0] == 1 else round_up(items * enough[0]), seeds))
         return min(sizes, key=math.prod, default=None)
 
-    def _pooled(self, pooled: SeedVariance | None) -> SeedVariance | None:
-        if self._seed_variance and pooled:
-            return SeedVariance(self.trained * pooled.total, self.trained * pooled.noise, pooled.degrees)
-        return self._seed_variance
-
-    def _margin(
-        self, alpha: float, variance: SeedVariance | None, is_strict: bool, growth: float = 1, seeds: int = 0
-    ) -> float:
-        """Return the half-width of the interval that misses with the chance `alpha`.
-
-        Taking the items' noise out of the seed term often leaves nothing of a real seed variance. Against the base
-        model, whose own noise widens the item term, that does no harm at 95%. Elsewhere the margin must be strict:
-        never less than that of a t interval over the seeds.
-
-        `growth` and `seeds` ask what it would be with that many times the items, and with that many seeds.
-        """
-        quantiles = [_quantile(alpha, degrees, self.luck.item_choices) for degrees in self._item_degrees]
-        by_task = self._item_errors * quantiles
-        item_term = by_task @ self._correlation @ by_task / growth
-        if variance is None:
-            return math.sqrt(item_term + self.luck.margin**2)
-        seeds = seeds or self.seeds
-        scale = _quantile(alpha, variance.degrees * (seeds - 1) // (self.seeds - 1), self.luck.choices) ** 2 / seeds
-        beyond_noise = max(variance.total - variance.noise, 0)
-        total = beyond_noise + (variance.total - beyond_noise) / growth
-        return math.sqrt(max(item_term + scale * beyond_noise, scale * total if is_strict else 0))
-
-
-def _round_up(count: float) -> int:
-    """Round up to two significant digits."""
-    unit = 10 ** max(int(math.log10(count)) - 1, 0)
-    return int(math.ceil(count / unit) * unit)
+    def _half_width(self, growth: float | np.ndarray, seeds: int) -> np.ndarray:
+        """Return the interval's half-width with `growth` times the items, and with this many seeds."""
+        squared = self._item_term / np.asarray(growth)
+        if self._seed_term:
+            variance, degrees = self._seed_term
+            scale = _quantile(degrees * (seeds - 1) / (self.seeds - 1)) ** 2 / seeds
+            squared = squared + scale * variance
+            if (
+                self._is_paired
+            ):  # One variance of few seeds is too often taken for noise, so their t interval is a floor.
+                squared = np.maximum(squared, scale * (variance + (self._own[0].total - variance) / growth))
+        return np.sqrt(squared)
 
 
 def paired_lift(differences: np.ndarray) -> Lift:
     """Return the mean of one task's [seeds, items] differences in score, with its 95% interval and its exact p."""
-    return Difference([differences]).lift()
+    return Difference([differences], [np.zeros((1, differences.shape[1]))]).lift()
 
 
-@cache
-def _quantile(alpha: float, degrees: int, choices: int) -> float:
-    """Return Student's two-sided quantile, or the like for an estimate that was picked as the best of several.
+def seed_variance(tasks: Scores, weights: Sequence[float] = (1,)) -> SeedVariance | None:
+    """Return the variance between the seeds' weighted means, or None for one seed. One row counts for every seed."""
+    if (seeds := max(map(len, tasks))) == 1:
+        return None
+    shares = np.divide(weights, sum(weights))
+    by_seed, noise = np.zeros(seeds), 0.0
+    for share, task in zip(shares, tasks, strict=True):
+        by_seed += share * task.mean(axis=1)
+        if (items := task.shape[1]) > 1:
+            noise += share**2 * (task - task.mean(axis=0)).var(axis=1, ddof=1).sum() / (seeds - 1) / items
+    return SeedVariance(float(by_seed.var(ddof=1)), float(noise), seeds - 1)
 
-    The best of several lies above the truth by the expected maximum of so many normal errors (Blom's formula). That
-    makes its t noncentral, and leaves only one side on which to miss.
-    """
-    if choices == 1:
-        return -float(stdtrit(degrees, alpha / 2))
-    expected_maximum = -ndtri(0.625 / (choices + 0.25))
-    return float(nctdtrit(degrees, expected_maximum, 1 - alpha))
+
+def _seed_term(own: Sequence[SeedVariance], pool: Sequence[SeedVariance]) -> tuple[float, float]:
+    """Return a difference's seed variance beyond the items' noise, and Satterthwaite's degrees of freedom for it."""
+    variance, degrees = sum(max(run.total - run.noise, 0) for run in own), min(run.degrees for run in own)
+    pooled = SeedVariance(*np.mean(pool, axis=0)) if pool and len(own) == 2 else None
+    if pooled is None or max(run.total for run in own) > UNLIKE_THE_POOL * pooled.total:
+        return variance, degrees
+    ours, theirs = (1 - POOL_WEIGHT) * variance, POOL_WEIGHT * 2 * max(pooled.total - pooled.noise, 0)
+    spread = ours**2 / degrees + theirs**2 / (pooled.degrees * len(pool))
+    return ours + theirs, (ours + theirs) ** 2 / spread if spread else degrees
+
+
+def _quantile(degrees: float | np.ndarray) -> np.ndarray:
+    return np.asarray(stdtrit(degrees, 1 - ALPHA / 2))
+
+
+def round_up(count: float) -> int:
+    """Round up to two significant digits."""
+    unit = 10 ** max(int(math.log10(count)) - 1, 0)
+    return int(math.ceil(count / unit) * unit)
 
 
 def _item_estimate(differences: np.ndarray) -> tuple[float, float, float]:
@@ -213,49 +196,6 @@ def _imaginary_size(differences: np.ndarray, by_item: np.ndarray) -> float:
     partial = np.count_nonzero(((sizes > ROUNDING) & (sizes < 1 - ROUNDING)).any(axis=0))
     seen = float(min(np.abs(by_item).max(), np.ptp(by_item)))
     return min(1.0, seen + 2 / partial**2 + (FEW_ITEMS / len(by_item)) ** 2) if partial and seen > ROUNDING else 1.0
-
-
-def _seed_variance(tasks: Sequence[np.ndarray], shares: np.ndarray) -> SeedVariance:
-    """Return the variance between the seeds' weighted means of [seeds, items] values.
-
-    A task with one row, such as that of a prompt without shots, counts alike for every seed.
-    """
-    seeds = max(map(len, tasks))
-    tasks = [np.broadcast_to(task, (seeds, task.shape[1])) for task in tasks]
-    noise, degrees = 0.0, seeds - 1
-    for share, task in zip(shares, tasks, strict=True):
-        if (items := task.shape[1]) > 1:
-            noise += share**2 * (task - task.mean(axis=0)).var(axis=1, ddof=1).sum() / degrees / items
-    by_seed = shares @ np.array([task.mean(axis=1) for task in tasks])
-    return SeedVariance(float(by_seed.var(ddof=1)), float(noise), degrees)
-
-
-def pooled_seed_variance(runs: Iterable[Sequence[np.ndarray]], weights: Sequence[float]) -> SeedVariance | None:
-    """Return the mean seed variance of these runs, each with its [seeds, items] scores by task.
-
-    A run that collapsed on a seed is left out, because it would make every other pair a tie.
-    """
-    shares = np.divide(weights, sum(weights))
-    variances = [_seed_variance(tasks, shares) for tasks in runs if max(map(len, tasks)) > 1]
-    if not (steady := [variance for variance in variances if variance.total - variance.noise < COLLAPSE_SD**2]):
-        return None
-    totals, noises, degrees = np.transpose(steady)
-    # Where a few runs hold most of the variance, any other may be like them, with seeds that happened to agree. So each
-    # run is also weighted by its own variance, with the factor that makes this equal the mean for runs that are alike.
-    weighted = (totals**2 * degrees / (degrees + 2)).sum() / totals.sum() if totals.any() else 0.0
-    return SeedVariance(max(totals.mean(), weighted), noises.mean(), int(degrees.sum()))
-
-
-def luck_margin(scores: Sequence[float]) -> float:
-    """Return how much of a winner's score may be luck, from the validation scores of candidates with one seed each.
-
-    Their spread is all that is known of seed variance. Where enough others remain, the winner is left out of it, so
-    that a real lead does not count against itself.
-    """
-    sample = sorted(scores)[:-1] if len(scores) > 3 else scores
-    if len(sample) < 2:
-        return 0.0
-    return min(MOST_LUCK, _quantile(ALPHA, len(sample) - 1, len(scores)) * float(np.std(sample, ddof=1)))
 
 
 def exact_p(differences: np.ndarray) -> float | None:
@@ -292,28 +232,3 @@ def seeds_disagree(scores: np.ndarray) -> bool:
         return False
     q = items * (seeds - 1) * by_seed.var() / scores.var(axis=0).mean()
     return bool(chdtrc(seeds - 1, q) < SEEDS_ALPHA)
-
-
-def shared_ranks(scores: Sequence[float], beats: Callable[[int, int], bool]) -> list[int]:
-    """Return the ranks of runs with these scores, best first. `beats` takes the places of two runs in that order.
-
-    Runs share a rank so long as its best run beats none of them. Ties are not transitive, so a boundary may have to
-    part two tied runs. It goes where the scores are furthest apart.
-    """
-    ranks: list[int] = []
-    while (leader := len(ranks)) < len(scores):
-        beaten = next((place for place in range(leader + 1, len(scores)) if beats(leader, place)), None)
-        if beaten is None:
-            end = len(scores)
-        else:
-            end = max(range(beaten, leader, -1), key=lambda place: scores[place - 1] - scores[place])
-        ranks += [leader + 1] * (end - leader)
-    return ranks
-
-
-def ties_across_ranks(ranks: Sequence[int], beats: Callable[[int, int], bool]) -> list[int | None]:
-    """Return, for each run, the highest rank above its own that has a run which does not beat it."""
-    return [
-        next((ranks[above] for above in range(max(place - NEIGHBOURS, 0), rank - 1) if not beats(above, place)), None)
-        for place, rank in enumerate(ranks)
-    ]
