@@ -83,7 +83,7 @@ def test_a_conclusion_claims_only_what_the_ranks_and_comparisons_show(runs):
         assert pair.interval[0] <= pair.difference <= pair.interval[1]
         assert pair.significant == (pair.interval[0] > 0)
     beats = {names for names, pair in pairs.items() if pair.significant}
-    assert all((ranked[0], other) in beats for other in ranked if other not in first)
+    assert all(any((run, other) in beats for run in ranked) for other in ranked if other not in first)
     assert ("No run is ranked" in conclusion.text) == (not ranked) == (conclusion.detectable is None)
     if not ranked:
         return

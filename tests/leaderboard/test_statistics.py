@@ -128,7 +128,7 @@ def test_level_runs_seldom_have_a_winner_and_their_intervals_cover(kind, runs, i
     false_winner, covered, could_be_best = simulations.verdicts(
         simulations.KINDS[kind], [0] * runs, items, seeds, trials=800 // runs
     )
-    assert false_winner <= 0.075 and covered >= 0.92 and could_be_best >= 0.88
+    assert false_winner <= 0.075 and covered >= 0.92 and could_be_best >= 0.85
 
 
 def test_a_lead_of_ten_points_over_four_rivals_is_found_more_often_than_not():

@@ -15,7 +15,7 @@ ByTask = tuple[RunScores, ...]
 MOST_PAIRED = 100
 """Every pair among this many of a task's best runs is listed. That keeps a larger board linear in its runs."""
 NEIGHBOURS = 20
-"""A run is checked for ties with this many runs above it, for the same reason."""
+"""For its rank, a run is compared with this many of the runs above it, for the same reason."""
 NEAR = 0.1
 """A run that is further than this below the runner-up says nothing of how the best runs' seeds vary."""
 
@@ -89,9 +89,12 @@ class Contest:
         """
         ranks: dict[RunScores, int] = {}
         while rest := [run for run in best_first if run not in ranks]:
-            leader, *rivals = rest
-            level = sum(not self.beats(leader, run) for run in rivals)
-            could_be_best = [leader, *(run for run in rivals if not self.beats(leader, run, among=level))]
+            level, top = sum(not self.beats(rest[0], run) for run in rest[1:]), rest[:NEIGHBOURS]
+            could_be_best = [
+                run
+                for place, run in enumerate(rest)
+                if not any(self.beats(better, run, among=level) for better in top[:place])
+            ]
             ranks |= dict.fromkeys(could_be_best, len(ranks) + 1)
         return ranks
 
