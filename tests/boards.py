@@ -64,6 +64,8 @@ def leaderboard_of(folder: Path, *runs: Scored, split: str = "test", weights=Non
             recipes = dict(template.record.recipes)
             data = f"{run.task} {'validation' if run.role == 'candidate' else split}"
             recipes["eval"] = recipes["eval"] | {"data": f"{data} {run.system}", "train": f"{label} {model} {run.role}"}
+            if run.model:
+                recipes["eval"]["model"] = {"id": run.model, "commit": "0"}
             recipes["eval_data"] = recipes["eval_data"] | {"columns": {"system": run.system}}
             changes = {"label": label, "recipes": recipes, "scores": _scores(run, data, scores)}
             if is_trained:
