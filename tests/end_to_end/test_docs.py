@@ -14,7 +14,7 @@ from harness import ROOT
 from tuneproof.cli.main import app
 from tuneproof.config.loading import load_pipeline
 
-PATTERNS = ["README.md", "CONTRIBUTING.md", "docs/**/*.md", "pipelines/*/README.md", "benchmarks/*/README.md"]
+PATTERNS = ["README.md", "CONTRIBUTING.md", "docs/**/*.md", "pipelines/*/README.md", "benchmarks/**/README.md"]
 PAGES = [page for pattern in PATTERNS for page in sorted(ROOT.glob(pattern))]
 EXAMPLES = [text for page in PAGES for text in re.findall(r"```toml\n(.*?)```", page.read_text(), re.DOTALL)]
 SHIPPED = [path.read_text() for path in sorted(ROOT.glob("pipelines/*/*.toml"))]
