@@ -312,7 +312,7 @@ def test_what_a_run_forgot_is_at_the_top_of_every_view_and_in_no_row(tmp_path):
     files = render(leaderboard)
     for text in (terminal.getvalue(), files["leaderboard.md"], files["leaderboard.html"]):
         assert text.index("lost ground: -30.0 points (-") < text.index("Lift over base")
-        assert "-30.0 [-" in text.partition("Transfer and forgetting")[2]
+        assert "-30.0 [-" in text.partition("Transfer and forgetting")[2].replace("<span>", "")
     assert "\x1b" not in terminal.getvalue()
     assert "<b>long" not in files["leaderboard.md"] + files["leaderboard.html"]
 

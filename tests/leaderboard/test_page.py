@@ -22,7 +22,7 @@ pytestmark = pytest.mark.extended
 
 SCRIPT, FORMULA = "</script><script>document.title='ran'</script>", "=cmd()"
 HEIGHT = 844
-CUT_OFF = """() => [...document.body.querySelectorAll("*:not(svg *, option)")].filter((element) => {
+CUT_OFF = """() => [...document.body.querySelectorAll("*:not(svg *, option, wbr)")].filter((element) => {
   const box = element.getBoundingClientRect();
   const frame = element.parentElement.closest("figure, body").getBoundingClientRect();
   const scrolls = getComputedStyle(element).overflowX !== "visible" && element.scrollWidth > element.clientWidth;
@@ -154,7 +154,14 @@ def test_the_first_screen_has_the_decision_and_the_rest_is_folded(visit, results
         picks = card.locator(".who:has(.pick) > :first-child").all_inner_texts()
         assert picks == list(filter(None, [conclusion["recommended"]]))
     assert page.locator("table:visible, .plot:visible, .proof:visible").count() == 0
-    assert page.evaluate("document.documentElement.scrollHeight") < 1.6 * HEIGHT * len(conclusions)
+    assert page.evaluate("document.documentElement.scrollHeight") < 1.5 * HEIGHT * len(conclusions)
+
+
+def test_a_ranking_is_a_table_on_a_desk_and_cards_on_a_phone(visit, results):
+    page = visit(results / "suite")
+    ranking = unfold(task(page, "intents"), "Scores")
+    page.evaluate("new Promise((resolve) => setTimeout(resolve, 200))")
+    assert ranking.locator("> .table").evaluate("box => box.matches('.stacked')") == (page.viewport_size["width"] < 500)
 
 
 def test_the_pages_words_are_explained(visit, results):
@@ -234,7 +241,8 @@ def test_a_warned_run_is_marked_in_the_ranking_and_on_its_panel(visit, results):
     assert 0 < len(warned) < len(rows)
     assert card.locator(".scores .who:has(.flag) > :first-child").all_inner_texts() == list(warned)
     assert unfold(card, "Scores").locator("tr:has(.flagged) .name").all_inner_texts() == list(warned)
-    assert card.locator(".run > summary:has(.flag) span").all_text_contents() == [f"intents / {run}" for run in warned]
+    titles = card.locator(".run > summary:has(.flag) span").all_text_contents()
+    assert [title.split()[2] for title in titles] == list(warned)
     card.locator(".scores .row", has_text="grpo-3e-4").locator(".flag").click()
     codes = card.locator(".warning:visible small").all_inner_texts()
     assert codes == [f"({warning['code']})" for warning in warned["grpo-3e-4"]]

@@ -9,7 +9,7 @@ import shutil
 import pytest
 from markdown_it import MarkdownIt
 
-from boards import Scored, full_board, leaderboard_of, right
+from boards import Scored, crowded_board, full_board, leaderboard_of, right
 from harness import SFT, invoke
 from tuneproof.export.card import model_card
 from tuneproof.leaderboard.render.files import prose, render
@@ -59,7 +59,7 @@ def test_every_view_gives_the_conclusion_as_it_is_and_derives_nothing(tmp_path):
     pages = [files["leaderboard.html"], *map(MarkdownIt().render, [files["leaderboard.md"], *cards])]
     for text in (terminal.getvalue(), *map(text_of, pages)):
         assert all(sentence in text for sentence in sentences)
-        assert re.search(r"(\(|\bt)tie", text)
+        assert re.search(r"(\(|use weak)tie", text)
         assert "clear winner" not in text
         assert "Score (accuracy)" in text
     for text in (terminal.getvalue(), files["leaderboard.md"]):
@@ -78,6 +78,15 @@ def test_a_narrow_terminal_leaves_columns_out_and_breaks_no_line_of_a_ranking(tm
     assert re.search(r"opd .* 58\.0% .*\[.*\].* 1 warning", terminal.getvalue())
     assert "85.0%, 9.0%" not in terminal.getvalue()
     assert "leaderboard.md" in terminal.getvalue()
+    monkeypatch.setenv("COLUMNS", "70")
+    show(crowded_board(tmp_path / "two models"), terminal := Terminal())
+    assert re.search(r"Run.*Model", terminal.getvalue())
+
+
+def test_a_models_name_stays_text_where_it_may_wrap(tmp_path):
+    runs = (Scored("t", "base", right(20), model=model) for model in ("<i>a/</i>b", "other"))
+    page = render(leaderboard_of(tmp_path, *runs))["leaderboard.html"]
+    assert ("<i>a" in page, "<td>&lt;i&gt;a/<wbr>&lt;/<wbr>i&gt;b</td>" in page) == (False, True)
 
 
 def test_the_command_for_wrong_answers_keeps_names_from_being_flags_or_shell_syntax(tmp_path):
@@ -118,7 +127,7 @@ def results(tmp_path):
 
 def test_the_index_is_checked_and_follows_each_pipelines_tables(results):
     index = results / "index.html"
-    assert "Use &lt;b&gt;sft (90.0%)" in index.read_text()
+    assert "Use &lt;b&gt;sft (90.0% accuracy)" in index.read_text()
     index.write_text(index.read_text().replace("90.0%", "99.0%"))
     result = invoke("leaderboard", "--results", results, "--check")
     assert (result.exit_code, "index.html is not what" in result.stderr) == (3, True)

@@ -177,11 +177,12 @@ def has_several_models(board: LeaderboardData) -> bool:
 def models_sentence(board: LeaderboardData) -> str:
     """Say which models answer: the pipeline's, and those that runs name for themselves."""
     listed = dict.fromkeys(row.pipeline_model for row in board.rows if row.pipeline_model)
-    others = dict.fromkeys(row.model for row in board.rows if row.model and row.model not in listed)
+    competitors = (row.model for row in board.rows if row.role != "reference")
+    others = dict.fromkeys(model for model in competitors if model and model not in listed)
     if not listed:
         return ""
-    besides = f", or where a run names it, {' or '.join(others)}" if others else ""
-    return f"The model is {' or '.join(listed)}{besides}."
+    besides = f" Some runs use {' or '.join(others)} instead." if others else ""
+    return f"The model is {' or '.join(listed)}.{besides}"
 
 
 def _linked_record(run: Run) -> str | None:

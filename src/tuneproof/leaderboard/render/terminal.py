@@ -13,8 +13,8 @@ from tuneproof.leaderboard.render.tables import TextTable, across_tasks, caption
 from tuneproof.streams import harmless
 
 UNWRAPPED = 10_000
-DISPENSABLE = (["Each seed"], ["Method"], ["Parent", "Lift over parent"])
-"""A ranking that is too wide for the terminal loses these columns, in this order."""
+DISPENSABLE = (["Each seed"], ["Method"], ["Parent", "Lift over parent"], ["Model"])
+"""A ranking that is too wide loses these columns in this order, but Model not if runs share a name."""
 
 
 def console_for(stream: TextIO) -> Console:
@@ -49,8 +49,9 @@ def _narrowed(table: TextTable, width: int) -> TextTable:
     """Leave columns out until no cell has to wrap, or none can be spared, and name them in the table's note."""
     texts = [table.headings, *([cell.text for cell in row] for row in table.rows)]
     widths = {column[0]: max(map(cell_len, column)) + 2 for column in zip(*texts, strict=True)}
+    has_namesakes = len({row[table.headings.index("Run")].text for row in table.rows}) < len(table.rows)
     for headings in DISPENSABLE:
-        if sum(widths.values()) - 2 > width:
+        if sum(widths.values()) - 2 > width and not (has_namesakes and "Model" in headings):
             widths = {heading: size for heading, size in widths.items() if heading not in headings}
     if not (dropped := [heading for heading in table.headings if heading not in widths]):
         return table

@@ -151,9 +151,8 @@ def _panels(leaderboard: Leaderboard, with_model: bool) -> Iterator[Panel]:
         if not (records := {name: leaderboard.records[name] for name in names if name in leaderboard.records}):
             continue
         seed = "" if isinstance(run, ScoreRow) or run.seed is None else f" · seed {run.seed}"
-        # A recipe knows a local model only by the digest of its files. A teacher's row is listed under its student's.
-        is_own_model = run.model and not (isinstance(run, ScoreRow) and run.role == "reference")
-        model = {"model": str(run.model)} if is_own_model else {}
+        # A recipe knows a local model only by the digest of its files.
+        model = {"model": run.model} if run.model else {}
         yield Panel(
             id=names[0],
             title=_title(run, with_model) + seed,

@@ -40,8 +40,8 @@ TERMS = {
     "Seed": "One repeat of a run, with other random draws. With a single seed, a result holds for that trained "
     "model, and says little of its method.",
     "Lift": "How many points a run gains over another, on the same items.",
-    "Significant": "The 95% interval of a difference leaves out zero. It allows for the luck of both the items and "
-    "the seeds.",
+    "Significant": "The 95% interval of a difference leaves out zero. It allows for the choice of items, and with "
+    "several seeds, for their spread.",
     "Rank": "A run of rank 1 could be the best of the ranked runs: it is not shown to be behind another. The next rank "
     "holds those that could be the best of the rest.",
     "Leader": "The ranked run or baseline with the best score.",
