@@ -1,6 +1,6 @@
 """The leaderboard's statistics on simulated scores whose truth is known. It prints the tables of benchmarks/README.md.
 
-    python benchmarks/simulations.py [verdicts] [power] [cheaper] [coverage] [collapse]
+    python benchmarks/simulations.py [verdicts] [classes] [power] [cheaper] [coverage] [collapse]
 
 Everything is seeded, and tests/leaderboard/test_statistics.py repeats a part of each table with fewer trials.
 """
@@ -17,7 +17,7 @@ from tuneproof.leaderboard.run_scores import RunScores
 from tuneproof.leaderboard.stats.comparisons import Contest
 from tuneproof.leaderboard.stats.statistics import Difference, paired_lift, seeds_disagree
 from tuneproof.records.files import ManifestEntry
-from tuneproof.tasks.metrics import MACRO_F1, pseudo_values
+from tuneproof.tasks.metrics import MACRO_F1, metric_value, one_items_reach, pseudo_values
 
 TRIALS = 1000
 CLASS_SHARES = np.array([0.64, 0.2, 0.16])
@@ -155,6 +155,25 @@ def noisy_coverage(items: int, trials: int = 2 * TRIALS) -> float:
     return float(rate(trial, trials))
 
 
+def rare_class(metric: str, recalls: Sequence[Sequence[float]], items: int, trials: int = TRIALS) -> float:
+    """Return the coverage for two adapters with these recalls, on classes of 75, 20 and 5%."""
+
+    def replies(random: np.random.Generator, items: int) -> tuple[np.ndarray, np.ndarray]:
+        gold = np.append([0, 1, 2], random.choice(3, items - 3, p=[0.75, 0.2, 0.05]))
+        return gold, np.where(random.random((2, items)) < np.array(recalls)[:, gold], gold, gold == 0)
+
+    gold, (ours, theirs) = replies(np.random.default_rng(1), 400_000)
+    truth = metric_value(metric, gold, ours) - metric_value(metric, gold, theirs)
+
+    def trial(random: np.random.Generator) -> bool:
+        gold, runs = replies(random, items)
+        step = max(one_items_reach(metric, gold, run) for run in runs)
+        lift = Difference(*([pseudo_values(metric, gold, run)[None]] for run in runs), steps=[step]).lift()
+        return lift.low <= truth <= lift.high
+
+    return float(rate(trial, trials))
+
+
 def power(runs: int, items: int, seeds: int, lead: float, trials: int = 2 * TRIALS) -> float:
     """Return how often a run that truly leads all others is named the winner.
 
@@ -215,13 +234,30 @@ def verdicts_table() -> None:
         "20 level runs": [0] * 20,
         "2 level runs, and 3 that are 10 points behind": [0, 0, 0.1, 0.1, 0.1],
     }
-    rows = []
-    for (name, behind), seeds in product(fields.items(), (1, 3)):
+
+    def row(name: str, seeds: int) -> list[object]:
+        behind = fields[name]
         trials = 4 * TRIALS // min(len(behind), 8)
         cases = [verdicts(task, behind, items, seeds, trials) for task in KINDS.values() for items in (40, 200, 2000)]
-        rows.append([name, seeds, *map(span, np.transpose(cases))])
+        return [name, seeds, *map(span, np.transpose(cases))]
+
+    rows = (row(*design) for design in product(fields, (1, 3)))
     table(["Runs", "Seeds", "A false winner", "Intervals that cover", "The first rank holds a given best run"], rows)
     print(f"\nOne noisy run among four steady ones is covered in {span(map(noisy_coverage, (40, 200, 2000)))}.")
+
+
+def classes_table() -> None:
+    cases = [
+        [(0.85, 0.8, 0.2), (0.95, 0.9, 0)],
+        [(0.75, 0.75, 0.9), (0.95, 0.95, 0.5)],
+        [(0.9, 0.7, 0.9), (0.9, 0.7, 0.3)],
+    ]
+    sizes = (40, 100, 200, 2000)
+    rows = (
+        [metric, *(span(rare_class(metric, case, items) for case in cases) for items in sizes)]
+        for metric in (MACRO_F1, "balanced_accuracy", "f1:2")
+    )
+    table(["Metric", *(f"{items:,} items" for items in sizes)], rows)
 
 
 def power_table() -> None:
@@ -257,7 +293,7 @@ def collapse_table() -> None:
 
 
 if __name__ == "__main__":
-    tables = [verdicts_table, power_table, cheaper_table, coverage_table, collapse_table]
+    tables = [verdicts_table, classes_table, power_table, cheaper_table, coverage_table, collapse_table]
     for print_table in tables:
         if not sys.argv[1:] or print_table.__name__.removesuffix("_table") in sys.argv[1:]:
             print_table()

@@ -131,7 +131,7 @@ def test_an_average_keeps_the_seed_variance_of_a_run_that_has_seeds_on_one_task_
         return leaderboard_of(tmp_path / name, *bases, *runs).board.averages[0]
 
     mixed, seeded = average("mixed", right(60)), average("seeded", right(60, 60, 60))
-    assert mixed.lift_interval == seeded.lift_interval and not mixed.lift_significant
+    assert mixed.lift_interval == seeded.lift_interval and np.ptp(mixed.lift_interval) > 0.3
 
 
 def test_the_base_model_does_not_lead_an_average_that_no_run_is_in(tmp_path):

@@ -2,6 +2,7 @@
 
 import io
 import itertools
+import json
 import re
 import tempfile
 from pathlib import Path
@@ -12,7 +13,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from boards import Scored, leaderboard_of, right
-from harness import ROOT
+from harness import ROOT, invoke
 from tuneproof.export.card import model_card
 from tuneproof.leaderboard.board import build_leaderboard
 from tuneproof.leaderboard.render.files import render
@@ -97,19 +98,22 @@ def test_a_conclusion_claims_only_what_the_ranks_and_comparisons_show(runs):
     assert (conclusion.outcome == "uncontested") == (not rivals) == (conclusion.recommended is None)
     if rivals:
         assert (conclusion.outcome == "winner") == all((leader, name) in beats for name in rivals)
-        assert re.match(f"Use (the baseline )?{conclusion.recommended} ", conclusion.text)
+        named = f"(Use|No run is shown to beat) (the baseline )?{conclusion.recommended} "
+        assert re.match(named if rows[leader].score else "No run scores", conclusion.text)
     if rivals and recommended != leader:
         pair = pairs.get((leader, recommended))
         assert (pair.interval[1] if pair else -pairs[recommended, leader].interval[0]) <= board.margin
 
 
 @settings(max_examples=25)
-@given(st.integers(0, 999), st.sampled_from([1, 3]))
+@given(st.integers(0, 999), st.sampled_from([1, 2, 3]))
 def test_hopeless_runs_change_no_verdict(seed, seeds):
     random = np.random.default_rng(seed)
     chances = {"base": 0.35, "sft": 0.5, "grpo": 0.45, "opd": 0.43}
     runs = [Scored("t", name, random.random((1 if name == "base" else seeds, 200)) < p) for name, p in chances.items()]
-    hopeless = [Scored("t", f"bad{n}", random.random((seeds, 200)) < 0.03) for n in range(4)]
+    hopeless = [
+        Scored("t", f"bad{n}", random.random((seeds, 200)) < random.uniform(0, 0.1, (seeds, 1))) for n in range(4)
+    ]
     with tempfile.TemporaryDirectory() as folder:
         few, many = (leaderboard_of(Path(folder) / str(len(more)), *runs, *more).board for more in ([], hopeless))
     assert many.conclusions == few.conclusions
@@ -129,6 +133,32 @@ def test_a_cheaper_run_is_recommended_only_if_clearly_cheaper_and_shown_to_be_as
     assert ("took 10% of the training" in conclusion.text) == (recommended == "cheap")
 
 
+@pytest.mark.parametrize("counts", [(50, 70), (10, 60, 100)])
+def test_a_run_far_behind_is_beaten_however_its_seeds_vary(tmp_path, counts):
+    best = Scored("t", "sft", right(*(170, 172, 171)[: len(counts)], of=200))
+    conclusion = conclusion_of(tmp_path, best, Scored("t", "shots", right(*counts, of=200), method="prompt"))
+    assert (conclusion.outcome, conclusion.best) == ("winner", ["sft"])
+
+
+@pytest.mark.parametrize(("tokens", "recommended"), [(44, "asked"), (400_000, "sft")])
+def test_a_prompt_is_no_cheaper_than_a_training_that_soon_pays_back(tmp_path, tokens, recommended):
+    prompted = Scored("t", "asked", right(698, of=1000), method="prompt", tokens=(tokens, 3))
+    assert conclusion_of(tmp_path, worked("sft", 700, 100, tokens=(40, 3)), prompted).recommended == recommended
+
+
+def test_a_run_on_other_items_does_not_take_the_conclusion_over(tmp_path):
+    conclusion = conclusion_of(tmp_path, BASE, Scored("t", "sft", right(80)), Scored("t", "odd", right(99), system="x"))
+    assert (conclusion.outcome, conclusion.recommended) == ("winner", "sft")
+
+
+def test_compare_gives_the_leaderboards_interval_for_every_pair(tmp_path):
+    counts = {"a": (700, 730, 760), "b": (610, 640, 670), "c": (620, 635, 650), "d": (615, 630, 645)}
+    board = leaderboard_of(tmp_path / "p", *(Scored("t", run, right(*of, of=1000)) for run, of in counts.items())).board
+    for pair in board.comparisons:
+        printed = invoke("compare", pair.a, pair.b, "--json", "--results", tmp_path).stdout
+        assert tuple(json.loads(printed)["interval"]) == pair.interval
+
+
 def test_the_pipelines_margin_decides_what_is_as_good(tmp_path):
     leaderboard_of(tmp_path, worked("best", 700, 100), Scored("t", "asked", right(660, of=1000), method="prompt"))
     read_manifest(tmp_path).replace(margin=6).write(tmp_path / MANIFEST)
@@ -145,12 +175,12 @@ def test_the_outcome_is_a_winner_a_tie_within_the_margin_or_what_would_settle_it
     assert ("would settle" in conclusion.text) == (outcome == "undecided")
 
 
-@pytest.mark.parametrize("baseline", ["words", "majority"])
-def test_a_baseline_that_wins_is_recommended(tmp_path, baseline):
+@pytest.mark.parametrize(("baseline", "words"), [("words", "Use"), ("majority", "No run is shown to beat")])
+def test_a_baseline_that_wins_is_recommended(tmp_path, baseline, words):
     runs = BASE, Scored("t", "sft", right(60)), Scored("t", baseline, right(80), role="level")
     conclusion = conclusion_of(tmp_path, *runs)
     assert (conclusion.recommended, conclusion.recommended_model, conclusion.best) == (baseline, None, ["sft"])
-    assert conclusion.text.startswith(f"Use the baseline {baseline} (80.0%")
+    assert conclusion.text.startswith(f"{words} the baseline {baseline} (80.0%")
 
 
 def test_a_lost_class_is_said_first_and_never_taken_for_its_cost(tmp_path):
@@ -238,7 +268,7 @@ def test_the_suites_winner_on_sums_is_credited_to_the_model_that_answers():
     (row,) = (row for row in board.rows if (row.task, row.run) == ("sums", conclusion.recommended))
     assert "360M" in row.model and "135M" in row.pipeline_model
     assert conclusion.recommended_model == conclusion.best_models[0] == row.model
-    assert f"on {row.model}" in conclusion.text.splitlines()[0] and "requests" in conclusion.text
+    assert f"on {row.model}" in conclusion.text.splitlines()[0] and "pays back" not in conclusion.text
 
 
 def test_a_cost_says_that_it_lacks_a_teacher_from_outside():

@@ -38,7 +38,7 @@ def test_allowing_for_other_runs_only_widens_an_interval(differences, count):
 
 
 def test_where_the_seeds_decide_the_interval_is_a_t_interval_over_them():
-    differences = right(6000, 6500, 7300, of=10_000) - right(5000, of=10_000)
+    differences = right(6000, 6300, 6800, of=10_000) - right(5000, of=10_000)
     lift, expected = paired_lift(differences), ttest_1samp(differences.mean(axis=1), 0).confidence_interval()
     assert (lift.low, lift.high) == pytest.approx(expected, abs=0.002)
 
@@ -129,6 +129,10 @@ def test_level_runs_seldom_have_a_winner_and_their_intervals_cover(kind, runs, i
         simulations.KINDS[kind], [0] * runs, items, seeds, trials=800 // runs
     )
     assert false_winner <= 0.075 and covered >= 0.92 and could_be_best >= 0.85
+
+
+def test_an_interval_allows_for_a_small_class_in_which_no_item_is_right():
+    assert simulations.rare_class("macro_f1", [(0.85, 0.8, 0.2), (0.95, 0.9, 0)], items=100, trials=300) >= 0.93
 
 
 def test_a_lead_of_ten_points_over_four_rivals_is_found_more_often_than_not():

@@ -62,7 +62,10 @@ def _pair(results: Path, first: Wanted, second: Wanted) -> tuple[ScoredRun, Scor
             "cannot be paired. Name two runs of one task."
         )
     a, b = likeliest_scores(pairs)
-    return firsts[a], seconds[b]
+    # A pair's interval draws on the other runs, so both must be among one reading of the pipeline.
+    pipeline = firsts[a].pipeline
+    (run,) = (run for run in pipeline.scored if run.entry == seconds[b].run.entry)
+    return firsts[a], ScoredRun(pipeline, run.with_seeds(seconds[b].run.seeds))
 
 
 def _paired(found: ScoredRun, other: ScoredRun) -> ScoredRun:

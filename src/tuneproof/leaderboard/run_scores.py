@@ -9,7 +9,7 @@ import numpy as np
 
 from tuneproof.records.concealing import concealed
 from tuneproof.records.files import ManifestEntry, Record
-from tuneproof.records.measures import item_grades, item_scores, measure_of
+from tuneproof.records.measures import item_grades, item_scores, largest_step, measure_of
 from tuneproof.records.runs import RunResult
 from tuneproof.storage import digest
 
@@ -37,6 +37,8 @@ class RunScores:
     """The items' ids, joined by spaces, so that all runs on a test set can share one copy."""
     shared: dict[str, int] = field(default_factory=dict)
     """The number of test items that its task has in common with each other task."""
+    step: float = 0.0
+    """With a metric of classes, how far one more item of the smallest class could move the score."""
     family: set[str] = field(default_factory=set)
     """The fingerprints of its trainings, and of those that they start from or are taught by."""
 
@@ -49,6 +51,7 @@ class RunScores:
             assert record.scores
             scores, seed, grader = record.scores, result.entry.label.seed, record.recipes["eval"]["grader"]
             self.scores[seed], self.grades[seed] = item_scores(scores), item_grades(scores)
+            self.step = max(self.step, largest_step(scores))
             self.item_ids = sys.intern(" ".join(sorted(scores.items)))
             metric = scores.classified.metric if scores.classified else None
             self.setup = digest([self.item_ids, grader["name"], grader.get("judge") or grader["content"], metric])
@@ -71,7 +74,7 @@ class RunScores:
 
     def with_seeds(self, seeds: Sequence[int]) -> "RunScores":
         """Return the run with only these seeds. If none are named, or it has none, it stays whole."""
-        if not (seeds and self.seeds):
+        if not seeds or set(self.seeds) <= set(seeds):
             return self
         names = {name: seed for name, seed in zip(self.records, self.scores, strict=True) if seed in seeds}
         scores = {seed: self.scores[seed] for seed in names.values()}

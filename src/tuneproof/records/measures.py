@@ -6,7 +6,7 @@ import numpy as np
 
 from tuneproof.records.files import Record
 from tuneproof.stages.scores import Scores
-from tuneproof.tasks.metrics import BALANCED_ACCURACY, MACRO_F1, pseudo_values
+from tuneproof.tasks.metrics import BALANCED_ACCURACY, MACRO_F1, one_items_reach, pseudo_values
 
 OF_METRICS = {MACRO_F1: "macro-F1", BALANCED_ACCURACY: "balanced accuracy"}
 OF_GRADERS = {
@@ -48,3 +48,8 @@ def item_scores(scores: Scores) -> np.ndarray:
     if not scores.classified:
         return item_grades(scores)
     return pseudo_values(scores.classified.metric, *scores.classified.rows())
+
+
+def largest_step(scores: Scores) -> float:
+    """Return how far one more item could move a metric of classes, or 0 for a mean."""
+    return one_items_reach(scores.classified.metric, *scores.classified.rows()) if scores.classified else 0.0

@@ -86,6 +86,17 @@ def pseudo_values(metric: str, gold: ArrayLike, given: ArrayLike, items: ArrayLi
     return metric_value(metric, gold, given, items) + (len(without) - 1) * (without.mean() - without)
 
 
+def one_items_reach(metric: str, gold: ArrayLike, given: ArrayLike, items: ArrayLike | None = None) -> float:
+    """Return the most that one more item could move the metric, by being right or wrong.
+
+    The jackknife sees no variance in a small class whose items are all right or all wrong, so intervals add this.
+    """
+    counts = class_counts(gold, given, items)
+    sizes = counts.gold if metric == BALANCED_ACCURACY else (counts.gold + counts.given) / 2
+    sizes = sizes[_averaged(metric, counts)]
+    return float(1 / (sizes.min() + 1) / len(sizes)) if len(sizes) else 0.0
+
+
 def _cells(gold: ArrayLike, given: ArrayLike, items: ArrayLike | None) -> _Cells:
     gold, given = np.asarray(gold, dtype=int), np.asarray(given, dtype=int)
     items = np.arange(len(gold)) if items is None else np.unique(items, return_inverse=True)[1]

@@ -428,7 +428,7 @@ def caption(board: LeaderboardData) -> str:
         f"Scores are of greedy replies on the {board.split} split.",
         models_sentence(board),
         f"Lifts are paired, in points, with 95% intervals; {UNSURE} marks one that includes zero.",
-        "A run of rank 1 could be the best of the ranked runs: it is not shown to be behind another.",
+        "A run of rank 1 could be the best of the ranked runs: none is clearly ahead, allowing for luck.",
     ]
     if any(row.setup for row in board.rows):
         sentences.append("Runs with different items or graders are ranked apart.")

@@ -124,8 +124,9 @@ class Contest:
             return None
         shared = np.array([[first.shared_items(second) for second, _ in tasks] for first, _ in tasks])
         is_paired = all(ours.family & theirs.family for ours, theirs in tasks)
+        steps = [max(ours.step, theirs.step) for ours, theirs in tasks]
         our_tables, their_tables = zip(*tables, strict=True)
-        return Difference(our_tables, their_tables, self.weights, shared, pool, is_paired)
+        return Difference(our_tables, their_tables, self.weights, shared, pool, is_paired, steps)
 
     def _setup(self, run: RunScores) -> tuple[str, ...]:
         return tuple(task.setup for task in self._by_task[run])

@@ -4,10 +4,11 @@ docs/statistics.md has the rules.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
+from statistics import mode
 from typing import Literal
 
 from tuneproof.leaderboard.gathering import PipelineRuns
-from tuneproof.leaderboard.render.tables import interval_end, seconds_text
+from tuneproof.leaderboard.render.tables import WORDS, interval_end, seconds_text
 from tuneproof.leaderboard.rows import rounded
 from tuneproof.leaderboard.run_scores import RunScores
 from tuneproof.leaderboard.schema import Conclusion, ScoreRow, Transfer
@@ -66,15 +67,18 @@ class Choice:
     def __init__(self, contest: Contest, rows: dict[RunScores, ScoreRow], margin: float) -> None:
         self.contest, self.rows, self.margin = contest, rows, margin
         runs = [run for run in contest.runs if run.is_ranked or run.entry.role == "level"]
-        runs = without_twins(run for run in runs if run.beside(contest.ranked[0]))
+        setup = mode(run.setup for run in contest.ranked)
+        first = next(run for run in contest.ranked if run.setup == setup)
+        runs = without_twins(run for run in runs if run.beside(first))
         self.runs = sorted(runs, key=lambda run: (-rows[run].score, *self._price(run)))
         self.leader, *self.rivals = self.runs
         self.unbeaten = [run for run in self.rivals if not contest.beats(self.leader, run)]
-        self.unsettled = [run for run in self.unbeaten if self.lead(run).high > margin]
+        within = contest.within(margin, self.leader, self.rivals)
+        self.unsettled = [run for run in self.unbeaten if run not in within]
         """The rivals that may be as good as the leader, and may also be more than the margin behind."""
-        cheaper = [run for run in self.rivals if costs.saving(rows[run], rows[self.leader])]
+        cheaper = [run for run in within if costs.saving(run, self.leader, rows)]
         keeps_classes = [run for run in cheaper if set(lost_classes(run)) <= set(lost_classes(self.leader))]
-        self.recommended = min(contest.within(margin, self.leader, keeps_classes), key=self._price, default=self.leader)
+        self.recommended = min(keeps_classes, key=self._price, default=self.leader)
 
     @property
     def outcome(self) -> Literal["winner", "tie", "undecided", "uncontested"]:
@@ -115,10 +119,11 @@ class _Sentences:
         self.has_several_models = len({row.pipeline_model for row in self.rows.values()} - {None}) > 1
 
     def lost_class(self) -> Iterator[str]:
-        whole = (run for run in self.of.runs if self.rows[run].classes and self.rows[run].score)
+        whole = (run for run in self.of.runs if run.score and self.rows[run].classes and not self._guesses(run))
         if (lost := lost_classes(self.run)) and (other := next((run for run in whole if not lost_classes(run)), None)):
-            classes = _listed(map(repr, lost))
-            yield f"Beware: {self._name(self.run)} gets no item of {classes} right, and {self._scored(other)} does."
+            classes, other_name = _listed(map(repr, lost)), self._scored(other)
+            when = " on some seed" * any(self.row.classes[name] for name in lost)
+            yield f"Beware: {self._name(self.run)} gets no item of {classes} right{when}, and {other_name} does."
 
     def choice(self) -> Iterator[str]:
         choice, margin = self.of, f"{100 * self.of.margin:g} point{'s' * (self.of.margin != 0.01)}"
@@ -126,8 +131,12 @@ class _Sentences:
         subject = f"{kind}{self._name(self.run)} ({self.row.score:.1%} {self.row.measure})"
         if not choice.rivals:
             yield f"Only {subject} is ranked, so there is nothing to choose between."
+        elif not choice.leader.score:
+            yield "No run scores at all, so read the replies with `tuneproof show`, and check the grader."
+        elif self._guesses(self.run):
+            yield f"No run is shown to beat {subject}, which only guesses."
         elif self.run is not choice.leader:
-            yield f"Use {subject}, which {costs.saving(self.row, self.rows[choice.leader])}."
+            yield f"Use {subject}, which {costs.saving(self.run, choice.leader, self.rows)}."
             lift = _points(choice.lead(choice.leader, self.run))
             yield f"It is shown to be within {margin} of the leader, {self._scored(choice.leader)}: {lift}."
         else:
@@ -137,7 +146,7 @@ class _Sentences:
             elif choice.outcome == "tie":
                 yield from (f"Use {subject}.", f"It ties within {margin}, with {rival}.")
             else:
-                yield f"Use {subject} for now: it leads, but is not shown to be the best."
+                yield f"Use {subject} for now: no run scores higher, but it is not shown to be the best."
                 yield f"It has {rival}{self._settling()}."
 
     def _settling(self) -> str:
@@ -169,7 +178,8 @@ class _Sentences:
         if not self.trained:
             return
         row, prompted = self.rows[self.trained], next((run for run in self.untrained if run.is_ranked), None)
-        requests = prompted and costs.requests_to_pay_back(self.trained, prompted, self.rows)
+        is_an_option = prompted and self.of.lead(self.trained, prompted).low <= self.of.margin
+        requests = is_an_option and prompted and costs.requests_to_pay_back(self.trained, prompted, self.rows)
         if self.trained is not self.run and not (requests and prompted is self.run):
             return
         unit = costs.work_unit(next(iter(self.trained.records.values()))) if row.work_seconds else "seconds"
@@ -218,6 +228,9 @@ class _Sentences:
         here = [score for score in self.transfer if score.task == task and _lost(score)]
         if losses := [f"{score.run} has {_lost(score)} after training on {score.trained_on}" for score in here]:
             yield f"Training on other tasks lost ground here, against the base model: {_listed(losses)}."
+
+    def _guesses(self, run: RunScores) -> bool:
+        return run.entry.role == "level" and run.entry.method != WORDS
 
     def _name(self, run: RunScores) -> str:
         row = self.rows[run]

@@ -11,6 +11,8 @@ from tuneproof.records.files import Record
 
 CHEAPER, LEAST_SAVING = 2, 5
 """A clearly cheaper training takes half the work, and so many seconds less. A smaller saving may be timing noise."""
+FEW_REQUESTS = 1000
+"""A prompt is no cheaper than a training that pays back against it within this many requests."""
 DEARER_ANSWER = 1.1
 """Answers that differ by less than this factor cost the same."""
 Trainings = dict[str, Record]
@@ -89,16 +91,18 @@ def answer_tokens(row: ScoreRow) -> float:
     return (row.prompt_tokens or 0) + (row.reply_tokens or 0)
 
 
-def saving(row: ScoreRow, leader: ScoreRow) -> str | None:
-    """Say what makes a run clearly cheaper than the leader, if anything does."""
+def saving(run: RunScores, best: RunScores, rows: dict[RunScores, ScoreRow]) -> str | None:
+    """Say what makes a run clearly cheaper than the best, if anything does."""
+    row, leader = rows[run], rows[best]
     ours, theirs = training_cost(row), training_cost(leader)
     if row.model is None:
         return "needs no language model" if leader.model else None
     if ours:
         is_less = CHEAPER * ours <= theirs and theirs - ours >= LEAST_SAVING and not row.cost_caveat
         return f"took {ours / theirs:.0%} of the training" if is_less else None
-    if theirs:  # Another model may well cost more to run than the training did.
-        return "needs no training" if row.model in (leader.model, row.pipeline_model) else None
+    if theirs:
+        requests = requests_to_pay_back(best, run, rows) or math.inf
+        return "needs no training" if row.model != SERVED and requests > FEW_REQUESTS else None
     is_shorter = row.model == leader.model and 0 < CHEAPER * answer_tokens(row) <= answer_tokens(leader)
     return f"takes {answer_tokens(row) / answer_tokens(leader):.0%} of the tokens" if is_shorter else None
 

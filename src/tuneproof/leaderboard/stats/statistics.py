@@ -16,6 +16,8 @@ POOL_WEIGHT = 0.75
 """Where similar runs show how much seeds vary, they have this much say in a pair's seed variance."""
 UNLIKE_THE_POOL = 10
 """A pair keeps its own seed variance if one of its runs varies this many times as much as the pool."""
+COLLAPSE_SD = 0.15
+"""Seeds vary less than this unless some collapse, for which no interval can allow."""
 SMALL_SET = 50
 """Up to this many differing items, the exact test takes unequal differences too."""
 LATTICE = 840
@@ -73,6 +75,7 @@ class Difference:
     `pool` holds the seed variances of other, similar runs. `is_paired` says that one run builds on the other, or both
     on a third, so that a seed's luck is shared.
     `shared[i, j]` counts the items that tasks i and j have in common. By default, they have none.
+    `steps` gives each task with a metric of classes a further imaginary item, which moves its score by so much.
     """
 
     def __init__(
@@ -83,6 +86,7 @@ class Difference:
         shared: np.ndarray | None = None,
         pool: Sequence[SeedVariance] = (),
         is_paired: bool = False,
+        steps: Sequence[float] = (0,),
     ) -> None:
         self.tasks = [our - their for our, their in zip(ours, theirs, strict=True)]
         self.seeds, self._is_paired = max(map(len, self.tasks)), is_paired
@@ -91,7 +95,7 @@ class Difference:
         self.value, self._centre = float(shares @ means), float(shares @ centres)
         # An item that two tasks share is taken to move both alike, which is the worst case.
         correlation = np.eye(len(items)) if shared is None else shared / np.sqrt(np.outer(items, items))
-        by_task = shares * errors * _quantile(items + 2)
+        by_task = shares * np.hypot(errors, steps) * _quantile(items + 2)
         self._item_term = float(by_task @ correlation @ by_task)
 
         sides = [self.tasks] if is_paired else [ours, theirs]
@@ -126,11 +130,12 @@ class Difference:
         if self._seed_term:
             variance, degrees = self._seed_term
             scale = _quantile(degrees * (seeds - 1) / (self.seeds - 1)) ** 2 / seeds
-            squared = squared + scale * variance
-            if (
-                self._is_paired
-            ):  # One variance of few seeds is too often taken for noise, so their t interval is a floor.
-                squared = np.maximum(squared, scale * (variance + (self._own[0].total - variance) / growth))
+            # With so few degrees of freedom, t allows for seeds that would vary more than any that do not collapse.
+            ceiling = ndtri(ALPHA / 2) ** 2 * max(variance, COLLAPSE_SD**2) / seeds
+            squared = squared + min(scale * variance, ceiling)
+            if self._is_paired:  # One variance is too often taken for noise, so the seeds' t interval is a floor.
+                total = variance + (self._own[0].total - variance) / growth
+                squared = np.maximum(squared, np.minimum(scale * total, ceiling))
         return np.sqrt(squared)
 
 

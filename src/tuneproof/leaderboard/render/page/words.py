@@ -42,7 +42,8 @@ TERMS = {
     "Lift": "How many points a run gains over another, on the same items.",
     "Significant": "The 95% interval of a difference leaves out zero. It allows for the choice of items, and with "
     "several seeds, for their spread.",
-    "Rank": "A run of rank 1 could be the best of the ranked runs: it is not shown to be behind another. The next rank "
+    "Rank": "A run of rank 1 could be the best of the ranked runs: none is clearly ahead, allowing for luck. "
+    "The next rank "
     "holds those that could be the best of the rest.",
     "Leader": "The ranked run or baseline with the best score.",
     "Clear winner": "The leader significantly beats every rival.",
