@@ -1,6 +1,8 @@
 """A checkout with CRLF line ends has the same tables, records and fingerprints."""
 
 import shutil
+import subprocess
+import sys
 
 from harness import ROOT, invoke, verify
 from tuneproof.planning.resolve.own_source import source_digest
@@ -27,7 +29,9 @@ def test_check_passes_and_still_sees_an_edit(trained):
 def test_tuneproofs_own_source_counts_the_same(tmp_path):
     with_crlf(shutil.copytree(PACKAGE, tmp_path / "tuneproof", ignore=shutil.ignore_patterns("__pycache__")))
     worker = "tuneproof.workers.stages.choose"
-    assert source_digest(worker, tmp_path) == source_digest(worker)
+    code = f"from tuneproof.planning.resolve.own_source import *; print(PACKAGE.parent, source_digest({worker!r}))"
+    printed = subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path, text=True)
+    assert printed.split() == [str(tmp_path), source_digest(worker)]
 
 
 def test_images_and_environments_count_the_same(tmp_path, monkeypatch):

@@ -404,7 +404,7 @@ def unscored(board: LeaderboardData) -> list[TextTable]:
     reasons: CellMakers = {"Reasons": lambda run: Cell("\n".join(run.reasons), kind="prose")}
     tables = [
         _table("Rejected", board.rejected, _seed_columns(board) | reasons),
-        _table("Blocked by a rejected run", board.blocked, _seed_columns(board)),
+        _table("Blocked: what it builds on was rejected or skipped", board.blocked, _seed_columns(board)),
         _table("Skipped: no sample earned a reward at the gate", board.skipped, _seed_columns(board)),
         _table("Unfinished", board.unfinished, _seed_columns(board)),
     ]
@@ -419,7 +419,7 @@ def superseded(board: LeaderboardData) -> list[TextTable]:
         "Score": lambda run: Cell("rejected") if run.score is None else _percent(run.score),
         "Record": lambda run: Cell(run.record),
     }
-    note = "The pipeline no longer has these recipes. They are not ranked, and may have had another test set."
+    note = "The pipeline no longer has these recipes. They are not ranked, and may have had another test set or metric."
     return [_table("Superseded", board.superseded, columns, note)] if board.superseded else []
 
 
