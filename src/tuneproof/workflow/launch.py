@@ -11,6 +11,7 @@ from tuneproof.stages.failure import Failure, failure_of
 from tuneproof.stages.freezing import renumber
 from tuneproof.stages.job import Job
 from tuneproof.stages.scratch import Scratch
+from tuneproof.stages.stage import AnyStage
 from tuneproof.workflow.named_stages import note_borrower
 from tuneproof.workflow.prepare import PREPARED, TO_PREPARE, Prepared, image_link
 from tuneproof.workflow.rounds import Rounds
@@ -24,6 +25,8 @@ class JobFiles:
         self.logs = Path(".snakemake", "log", scratch.folder.name)
         self.prepared = scratch.folder / PREPARED
         self.jobs: dict[str, Job] = {}
+        self.pending: list[AnyStage] = []
+        """What may be left to do, as it was at the start."""
 
     def job(self, name: str) -> Job:
         if name not in self.jobs:
@@ -36,6 +39,12 @@ class JobFiles:
     def image(self, name: str | None) -> str | None:
         image = self.job(name).stages[0].image if name else None
         return str(image_link(self.scratch, image)) if image else None
+
+    def preparation(self) -> str:
+        """Return the shell command of `prepare`."""
+        if not self.pending:
+            return shlex.join(["touch", str(self.prepared)])
+        return shlex.join([sys.executable, "-P", "-m", "tuneproof.workflow.prepare", str(self.scratch.folder)])
 
     def worker(self, name: str) -> str:
         """Return the shell command that runs the job."""
@@ -50,7 +59,6 @@ class Launch(JobFiles):
         super().__init__(scratch)
         self._make_rounds, self.rounds = make_rounds, make_rounds()
         self.pending = self.rounds.asked.to_prepare()
-        """What may be left to do, as it was at the start."""
         self.failure: Failure | None = None
         """Why a later round could not be planned."""
         self._written: set[str] = set()
@@ -65,12 +73,6 @@ class Launch(JobFiles):
         self.scratch.folder.mkdir(parents=True, exist_ok=True)
         if self.pending:
             Job(stages=self.pending).write(self.scratch.folder / TO_PREPARE)
-
-    def preparation(self) -> str:
-        """Return the shell command of `prepare`."""
-        if not self.pending:
-            return shlex.join(["touch", str(self.prepared)])
-        return shlex.join([sys.executable, "-P", "-m", "tuneproof.workflow.prepare", str(self.scratch.folder)])
 
     def outputs(self) -> list[str]:
         """Return the outputs of all jobs so far. Snakemake asks again after each checkpoint, which starts a round."""

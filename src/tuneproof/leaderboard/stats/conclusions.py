@@ -211,7 +211,10 @@ class _Sentences:
         verdict = "paid" if has_paid else "did not pay" if beats(rival, self.trained) else "has not been shown to pay"
         lift = _points(self.of.lead(rival, self.trained))
         against = f"the {'untrained' if rival.is_ranked else 'baseline'} {self._scored(rival)}"
-        yield f"Training {verdict}: {self._name(self.trained)} is {lift} against {against}."
+        if (self.trained, rival) == (self.of.leader, self.of.closest):  # The lead has been given already.
+            yield f"Training {verdict}: {self._name(rival)} is the best of what needs none."
+        else:
+            yield f"Training {verdict}: {self._name(self.trained)} is {lift} against {against}."
 
     def other_runs(self, task: str) -> Iterator[str]:
         if self.row.lift_caveat:
