@@ -237,7 +237,7 @@ def verdicts_table() -> None:
 
     def row(name: str, seeds: int) -> list[object]:
         behind = fields[name]
-        trials = 4 * TRIALS // min(len(behind), 8)
+        trials = 4 * TRIALS if any(behind) else 4 * TRIALS // min(len(behind), 8)
         cases = [verdicts(task, behind, items, seeds, trials) for task in KINDS.values() for items in (40, 200, 2000)]
         return [name, seeds, *map(span, np.transpose(cases))]
 
