@@ -339,7 +339,7 @@ def test_what_was_removed_is_in_the_record_and_the_conclusion(project, run, tmp_
     board = project.run()
     overlap = board.overlap["colours"]
     assert (overlap.exact, overlap.normalised, overlap.repeats, overlap.near) == (1, 1, 1, 0)
-    assert "3 training rows were removed" in board.conclusions[0].text
+    assert "3 training rows were removed" in " ".join([board.conclusions[0].text, *board.conclusions[0].notes])
     listed = json.loads((project.stage("data", "train").folder / "near-duplicates.jsonl").read_text())
     assert listed == {"test": HELD[2], "train": f"Re: {HELD[2]}", "place": "line 3"}
     if run is SFT:

@@ -212,7 +212,7 @@ def test_a_fresh_clone_has_the_same_table_and_repeats_only_scores_of_the_same_me
     uneven.run()
     shutil.rmtree(uneven.results / "stages")
     assert invoke("leaderboard", "--results", uneven.results, "--check").exit_code == 0
-    uneven.run()
+    assert uneven.command().returncode == 0  # In this warm process, the records could be the same to the byte.
     assert [repeat.is_reproduced for repeat in repeats_in(uneven.published)] == [True] * 4
     uneven.task["metric"] = "balanced_accuracy"
     uneven.run()

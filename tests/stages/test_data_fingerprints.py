@@ -15,8 +15,8 @@ from hypothesis import strategies as st
 
 from harness import SFT, Heard, invoke
 from tuneproof.data.example import read_examples
+from tuneproof.data.formats import generators
 from tuneproof.data.shapes.layout import ColumnLayout
-from tuneproof.data.sources import Generator
 from tuneproof.errors import InputError
 from tuneproof.planning.planner import expand
 from tuneproof.planning.resolve import outlines
@@ -161,8 +161,8 @@ def test_tasks_with_one_test_set_share_the_digest_of_its_rows(project):
 
 def test_a_generator_that_does_not_repeat_itself_is_frozen_as_it_was_planned(project, tmp_path, monkeypatch):
     monkeypatch.setattr(constants, "HF_ASSETS_CACHE", tmp_path / "notes")
-    numbers = iter(range(100))
-    monkeypatch.setattr(Generator, "rows", lambda self: [("item 1", {"question": f"{next(numbers)}?", "answer": "1"})])
+    rows = ([("item 1", {"question": f"{number}?", "answer": "1"})] for number in range(100))
+    monkeypatch.setattr(generators, "generated_rows", lambda source: next(rows))
     project.task["test"] = {"generator": "chain_sum"}
     run_stage(stage := project.stage("data", "test"), Heard())
     assert [example.prompt for example in read_examples(stage.folder)] == ["0?"]

@@ -47,11 +47,11 @@ def conclude(
     choice = Choice(contest, rows, runs.manifest.margin / 100)
     say = _Sentences(choice, transfer)
     sentences = [*say.lost_class(), *say.choice(), *say.chosen_on_test(runs), *say.one_seed(), *say.cost()]
-    sentences += [*say.warnings(), *missing, *say.forgetting(), *say.worth_of_training()]
+    sentences += [*say.warnings(), *missing, *say.forgetting(), *say.worth_of_training(), *leaks]
     recommended = rows[choice.recommended] if choice.rivals else None
     return conclusion.replace(
         text="\n".join(sentences[:MOST_SENTENCES]),
-        notes=[*sentences[MOST_SENTENCES:], *say.other_runs(task), *leaks],
+        notes=[*sentences[MOST_SENTENCES:], *say.other_runs(task)],
         outcome=choice.outcome,
         detectable=rounded(choice.detectable),
         leader=rows[choice.leader].run,
