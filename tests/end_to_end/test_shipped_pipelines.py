@@ -98,4 +98,4 @@ def test_the_suite_for_gpus_plans_without_one(tmp_path):
     (file := tmp_path / "pipeline.toml").write_text(tomli_w.dumps(pipeline | {"container": "none"}))
     result = invoke("plan", file, "--results", tmp_path / "results", "--json")
     trainings = [stage for stage in json.loads(result.stdout)["stages"] if stage["kind"] == "train"]
-    assert len({(stage["model"], stage["task"], stage["seed"]) for stage in trainings}) == 3 * 4 * 3
+    assert len({(stage["model"], stage["task"], stage["seed"]) for stage in trainings}) == 3 * 4 * 4, "one seed tunes"

@@ -15,4 +15,4 @@ def test_the_wheel_carries_the_workflow_profiles_locks_and_quickstart(tmp_path):
     carried = set(zipfile.ZipFile(next(tmp_path.glob("*.whl"))).namelist())
     patterns = ["envs/*", "containers/*", "profiles/*/*", "pipelines/quickstart/pipeline.toml"]
     wanted = {str(path.relative_to(ROOT)) for pattern in patterns for path in ROOT.glob(pattern)}
-    assert {f"tuneproof/{name}" for name in [*wanted, "workflow/Snakefile", "workflow/rules.smk"]} - carried == set()
+    assert {f"tuneproof/{name}" for name in [*wanted, "workflow/Snakefile"]} - carried == set()

@@ -118,7 +118,13 @@ def test_a_dry_run_does_not_make_the_results_folder(project):
 @pytest.mark.extended
 def test_two_commands_at_once_train_each_stage_once(project):
     project.runs.update(RUNS)
-    results = [finished(process) for process in [project.start(), project.start()]]
+    slowly = """
+def _run(stage, progress, run=_run):
+    __import__("time").sleep(3 * LOCK_WAIT_SECONDS * (stage.recipe.kind == "train"))
+    run(stage, progress)
+"""
+    commands = [project.start(inject={"in": "tuneproof.workers.runner", "run": slowly}) for _ in range(2)]
+    results = [finished(process) for process in commands]
     assert [result.returncode for result in results] == [0, 0], "".join(result.stderr for result in results)
     progress = "".join(result.stderr for result in results)
     assert [progress.count(f"[train colours/{run} seed 0] step 1/") for run in RUNS] == [1, 1, 1]

@@ -95,7 +95,7 @@ def test_every_method_is_proved_on_the_tree_and_scored_beside_a_base_in_four_bit
     assert {quantized.evidence(run).notes["fast_path"] for run in RUNS} == {"on"}
     assert rows["sft"].lift > 0.2
     for run in ("base", "sft"):
-        assert len(four_bit_weights(engine_for(quantized.stage("eval", run)).model)) == 14
+        assert len(four_bit_weights(engine_for(quantized.stage("eval", run)).sampler.model)) == 14
 
 
 @pytest.mark.extended

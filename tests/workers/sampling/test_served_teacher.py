@@ -201,6 +201,7 @@ def test_the_key_is_in_nothing_that_a_run_writes(project, served, tmp_path, monk
                 continue
         assert process.returncode == code, outputs
     seen |= {(path, state[0]): state[1] for path, state in snapshot(project.folder).items()}
-    assert {"agenda.json", "failure.json", "log.txt", "evidence.json"} <= {path.name for path, _ in seen}
+    for kind in (".snakemake/tuneproof/*/train-*.json", "*.failure.json", "log.txt", "evidence.json"):
+        assert any(path.match(kind) for path, _ in seen), kind
     assert [path for (path, _), content in seen.items() if content and KEY.encode() in content] == []
     assert KEY not in outputs and "(the key)" in outputs
