@@ -26,7 +26,7 @@ from tuneproof.tasks.replies import written
 from tuneproof.tasks.user.environment import open_environment
 from tuneproof.workers.models.reproduction import NotReproduced, require_reproduced
 from tuneproof.workers.process import VARIABLES
-from tuneproof.workers.rollouts.collector import RolloutCollector
+from tuneproof.workers.rollouts.collector import Collector
 from tuneproof.workers.rollouts.engine import Engine, LocalEngine, collector_for, engine_for
 from tuneproof.workers.stages.evaluate import prompter_for
 
@@ -50,7 +50,7 @@ class ToolsOnly(Environment):
 class Conversation:
     """Asks a model one message after another, with the prompt and the decoding of its evaluation."""
 
-    def __init__(self, order: ChatOrder, collector: RolloutCollector) -> None:
+    def __init__(self, order: ChatOrder, collector: Collector) -> None:
         self._order, self._collector = order, collector
         self._prompter = prompter_for(order.evaluation)
         self._history: list[Message] = []
@@ -62,11 +62,10 @@ class Conversation:
         else:
             example = _example(line, place, self._order.usage, _fields(self._order))
             messages, prefill = self._prompter.messages(example), self._prompter.prefill(example)
-        row = self._collector.prompt_builder.prompt(example, messages, prefill)
-        if not self._collector.has_room_after(row):
-            context = self._collector.sampler.context
-            raise InputError(f"{place}: with its reply, the prompt passes the model's {context} tokens. Shorten it.")
-        episode = self._collector.collect([(example, row)], [0.0], StepInfo())[0].episode
+        prompt = self._collector.prompt(example, messages, prefill)
+        if how := self._collector.lack_of_room(prompt):
+            raise InputError(f"{place}: the prompt {how} tokens. Shorten it.")
+        episode = self._collector.collect([(example, prompt)], [0.0], StepInfo())[0].episode
         if self._order.keeps_history:
             self._history = [*messages, *episode.turns]
         return episode

@@ -4,7 +4,7 @@ import random
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import compress
-from typing import Any
+from typing import Any, Protocol
 
 from tuneproof.data.example import Example, Message, ToolCall
 from tuneproof.stages.recipes import Decoding
@@ -50,6 +50,12 @@ class Rollout:
     def is_truncated(self) -> bool:
         return self.episode.ending == "truncated"
 
+    @property
+    def tokens(self) -> tuple[int, int]:
+        """How many tokens the model read and wrote."""
+        written = sum(len(turn.completion.ids) for turn in self.turns)
+        return len(self.row.ids) - written, written
+
     def learning_row(self, mask_truncated: bool) -> TokenRow:
         """Return the row as it enters the loss."""
         return self.row._replace(scored=()) if mask_truncated and self.is_truncated else self.row
@@ -70,6 +76,37 @@ class Rollout:
         by_position = dict(zip(self.row.scored, self.log_probs, strict=True))
         self.row = self.row._replace(scored=sorted(positions))
         self.log_probs = [by_position[position] for position in self.row.scored]
+
+
+class Played(Protocol):
+    episode: Episode
+
+    @property
+    def tokens(self) -> tuple[int, int] | None:
+        """How many tokens the model read and wrote, if that is known."""
+
+
+class Collector(Protocol):
+    """Plays episodes for a stage that needs only their text, so that its model may be one without a tokenizer.
+
+    prompt = collector.prompt(example)  # Its form is the collector's own.
+    collector.collect([(example, prompt)], [0.0], StepInfo())[0].episode.reply
+    """
+
+    max_turns: int
+
+    def prompt(self, example: Example, messages: Sequence[Message] | None = None, prefill: str = "") -> Any: ...
+
+    def lack_of_room(self, prompt: Any) -> str | None:
+        """Say by how much the prompt and a turn of full length pass the model's context, if they do."""
+
+    def collect(
+        self,
+        prompts: Sequence[tuple[Example, Any]],
+        temperatures: Sequence[float],
+        step_info: StepInfo,
+        on_turn: Callable[[], None] = ...,
+    ) -> Sequence[Played]: ...
 
 
 class RolloutCollector:
@@ -139,6 +176,13 @@ class RolloutCollector:
             rollout.episode.ids = rollout.row.ids[rollout.row.start :]
         environment.finish([rollout.episode for rollout in rollouts], step_info)
         return rollouts
+
+    def prompt(self, example: Example, messages: Sequence[Message] | None = None, prefill: str = "") -> TokenRow:
+        return self.prompt_builder.prompt(example, messages, prefill)
+
+    def lack_of_room(self, prompt: TokenRow) -> str | None:
+        sizes = f"has {len(prompt.ids)} tokens, and with {self.rules.max_new_tokens} new ones"
+        return None if self.has_room_after(prompt) else f"{sizes} passes the model's {self.sampler.context}"
 
     def has_room_after(self, row: TokenRow) -> bool:
         """Return whether a turn of full length still fits into the model's context."""

@@ -10,7 +10,7 @@ from tuneproof.tasks.graders.built_in import is_partial
 from tuneproof.workers.contract import Outputs, Reporter
 from tuneproof.workers.rollouts import grading
 from tuneproof.workers.rollouts.batches import SavedBatches, is_on_vllm, prompts_per_batch
-from tuneproof.workers.rollouts.collector import RolloutCollector
+from tuneproof.workers.rollouts.collector import Collector
 from tuneproof.workers.rollouts.engine import collector_for, engine_for
 from tuneproof.workers.rollouts.environments import environment_for
 from tuneproof.workers.training.checkpoints import step_seed
@@ -47,20 +47,20 @@ def run(stage: TeachStage, progress: Reporter) -> Outputs:
 
 
 def _attempt(
-    stage: TeachStage, collector: RolloutCollector, examples: dict[int, Example], grade: grading.Grade
+    stage: TeachStage, collector: Collector, examples: dict[int, Example], grade: grading.Grade
 ) -> FinishedBatch:
-    rows = {index: collector.prompt_builder.prompt(example) for index, example in examples.items()}
+    rows = {index: collector.prompt(example) for index, example in examples.items()}
     kept: dict[int, list[Message]] = {}
     best: dict[int, float] = {}
     attempts = 0
     # Free text hardly ever gets full marks, so there the best attempt that earns anything is kept.
     takes_partial = is_partial(stage.recipe.grader.name) and not stage.recipe.grader.content
     for attempt in range(stage.recipe.attempts):
-        unsolved = [index for index, row in rows.items() if best.get(index) != 1 and collector.has_room_after(row)]
+        unsolved = [index for index, row in rows.items() if best.get(index) != 1 and not collector.lack_of_room(row)]
         if not unsolved:
             break
         prompts = [(examples[index], rows[index]) for index in unsolved]
-        step_info = StepInfo(step_seed(min(rows), attempt))
+        step_info = StepInfo(step_seed(min(rows), attempt), attempt, stage.recipe.attempts)
         rollouts = collector.collect(prompts, [stage.recipe.temperature] * len(prompts), step_info)
         episodes = [rollout.episode for rollout in rollouts]
         for index, episode, score in zip(unsolved, episodes, grade([episodes])[0], strict=True):

@@ -7,6 +7,7 @@ import math
 from collections.abc import Callable, Sequence
 from itertools import count, groupby
 from statistics import fmean
+from typing import Any
 
 from tuneproof.data.example import IMAGES, Example
 from tuneproof.data.references import read_prompts
@@ -21,25 +22,25 @@ from tuneproof.tasks.graders.built_in import LIKELIHOOD
 from tuneproof.tasks.prompt_recipe import PromptRecipe
 from tuneproof.tasks.prompting import Prompter, draw_shots
 from tuneproof.workers.contract import Outputs, Reporter
-from tuneproof.workers.models.rows import TokenRow
 from tuneproof.workers.rollouts import grading
 from tuneproof.workers.rollouts.batches import SavedBatches, prompts_per_batch
 from tuneproof.workers.rollouts.classifying import classify
-from tuneproof.workers.rollouts.collector import Rollout, RolloutCollector
+from tuneproof.workers.rollouts.collector import Collector, Played, RolloutCollector
 from tuneproof.workers.rollouts.engine import Engine, collector_for, engine_for
 from tuneproof.workers.rollouts.environments import environment_for
 from tuneproof.workers.rollouts.likelihood import likeliest_letters, option_rows
 
 ITEMS_PER_BATCH_OF_OPTIONS = 64
-Prompt = tuple[Example, TokenRow]
+Prompt = tuple[Example, Any]
+"""An example with what the collector made of it."""
 
 
 class GradedBatch(Frozen):
     greedy: list[Episode]
     grades: list[list[Score]]
     """For each prompt, these are the grades of its greedy episode and then of its samples for pass@k."""
-    tokens: list[tuple[int, int]]
-    """For each prompt, these count the tokens that the model read and wrote for its greedy answer."""
+    tokens: list[tuple[int, int] | None]
+    """For each prompt, these count the tokens that the model read and wrote for its greedy answer, if known."""
 
 
 class TreeBatch(Frozen):
@@ -75,13 +76,13 @@ def evaluate(stage: EvalStage, engine: Engine, adapter: str | None, progress: Re
     else:
         with environment_for(stage) as environment:
             collector = collector_for(stage, engine, environment)
-            prompts = [(example, _prompt_row(stage, collector, prompter, example)) for example in examples]
+            prompts = [(example, _prompt(stage, collector, prompter, example)) for example in examples]
             batches = _graded_batches(stage, collector, prompts, saved, progress)
             leaves = _best_leaves(stage, recipe.tree, collector, prompts, saved) if recipe.tree else []
 
     greedy = [episode for batch in batches for episode in batch.greedy]
     grades = [group for batch in batches for group in batch.grades]
-    read, written = zip(*(counts for batch in batches for counts in batch.tokens), strict=True)
+    counted = [counts for batch in batches for counts in batch.tokens if counts]
     greedy_grades = [group[0] for group in grades]
     greedy_values = [score.value or 0.0 for score in greedy_grades]
     sampled_values = [[float(grading.is_right(recipe.grader, score)) for score in group[1:]] for group in grades]
@@ -102,13 +103,18 @@ def evaluate(stage: EvalStage, engine: Engine, adapter: str | None, progress: Re
         },
         probing={name: grading.probing(examples, episodes) for name, episodes in probed.items() if episodes},
         commonest=grading.commonest(greedy, answers),
-        tokens=TokensPerAnswer(prompt=fmean(read), reply=fmean(written)),
+        tokens=_mean_tokens(counted) if counted else None,
         classified=classified,
     )
     scores.write(stage.folder / SCORES)
     late = f"; {scores.timed_out:.1%} ran out of time" if scores.timed_out else ""
     progress.say(f"score {scores.score:.1%} on {len(scores.items)} items{late}")
     return Outputs([SCORES, COMPLETIONS, REPRODUCTIONS], earlier_seconds=saved.earlier_seconds)
+
+
+def _mean_tokens(counted: Sequence[tuple[int, int]]) -> TokensPerAnswer:
+    read, written = zip(*counted, strict=True)
+    return TokensPerAnswer(prompt=fmean(read), reply=fmean(written))
 
 
 def prompter_for(stage: EvalStage) -> Prompter:
@@ -148,7 +154,7 @@ def _chosen_options(
 
 
 def _graded_batches(
-    stage: EvalStage, collector: RolloutCollector, prompts: list[Prompt], saved: SavedBatches, progress: Reporter
+    stage: EvalStage, collector: Collector, prompts: list[Prompt], saved: SavedBatches, progress: Reporter
 ) -> list[GradedBatch]:
     temperatures = [0.0]
     if pass_at := stage.recipe.pass_at:
@@ -171,8 +177,7 @@ def _graded_batches(
             on_turn=lambda: progress.advance("completion", next(done), total),
         )
         episodes = [[rollout.episode for rollout in group] for group in groups]
-        written = [sum(len(turn.completion.ids) for turn in group[0].turns) for group in groups]
-        tokens = [(len(group[0].row.ids) - count, count) for group, count in zip(groups, written, strict=True)]
+        tokens = [group[0].tokens for group in groups]
         return GradedBatch(greedy=[group[0] for group in episodes], grades=grade(episodes), tokens=tokens)
 
     with grading.open_grader(stage) as grade:
@@ -180,12 +185,12 @@ def _graded_batches(
 
 
 def roll_out(
-    collector: RolloutCollector,
+    collector: Collector,
     prompts: Sequence[Prompt],
     temperatures: list[float],
     seed: int = 0,
     on_turn: Callable[[], None] = lambda: None,
-) -> list[list[Rollout]]:
+) -> list[Sequence[Played]]:
     """Return a group for each prompt, with a rollout at each temperature."""
     repeated = [prompt for prompt in prompts for _ in temperatures]
     rollouts = collector.collect(repeated, temperatures * len(prompts), StepInfo(seed), on_turn)
@@ -193,8 +198,10 @@ def roll_out(
 
 
 def _best_leaves(
-    stage: EvalStage, tree: Tree, collector: RolloutCollector, prompts: list[Prompt], saved: SavedBatches
+    stage: EvalStage, tree: Tree, collector: Collector, prompts: list[Prompt], saved: SavedBatches
 ) -> list[Episode]:
+    assert isinstance(collector, RolloutCollector)
+
     def grow(batch: range) -> TreeBatch:
         roots, temperatures = prompts[batch.start : batch.stop], [tree.temperature] * len(batch)
         leaves = collector.collect(roots, temperatures, StepInfo(batch.start), width=tree.width)
@@ -205,12 +212,11 @@ def _best_leaves(
     return [leaf for batch in saved.results("trees", TreeBatch, size, grow) for leaf in batch.best_leaves]
 
 
-def _prompt_row(stage: EvalStage, collector: RolloutCollector, prompter: Prompter, example: Example) -> TokenRow:
-    row = collector.prompt_builder.prompt(example, prompter.messages(example), prompter.prefill(example))
-    if not collector.has_room_after(row):
-        sizes = f"has {len(row.ids)} tokens, and with {stage.recipe.max_new_tokens} new ones"
-        raise _too_long(stage, example, f"{sizes} passes the model's {collector.sampler.context}")
-    return row
+def _prompt(stage: EvalStage, collector: Collector, prompter: Prompter, example: Example) -> Any:
+    prompt = collector.prompt(example, prompter.messages(example), prompter.prefill(example))
+    if how := collector.lack_of_room(prompt):
+        raise _too_long(stage, example, how)
+    return prompt
 
 
 def _too_long(stage: EvalStage, example: Example, how: str) -> PromptTooLong:
