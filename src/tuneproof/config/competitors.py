@@ -22,6 +22,7 @@ class PromptRun(Competitor):
 
     method: Literal["prompt"] = "prompt"
     shots: Annotated[int, Field(ge=0, le=MOST_SHOTS)] = 0
+    shots_by: Literal["seed", "similarity"] = "seed"
     system: str | None = None
     template: Template | None = None
     prefill: Template | None = None

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from graphlib import CycleError, TopologicalSorter
+from itertools import product
 
 from tuneproof.config.competitors import PromptRun
 from tuneproof.config.pipeline import BASE, AnyRun, Pipeline, Task
@@ -21,6 +22,9 @@ def problems(pipeline: Pipeline, variants: Variants) -> Iterator[str]:
     yield from _task_problems(pipeline)
     yield from _run_problems(pipeline)
     for name, tables in variants.items():
+        if all(_has_idle_shots_by(table) for table in tables.values()):
+            yield f"runs.{name}.shots_by: it does nothing without `shots`. Set that, or remove this key."
+        teachers = variants.get(pipeline.needs(name).get("teacher", ""), {}).values()
         for task in pipeline.tasks_of(name):
             if None not in tables and "validation" not in pipeline.tasks[task].splits:
                 yield f"runs.{name}: a sweep is never chosen on the test split. {_set_validation(task)}"
@@ -29,6 +33,20 @@ def problems(pipeline: Pipeline, variants: Variants) -> Iterator[str]:
                     yield f"runs.{name}.{problem}"
                 if isinstance(table, PromptRun) and (problem := _prompt_problem(table, task, pipeline.tasks[task])):
                     yield f"runs.{name}.{problem}"
+            for table, teacher in product(tables.values(), teachers):
+                if problem := _prompted_teacher_problem(table, teacher, pipeline.tasks[task]):
+                    yield f"runs.{name}.{problem}"
+
+
+def _has_idle_shots_by(run: AnyRun) -> bool:
+    return isinstance(run, PromptRun) and "shots_by" in run.model_fields_set and not run.shots
+
+
+def _prompted_teacher_problem(run: AnyRun, teacher: AnyRun, task: Task) -> str | None:
+    if not (isinstance(run, Run) and isinstance(teacher, PromptRun)):
+        return None
+    of_its_model = run.taught_by(teacher.model or BASE).problem(bool(task.images), bool(task.constraint))
+    return of_its_model or run.prompted_teacher_problem(bool(teacher.prefill))
 
 
 def _set_validation(task: str) -> str:
@@ -37,8 +55,10 @@ def _set_validation(task: str) -> str:
 
 def _training_problem(run: Run, name: str, pipeline: Pipeline) -> str | None:
     task = pipeline.tasks[name]
-    if not task.train:
+    if not task.trains:
         return f"tasks: tasks.{name} has no `train`, so nothing trains on it. Set that, or list it in `also_test`."
+    if run.limit and not (run.train or task.train):
+        return f"limit: it takes rows of `train`, which tasks.{name} does not have. Remove it."
     if run.train and task.library == "verifiers":
         return f"train: the environment of tasks.{name} brings its own rows. Remove it."
     if run.epochs and "steps" in run.model_fields_set:
@@ -90,7 +110,8 @@ def _task_problems(pipeline: Pipeline) -> Iterator[str]:
         others = pipeline.tasks.keys() - {name}
         for other in [other for other in task.also_test or () if other not in others]:
             yield f"tasks.{name}.also_test: there is no other task {other!r}. {suggest(other, others)}"
-    if any(task.train for task in pipeline.tasks.values()) and not any(task.weight for task in pipeline.tasks.values()):
+    tasks = pipeline.tasks.values()
+    if any(task.trains for task in tasks) and not any(task.weight for task in tasks):
         yield "tasks: every `weight` is 0. Give one task some weight."
 
 
@@ -111,7 +132,8 @@ def _run_problems(pipeline: Pipeline) -> Iterator[str]:
                 yield (
                     f"runs.{name}.{key}: there is no run {needed!r}. {suggest(needed, pipeline.runs.keys() - {name})}"
                 )
-            if needed not in pipeline.trainings:
+            is_prompted_teacher = key == "teacher" and isinstance(pipeline.runs[needed], PromptRun)
+            if needed not in pipeline.trainings and not is_prompted_teacher:
                 yield f"runs.{name}.{key}: {needed!r} trains nothing here. Name a run that does."
             if missing := [task for task in pipeline.tasks_of(name) if task not in pipeline.tasks_of(needed)]:
                 yield f"runs.{name}.{key}: {needed!r} does not run on the task {missing[0]!r}. Align their `tasks`."

@@ -19,6 +19,7 @@ from tuneproof.data.formats.text import read_text
 from tuneproof.data.sources import SOURCE_TABLES
 from tuneproof.errors import InputError, suggest
 from tuneproof.methods.registry import METHODS
+from tuneproof.methods.sft import SELF
 from tuneproof.proof.thresholds import Thresholds
 from tuneproof.tasks.constraints import Constraint
 from tuneproof.tasks.other_models import ClassifierTable, JudgeTable, Served, UnderTest
@@ -26,7 +27,7 @@ from tuneproof.tasks.user.code import COMMAND
 
 HUB_ID = re.compile(r"\w[\w.-]*(/[\w.-]+)?(@[\w.-]+)?")
 SETTINGS = {key for method in METHODS.values() for key in method.settings.model_fields}
-SWEEPABLE = {*SETTINGS, "lora_rank", "lora_alpha", "reward", "epochs", "limit", *PromptRun.model_fields}
+SWEEPABLE = {*SETTINGS, "lora_rank", "lora_alpha", "reward", "epochs", "limit", "rounds", *PromptRun.model_fields}
 SWEEPABLE -= {"method", "shuffle_rewards", "tasks", "stop"}
 
 
@@ -80,6 +81,7 @@ def load_pipeline(path: Path) -> tuple[Pipeline, Variants]:
     except ValueError as error:  # Beside its own errors, tomllib passes on that of an integer of thousands of digits.
         raise InputError(f"{path}: not valid TOML: {error}. Correct that line.") from None
     runs = document["runs"] if isinstance(document.get("runs"), dict) else {}
+    runs = {name: _with_rounds(path, name, runs) for name in runs}
     tables = {name: variants_of(table, f"{path}: runs.{name}") for name, table in runs.items()}
     firsts = {name: next(iter(options.values())) for name, options in tables.items()}
     pipeline = _validated(path, document | {"runs": firsts} if firsts else document)
@@ -93,6 +95,18 @@ def load_pipeline(path: Path) -> tuple[Pipeline, Variants]:
     if problem := next(chain(problems(pipeline, variants), sample_problems(pipeline, variants)), None):
         raise InputError(f"{path}: {problem}")
     return pipeline, variants
+
+
+def _with_rounds(path: Path, name: str, runs: dict[str, Any]) -> Any:
+    """Return a run's table, with `rounds` if it teaches itself. Another run or a model of that name goes first."""
+    table = runs[name]
+    if not (isinstance(table, dict) and (table.get("method"), table.get("teacher")) == ("sft", SELF)):
+        return table
+    is_taken = (SELF in runs and name != SELF) or (path.parent / SELF / "config.json").is_file()
+    if is_taken and "rounds" in table:
+        why = f"they are for a run that teaches itself, but here {SELF!r} names a run or a model's folder"
+        raise InputError(f"{path}: runs.{name}.rounds: {why}. Rename that.")
+    return table if is_taken else {"rounds": 1} | table
 
 
 def _validated(path: Path, document: dict[str, Any]) -> Pipeline:

@@ -134,7 +134,7 @@ class Task(TaskData):
         if _library_of(table.get("environment")):  # It stands for its own rows, until planning lists them.
             table = {"grader": ENVIRONMENT} | ({} if "test" in table else {"train": table["environment"]}) | table
         grader = {"grader": SUCCESS} if "under_test" in table else {}
-        return grader | ({} if "train" in table else {"weight": 0.0}) | table
+        return grader | ({} if table.keys() & {"train", "unlabelled"} else {"weight": 0.0}) | table
 
     @property
     def grader_name(self) -> str:
@@ -175,7 +175,7 @@ class Task(TaskData):
             return "baseline: a guess makes no episode for the environment to score. Remove it."
         if self.baseline and not self.train:
             return "baseline: it learns its guesses from `train`, which the task does not have. Remove it."
-        if self.also_test and not self.train:
+        if self.also_test and not self.trains:
             return "also_test: nothing trains on this task. Set it on the task that trains, and name this one there."
         if self.grader == LIKELIHOOD and not self.choices:
             return "grader: 'likelihood' weighs the options of each item. Name their column with `choices`."
@@ -188,7 +188,7 @@ class Task(TaskData):
         for key in () if self.library else FOR_A_PACKAGE:
             if getattr(self, key):
                 return f"{key}: it is for an `environment` of OpenEnv or verifiers, which the task lacks. Remove it."
-        for key in ("tools", "images") if self.library else ():
+        for key in ("tools", "images", "unlabelled") if self.library else ():
             if getattr(self, key):
                 return f"{key}: an environment of {self.library} cannot be combined with it. Remove it."
         if self.library == "verifiers" and self.turns > 1:
@@ -239,7 +239,7 @@ class Pipeline(Settings):
         return {name: run for name, run in self.runs.items() if isinstance(run, Run)}
 
     def needs(self, run: str) -> dict[str, str]:
-        """Return the runs that must be proved before `run` starts, by the key that names each."""
+        """Return the runs that `run` builds on, by the key that names each."""
         if not isinstance(table := self.runs[run], Run):
             return {}
         needed = {"start_from": table.start_from} if table.start_from not in (None, BASE) else {}
@@ -249,4 +249,4 @@ class Pipeline(Settings):
 
     def tasks_of(self, run: str) -> list[str]:
         """By default these are the tasks that have training data, if any has."""
-        return self.runs[run].tasks or [name for name, task in self.tasks.items() if task.train] or list(self.tasks)
+        return self.runs[run].tasks or [name for name, task in self.tasks.items() if task.trains] or list(self.tasks)

@@ -39,7 +39,7 @@ Template = Annotated[Name, AfterValidator(_template)]
 def _per_split(what: str, value: Any) -> Any:
     is_table = isinstance(value, dict) and value.keys() <= set(get_args(Split))
     if not all(name and isinstance(name, str) for name in (value.values() if is_table else [value])):
-        raise ValueError(f"Give {what}'s name, or a table of names under train, validation and test")
+        raise ValueError(f"Give {what}'s name, or a table of names under train, validation, test and unlabelled")
     return value
 
 
@@ -51,7 +51,9 @@ def _encodings(value: Any) -> Any:
 
 class TaskData(Settings):
     train: Source | None = None
-    """Without this source nothing trains on the task, and it only measures."""
+    """Without this source and the next, nothing trains on the task, and it only measures."""
+    unlabelled: Source | None = None
+    """Prompts without answers, for the runs that need none."""
     test: Source | None = None
     """Without this source, the test items are held out of `train`."""
     test_size: Count | None = None
@@ -79,8 +81,12 @@ class TaskData(Settings):
     images: bool | Name = False
 
     @property
+    def trains(self) -> bool:
+        return bool(self.train or self.unlabelled)
+
+    @property
     def splits(self) -> list[Split]:
-        """The task's splits, in the order in which they claim their prompts."""
+        """The task's labelled splits, in the order in which they claim their prompts."""
         is_there = {"test": True, "validation": self.validation or self.validation_size, "train": self.train}
         return [split for split in ("test", "validation", "train") if is_there[split]]
 
@@ -100,7 +106,8 @@ class TaskData(Settings):
             return "template: it names no column, so all prompts would be equal. Write one in braces, as {question}."
         if self.answer_is and not self.choices:
             return "answer_is: it says how an answer names an option, but there are no `choices`. Name their column."
-        files = [source for source in (self.train, self.test, self.validation) if isinstance(source, str)]
+        sources = (self.train, self.test, self.validation, self.unlabelled)
+        files = [source for source in sources if isinstance(source, str)]
         if self.sheet and not any(file.lower().endswith(WORKBOOKS) for file in files):
             return "sheet: no source is an .xlsx file. Remove it."
         if self.encoding and not any(suffix_of(Path(file)) in TEXT_FILES for file in files):

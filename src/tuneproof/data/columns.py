@@ -33,3 +33,5 @@ class Columns(Frozen):
     filter: dict[str, Condition] = Field(default_factory=dict)
     lists_are_references: bool = added_later(False)
     """An answer that lists texts gives several golds. Otherwise the list itself is the answer, as JSON text."""
+    is_unlabelled: bool = added_later(False)
+    """The source may lack the `answer` column, and its examples get no gold, whatever it holds."""

@@ -98,6 +98,9 @@ class Example(Frozen):
         turns = [folded(message.content).split() + _extras(message) for message in messages]
         return digest([*turns, {"tools": self.tools}] if self.tools else turns)
 
+    def without_gold(self) -> "Example":
+        return self.replace(answer="", target="", demonstration=(), alternatives=())
+
     def line(self) -> bytes:
         """Return the example's line in the EXAMPLES file."""
         return self.__pydantic_serializer__.to_json(self, exclude_defaults=True) + b"\n"

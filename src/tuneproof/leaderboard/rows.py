@@ -68,7 +68,7 @@ def score_row(run: RunScores, runs: TaskRuns, contest: Contest, trainings: Train
         pass_at={k: rounded(fmean(seed.pass_at[k] for seed in seeds)) for k in seeds[0].pass_at},
         probing={kind: _mean_probing([seed.probing[kind] for seed in seeds]) for kind in seeds[0].probing},
         classes={name: rounded(fmean(seed.classes[name].score for seed in seeds)) for name in seeds[0].classes},
-        tokens=_mean(record.training.tokens for record in trained if record.training),
+        tokens=_mean(sum(each.training.tokens for each in record.rounds if each.training) for record in trained),
         seconds=_mean(map(device_seconds, trained)),
         total_seconds=_mean(total_seconds(record, trainings) for record in trained),
         peak_memory_mb=max((record.cost["train"].peak_memory_mb for record in trained), default=None),

@@ -56,12 +56,9 @@ class RunScores:
             metric = scores.classified.metric if scores.classified else None
             self.setup = digest([self.item_ids, grader["name"], grader.get("judge") or grader["content"], metric])
             if record.training:
-                sources = (
-                    record.fingerprint("train"),
-                    record.recipes["train"]["parent"],
-                    teacher_of(record).get("train"),
+                self.family.update(
+                    filter(None, (each.fingerprint("train") for each in record.rounds)), sources_of(record)
                 )
-                self.family.update(filter(None, sources))
             classified = scores.classified and scores.classified.replace(items={})
             without_items = scores.replace(items={}, classified=classified)
             self.records[result.record_path.name] = record.replace(scores=without_items)
@@ -137,6 +134,12 @@ class RunScores:
 def teacher_of(record: Record) -> dict[str, Any]:
     """Return the recipe of a trained run's teacher, with its "model", and its "train" if a run is the teacher."""
     return record.recipes["train"]["teacher"] or record.recipes.get("teach", {})
+
+
+def sources_of(record: Record) -> list[str]:
+    """Return the fingerprints of the other runs' trainings that a trained run starts from or is taught by."""
+    first = record.rounds[0]
+    return list(filter(None, (first.recipes["train"]["parent"], teacher_of(first).get("train"))))
 
 
 ModelAndRun = tuple[str | None, str | None]

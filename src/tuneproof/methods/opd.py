@@ -31,13 +31,14 @@ class Opd(SamplingSettings):
     estimator: Literal["auto", "full", "sampled"] = "auto"
     """The KL is taken over the whole vocabulary, or estimated from the sampled tokens. "auto" prefers the first."""
 
-    def teacher_problem(self, backend: str, has_same_tokens: bool, is_served: bool) -> str | None:
+    def teacher_problem(self, backend: str, has_same_tokens: bool, reads_for_itself: bool) -> str | None:
         if self.estimator == "full" and not has_same_tokens:
             return (
                 "estimator: the teacher's tokenizer or vocabulary size differs from the student's, so their whole "
                 f"distributions do not compare. {WHOLE_VOCABULARY.remedy}."
             )
-        if self.estimator == "auto" and has_same_tokens and not is_served and backend not in WHOLE_VOCABULARY.backends:
+        means_full = self.estimator == "auto" and has_same_tokens and not reads_for_itself
+        if means_full and backend not in WHOLE_VOCABULARY.backends:
             return f'estimator: with this teacher it means "full", which {backend} lacks. {WHOLE_VOCABULARY.remedy}.'
         return None
 
@@ -64,6 +65,13 @@ class OpdRun(Opd, Run):
             return "temperature: a server's log-probs are those at temperature 1. Set `temperature = 1.0`."
         if self.estimator == "full" and (is_served or has_images):
             return 'estimator: with a served teacher or images, only sampled tokens are scored. Set it to "sampled".'
+        return None
+
+    def prompted_teacher_problem(self, has_prefill: bool) -> str | None:
+        if has_prefill:
+            return f"teacher: runs.{self.teacher} has a `prefill`, but the student starts its own reply. Remove that."
+        if self.estimator == "full":
+            return f"estimator: a prompted teacher scores only the sampled tokens. {WHOLE_VOCABULARY.remedy}."
         return None
 
 

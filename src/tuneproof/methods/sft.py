@@ -1,7 +1,9 @@
-"""Supervised fine-tuning, on the data's replies or on those that a teacher wrote and the grader accepted."""
+"""Supervised fine-tuning, on the data's replies or on the good ones that a teacher or the model itself wrote."""
 
 from collections.abc import Iterator, Sequence
-from typing import Literal
+from typing import Annotated, Literal
+
+from pydantic import Field
 
 from tuneproof.data.survey import Survey
 from tuneproof.methods.spec import Demonstrations, MethodSpec, Run, TrainingSettings
@@ -10,6 +12,9 @@ from tuneproof.proof.thresholds import Thresholds
 from tuneproof.proof.verdict import Claim, Reason, judged, reason
 from tuneproof.settings import Positive, Samples
 from tuneproof.tasks.other_models import NameOrServer, Served
+
+SELF = "self"
+"""As a `teacher`, this is the run's own policy."""
 
 
 class Sft(TrainingSettings):
@@ -31,21 +36,27 @@ class SftRun(Sft, Run):
     attempts: Samples = 4
     teacher_temperature: Positive = 1.0
     score_teacher: bool = True
+    rounds: Annotated[int, Field(ge=1, le=100)] | None = None
+    """Set if, and only if, the run teaches itself. Loading fills it in, because a run or a model may be named SELF."""
 
     @property
     def named_teacher(self) -> str | Served | None:
-        return self.teacher
+        return None if self.rounds else self.teacher
 
     @property
     def scores_its_teacher(self) -> bool:
         return self.score_teacher
 
     def demonstration_settings(self) -> Demonstrations | None:
-        return Demonstrations(self.attempts, self.teacher_temperature) if self.teacher else None
+        return Demonstrations(self.attempts, self.teacher_temperature, self.rounds or 0) if self.teacher else None
 
     def problem(self, has_images: bool, has_constraint: bool) -> str | None:
         if isinstance(self.teacher, Served) and has_constraint:
             return "teacher: a server's replies cannot be held to the task's `constraint`. Name a local teacher."
+        if self.rounds and self.teacher != SELF:
+            return f'rounds: only a run that teaches itself has them. Set `teacher = "{SELF}"`, or remove this key.'
+        if self.rounds and "score_teacher" in self.model_fields_set:
+            return "score_teacher: the run is its own teacher. Remove this key."
         useless = self.useless_key(["attempts", "teacher_temperature", "score_teacher"], without="teacher")
         return useless or super().problem(has_images, has_constraint)
 

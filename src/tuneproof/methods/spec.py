@@ -1,7 +1,7 @@
 """What a method's module declares, and the base classes that it declares it with. Nothing here imports torch."""
 
 from collections.abc import Callable, Sequence
-from typing import Annotated, Any, Literal, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple, Self
 
 from pydantic import BeforeValidator, Field
 
@@ -105,8 +105,11 @@ class TrainingSettings(Settings):
     def check_data(self, survey: Survey) -> None:
         """Raise an InputError if the method cannot train on the split that `survey` describes."""
 
-    def teacher_problem(self, backend: str, has_same_tokens: bool, is_served: bool) -> str | None:
-        """Return "key: what is wrong. The remedy." if these settings do not suit the teacher's tokenizer."""
+    def teacher_problem(self, backend: str, has_same_tokens: bool, reads_for_itself: bool) -> str | None:
+        """Return "key: what is wrong. The remedy." if these settings do not suit the teacher's tokenizer.
+
+        A teacher that is served or prompted `reads_for_itself`: it is not given the student's ids.
+        """
         return None
 
 
@@ -142,6 +145,8 @@ class Gate(NamedTuple):
 class Demonstrations(NamedTuple):
     attempts: int
     temperature: float
+    own_rounds: int = 0
+    """If the run teaches itself, it samples and trains so many times."""
 
 
 class Run(TrainingSettings):
@@ -185,6 +190,10 @@ class Run(TrainingSettings):
         """Whether the teacher takes part in the training itself, and does not just write its data."""
         return bool(self.named_teacher and not self.demonstration_settings())
 
+    def taught_by(self, teacher: str | Served) -> Self:
+        """Return the run with another `named_teacher`."""
+        return self.replace(teacher=teacher)
+
     def control(self) -> "Run | None":
         """Return the control run to add beside this one, if it asks for one."""
         return None
@@ -201,6 +210,10 @@ class Run(TrainingSettings):
         """Return "key: what is wrong. The remedy." if keys contradict each other or the task."""
         if isinstance(self.named_teacher, Served) and has_images:
             return "teacher: a completions server takes no images. Name a local teacher."
+        return None
+
+    def prompted_teacher_problem(self, has_prefill: bool) -> str | None:
+        """Return "key: what is wrong. The remedy." if a prompted run cannot be this run's teacher."""
         return None
 
     def useless_key(self, keys: Sequence[str], without: str) -> str | None:

@@ -1,14 +1,14 @@
 """Builds one stage of each kind, for expansion.py. This is where it is decided what goes into a fingerprint."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from functools import cache, partial
 from pathlib import Path
 from typing import NamedTuple, TypedDict, TypeVar
 
 from tuneproof.config.competitors import Competitor, ImportRun, PromptRun
 from tuneproof.config.consistency import Variants
-from tuneproof.config.pipeline import Pipeline
-from tuneproof.methods.spec import RewardRun, RewardSettings, Run
+from tuneproof.config.pipeline import BASE, Pipeline
+from tuneproof.methods.spec import RewardRun, RewardSettings, Run, TrainingSettings
 from tuneproof.planning.data_stages import data_stages
 from tuneproof.planning.placement.placer import Placer, gpu_layout
 from tuneproof.planning.plan import PlannedRun
@@ -22,8 +22,9 @@ from tuneproof.planning.recipe_parts import (
     settings_of,
     validation_of,
 )
+from tuneproof.planning.resolve.golds import GoldCheck
 from tuneproof.planning.resolve.resolver import LocatedModel, Resolver, locate_adapter, locate_model, locate_teacher
-from tuneproof.planning.resolve.sources import splits_by_task, training_split
+from tuneproof.planning.resolve.sources import UNLABELLED, splits_by_task, training_split
 from tuneproof.planning.resolve.task_code import TaskCode
 from tuneproof.runtime import software
 from tuneproof.runtime.backends import BACKENDS
@@ -40,6 +41,7 @@ from tuneproof.stages.recipes import (
     CodeRecipe,
     Component,
     Decoding,
+    Draw,
     EvalRecipe,
     GateRecipe,
     JudgeRecipe,
@@ -114,6 +116,28 @@ class _Sampling(NamedTuple):
     other_model: LocatedModel | None
 
 
+class _Prompts(NamedTuple):
+    """The keys of the splits that a run trains on. If it has only unlabelled prompts, the two are the same."""
+
+    split: str
+    unlabelled: str | None
+
+
+class _Teacher(NamedTuple):
+    """A run's teacher: a model, with the adapter of a training or with the prompt of a prompted run."""
+
+    model: LocatedModel
+    train: TrainStage | None = None
+    prompted: PromptRun | None = None
+    prompt: PromptRecipe | None = None
+
+    def recipe(self) -> TeacherRecipe:
+        thinking = self.prompted.thinking if self.prompted else None
+        return TeacherRecipe(
+            model=self.model.model, train=_fingerprint(self.train), prompt=self.prompt, thinking=thinking
+        )
+
+
 class Builder:
     """Recipes name a data stage by its examples, however they were read, and any other stage by its fingerprint."""
 
@@ -137,24 +161,75 @@ class Builder:
             for name, task in pipeline.tasks.items()
         }
         self.splits = read()
+        self._golds = {
+            name: GoldCheck(self.code[name], golds_of(name), splits[UNLABELLED])
+            for name, splits in self.splits.items()
+            if UNLABELLED in splits
+        }
+        for task in self._golds:
+            self._require_a_use_of_unlabelled(task, variants)
+
+    def _require_a_use_of_unlabelled(self, task: str, variants: Variants) -> None:
+        key, table = f"tasks.{task}.unlabelled", self.pipeline.tasks[task]
+        if (table.environment or table.under_test) and self._golds[task].has_golds:
+            why = "the task's environment or target is given each row's answer, which these prompts lack. Remove it."
+            raise self.resolver.error(key, why)
+        names = [name for name in self.pipeline.trainings if task in self.pipeline.tasks_of(name)]
+        runs = [(Label(task=task, run=name), run) for name in names for run in variants[name].values()]
+        if not any(isinstance(run, Run) and self._can_use_unlabelled(label, run) for label, run in runs):
+            why = (
+                "no run can use it. Add one with a `teacher`, or one whose reward needs no answer, or remove this key."
+            )
+            raise self.resolver.error(key, why)
+
+    def _can_use_unlabelled(self, label: Label, run: Run) -> bool:
+        if label.task not in self._golds or run.train or not (run.samples or run.demonstration_settings()):
+            return False
+        return bool(run.named_teacher) or not any(map(self._golds[label.task].needs_gold, self._reward(label, run)[1]))
+
+    def _prompts(self, label: Label, run: Run) -> _Prompts:
+        split, unlabelled = training_split(run), UNLABELLED if self._can_use_unlabelled(label, run) else None
+        if split in self.splits[label.task]:
+            return _Prompts(split, unlabelled)
+        if not unlabelled:
+            why = f"it needs answers, and tasks.{label.task} has only `unlabelled` prompts. Give that a `train` source."
+            raise self.resolver.error(f"runs.{label.run}", why)
+        return _Prompts(unlabelled, unlabelled)
+
+    def _data(self, label: Label, prompts: _Prompts) -> list[DataStage]:
+        return [self.splits[label.task][key] for key in dict.fromkeys(prompts) if key]
+
+    def _settings(self, label: Label, run: Run, pools_references: bool) -> TrainingSettings:
+        data = self._data(label, self._prompts(label, run))
+        return settings_of(run, f"runs.{label.run}", data, pools_references, self.resolver)
 
     def train(
-        self, label: Label, run: Run, earlier: Mapping[str, Stage], when: Conditions, compared: tuple[Path, ...]
+        self,
+        label: Label,
+        run: Run,
+        parent: TrainStage | None,
+        taught_by: TeachStage | PlannedRun | None,
+        when: Conditions,
+        compared: tuple[Path, ...],
     ) -> TrainStage:
-        """Build a train stage. `earlier` holds its parent, its teacher and its demonstrations, where it has them."""
+        """Build a train stage. It is `taught_by` its demonstrations, or by the run that its `teacher` names."""
         code, splits, key = self.code[label.task], self.splits[label.task], f"runs.{label.run}"
-        data, parent = splits[training_split(run)], earlier.get("parent")
-        model = self._model(label)
+        prompts, model = self._prompts(label, run), self._model(label)
+        data, unlabelled = splits[prompts.split], splits.get(prompts.unlabelled or "")
+        written, teacher = (
+            (taught_by, None) if isinstance(taught_by, TeachStage) else (None, self._teacher(label, run, taught_by))
+        )
+        if teacher and teacher.prompted:  # Where it runs depends on the teacher's model.
+            run = run.taught_by(teacher.prompted.model or BASE)
         scorers: list[CodeRecipe]
         reward, scorers = self._reward(label, run) if isinstance(run, RewardSettings) and run.samples else (None, [])
         prompting = prompting_of(code, model.folder, scorers, run.samples)
-        settings = settings_of(run, key, data, prompting, self.resolver)
+        settings = self._settings(label, run, prompting.pools_references)
         held_out = splits["validation"] if run.evaluate_every or run.keep == "best" else None
         scorers = [*scorers, *([code.grader] if held_out else []), *code.responders]
         extras = libraries(scorers, bool(code.constraint and (run.samples or held_out)))
         lora = lora_of(run, key, parent, self.resolver)
         runtime, placement = self.placer.training(label, run, lora, code.located(*scorers).values(), extras)
-        teacher = self.teacher(label, run) if run.learns_from_teacher_log_probs else None
         worker = f"{WORKERS}.{run.backend}.{run.method}"
         recipe = TrainRecipe(
             code=code_identity(worker),
@@ -165,8 +240,9 @@ class Builder:
             data=data.recipe.examples,
             seed=label.seed,
             settings=settings,
-            teacher=TeacherRecipe(model=teacher.model, train=_fingerprint(earlier.get("teacher"))) if teacher else None,
-            demonstrations=_fingerprint(earlier.get("demonstrations")),
+            teacher=teacher.recipe() if teacher else None,
+            demonstrations=_fingerprint(written),
+            unlabelled=unlabelled.recipe.examples if unlabelled and not written else None,
             lora=lora,
             max_new_tokens=code.task.max_new_tokens if run.samples else None,
             prompting=prompting,
@@ -180,11 +256,19 @@ class Builder:
             label=label,
             folder=self._folder(recipe, label),
             worker=worker,
-            inputs=_paths(data=data, **earlier, validation=held_out),
-            files=_paths(model=model.folder, teacher=teacher.folder if teacher else None),
+            inputs=_paths(
+                data=data,
+                unlabelled=unlabelled,
+                parent=parent,
+                teacher=teacher.train if teacher else None,
+                shots=splits["train"] if teacher and teacher.prompt and teacher.prompt.shots else None,
+                demonstrations=written,
+                validation=held_out,
+            ),
+            files=_paths(model=model.folder, teacher=teacher.model.folder if teacher else None),
             when=when,
             placement=placement,
-            server=teacher.server if teacher else None,
+            server=teacher.model.server if teacher else None,
             compared=compared,
             save_every=run.save_every,
             report_to=self.pipeline.report_to,
@@ -241,19 +325,22 @@ class Builder:
         if run.system is not None and splits[split].outline.has_items_in_system_messages:
             why = f"it would replace the system messages, which hold the items of tasks.{label.task}. Use `template`."
             raise self.resolver.error(f"{key}.system", why)
-        shots = self._shots(label, run.shots) if run.shots else None
-        model = locate_model(run.model, f"{key}.model", self.resolver) if run.model else None
-        sampling = self._sampling(label, "evaluate", split, other_model=model, prompted=run)
-        prompt = PromptRecipe(shots=shots, system=run.system, template=run.template, prefill=run.prefill)
-        return self._evaluation(label, split, when, sampling, prompt=prompt)
+        sampling = self._sampling(label, "evaluate", split, other_model=self._own_model(label, run), prompted=run)
+        return self._evaluation(label, split, when, sampling, prompt=self._prompt(label, run))
 
-    def _shots(self, label: Label, count: int) -> Shots:
-        data = self.splits[label.task]["train"]
+    def _own_model(self, label: Label, run: PromptRun) -> LocatedModel | None:
+        return locate_model(run.model, f"runs.{label.run}.model", self.resolver) if run.model else None
+
+    def _prompt(self, label: Label, run: PromptRun) -> PromptRecipe:
+        shots = self._shots(label, run) if run.shots else None
+        return PromptRecipe(shots=shots, system=run.system, template=run.template, prefill=run.prefill)
+
+    def _shots(self, label: Label, run: PromptRun) -> Shots:
+        data, count = self.splits[label.task]["train"], run.shots
         if count > (size := data.outline.items(any_pools_references([self.code[label.task].grader]))):
             why = f"tasks.{label.task} has only {size} training examples. Lower it."
             raise self.resolver.error(f"runs.{label.run}.shots", why)
-        assert label.seed is not None
-        return Shots(count=count, seed=label.seed, data=data.recipe.examples)
+        return Shots(count=count, seed=label.seed if run.shots_by == "seed" else None, data=data.recipe.examples)
 
     def _evaluation(
         self,
@@ -275,24 +362,88 @@ class Builder:
             imported=imported,
             **sampling.fields,
         )
+        if not ("subject" in sampling.inputs or (prompt and prompt.shots and prompt.shots.seed is not None)):
+            label = label.replace(seed=None)  # All seeds share an untrained model, unless they draw its shots.
         return self._inference(EvalStage, recipe, label.replace(split=split), when, sampling)
 
     def teacher(self, label: Label, run: Run) -> LocatedModel | None:
         named = run.named_teacher
         return locate_teacher(named, label, self.pipeline, self.resolver) if named else None
 
-    def demonstrations(self, label: Label, run: Run, trained: Stage | None, when: Conditions) -> TeachStage:
-        asked, teacher = run.demonstration_settings(), self.teacher(label, run)
+    def _teacher(self, label: Label, run: Run, planned: PlannedRun | None) -> _Teacher | None:
+        """Return the run's teacher. `planned` is that, if it is a run of the pipeline."""
+        if planned and planned.prompted:
+            model = self._own_model(planned.label, planned.prompted) or self._model(label)
+            return _Teacher(model, prompted=planned.prompted, prompt=self._prompt(planned.label, planned.prompted))
+        located = self.teacher(label, run)
+        return _Teacher(located, planned.train if planned else None) if located else None
+
+    def demonstrations(self, label: Label, run: Run, planned: PlannedRun | None, when: Conditions) -> TeachStage:
+        """Build the stage in which a teacher writes the run's data. It depends on no seed but the teacher's."""
+        asked, teacher = run.demonstration_settings(), self._teacher(label, run, planned)
         assert asked and teacher
-        sampling = self._sampling(label, "demonstrate", training_split(run), train=trained, other_model=teacher)
-        grader = self.code[label.task].grader
-        recipe = TeachRecipe(attempts=asked.attempts, temperature=asked.temperature, grader=grader, **sampling.fields)
+        code, prompts, prompted = self.code[label.task], self._prompts(label, run), teacher.prompted
+        sampling = self._sampling(
+            label,
+            "demonstrate",
+            prompts.split,
+            train=teacher.train,
+            other_model=None if prompted and not prompted.model else teacher.model,
+            prompted=prompted,
+            unlabelled=prompts.unlabelled,
+        )
+        pools = sampling.fields["prompting"].pools_references
+        wanted, there = self._prompts_wanted(label, run, pools)
+        # Any other teacher attempts every prompt, so that runs of any length share its work.
+        is_drawn = (prompted or prompts.unlabelled) and wanted < there
+        recipe = TeachRecipe(
+            attempts=asked.attempts,
+            temperature=asked.temperature,
+            grader=code.grader,
+            prompt=teacher.prompt,
+            draw=Draw(seed=0, count=wanted) if is_drawn else None,
+            unlabelled=self._examples(label, prompts.unlabelled),
+            keeps_unverified=bool(prompts.unlabelled) and self._golds[label.task].needs_gold(code.grader),
+            drops_reasoning=bool(prompted and prompted.thinking) and code.task.thinking is False,
+            **sampling.fields,
+        )
+        return self._inference(TeachStage, recipe, label.replace(seed=planned and planned.label.seed), when, sampling)
+
+    def own_demonstrations(
+        self, label: Label, run: Run, done: int, policy: TrainStage | None, when: Conditions
+    ) -> TeachStage:
+        """Build the stage in which a run writes its own data, after `done` rounds. Each round takes further prompts."""
+        asked, prompts, (reward, scorers) = (
+            run.demonstration_settings(),
+            self._prompts(label, run),
+            self._reward(label, run),
+        )
+        assert asked and label.seed is not None
+        sampling = self._sampling(label, "self_teach", prompts.split, scorers, policy, unlabelled=prompts.unlabelled)
+        count = min(self._prompts_wanted(label, run, sampling.fields["prompting"].pools_references))
+        recipe = TeachRecipe(
+            attempts=asked.attempts,
+            temperature=asked.temperature,
+            grader=None,
+            reward=reward,
+            draw=Draw(seed=label.seed, count=count, skipped=done * count),
+            unlabelled=self._examples(label, prompts.unlabelled),
+            **sampling.fields,
+        )
         return self._inference(TeachStage, recipe, label, when, sampling)
+
+    def _prompts_wanted(self, label: Label, run: Run, pools_references: bool) -> tuple[int, int]:
+        """Return how many prompts the run's training can use, and how many there are."""
+        settings, data = self._settings(label, run, pools_references), self._data(label, self._prompts(label, run))
+        return settings.steps * settings.batch_size, sum(each.outline.items(pools_references) for each in data)
+
+    def _examples(self, label: Label, split: str | None) -> str | None:
+        return self.splits[label.task][split].recipe.examples if split else None
 
     def gate(self, label: Label, run: Run, parent: Stage | None, when: Conditions) -> GateStage:
         asked, (reward, scorers) = run.gate_settings(), self._reward(label, run)
         assert asked
-        sampling = self._sampling(label, "gate", training_split(run), scorers, train=parent)
+        sampling = self._sampling(label, "gate", self._prompts(label, run).split, scorers, train=parent)
         recipe = GateRecipe(
             prompts=asked.prompts,
             group_size=asked.group_size,
@@ -300,7 +451,8 @@ class Builder:
             reward=reward,
             **sampling.fields,
         )
-        return self._inference(GateStage, recipe, label, when, sampling)
+        # It depends on no seed but that of the adapter that it samples.
+        return self._inference(GateStage, recipe, label.replace(seed=parent and parent.label.seed), when, sampling)
 
     def _sampling(
         self,
@@ -312,10 +464,11 @@ class Builder:
         other_model: LocatedModel | None = None,
         prompted: PromptRun | None = None,
         adapter: Path | None = None,
+        unlabelled: str | None = None,
     ) -> _Sampling:
         """Place a stage that samples on a split. Without `rewards`, the task's grader scores it.
 
-        Its model has the adapter of `train`, or the imported `adapter`.
+        Its model has the adapter of `train`, or the imported `adapter`. It reads the split `unlabelled` too.
         """
         code, splits, worker = self.code[label.task], self.splits[label.task], f"{WORKERS}.stages.{module}"
         model = other_model or self._model(label)
@@ -340,7 +493,10 @@ class Builder:
             runtime=runtime,
         )
         inputs = _paths(
-            data=splits[split], subject=train, shots=splits["train"] if prompted and prompted.shots else None
+            data=splits[split],
+            unlabelled=splits.get(unlabelled or ""),
+            subject=train,
+            shots=splits["train"] if prompted and prompted.shots else None,
         )
         files = _paths(model=model.folder, adapter=adapter)
         return _Sampling(fields, worker, scorers, inputs, files, placement, other_model)
@@ -353,8 +509,6 @@ class Builder:
         when: Conditions,
         sampling: _Sampling,
     ) -> Inferring:
-        if sampling.inputs.keys() == {"data"}:  # All seeds share an untrained model, unless they draw its shots.
-            label = label.replace(seed=None)
         stage = kind(
             recipe=recipe,
             label=label,

@@ -21,8 +21,10 @@ from tuneproof.stages.recipes import (
     GateRecipe,
     HubModel,
     Prompting,
+    Rewarded,
     Runtime,
     ServedModel,
+    TeachRecipe,
     TrainRecipe,
     TrialRecipe,
 )
@@ -33,6 +35,7 @@ from tuneproof.stages.stage import (
     SamplingStage,
     ScoringStage,
     Stage,
+    TeachStage,
     TrainStage,
     TrialStage,
 )
@@ -81,7 +84,7 @@ class Estimator:
         """Return None for a stage that takes no time to speak of."""
         if isinstance(stage, TrialStage | BaselineStage) and stage.runtime:
             return self._judge_alone(stage, stage.runtime)
-        if not isinstance(stage, TrainStage | EvalStage):
+        if not isinstance(stage, TrainStage | EvalStage | TeachStage):
             return None
         recipe, lengths = stage.recipe, self._prompted_lengths(stage)
         turn = (recipe.max_new_tokens or lengths.reply) + _target_tokens(recipe.prompting)
@@ -90,6 +93,9 @@ class Estimator:
             prompts, samples = lengths.rows, 1 + (max(recipe.pass_at.k) if recipe.pass_at else 0)
             samples += _leaves(recipe, recipe.tree.width) if recipe.tree else 0
             batches, passes = math.ceil(prompts / 32), 1.0 + bool(recipe.pass_at)
+        elif isinstance(recipe, TeachRecipe):
+            prompts, samples = recipe.draw.count if recipe.draw else lengths.rows, recipe.attempts
+            batches, passes = math.ceil(prompts / 32), 1.0
         else:
             settings, batches = recipe.settings, recipe.settings.steps * recipe.settings.most_draws
             prompts, samples = batches * settings.batch_size, settings.rows_per_prompt
@@ -98,7 +104,7 @@ class Estimator:
             if settings.most_draws > 1:  # At the most, every draw is whole, and all rows of one are trained on.
                 passes = 1 + TRAINING_PASSES / settings.most_draws
         tokens = round(prompts * samples * (lengths.prompt + reply))
-        role = GRADING if isinstance(recipe, EvalRecipe) else REWARDING
+        role = REWARDING if isinstance(recipe, Rewarded) and recipe.reward else GRADING
         judged_tokens, judged_flops = self._judging(stage, role, prompts, samples, turn)
         tree_tokens = prompts * (lengths.prompt - lengths.shared + reply * samples**0.5) + batches * lengths.shared
         if not (load := self._load(stage)):
@@ -106,6 +112,12 @@ class Estimator:
         size, *others = (sizes.parameters if sizes else 0 for sizes in load.models)
         frozen = sum(others)
         flops = 2 * (size * passes + frozen) * (tree_tokens if recipe.runtime.fast_path else tokens)
+        if isinstance(stage, TrainStage):  # Only its teacher reads the shots.
+            shots = self._shot_tokens(stage)
+            flops += (
+                2 * frozen * shots * (batches if _shares_its_shots(stage) and recipe.runtime.fast_path else prompts)
+            )
+            tokens += round(prompts * shots)
         tokens, flops = tokens + judged_tokens, flops + judged_flops
         decoding_seconds = DECODING_SECONDS * batches * (recipe.max_new_tokens or 0)
         seconds = START_SECONDS + flops / self._flops(recipe.runtime) + decoding_seconds
@@ -190,8 +202,11 @@ class Estimator:
             return load._replace(rows_per_prompt=1 + (max(recipe.pass_at.k) if recipe.pass_at else 0))
         if isinstance(recipe, GateRecipe):
             return load._replace(prompts=recipe.prompts, rows_per_prompt=recipe.group_size)
+        if isinstance(recipe, TeachRecipe) and recipe.reward:
+            return load._replace(rows_per_prompt=recipe.attempts)
         if isinstance(recipe, TrainRecipe):
             return load._replace(
+                prompt_tokens=load.prompt_tokens + self._shot_tokens(stage),
                 prompts=recipe.settings.batch_size,
                 rows_per_prompt=recipe.settings.rows_per_prompt * _leaves(recipe, recipe.settings.siblings_per_turn),
                 lora_rank=recipe.lora.rank,
@@ -204,17 +219,23 @@ class Estimator:
         return load
 
     def _prompted_lengths(self, stage: SamplingStage) -> Lengths:
-        """Return the lengths of the stage's data, with any shots before each prompt."""
+        """Return the lengths of the stage's data, with any shots that its own model reads before each prompt."""
         lengths = self._lengths(stage.inputs["data"])
-        prompt = stage.recipe.prompt if isinstance(stage, EvalStage) else None
-        if stage.recipe.prompting.pools_references:
-            lengths = lengths._replace(rows=self._surveys[stage.inputs["data"]].prompts)
-        if not (prompt and prompt.shots):
-            return lengths
-        added = round(prompt.shots.count * (lengths.prompt - lengths.shared + lengths.reply + TOKENS_PER_TURN))
+        surveys = [self._surveys[data] for data in {stage.inputs["data"], stage.inputs.get("unlabelled")} if data]
+        rows = sum(survey.prompts if stage.recipe.prompting.pools_references else survey.size for survey in surveys)
+        added = 0 if isinstance(stage, TrainStage) else self._shot_tokens(stage)
         return lengths._replace(
-            prompt=lengths.prompt + added, shared=lengths.shared + added, longest_prompt=lengths.longest_prompt + added
+            rows=rows,
+            prompt=lengths.prompt + added,
+            shared=lengths.shared + (added if _shares_its_shots(stage) else 0),
+            longest_prompt=lengths.longest_prompt + added,
         )
+
+    def _shot_tokens(self, stage: SamplingStage) -> int:
+        if not (stage.prompt and stage.prompt.shots):
+            return 0
+        lengths = self._lengths(stage.inputs["data"])
+        return round(stage.prompt.shots.count * (lengths.prompt - lengths.shared + lengths.reply + TOKENS_PER_TURN))
 
     def _flops(self, runtime: Runtime) -> float:
         return GPU_FLOPS if runtime.gpus else CPU_FLOPS_PER_CORE * self._threads**0.6
@@ -233,6 +254,11 @@ class Estimator:
             longest_prompt=math.ceil(max(map(len, prompts)) / BYTES_PER_TOKEN) + template,
             longest_reply=math.ceil(max(replies) / BYTES_PER_TOKEN) + 1,
         )
+
+
+def _shares_its_shots(stage: SamplingStage) -> bool:
+    """Shots that a seed draws are the same for all items, so the token tree reads them once."""
+    return bool(stage.prompt and stage.prompt.shots and stage.prompt.shots.seed is not None)
 
 
 def _target_tokens(prompting: Prompting) -> int:

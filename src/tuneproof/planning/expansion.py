@@ -10,12 +10,12 @@ from tuneproof.config.consistency import Variants
 from tuneproof.config.pipeline import BASE, AnyRun
 from tuneproof.methods.spec import Run
 from tuneproof.planning.building import Builder
-from tuneproof.planning.plan import PlannedRun, Role
+from tuneproof.planning.plan import PlannedRun, Role, Round
 from tuneproof.planning.recipe_parts import lora_of
 from tuneproof.stages.conditions import Conditions
 from tuneproof.stages.receipts import Label
 from tuneproof.stages.recipes import ChooseRecipe, Split
-from tuneproof.stages.stage import AnyStage, EvalStage, GateStage, Stage, TeachStage, TrainStage
+from tuneproof.stages.stage import AnyStage, EvalStage, GateStage, TeachStage, TrainStage
 from tuneproof.tuning.sweeps import tuning_seed
 
 SeedRuns = list[PlannedRun]
@@ -144,37 +144,61 @@ class Expansion:
         when: Conditions,
         scores_if: Conditions,
     ) -> PlannedRun:
-        """Build one seed of a run: its evaluation and, if it trains, its gate or demonstrations, training and proof."""
+        """Build one seed of a run: its evaluation and, if it trains, its rounds."""
         split: Split = "validation" if role == "candidate" else self._pipeline.evaluate_on
         if isinstance(run, Competitor):
             stage = self._builder.compete(label, run, split, when & scores_if)
-            return PlannedRun(label=label.replace(seed=stage.label.seed), method=run.method, role=role, eval=stage)
+            label, prompted = label.replace(seed=stage.label.seed), run if isinstance(run, PromptRun) else None
+            return PlannedRun(label=label, method=run.method, role=role, prompted=prompted, eval=stage)
         for planned in earlier.values():
             when &= planned.eval.when
-        parent, teacher = (earlier[key].train if key in earlier else None for key in ("start_from", "teacher"))
-        before: GateStage | TeachStage | None = None
-        inputs: dict[str, Stage | None] = {"parent": parent, "teacher": teacher}
-        if run.gate_settings():
-            before = self._builder.gate(_with_seed_of(parent, label), run, parent, when)
-            self._note_if_open(before)
-            when &= Conditions(gates=(before.folder,))
-        elif run.demonstration_settings():
-            before = self._builder.demonstrations(_with_seed_of(teacher, label), run, teacher, when)
-            inputs = {"parent": parent, "demonstrations": before}
-        given = {key: stage for key, stage in inputs.items() if stage}
-        train = self._builder.train(label, run, given, when, self._teacher_and_student_scores(label, run, earlier))
-        prove = self._builder.prove(train)
-        is_proved = Conditions(proofs=((train.folder, prove.folder),))
+        parent = earlier["start_from"].train if "start_from" in earlier else None
+        compared, asked = self._teacher_and_student_scores(label, run, earlier), run.demonstration_settings()
+        count, rounds = max(1, asked.own_rounds) if asked else 1, list[Round]()
+        for done in range(count):
+            last = self._round(label, run, done, parent, earlier.get("teacher"), when, compared)
+            if count > 1:
+                last = last.replace(**{name: stage.replace(round=done + 1) for name, stage in last})
+            rounds.append(last)
+            parent, when = last.train, last.train.when & Conditions(proofs=((last.train.folder, last.prove.folder),))
         return PlannedRun(
             label=label,
             method=run.method,
             role=role,
-            parent=earlier["start_from"].label.run if parent else None,
-            before=before,
-            train=train,
-            prove=prove,
-            eval=self._builder.evaluate(label, train, split, when & scores_if & is_proved),
+            parent=earlier["start_from"].label.run if "start_from" in earlier else None,
+            earlier_rounds=tuple(rounds[:-1]),
+            before=last.before,
+            train=last.train,
+            prove=last.prove,
+            eval=self._builder.evaluate(label, last.train, split, when & scores_if),
         )
+
+    def _round(
+        self,
+        label: Label,
+        run: Run,
+        done: int,
+        parent: TrainStage | None,
+        teacher: PlannedRun | None,
+        when: Conditions,
+        compared: tuple[Path, ...],
+    ) -> Round:
+        """Build a training with its gate or demonstrations, and its proof. The run has `done` rounds before it."""
+        builder, asked = self._builder, run.demonstration_settings()
+        before: GateStage | TeachStage | None = None
+        if run.gate_settings():
+            before = builder.gate(label, run, parent, when)
+            self._note_if_open(before)
+            when &= Conditions(gates=(before.folder,))
+        elif asked and asked.own_rounds:
+            before = builder.own_demonstrations(label, run, done, parent, when)
+            # Like a proof, and unlike a gate, this is no decision: what follows it is planned at once.
+            when &= Conditions(gates=(before.folder,))
+        elif asked:
+            before = builder.demonstrations(label, run, teacher, when)
+        written = before if isinstance(before, TeachStage) else None
+        train = builder.train(label, run, parent, written or teacher, when, compared)
+        return Round(before=before, train=train, prove=builder.prove(train))
 
     def _transfers(self, planned: PlannedRun, run: AnyRun) -> list[PlannedRun]:
         """Return the run's scores on the tasks of `also_test`. A prompted run has none: its model is unchanged."""
@@ -216,11 +240,6 @@ def _role(run: AnyRun) -> Role:
     if isinstance(run, ImportRun):
         return "imported"
     return "control" if isinstance(run, Run) and run.is_control else "ranked"
-
-
-def _with_seed_of(sampled: TrainStage | None, label: Label) -> Label:
-    """Gates and demonstrations depend on no seed but that of the adapter that they sample, so they are named by it."""
-    return label.replace(seed=sampled.label.seed) if sampled else label
 
 
 def _distinct(seeds: SeedRuns) -> SeedRuns:

@@ -1,11 +1,12 @@
 """A plan is a pipeline expanded into stages. The workflow runs it, and `plan` and `status` show it."""
 
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from pathlib import Path
 from typing import Literal
 
 from pydantic import Field
 
+from tuneproof.config.competitors import PromptRun
 from tuneproof.stages.receipts import Label
 from tuneproof.stages.recipes import Split
 from tuneproof.stages.stage import (
@@ -29,6 +30,14 @@ score on a task in `also_test`."""
 AN_ESTIMATE = "estimated, as it follows an open decision"
 
 
+class Round(Frozen):
+    """One training with its proof. Only a run that teaches itself has more than one."""
+
+    before: GateStage | TeachStage | None
+    train: TrainStage
+    prove: ProveStage
+
+
 class PlannedRun(Frozen):
     """One score to be had: a run with one seed. The untrained model and baselines have only an evaluation."""
 
@@ -37,14 +46,31 @@ class PlannedRun(Frozen):
     role: Role = "ranked"
     parent: str | None = None
     """The name of the run that it starts from."""
+    prompted: PromptRun | None = None
+    """The table of a prompted run, for the runs that it teaches."""
+    earlier_rounds: tuple[Round, ...] = ()
+    """The next three fields are the last round's."""
     before: GateStage | TeachStage | None = None
     """Its gate, or the stage in which a teacher writes its demonstrations."""
     train: TrainStage | None = None
     prove: ProveStage | None = None
     eval: EvalStage | BaselineStage
 
+    def rounds(self) -> list[Round]:
+        if not (self.train and self.prove):
+            return []
+        return [*self.earlier_rounds, Round(before=self.before, train=self.train, prove=self.prove)]
+
     def stages(self) -> list[AnyStage]:
-        return [stage for stage in (self.before, self.train, self.prove, self.eval) if stage]
+        trained = [stage for each in self.rounds() for stage in (each.before, each.train, each.prove) if stage]
+        return [*trained, self.eval]
+
+    def up_to_a_rejection(self, rejected: Container[Path]) -> "PlannedRun":
+        """Return the run as if it ended with the first round whose proof is among the `rejected`."""
+        for count, each in enumerate(self.earlier_rounds):
+            if each.prove.folder in rejected:
+                return self.replace(earlier_rounds=self.earlier_rounds[:count], **dict(each))
+        return self
 
 
 class Plan(Frozen):
@@ -100,11 +126,11 @@ class Plan(Frozen):
         """Yield the stages as users see them: a training shows its verdict, and a sweep's winner shows once."""
         seen = set()
         for part in self.sequence:
-            train, prove = (part.train, part.prove) if isinstance(part, PlannedRun) else (None, None)
+            proofs = {each.train.folder: each.prove for each in part.rounds()} if isinstance(part, PlannedRun) else {}
             for stage in stages_of(part):
                 if (stage.folder, stage.label) not in seen:
                     seen.add((stage.folder, stage.label))
-                    is_rejected = stage is train and prove is not None and prove.state() == "rejected"
+                    is_rejected = stage.folder in proofs and proofs[stage.folder].state() == "rejected"
                     yield stage, "rejected" if is_rejected else stage.state()
 
     def shown_model(self, stage: AnyStage) -> str | None:

@@ -64,12 +64,14 @@ def libraries(scorers: Sequence[CodeRecipe], is_constrained: bool = False) -> li
     return [*packages, "llguidance"] if is_constrained else packages
 
 
-def settings_of(run: Run, key: str, data: DataStage, prompting: Prompting, resolver: Resolver) -> TrainingSettings:
+def settings_of(
+    run: Run, key: str, data: Sequence[DataStage], pools_references: bool, resolver: Resolver
+) -> TrainingSettings:
     """Return the run's settings with `epochs` as steps, so that a recipe is the same whichever was written."""
     kind = METHODS[run.method].settings
     settings = kind(**run.model_dump(include=set(kind.model_fields)))
     if run.epochs:
-        size = data.outline.items(prompting.pools_references) if run.samples else data.outline.replies
+        size = sum(each.outline.items(pools_references) if run.samples else each.outline.replies for each in data)
         steps = max(1, math.ceil(round(run.epochs * size / run.batch_size, 6)))
         if steps > MOST_STEPS:
             why = f"it makes {steps:,} steps, and the limit is {MOST_STEPS:,}. Lower it, or set `limit`."

@@ -33,6 +33,7 @@ def concealed(record: Record) -> Record:
         "format": 2,
         "fingerprints": {kind: record.fingerprint(kind) for kind in recipes},
         "recipes": recipes,
+        "earlier_rounds": list(map(concealed, record.earlier_rounds)),
         "scores": record.scores and _with_ids(record.scores, _item_ids(record.recipes, record.scores.items)),
     }
     return Record(**dict(record) | changes)

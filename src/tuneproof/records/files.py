@@ -84,6 +84,12 @@ class Record(Frozen):
     judges: list[JudgeRecord] = added_later([])
     overlap: Overlap | None = added_later(None)
     """What was removed from the rows that its shots or its guesses come from. A training has its own."""
+    earlier_rounds: list["Record"] = added_later([])
+    """A run that teaches itself has a record without scores for each round before its last."""
+
+    @property
+    def rounds(self) -> list["Record"]:
+        return [*self.earlier_rounds, self]
 
     @property
     def training_overlap(self) -> Overlap | None:
@@ -165,7 +171,7 @@ class ManifestEntry(Frozen):
     """The pipeline's last run published this record. Another with the same fingerprints is a reproduction."""
     blocked: bool
     skipped: bool = False
-    """Its gate found no reward, or the gate of a run that it builds on found none."""
+    """Its gate found no reward, or it had no reply of its own to learn from, or so had a run that it builds on."""
     has_own_reward: bool = added_later(False)
     """It trains on something besides the grader. Its record cannot tell that of two functions with one name."""
 

@@ -2,13 +2,13 @@
 
 import math
 from collections.abc import Sequence
-from itertools import accumulate
+from itertools import accumulate, product
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
 from tuneproof.errors import InputError
-from tuneproof.planning.plan import Plan, PlannedRun
+from tuneproof.planning.plan import Plan, PlannedRun, Round
 from tuneproof.proof.evidence import EVENTS, EVIDENCE, Evidence, Step, read_steps
 from tuneproof.proof.verdict import VERDICT, Verdict
 from tuneproof.records.concealing import concealed
@@ -29,7 +29,7 @@ from tuneproof.records.shared_items import shared_in_stages
 from tuneproof.stages.receipts import Label, read_receipt
 from tuneproof.stages.recipes import ChooseRecipe
 from tuneproof.stages.scores import OVERLAP, REPRODUCTIONS, SCORES, Overlap, Reproductions, Scores
-from tuneproof.stages.stage import ChooseStage, DataStage, EvalStage, ProveStage, Stage
+from tuneproof.stages.stage import AnyStage, ChooseStage, DataStage, EvalStage, ProveStage, Stage
 from tuneproof.stages.store import STAGES
 from tuneproof.storage import altered_files, write_atomically
 from tuneproof.tuning.sweeps import winner
@@ -69,7 +69,7 @@ def publish(plan: Plan) -> Path:
     data_stages, skipped_before = plan.data, _skipped_before(folder)
     dead_ends = _dead_ends(plan, RecordStore(folder), skipped_before)
     entries = []
-    for run in plan.runs:
+    for run in (run.up_to_a_rejection(dead_ends) for run in plan.runs):
         receipt = run.eval.receipt() if run.role == "reference" else None
         if receipt and SCORES not in receipt.files:
             continue
@@ -104,7 +104,8 @@ def publish(plan: Plan) -> Path:
 
 
 def _has_own_reward(run: PlannedRun) -> bool:
-    parts = run.train.recipe.components.values() if run.train and run.role != "transfer" else ()
+    recipes = [stage.recipe for stage in (run.before, run.train) if stage and run.role != "transfer"]
+    parts = [part for recipe in recipes for part in recipe.components.values()]
     return any(part.scorer != run.eval.recipe.grader for part in parts)
 
 
@@ -130,8 +131,12 @@ def _is_intact(folder: Path, *names: str) -> bool:
 def _record(run: PlannedRun, label: Label, data: dict[Path, DataStage]) -> Record | None:
     if run.train and not read_receipt(run.train.inputs["data"]):  # The record holds what that stage reports.
         return None
-    stages = [stage for stage in run.stages() if stage.state() in ("done", "rejected")]
-    needed = [stage for stage in run.stages() if stage is not run.before]
+    finished = [stage for stage in run.stages() if stage.state() in ("done", "rejected")]
+    last = [stage for stage in (run.before, run.train, run.prove, run.eval) if stage]
+    stages, needed = (
+        [stage for stage in last if stage in finished],
+        [stage for stage in last if stage is not run.before],
+    )
     is_scored = all(stage in stages for stage in needed) and _is_intact(run.eval.folder, SCORES)
     # An imported adapter has no proof. Its evaluation audits it, and leaves the verdict.
     train, prove = run.train, run.eval if isinstance(run.eval, EvalStage) and run.eval.recipe.imported else run.prove
@@ -140,22 +145,38 @@ def _record(run: PlannedRun, label: Label, data: dict[Path, DataStage]) -> Recor
     training = _training(train) if train and _is_intact(train.folder, EVIDENCE, EVENTS) else None
     if is_scored and train and not training:
         return None
-    if (judges := judge_records(stages)) is None:
+    earlier_rounds = list(filter(None, (_round_record(each, finished, label, data) for each in run.earlier_rounds)))
+    if (judges := judge_records(finished)) is None or len(earlier_rounds) < len(run.earlier_rounds):
         return None
-    recipes: dict[str, dict[str, Any]] = {stage.recipe.kind: stage.recipe.plain() for stage in stages}
-    for stage in stages:
-        if "data" in stage.inputs:
-            recipes[f"{stage.recipe.kind}_data"] = data[stage.inputs["data"]].recipe.plain()
     learnt_from = run.eval.inputs.get("shots") or run.eval.inputs.get("answers")
     outline = data[learnt_from].outline if learnt_from else None
-    return Record(
-        label=label.replace(split=run.eval.label.split),
-        recipes=recipes,
+    return _bare_record(label.replace(split=run.eval.label.split), stages, data).replace(
         judges=judges,
         overlap=outline.overlap if outline else None,
         verdict=Verdict.read(prove.folder / VERDICT) if prove else None,
         training=training,
         scores=Scores.read(run.eval.folder / SCORES) if is_scored else None,
+        earlier_rounds=earlier_rounds,
+    )
+
+
+def _round_record(each: Round, finished: list[AnyStage], label: Label, data: dict[Path, DataStage]) -> Record | None:
+    if not (_is_intact(each.train.folder, EVIDENCE, EVENTS) and _is_intact(each.prove.folder, VERDICT)):
+        return None
+    stages = [stage for stage in (each.before, each.train, each.prove) if stage and stage in finished]
+    record = _bare_record(label, stages, data)
+    return record.replace(verdict=Verdict.read(each.prove.folder / VERDICT), training=_training(each.train))
+
+
+def _bare_record(label: Label, stages: Sequence[Stage], data: dict[Path, DataStage]) -> Record:
+    """Return a record with what every kind of stage leaves."""
+    recipes: dict[str, dict[str, Any]] = {stage.recipe.kind: stage.recipe.plain() for stage in stages}
+    for stage, (role, suffix) in product(stages, {"data": "data", "unlabelled": "unlabelled_data"}.items()):
+        if role in stage.inputs:
+            recipes[f"{stage.recipe.kind}_{suffix}"] = data[stage.inputs[role]].recipe.plain()
+    return Record(
+        label=label,
+        recipes=recipes,
         cost={stage.recipe.kind: receipt.cost for stage in stages if (receipt := stage.receipt())},
         reproductions={
             stage.recipe.kind: Reproductions.read(stage.folder / REPRODUCTIONS).claims

@@ -15,7 +15,7 @@ class Conditions(Frozen):
     sweeps: tuple[Path, ...] = ()
     """The sweeps that it follows. Each must have a winner."""
     gates: tuple[Path, ...] = ()
-    """The gates that it follows. Each must pass."""
+    """The gates that it follows, and the stages in which a run samples its own demonstrations. Each must pass."""
 
     def needs(self) -> list[Path]:
         return [*(proof for _, proof in self.proofs), *self.sweeps, *self.gates]

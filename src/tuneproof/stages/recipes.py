@@ -17,7 +17,8 @@ from tuneproof.tasks.prompt_recipe import PromptRecipe
 from tuneproof.tasks.user.child.reward_input import RewardInput
 from tuneproof.tasks.user.code import Hiding
 
-Split = Literal["train", "validation", "test"]
+Split = Literal["train", "validation", "test", "unlabelled"]
+HELD_OUT = ("validation", "test")
 NearDuplicates = Literal["remove", "keep"]
 GRADING, REWARDING = "judge", "reward judge"
 """The roles that a judge can have in a stage."""
@@ -253,6 +254,10 @@ class GpuLayout(Frozen):
 class TeacherRecipe(Frozen):
     model: AnyModel
     train: str | None
+    prompt: PromptRecipe | None = added_later(None)
+    """What a prompted run is shown when it teaches."""
+    thinking: bool | None = added_later(None)
+    """That run's own setting, if it has one."""
 
 
 class Rewarded(Recipe):
@@ -342,6 +347,8 @@ class TrainRecipe(Rewarded):
     teacher: TeacherRecipe | None = None
     demonstrations: str | None = None
     """The fingerprint of the stage in which a teacher wrote the replies."""
+    unlabelled: str | None = added_later(None)
+    """The digest of the prompts without answers that it samples on too. If it has no others, `data` is the same."""
     layout: GpuLayout = GpuLayout()
     validation: Validation | None = added_later(None)
     runtime: Runtime
@@ -427,14 +434,35 @@ class Inference(Recipe):
         return {"model": self.model, **self.prompting.models, **super().models}
 
 
-class TeachRecipe(Inference):
+class Draw(Frozen):
+    """Some of a split's prompts: it is shuffled by `seed`, and `count` are taken after the first `skipped`."""
+
+    seed: int
+    count: int
+    skipped: int = 0
+
+
+class TeachRecipe(Inference, Rewarded):
+    """A teacher's replies are judged by the `grader`, and those of a run that teaches itself by the `reward`."""
+
     kind: Literal["teach"] = "teach"
     attempts: int
-    grader: CodeRecipe
+    grader: CodeRecipe | None
+    reward: CodeRecipe | tuple[Component, ...] | None = added_later(None)
+    prompt: PromptRecipe | None = added_later(None)
+    """What a prompted run is shown when it teaches."""
+    draw: Draw | None = added_later(None)
+    """None stands for all prompts, in their order."""
+    unlabelled: str | None = added_later(None)
+    """As in `TrainRecipe`."""
+    keeps_unverified: bool = added_later(False)
+    """The grader needs a gold, so the replies to the unlabelled prompts are kept as they come."""
+    drops_reasoning: bool = added_later(False)
+    """The teacher thinks, and its student must not."""
 
     @property
     def judges(self) -> dict[str, JudgeRecipe]:
-        return _grading(self.grader)
+        return _grading(self.grader) if self.grader else super().judges
 
 
 class GateRecipe(Inference, Rewarded):

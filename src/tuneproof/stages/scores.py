@@ -154,10 +154,21 @@ class Coverage(Frozen):
     prompts: int
     solved: int
     attempts: int
+    unverified: int = added_later(0)
+    """The further replies that were kept: those to unlabelled prompts, which the grader cannot check."""
+    mean_reward: float | None = added_later(None)
+    """That of all attempts, if the run is its own teacher."""
 
     def __str__(self) -> str:
-        share = self.solved / self.prompts
-        return f"the teacher solved {self.solved} of {self.prompts} prompts ({share:.1%}), in {self.attempts} attempts"
+        share = f"{self.solved} of {self.prompts} prompts ({self.solved / (self.prompts or 1):.1%})"
+        if self.mean_reward is not None:
+            attempts = f"{self.attempts} attempts with a mean reward of {self.mean_reward:.3g}"
+            return f"it kept its own reply to {share}, from {attempts}"
+        solved = (
+            [f"the teacher solved {share}, in {self.attempts} attempts"] if self.prompts or not self.unverified else []
+        )
+        unverified = [f"{self.unverified} replies to unlabelled prompts are kept unverified"] if self.unverified else []
+        return "; ".join([*solved, *unverified])
 
 
 class JudgeCalls(Frozen):

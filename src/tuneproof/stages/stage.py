@@ -33,6 +33,7 @@ from tuneproof.stages.recipes import (
     TrialRecipe,
 )
 from tuneproof.storage import Frozen, digest
+from tuneproof.tasks.prompt_recipe import PromptRecipe
 from tuneproof.tasks.user.code import UserCode
 
 EVALUATOR = "tuneproof.workers.stages.evaluate"
@@ -56,11 +57,14 @@ class Stage(Frozen):
     when: Conditions = Conditions()
     shown_model: str | None = None
     """The model's name in progress lines, in a pipeline that has several."""
+    round: int | None = None
+    """Its round from 1, in a run that has several."""
 
     @property
     def title(self) -> str:
         """What progress lines, errors and `tuneproof status` call the stage."""
-        return f"{self.recipe.kind} {self.label}" + (f", {self.shown_model}" if self.shown_model else "")
+        parts = [f"{self.recipe.kind} {self.label}", f"round {self.round}" if self.round else None, self.shown_model]
+        return ", ".join(filter(None, parts))
 
     @property
     def runtime(self) -> Runtime | None:
@@ -198,6 +202,13 @@ class SamplingStage(ScoringStage):
     @property
     def runs_a_teacher(self) -> bool:
         return self.has_other_model
+
+    @property
+    def prompt(self) -> PromptRecipe | None:
+        """The prompt of the prompted run that it scores, or that teaches in it."""
+        if isinstance(self.recipe, TrainRecipe):
+            return self.recipe.teacher.prompt if self.recipe.teacher else None
+        return None if isinstance(self.recipe, GateRecipe) else self.recipe.prompt
 
     @property
     def gpus(self) -> int:

@@ -5,7 +5,8 @@ from tuneproof.storage import Frozen
 
 class Shots(Frozen):
     count: int
-    seed: int
+    seed: int | None
+    """None if each item gets the examples that are nearest to it."""
     data: str
     """The digest of the training examples that they are drawn from."""
 

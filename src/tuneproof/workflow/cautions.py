@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from tuneproof.planning.plan import Plan
 from tuneproof.runtime.devices import card_bytes
 from tuneproof.stages.freezing import SplitSource
+from tuneproof.stages.recipes import HELD_OUT
 from tuneproof.stages.stage import DataStage, Stage
 from tuneproof.streams import harmless
 from tuneproof.workflow.rounds import Rounds
@@ -38,7 +39,7 @@ def warn_of_data(pending: Iterable[Stage]) -> None:
         f"note: {SplitSource.of(stage).name}: {sentence}"
         for stage in stages
         if stage.outline.overlap
-        for sentence in stage.outline.overlap.sentences("training" if stage.label.split == "train" else "validation")
+        for sentence in stage.outline.overlap.sentences("validation" if stage.label.split in HELD_OUT else "training")
     ]
     for line in dict.fromkeys(lines):
         print(harmless(line), file=sys.stderr)

@@ -68,8 +68,8 @@ def _show_results(launch: Launch) -> bool:
     show(leaderboard, sys.stdout)
     places = {}
     for run in asked.runs:
-        if run.train and run.prove and run.prove.state() == "rejected":
-            places[run.train.folder] = "Evidence"
+        if rejected := [each for each in run.rounds() if each.prove.state() == "rejected"]:
+            places[rejected[0].train.folder] = "Evidence"
         elif run.train and run.role == "ranked" and run.eval.state() == "done":
             places[run.train.folder / ADAPTER] = "Adapter"
     print(f"\nLeaderboard  {short_path(folder / 'leaderboard.html')} (also .md, .csv and .json)")

@@ -43,7 +43,8 @@ class ColumnFinder(NamedTuple):
             return Match.NAMED if named(wanted, cells) else Match.NONE
         if self.given.prompt is not None:
             return Match.NAMED if named([self.given.prompt], cells) else Match.NONE
-        if not (named(PROMPTS, cells) or any(shape.is_named_by(cells) for shape in known.SHAPES)):
+        names = [*cells, self.given.answer or ""] if self.given.is_unlabelled else cells
+        if not (named(PROMPTS, cells) or any(shape.is_named_by(names) for shape in known.SHAPES)):
             return Match.NONE
         is_known = all(named([*known.KNOWN_NAMES, self.given.answer or ""], [cell]) for cell in cells if cell.strip())
         return Match.KNOWN if is_known else Match.LIKELY
@@ -109,6 +110,7 @@ class ColumnFinder(NamedTuple):
             },
             rating=rating,
             conditions=[(header.find("filter", name), condition) for name, condition in self.given.filter.items()],
+            is_unlabelled=self.given.is_unlabelled,
         )
         refuse_doubts(layout, header, is_answer_named=self.given.answer is not None)
         if options and layout.answer and not self.given.answer_is:
@@ -132,7 +134,9 @@ class ColumnFinder(NamedTuple):
             rivals, unfit = others, [*unfit, self.given.answer]
         for shape in known.SHAPES:
             prompt = next((name for name in header.all_of(shape.prompt) if name not in unfit), None)
-            parts = [names for names in (shape.input, shape.context, shape.answer, shape.beside) if names]
+            lacks_only_its_answer = self.given.is_unlabelled and named([self.given.answer or ""], shape.answer)
+            answer = () if lacks_only_its_answer else shape.answer
+            parts = [names for names in (shape.input, shape.context, answer, shape.beside) if names]
             if not prompt or not all(set(header.all_of(names)) - {prompt} for names in parts):
                 continue
             if self.given.answer in header.all_of([*shape.input, *shape.context]):
@@ -186,6 +190,8 @@ class ColumnFinder(NamedTuple):
         has_options: bool,
     ) -> str | None:
         """Return the answer's column. `replies` are those in which some of the prompt's conversations end."""
+        if self.given.is_unlabelled:
+            return None
         if self.given.answer is not None:
             return header.find("answer", self.given.answer, but=self.given.prompt)
 

@@ -162,7 +162,7 @@ def _about_the_result(layout: ColumnLayout, header: Header, unused: list[str]) -
     for column in verdict_columns(header, unused):
         yield f"{column!r} is not used. If it is a verdict on each row, keep the good ones with `filter`."
     if not layout.answer:
-        if unused and not (layout.holds_both or layout.target or _has_replies(layout, header)):
+        if unused and not (layout.is_unlabelled or layout.holds_both or layout.target or _has_replies(layout, header)):
             yield f"no answer is found. If there is one, name its column with `answer = ...`. {ANY_SHAPE}"
         return
     if not layout.prompt_holds_turns and layout.answer in prompt_columns(layout):

@@ -79,6 +79,7 @@ class ColumnLayout:
     rating: str | None
     """The column that says whether the row's reply is a good one."""
     conditions: list[tuple[str, Condition]]
+    is_unlabelled: bool
 
     @property
     def may_leave_out(self) -> bool:
@@ -100,9 +101,10 @@ class ColumnLayout:
             turns = (*self._system_turns, Message(role="user", content=prompt))
             return Example(messages=turns, answer=gold_in(target), target=target, row=row, place=place)
         try:
-            return self._example(row, place)
+            example = self._example(row, place)
         except BadRow as error:
             raise error.located(self.source, place) from None
+        return example.without_gold() if self.is_unlabelled else example  # A conversation may end in a reply.
 
     def lists_references(self, row: Row) -> bool:
         """Tell whether the row's answer is read as a list of golds."""

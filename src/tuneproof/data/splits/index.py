@@ -33,10 +33,12 @@ class Index:
     `keys`, `items` and `groups`.
     """
 
-    def __init__(self, vocabulary: Vocabulary, has_own_system: bool, is_strict: bool) -> None:
+    def __init__(
+        self, vocabulary: Vocabulary, has_own_system: bool, is_strict: bool, is_unlabelled: bool = False
+    ) -> None:
         """`has_own_system` says that the system message is the task's. If `is_strict`, near copies are one item."""
         self._has_own_system, self._is_strict = has_own_system, is_strict
-        self.passages = Passages(vocabulary)
+        self.passages = Passages(vocabulary, is_unlabelled)
         self.content_keys: list[str] = []
         self.answers = array("Q")
         self.prompts = array("Q")

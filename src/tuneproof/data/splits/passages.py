@@ -67,8 +67,8 @@ class _Spool:
 class Passages:
     """Call `add` for every row and then `close`. `rows`, `kinds` and `images` then have an entry for each passage."""
 
-    def __init__(self, vocabulary: Vocabulary) -> None:
-        self.vocabulary = vocabulary
+    def __init__(self, vocabulary: Vocabulary, is_unlabelled: bool = False) -> None:
+        self.vocabulary, self.is_unlabelled = vocabulary, is_unlabelled
         self._rows, self._kinds, self._images = array("q"), array("b"), array("Q")
         self._words, self._answers = _Spool(), _Spool()
         self._waiting: list[tuple[bytes, bytes, bool]] = []

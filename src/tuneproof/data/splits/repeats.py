@@ -112,6 +112,8 @@ class _Item:
 
     def is_answered_by(self, passage: int) -> bool:
         """Tell whether that passage's answer, or what its text adds to this one's, holds one of this one's answers."""
+        if self._later.is_unlabelled:  # A teacher will write its answer, which may well be this one's.
+            return True
         reply = self._later.answers(passage).split()
         # Without an answer a checker grades it, so to have seen the prompt is enough.
         if not self._answers or any(_holds(reply, answer) or _holds(answer, reply) for answer in self._answers):

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 from statistics import fmean
 
-from tuneproof.leaderboard.run_scores import RunScores, teacher_of
+from tuneproof.leaderboard.run_scores import RunScores, sources_of, teacher_of
 from tuneproof.leaderboard.schema import SERVED, ScoreRow
 from tuneproof.leaderboard.stats.statistics import round_up
 from tuneproof.records.files import Record
@@ -20,9 +20,9 @@ Trainings = dict[str, Record]
 
 
 def device_seconds(record: Record) -> float:
-    """Return what a training cost, with the writing of its demonstrations."""
-    kinds = sorted(record.cost.keys() & {"train", "teach"})
-    return sum(record.cost[kind].seconds * max(1, record.recipes[kind]["runtime"]["gpus"]) for kind in kinds)
+    """Return what a training cost in all its rounds, with the writing of its demonstrations."""
+    stages = [(each, kind) for each in record.rounds for kind in sorted(each.cost.keys() & {"train", "teach"})]
+    return sum(each.cost[kind].seconds * max(1, each.recipes[kind]["runtime"]["gpus"]) for each, kind in stages)
 
 
 def total_seconds(record: Record, trainings: Trainings) -> float | None:
@@ -33,7 +33,7 @@ def total_seconds(record: Record, trainings: Trainings) -> float | None:
 
 def total_work(record: Record, trainings: Trainings) -> float | None:
     """Return the work of a training with its parents' and teachers', or None if that of one is unknown."""
-    lineage = _lineage(record, trainings)
+    lineage = [each for earlier in _lineage(record, trainings) for each in earlier.rounds]
     work = [earlier.training.work_seconds if earlier.training else None for earlier in lineage]
     teaching = sum(_work(earlier, "teach") for earlier in lineage if "teach" in earlier.cost)
     return sum(filter(None, work)) + teaching if work and None not in work else None
@@ -59,7 +59,7 @@ def _lineage(record: Record, trainings: Trainings) -> list[Record]:
     """Return a training and all that it builds on, each once, or nothing if the record of one is missing."""
     lineage, counted = [record], set()
     for later in lineage:
-        for earlier in filter(None, (later.recipes["train"]["parent"], teacher_of(later).get("train"))):
+        for earlier in sources_of(later):
             if earlier not in trainings:
                 return []
             if earlier not in counted:

@@ -34,7 +34,7 @@ def check_models(stage: Stage) -> None:
     if student and teacher and isinstance(stage, TrainStage):
         has_same_tokens = student == teacher or token_map(student) == token_map(teacher)
         if problem := stage.recipe.settings.teacher_problem(
-            stage.recipe.backend, has_same_tokens, is_served=bool(stage.server)
+            stage.recipe.backend, has_same_tokens, reads_for_itself=bool(stage.server or stage.prompt)
         ):
             raise InputError(f"runs.{stage.label.run}.{problem}")
 

@@ -40,6 +40,7 @@ from tuneproof.stages.stage import (
     SamplingStage,
     ScoringStage,
     Stage,
+    TeachStage,
     TrainStage,
 )
 from tuneproof.streams import harmless
@@ -90,8 +91,10 @@ class _Checks:
         survey = self._surveys[data]
         scorers: list[CodeRecipe] = []
         match recipe:
-            case EvalRecipe() | BaselineRecipe() | TeachRecipe():
+            case EvalRecipe() | BaselineRecipe():
                 scorers = [recipe.grader]
+            case TeachRecipe() if recipe.grader:
+                scorers = [] if recipe.keeps_unverified and recipe.data == recipe.unlabelled else [recipe.grader]
             case TrialRecipe():
                 require_golds(stage, [self._surveys[folder] for folder in stage.inputs.values()])
             case Rewarded():
@@ -100,6 +103,9 @@ class _Checks:
             recipe.settings.check_data(survey)
         if isinstance(recipe, EvalRecipe) and recipe.prompt and self._is_new(recipe.prompt, data):
             _try_prompt(stage, recipe.prompt, self._surveys)
+        if isinstance(stage, TeachStage | TrainStage) and stage.prompt:
+            for prompts in filter(None, map(stage.inputs.get, ("data", "unlabelled"))):
+                _require_fields(f"runs.{stage.label.run}.teacher", stage.prompt, self._surveys[prompts])
         if isinstance(recipe, BaselineRecipe) and recipe.level == "words":
             _require_classes(stage, self._surveys[stage.inputs["answers"]])
         for scorer in scorers:
@@ -140,7 +146,7 @@ class _Checks:
 def _try_scorer(stage: ScoringStage, scorer: CodeRecipe, survey: Survey) -> None:
     with _unless_elsewhere(), open_scorer(code := stage.locate(scorer), stage.time_limit) as score:
         # A user's reward need not favour the gold answer: the proof judges it by what it does in training.
-        if not (isinstance(stage.recipe, Rewarded) and scorer.content):
+        if not (isinstance(stage.recipe, Rewarded) and stage.recipe.reward and scorer.content):
             try_grader(code, score, survey)
         elif isinstance(score, UserFunction) and score.is_undecided and survey.golds[0].target:
             _warn_if_it_fails_on_golds(score, survey)
@@ -181,15 +187,19 @@ def _try_template(model: Path, survey: Survey) -> None:
             check_template(model, roles)
 
 
-def _try_prompt(stage: Stage, prompt: PromptRecipe, surveys: Surveys) -> None:
-    survey = surveys[stage.inputs["data"]]
+def _require_fields(table: str, prompt: PromptRecipe, survey: Survey) -> None:
     for key, template in {"template": prompt.template, "prefill": prompt.prefill}.items():
         for field in template_fields(template or ""):
-            texts, where = [field_text(example, field) for example in survey.sample], f"runs.{stage.label.run}.{key}"
+            texts, where = [field_text(example, field) for example in survey.sample], f"{table}.{key}"
             if all(text is None for text in texts):
                 remedy = suggest(field, [*survey.sample[0].row, PROMPT])
                 raise InputError(f"{where}: {survey.source} has no column {field!r}. {remedy}")
-        require_unseen_in(f"runs.{stage.label.run}.{key}", template, survey.sample)
+        require_unseen_in(f"{table}.{key}", template, survey.sample)
+
+
+def _try_prompt(stage: Stage, prompt: PromptRecipe, surveys: Surveys) -> None:
+    survey = surveys[stage.inputs["data"]]
+    _require_fields(f"runs.{stage.label.run}", prompt, survey)
     if prompt.template and not template_fields(prompt.template) and not survey.sample[0].messages[-1].images:
         raise InputError(f"runs.{stage.label.run}.template: it names no column. Write one in braces, or {{{PROMPT}}}.")
     if prompt.shots:

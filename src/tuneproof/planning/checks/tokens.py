@@ -44,9 +44,11 @@ class TokenChecks:
 
     def check(self, stage: SamplingStage) -> None:
         recipe = stage.recipe
-        prompt = (recipe.prompt if isinstance(recipe, EvalRecipe) else None) or PromptRecipe()
+        prompt = stage.prompt or PromptRecipe()
         texts = list(filter(None, [prompt.system, prompt.template, prompt.prefill]))
-        splits = [stage.inputs[role] for role in ("data", "shots") if stage.inputs.get(role) in self._splits]
+        splits = [
+            stage.inputs[role] for role in ("data", "unlabelled", "shots") if stage.inputs.get(role) in self._splits
+        ]
         for role, model in stage.recipe.models.items():
             if role not in ("model", "teacher") or not (tokens := self._tokens_of(model, stage.files.get(role))):
                 continue

@@ -22,6 +22,7 @@ from tuneproof.planning.resolve.own_source import package_digest
 from tuneproof.planning.resolve.splitting import Chosen, choose_rows
 from tuneproof.stages.freezing import SplitSource
 from tuneproof.stages.outline import Outline, spans_of
+from tuneproof.stages.recipes import HELD_OUT
 from tuneproof.stages.scores import Overlap
 from tuneproof.storage import digest, file_digest
 
@@ -60,7 +61,7 @@ def _note_for(splits: Mapping[str, SplitSource]) -> Path:
 def _outline(chosen: Chosen) -> Outline:
     split, source, rows, leaks, earlier, echoes = chosen
     index, examples = source.index, [source.examples[row] for row in rows]
-    copies = {} if split.label.split == "train" else _copies(index, rows)
+    copies = _copies(index, rows) if split.label.split in HELD_OUT else {}
     repeats = {row: leak for row, leak in sorted(leaks.items()) if leak.why == "repeats"}
     counts = Counter[str](leak.why for leak in leaks.values())
     counts["echoes"] = echoes or sum(other.echoes for other in earlier if split.label.split == "train")

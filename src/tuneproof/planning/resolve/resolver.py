@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from tuneproof.config.pipeline import BASE, Pipeline
 from tuneproof.errors import InputError, suggest
+from tuneproof.methods.sft import SELF
 from tuneproof.proof.audit import audited_content, find_adapter
 from tuneproof.proof.weights import CONFIG, TENSORS
 from tuneproof.runtime.models import resolve_model
@@ -80,6 +81,8 @@ def locate_teacher(teacher: str | Served, label: Label, pipeline: Pipeline, reso
     if teacher == BASE or teacher in pipeline.runs:
         return student
     hint = "" if "/" in teacher else f"Nor is it a run. {suggest(teacher, pipeline.runs)}"
+    if teacher == SELF:
+        hint = 'Only SFT can teach itself. To teach with the same model, name a run with `method = "prompt"`.'
     located = locate_model(teacher, key, resolver, hint)
     return located._replace(name=None) if located.model == student.model else located
 

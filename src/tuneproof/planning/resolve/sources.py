@@ -1,11 +1,11 @@
 """Finds the source of each of a task's splits, and pins a hub dataset to its commit, for building.py."""
 
 from collections.abc import Iterator
-from functools import cache
 from pathlib import Path
 
 from tuneproof.config.consistency import Variants
 from tuneproof.config.pipeline import Pipeline, Task
+from tuneproof.data.cells import named
 from tuneproof.data.columns import Columns, Opening
 from tuneproof.data.formats.files import TEXT_FILES, WORKBOOKS, suffix_of
 from tuneproof.data.formats.hub import pinned_commit
@@ -25,6 +25,7 @@ from tuneproof.stages.recipes import DataFile, DataFolder, DataSource, Selection
 from tuneproof.tasks.graders.built_in import pools_references
 
 READING_PACKAGES = {".parquet": ["pyarrow"], ".arrow": ["pyarrow"]} | {suffix: ["openpyxl"] for suffix in WORKBOOKS}
+UNLABELLED: Split = "unlabelled"
 
 
 def splits_by_task(
@@ -42,9 +43,11 @@ def splits_by_task(
         held_out = {key: key for key in splits}
         if task.train:
             splits["train"] = sources[name].split_source("train", held_out)
+        if task.unlabelled:
+            splits[UNLABELLED] = sources[name].unlabelled(held_out, splits.get("train", splits["test"]))
         for run_name in [run for run in pipeline.trainings if name in pipeline.tasks_of(run)]:
             for run in variants[run_name].values():
-                if isinstance(run, Run) and training_split(run) not in splits:
+                if isinstance(run, Run) and training_split(run) not in (*splits, "train"):
                     splits[training_split(run)] = sources[name].split_source("train", held_out, run_name, run)
         yield name, splits
 
@@ -65,7 +68,7 @@ class TaskSources:
         self._name, self._task, self._resolver, self._rows = name, task, resolver, rows
         opening: Opening = "first question" if task.environment else "last question" if task.tools else "last reply"
         self._columns = task.columns(opening, lists_are_references=task.grader_name in TEXT_GRADERS)
-        self._images = cache(lambda source, path, prepared: _image_files(source, path, prepared, self._columns))
+        self._images: dict[str, str] = {}
         self._prepared: dict[str, Path] = {}
 
     def held_out_splits(self, prefix: str) -> dict[str, SplitSource]:
@@ -75,8 +78,23 @@ class TaskSources:
             splits[f"{prefix}validation"] = self.split_source("validation", {"test": f"{prefix}test"})
         return splits
 
+    def unlabelled(self, earlier: dict[str, str], labelled: SplitSource) -> SplitSource:
+        """Return the prompts without answers. They are read as the `labelled` split is, but for its golds."""
+        layout = labelled.layouts(decodes=False)[0]
+        answer, choices = layout.answer, layout.choices or None  # Without golds, options could not be told as such.
+        conditions = {name: each for name, each in self._columns.filter.items() if not named([name], [answer or ""])}
+        columns = self._columns.replace(
+            answer=answer, choices=choices, target=None, filter=conditions, is_unlabelled=True
+        )
+        return self.split_source(UNLABELLED, earlier, columns=columns)
+
     def split_source(
-        self, split: Split, earlier: dict[str, str], name: str | None = None, run: Run | None = None
+        self,
+        split: Split,
+        earlier: dict[str, str],
+        name: str | None = None,
+        run: Run | None = None,
+        columns: Columns | None = None,
     ) -> SplitSource:
         """`earlier` names the splits that claim their prompts first. The `run` of that `name` has rows of its own."""
         task = self._task
@@ -91,7 +109,7 @@ class TaskSources:
         sources, paths = zip(*identified, strict=True)
         function = task.prepare.get(key) if isinstance(task.prepare, dict) else task.prepare
         prepared = [self._prepare(function, *located) for located in zip(sources, paths, strict=True)]
-        columns = self._columns
+        columns = columns or self._columns
         if self._rows:
             are_its_own = self._rows.are_its_own and not (run and run.train)
             if not are_its_own:
@@ -108,7 +126,7 @@ class TaskSources:
             limit=limit,
             limits_prompts=bool(limit) and pools_references(task.grader_name),
             split_seed=task.split_seed if held_out or limit else 0,
-            images=self._images(sources[0], paths[0], prepared[0]) if task.images and paths[0] else None,
+            images=self._image_digest(sources[0], paths[0], prepared[0], columns) if task.images and paths[0] else None,
             group=task.group,
             near_duplicates=task.near_duplicates,
             software=software.own_versions([package for source in sources for package in _readers(source)]),
@@ -116,6 +134,12 @@ class TaskSources:
         files = {source_role(index): path for index, path in enumerate(paths) if path}
         files |= {prepared_role(index): path for index, path in enumerate(prepared) if path}
         return SplitSource(selection, files, Label(task=self._name, run=name, split=split), earlier)
+
+    def _image_digest(self, source: DataSource, path: Path, prepared: Path | None, columns: Columns) -> str:
+        key = repr((source, path, prepared, columns))
+        if key not in self._images:
+            self._images[key] = _image_files(source, path, prepared, columns)
+        return self._images[key]
 
     def _prepare(self, function: str | None, source: DataSource, path: Path | None) -> Path | None:
         if function is None:

@@ -17,7 +17,7 @@ from tuneproof.data.splits.leaks import Held, Leak, find_leaks
 from tuneproof.data.splits.words import Vocabulary
 from tuneproof.errors import InputError
 from tuneproof.stages.freezing import SplitSource
-from tuneproof.stages.recipes import Selection
+from tuneproof.stages.recipes import HELD_OUT, Selection
 
 LEAST_LEFT = 0.2
 """A split is refused if less than this share of its rows is left once the leaks are removed."""
@@ -34,7 +34,8 @@ class HashedSource:
         self.lists_references = False
         selection, layout = split.selection, split.layout()
         layouts = layout.layouts if isinstance(layout, Mixture) else [layout]
-        self.index = Index(vocabulary, selection.columns.system is not None, selection.near_duplicates == "remove")
+        columns, is_strict = selection.columns, selection.near_duplicates == "remove"
+        self.index = Index(vocabulary, columns.system is not None, is_strict, columns.is_unlabelled)
         group_columns = _group_columns(split, layouts)
         for example in layout.examples():
             self.lists_references = self.lists_references or layout.lists_references(example.row)
@@ -80,7 +81,7 @@ def choose_rows(splits: Mapping[str, SplitSource]) -> list[Chosen]:
             sources[split.reading_key] = HashedSource(split, vocabulary)
         source, earlier = sources[split.reading_key], [chosen[other] for other in split.earlier.values()]
         rows, leaks = _remaining(split, source, earlier)
-        echoes = set() if split.label.split == "train" else source.index.echoes.intersection(rows)
+        echoes = source.index.echoes.intersection(rows) if split.label.split in HELD_OUT else set()
         if len(echoes) == len(rows):
             raise InputError(
                 f"{split.name}: every gold repeats the reply before it, as at {source.places[rows[0]]}, so a model "

@@ -20,6 +20,8 @@ class UserFunction:
         self._code, self._seconds = code, seconds
         self._process = UserProcess("reward", [code], seconds)
         self.is_for_trl: bool = self._process.description["is_for_trl"]
+        self.takes_gold: bool | None = self._process.description["takes_gold"]
+        """None if its parameters do not tell, because it gets the row's columns."""
         self._input = code.reward_input
 
     def __call__(self, episodes: Sequence[Episode], step_info: StepInfo) -> list[Score]:
@@ -35,7 +37,7 @@ class UserFunction:
 
     def try_on_golds(self, examples: Sequence[Example]) -> RewardInput:
         """Find whether a function for trl takes turns or text, from its scores of the golds and of a wrong reply."""
-        episodes = [_with_ids(Episode.replying(example, WRONG_REPLY)) for example in examples]
+        episodes = [with_ids(Episode.replying(example, WRONG_REPLY)) for example in examples]
         when = f"as turns and as text (`reward_input` can name one), on the golds from {examples[0].place} on"
         return self._find_input(episodes, StepInfo(), when)
 
@@ -57,7 +59,7 @@ class UserFunction:
         return [Score(0.0, timed_out=True)]
 
     def _find_input(self, episodes: Sequence[Episode], step_info: StepInfo, when: str) -> RewardInput:
-        golds = [_with_ids(Episode.gold(each.example)) if each.example.target else each for each in episodes]
+        golds = [with_ids(Episode.gold(each.example)) if each.example.target else each for each in episodes]
         with_golds = {"golds": list(map(self._describe, golds)), "is_interactive": self._code.is_interactive}
         seconds = self._seconds * 4 * len(episodes)  # Each gold and each other reply is scored in both forms.
         form: RewardInput = self._process.ask(self._request(episodes, 0, step_info) | with_golds, when, seconds)
@@ -88,6 +90,6 @@ class UserFunction:
         }
 
 
-def _with_ids(episode: Episode) -> Episode:
+def with_ids(episode: Episode) -> Episode:
     """Give a reply that no model sampled a token for each word, because a reward may divide by their number."""
     return replace(episode, ids=[0] * max(1, len(episode.reply.split())))

@@ -28,7 +28,7 @@ from tuneproof.workers.models.reproduction import NotReproduced, require_reprodu
 from tuneproof.workers.process import VARIABLES
 from tuneproof.workers.rollouts.collector import Collector
 from tuneproof.workers.rollouts.engine import Engine, LocalEngine, collector_for, engine_for
-from tuneproof.workers.stages.evaluate import prompter_for
+from tuneproof.workers.rollouts.sources import prompter_for
 
 
 class ToolsOnly(Environment):

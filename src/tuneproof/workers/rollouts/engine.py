@@ -16,7 +16,7 @@ from tuneproof.proof.verdict import Claim
 from tuneproof.proof.weights import adapter_digest, read_adapter
 from tuneproof.runtime.vllm_memory import Workload
 from tuneproof.stages.placement import VllmNeeds
-from tuneproof.stages.recipes import EvalRecipe, Runtime
+from tuneproof.stages.recipes import Runtime
 from tuneproof.stages.stage import InferenceStage, ProveStage, SamplingStage
 from tuneproof.tasks.contract import Environment
 from tuneproof.workers.models.loading import load_adapter, load_base
@@ -172,7 +172,7 @@ def collector_for(stage: SamplingStage, engine: Engine, environment: Environment
     builder = PromptBuilder(
         engine.renderer, recipe.prompting, environment, stage.inputs["data"], not stage.has_other_model
     )
-    if isinstance(recipe, EvalRecipe) and recipe.prompt and recipe.prompt.prefill:
+    if stage.prompt and stage.prompt.prefill:
         builder.reader = builder.renderer.after_prefill()
     return RolloutCollector(engine.sampler, engine.config, builder, recipe.decoding, recipe.max_new_tokens)
 

@@ -31,6 +31,7 @@ Grade = Callable[[Sequence[Sequence[Episode]]], list[list[Score]]]
 @contextmanager
 def open_grader(stage: EvalStage | TeachStage | BaselineStage) -> Iterator[Grade]:
     """Yield a function that returns the scores that the task's grader gives episodes, grouped as they are."""
+    assert stage.recipe.grader
     with open_stage_scorer(stage, stage.recipe.grader, GRADING) as scorer:
         yield partial(_grade, str(stage.locate(stage.recipe.grader)), scorer)
 

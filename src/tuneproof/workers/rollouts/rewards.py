@@ -1,4 +1,4 @@
-"""A run's training reward, the weighted sum of its components. Trainers, the gate and `check` open it here."""
+"""A run's training reward, the weighted sum of its components. Whatever samples for a run opens it here."""
 
 import random
 from collections.abc import Iterator, Sequence
@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from tuneproof.proof.evidence import is_flat
 from tuneproof.stages.recipes import REWARDING
-from tuneproof.stages.stage import GateStage, TrainStage
+from tuneproof.stages.stage import GateStage, TeachStage, TrainStage
 from tuneproof.tasks.contract import Episode, Score, Scorer, StepInfo
 from tuneproof.tasks.scoring import weighted_sum
 from tuneproof.workers.rollouts.scorers import open_stage_scorer
@@ -69,7 +69,7 @@ def _varies(scores: Sequence[Score], episodes: Sequence[Episode]) -> bool:
 
 
 @contextmanager
-def open_reward(stage: TrainStage | GateStage) -> Iterator[WeightedReward]:
+def open_reward(stage: TrainStage | GateStage | TeachStage) -> Iterator[WeightedReward]:
     reward = WeightedReward({}, {})
     with ExitStack() as stack:
         for name, component in stage.recipe.components.items():

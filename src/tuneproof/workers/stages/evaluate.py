@@ -9,7 +9,7 @@ from itertools import count, groupby
 from statistics import fmean
 from typing import Any
 
-from tuneproof.data.example import IMAGES, Example
+from tuneproof.data.example import Example
 from tuneproof.data.references import read_prompts
 from tuneproof.errors import InputError
 from tuneproof.runtime.chat_templates import TemplateFault
@@ -19,8 +19,7 @@ from tuneproof.stages.stage import EvalStage
 from tuneproof.storage import Frozen
 from tuneproof.tasks.contract import Episode, Score, StepInfo
 from tuneproof.tasks.graders.built_in import LIKELIHOOD
-from tuneproof.tasks.prompt_recipe import PromptRecipe
-from tuneproof.tasks.prompting import Prompter, draw_shots
+from tuneproof.tasks.prompting import Prompter
 from tuneproof.workers.contract import Outputs, Reporter
 from tuneproof.workers.rollouts import grading
 from tuneproof.workers.rollouts.batches import SavedBatches, prompts_per_batch
@@ -29,6 +28,7 @@ from tuneproof.workers.rollouts.collector import Collector, Played, RolloutColle
 from tuneproof.workers.rollouts.engine import Engine, collector_for, engine_for
 from tuneproof.workers.rollouts.environments import environment_for
 from tuneproof.workers.rollouts.likelihood import likeliest_letters, option_rows
+from tuneproof.workers.rollouts.sources import prompter_for
 
 ITEMS_PER_BATCH_OF_OPTIONS = 64
 Prompt = tuple[Example, Any]
@@ -115,14 +115,6 @@ def evaluate(stage: EvalStage, engine: Engine, adapter: str | None, progress: Re
 def _mean_tokens(counted: Sequence[tuple[int, int]]) -> TokensPerAnswer:
     read, written = zip(*counted, strict=True)
     return TokensPerAnswer(prompt=fmean(read), reply=fmean(written))
-
-
-def prompter_for(stage: EvalStage) -> Prompter:
-    recipe = stage.recipe.prompt or PromptRecipe()
-    if not recipe.shots:
-        return Prompter(recipe)
-    examples = read_prompts(stage.inputs["shots"], stage.recipe.prompting.pools_references)
-    return Prompter(recipe, draw_shots(recipe.shots, examples, stage.inputs["shots"] / IMAGES))
 
 
 def _chosen_options(

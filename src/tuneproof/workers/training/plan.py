@@ -8,7 +8,7 @@ from typing import Any
 
 from transformers import AutoConfig
 
-from tuneproof.data.references import read_prompts, read_supervised
+from tuneproof.data.references import read_supervised
 from tuneproof.errors import InputError
 from tuneproof.methods.spec import SamplingSettings
 from tuneproof.proof.evidence import ADAPTER, EVENTS, EVIDENCE, ROLLOUTS, START, Step, dead_components, prompts_digest
@@ -23,6 +23,7 @@ from tuneproof.workers.models.reproduction import TakeProbe, probe_claim, record
 from tuneproof.workers.models.rows import TokenRow
 from tuneproof.workers.rollouts.collector import Rollout, RolloutCollector
 from tuneproof.workers.rollouts.prompts import PromptBuilder
+from tuneproof.workers.rollouts.sources import training_prompts
 from tuneproof.workers.sampling.samplers import Sampler
 from tuneproof.workers.training.checkpoints import step_seed
 from tuneproof.workers.training.event_log import EventLog
@@ -43,10 +44,14 @@ class TrainingPlan:
         self.renderer = Renderer.load(stage.files["model"], self.recipe.runtime.vision)
         self.config = AutoConfig.from_pretrained(stage.files["model"], trust_remote_code=False)
         self.prompt_builder = PromptBuilder(self.renderer, self.recipe.prompting, environment, stage.inputs["data"])
-        data, pools = stage.inputs.get("demonstrations", stage.inputs["data"]), self.recipe.prompting.pools_references
-        self.examples = read_prompts(data, pools) if settings.samples else read_supervised(data)
         self.group_size = settings.rows_per_prompt
         self.notes: dict[str, str] = {}
+        if settings.samples:
+            self.examples, labelled = training_prompts(stage)
+            if unlabelled := len(self.examples) - labelled:
+                self.notes["unlabelled"] = f"{unlabelled} of {len(self.examples)} prompts"
+        else:
+            self.examples = read_supervised(stage.inputs.get("demonstrations", stage.inputs["data"]))
         if isinstance(settings, SamplingSettings) and settings.samples:
             self.notes["sampling"] = f"temperature {settings.temperature:g}, top_p 1, top_k 0, repetition_penalty 1"
         if not settings.samples and (warning := self.renderer.stop_warning):
@@ -131,7 +136,7 @@ class TrainingPlan:
     def _check_teacher(self) -> None:
         if written := self.stage.inputs.get("demonstrations"):
             self.notes["demonstrations"] = str(coverage := Coverage.read(written / COVERAGE))
-            if not coverage.solved:
+            if not (coverage.solved or coverage.unverified):
                 raise InputError(
                     f"runs.{self.stage.label.run}.teacher: {coverage}. Raise `attempts`, or choose another."
                 )

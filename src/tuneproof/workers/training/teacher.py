@@ -10,6 +10,7 @@ from tuneproof.data.example import Message
 from tuneproof.proof.evidence import Alignment
 from tuneproof.runtime.models import token_map
 from tuneproof.stages.stage import TrainStage
+from tuneproof.tasks.prompting import Prompter
 from tuneproof.tasks.replies import OPEN, read_turn, split_reasoning
 from tuneproof.workers.models.chat_template import Tools
 from tuneproof.workers.models.loading import context_length
@@ -18,6 +19,7 @@ from tuneproof.workers.models.rows import RowScorer, TokenRow
 from tuneproof.workers.models.token_bytes import TokenBytes, without_start
 from tuneproof.workers.rollouts.collector import Rollout, Turn
 from tuneproof.workers.rollouts.prompts import PromptBuilder
+from tuneproof.workers.rollouts.sources import prompter_for
 from tuneproof.workers.sampling.client import Client
 from tuneproof.workers.sampling.served import ServedScorer, served_context
 from tuneproof.workers.training.alignment import TokenGroup, align, align_around, readable
@@ -46,11 +48,17 @@ class AlignedTeacher:
     """`student` is the student's renderer. The other arguments are the teacher's."""
 
     def __init__(
-        self, student: Renderer, prompt_builder: PromptBuilder, score: RowScorer, has_same_tokens: bool, context: float
+        self,
+        student: Renderer,
+        prompt_builder: PromptBuilder,
+        prompter: Prompter,
+        score: RowScorer,
+        has_same_tokens: bool,
+        context: float,
     ) -> None:
         self._student, self._teacher = student, prompt_builder.renderer
         self._student_bytes, self._teacher_bytes = TokenBytes(student.tokenizer), TokenBytes(self._teacher.tokenizer)
-        self._prompt_builder, self._score = prompt_builder, score
+        self._prompt_builder, self._prompter, self._score = prompt_builder, prompter, score
         self._has_same_tokens, self._context = has_same_tokens, context
 
     def teach(self, rollouts: Sequence[Rollout]) -> Taught:
@@ -83,9 +91,10 @@ class AlignedTeacher:
         return counts | {"sequences": 1, "tokens": spanned, "grouped_tokens": sum(sizes), "groups": len(sizes)}
 
     def _read(self, rollout: Rollout) -> Reading:
-        row = self._prompt_builder.prompt(rollout.episode.example)
+        example = rollout.episode.example
+        row = self._prompt_builder.prompt(example, self._prompter.messages(example))
         groups: list[tuple[Turn, TokenGroup]] = []
-        tools = self._prompt_builder.tools(rollout.episode.example)
+        tools = self._prompt_builder.tools(example)
         for earlier, turn in zip([None, *rollout.turns], rollout.turns, strict=False):
             if earlier:
                 stop = [] if row.ids[-1] in self._teacher.stop_ids else [self._teacher.stop_after(earlier.calls)]
@@ -175,7 +184,7 @@ def has_same_tokens(stage: TrainStage) -> bool:
 
 def reads_for_itself(stage: TrainStage) -> bool:
     """Return whether the teacher must be an `AlignedTeacher`. Otherwise it is given the student's ids as they are."""
-    return bool(stage.server) or stage.recipe.runtime.vision or not has_same_tokens(stage)
+    return bool(stage.server or stage.prompt) or stage.recipe.runtime.vision or not has_same_tokens(stage)
 
 
 def may_be_the_student_rounded(stage: TrainStage) -> bool:
@@ -190,9 +199,11 @@ def open_teacher(training: TrainingPlan, local: Callable[[Renderer], RowScorer])
     """Return the run's teacher. `local` makes the scorer of a teacher that is no server."""
     stage, folder = training.stage, training.stage.files["teacher"]
     renderer = Renderer.load(folder, stage.recipe.runtime.vision)
+    prompting, teacher = stage.recipe.prompting, stage.recipe.teacher
+    assert teacher
     prompt_builder = PromptBuilder(
         renderer,
-        stage.recipe.prompting,
+        prompting if teacher.thinking is None else prompting.replace(thinking=teacher.thinking),
         training.prompt_builder.environment,
         stage.inputs["data"],
         is_the_students=False,
@@ -203,6 +214,8 @@ def open_teacher(training: TrainingPlan, local: Callable[[Renderer], RowScorer])
     else:
         score, context = local(renderer), context_length(AutoConfig.from_pretrained(folder, trust_remote_code=False))
     is_same = has_same_tokens(stage)
-    where = "served" if stage.server else "local"
+    where = ("served" if stage.server else "local") + (", with its own prompt" if teacher.prompt else "")
     training.notes["teacher"] = where if is_same else f"{where}, by aligned groups"
-    return AlignedTeacher(training.prompt_builder.renderer, prompt_builder, score, is_same, context)
+    return AlignedTeacher(
+        training.prompt_builder.renderer, prompt_builder, prompter_for(stage), score, is_same, context
+    )

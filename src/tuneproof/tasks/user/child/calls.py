@@ -19,7 +19,7 @@ class UserCallable:
         named = [parameter for parameter in parameters if parameter.kind not in VARIADIC]
         self.names = [parameter.name for parameter in named]
         self.required = [parameter.name for parameter in named if parameter.default is parameter.empty]
-        self._has_kwargs = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters)
+        self.has_kwargs = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters)
 
     def require_among(self, offered: Collection[str]) -> None:
         for name in self.required:
@@ -30,7 +30,7 @@ class UserCallable:
         """Call it with those arguments that it names. Its `**kwargs` gets all of `usual`, and none of `if_named`."""
         offered = (if_named or {}) | usual
         self.require_among(offered)
-        wanted = [*self.names, *usual] if self._has_kwargs else self.names
+        wanted = [*self.names, *usual] if self.has_kwargs else self.names
         return awaited(self._function(**{key: value for key, value in offered.items() if key in wanted}))
 
 

@@ -10,6 +10,7 @@ from tuneproof.tasks.user.child.reward_input import SentEpisode, find_input
 PLAIN = ("completion", "answer", "prompt", "row")
 ON_REQUEST = ("reasoning", "messages")
 GOLD_NAMES = ("answer", "solution", "ground_truth")
+WITHOUT_THE_ROW = ("completion", "prompt", *ON_REQUEST, "completions", "prompts", "completion_ids", "solution_str")
 
 
 class RewardHandler:
@@ -28,7 +29,14 @@ class RewardHandler:
         self.description = {
             "is_batched": self._style in (self._trl, self._verl_batch),
             "is_for_trl": self._style == self._trl,
+            "takes_gold": self._takes_gold(),
         }
+
+    def _takes_gold(self) -> bool | None:
+        names = set(self._function.names)
+        if names & {*GOLD_NAMES, "ground_truths"}:
+            return True
+        return None if self._function.has_kwargs or names - set(WITHOUT_THE_ROW) else False
 
     def __call__(self, request: dict[str, Any]) -> Any:
         """Return the scores of a request's `episodes`. For one with `golds` too, return which input to pass."""
