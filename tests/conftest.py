@@ -3,6 +3,9 @@ import os
 # Before torch or huggingface_hub is imported. The tests need no network, and two run side by side.
 os.environ.update(HF_HUB_OFFLINE="1", HF_HUB_DISABLE_TELEMETRY="1", OMP_NUM_THREADS="1", TOKENIZERS_PARALLELISM="false")
 
+import subprocess
+import sys
+import tomllib
 from importlib import import_module
 
 import pytest
@@ -11,7 +14,7 @@ from hypothesis import settings
 import gpu_report
 import tiny
 from handover import SYSTEM
-from harness import GRPO, OPD, SFT, Project
+from harness import GRPO, OPD, ROOT, SFT, Project
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
@@ -34,6 +37,16 @@ def pytest_terminal_summary(terminalreporter):
 @pytest.fixture(scope="session")
 def model(tmp_path_factory):
     return tiny.make_model(tmp_path_factory.mktemp("models") / "tiny")
+
+
+@pytest.fixture(scope="session")
+def smollm2():
+    """The other tests are offline, so another process downloads it."""
+    pinned = tomllib.loads((ROOT / "benchmarks" / "six-intents" / "pipeline.toml").read_text())["model"]
+    fetching = "print(fetch(HubModel(id=sys.argv[1], commit=sys.argv[2])))"
+    program = f"import sys; from tuneproof.runtime.models import HubModel, fetch; {fetching}"
+    command = [sys.executable, "-c", program, *pinned.split("@")]
+    return subprocess.check_output(command, env=os.environ | {"HF_HUB_OFFLINE": "0"}, text=True).strip()
 
 
 @pytest.fixture

@@ -28,15 +28,6 @@ BANKING77 = ROOT / "benchmarks" / "six-intents"
 PIPELINE = tomllib.loads((BANKING77 / "pipeline.toml").read_text())
 
 
-@pytest.fixture(scope="module")
-def smollm2():
-    """The other tests are offline, so another process downloads it."""
-    fetching = "print(fetch(HubModel(id=sys.argv[1], commit=sys.argv[2])))"
-    program = f"import sys; from tuneproof.runtime.models import HubModel, fetch; {fetching}"
-    command = [sys.executable, "-c", program, *PIPELINE["model"].split("@")]
-    return subprocess.check_output(command, env=os.environ | {"HF_HUB_OFFLINE": "0"}, text=True).strip()
-
-
 def exported(project, kind):
     """Returns the file's record, and the scores of the run."""
     result = invoke("export", "sft", project.folder / "out", "--results", project.results, "--gguf", kind)

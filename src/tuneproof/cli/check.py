@@ -70,8 +70,9 @@ def check_tasks(file: Path, results: Path, only_task: str | None, rows: int | No
             if code := _freeze([*others, *splits], scratch):
                 return code
             evaluations = [stage for stage in stages if isinstance(stage, EvalStage) and stage.label.run == BASE]
-            judges = [stage for stage in stages if isinstance(stage, TrialStage)]
-            trainings = _trainings(plan, task, Store(results.resolve()))
+            store = Store(results.resolve())
+            judges = [_keeping_replies(stage, store) for stage in stages if isinstance(stage, TrialStage)]
+            trainings = _trainings(plan, task, store)
             _show_reward_inputs([*evaluations, *trainings], is_set=bool(pipeline.tasks[task].reward_input))
             if not pipeline.tasks[task].under_test:  # A two-model task has no golds: only a target can pass a probe.
                 for split in splits:
@@ -88,6 +89,15 @@ def check_tasks(file: Path, results: Path, only_task: str | None, rows: int | No
     for fault in faults:
         print(f"error: {harmless(fault)}", file=sys.stderr)
     return Exit.BAD_INPUT if faults else Exit.FINE
+
+
+def _keeping_replies(trial: TrialStage, store: Store) -> TrialStage:
+    """Keep a served judge's replies with the real results, so that the run does not pay for them again."""
+    judges = {
+        role: judge.replace(server=judge.server and judge.server.used_by(trial.folder, store.root))
+        for role, judge in trial.judges.items()
+    }
+    return trial.replace(judges=judges)
 
 
 def _repeats(survey: Survey) -> str:

@@ -9,8 +9,9 @@ from tuneproof.config.pipeline import BASE, AnyRun, Pipeline, Task
 from tuneproof.errors import suggest
 from tuneproof.methods.spec import Run
 from tuneproof.runtime.backends import BACKENDS
+from tuneproof.tasks.constraints import Constraint
 from tuneproof.tasks.graders.built_in import LIKELIHOOD
-from tuneproof.tasks.other_models import Served
+from tuneproof.tasks.other_models import is_chat_model, is_completions_server
 
 Variants = Mapping[str, Mapping[str | None, AnyRun]]
 """For each run, this holds a table for each combination of its swept values, or its one table under None."""
@@ -73,7 +74,23 @@ def _training_problem(run: Run, name: str, pipeline: Pipeline) -> str | None:
             return f"{key}: it scores on this machine, and `ray_address` trains on others. Remove one of them."
         if task.under_test and not run.samples:
             return f"{key}: only a run that samples has the task's target at hand. Remove this key."
+    if is_chat_model(run.named_teacher) and run.demonstration_settings():
+        if why := _chat_problem(name, task, task.constraint, is_scored=False):
+            return f"teacher: {why}."
+        if why := _chat_problem(name, task, task.constraint, run.scores_its_teacher):
+            return f"teacher: {why}, or set `score_teacher = false`."
     return run.problem(bool(task.images), bool(task.constraint))
+
+
+def _chat_problem(name: str, task: Task, constraint: Constraint | None, is_scored: bool) -> str | None:
+    """Return why a chat model cannot do the task, and what would work."""
+    if constraint and constraint.regex is not None:
+        return "a chat model cannot be held to a `regex`. Write the `constraint` as a `choice` or `json_schema`"
+    if is_scored and task.grader == LIKELIHOOD:
+        return f'a chat model gives no log-probs of the options of tasks.{name}. Set `grader = "choice"` there'
+    if is_scored and task.tree_width > 1:
+        return f"a chat model's episodes do not branch. Remove tasks.{name}.tree_width"
+    return None
 
 
 def _prompt_problem(run: PromptRun, name: str, task: Task) -> str | None:
@@ -86,8 +103,12 @@ def _prompt_problem(run: PromptRun, name: str, task: Task) -> str | None:
         return "constraint: it holds for every turn, so no tool could be called. Remove it."
     if has_constraint and (run.stop or task.stop):
         return "stop: it could cut a reply before it meets the `constraint`. Remove one of them."
-    if isinstance(run.model, Served) and (has_constraint or task.images):
-        return "model: a completions server takes no images and no `constraint`. Name a local model."
+    if is_completions_server(run.model) and (has_constraint or task.images):
+        return "model: a completions server takes no images and no `constraint`. Name a local or a chat model."
+    if is_chat_model(run.model) and run.prefill:
+        return "prefill: a chat model starts its own reply. Ask for that start in `template`."
+    if is_chat_model(run.model) and (why := _chat_problem(name, task, has_constraint, is_scored=True)):
+        return f"model: {why}."
     if task.grader == LIKELIHOOD and (unused := run.model_fields_set & {"constraint", "stop", "max_new_tokens"}):
         return f"{min(unused)}: with the 'likelihood' grader, the model writes no reply. Remove it."
     return None
@@ -105,6 +126,8 @@ def _task_problems(pipeline: Pipeline) -> Iterator[str]:
     for name, task in pipeline.tasks.items():
         if problem := task.problem():
             yield f"tasks.{name}.{problem}"
+        if task.under_test and is_chat_model(task.under_test.model):
+            yield f"tasks.{name}.under_test.model: a target is sent token ids. Remove `api`, and name its `tokenizer`."
         if pipeline.evaluate_on == "validation" and "validation" not in task.splits:
             yield f"tasks.{name}.validation: `evaluate_on` asks for this split. Set it or `validation_size`."
         others = pipeline.tasks.keys() - {name}

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from tuneproof.leaderboard.gathering import gather_runs
 from tuneproof.leaderboard.judges import judge_summaries
+from tuneproof.leaderboard.payments import paid_by_run
 from tuneproof.leaderboard.rows import averages, comparison, rounded, score_row, transfer_row
 from tuneproof.leaderboard.run_scores import RunScores, TaskRuns
 from tuneproof.leaderboard.schema import (
@@ -71,6 +72,7 @@ def build_leaderboard(folder: Path) -> Leaderboard:
         judges=judge_summaries(
             [*records.values(), *(record for run in runs.transfers for record in run.records.values())]
         ),
+        paid=paid_by_run(runs),
         rejected=list(map(_rejected, rejected)),
         blocked=[UnscoredRun(**_names(entry.label)) for entry in waiting if entry.blocked and not entry.skipped],
         skipped=[UnscoredRun(**_names(entry.label)) for entry in waiting if entry.skipped],

@@ -6,6 +6,7 @@ from pydantic import Field
 
 from tuneproof.planning.plan import Role
 from tuneproof.records.files import CurvePoint
+from tuneproof.stages.payments import Paid
 from tuneproof.stages.scores import Overlap, Probing
 from tuneproof.storage import Frozen, added_later
 from tuneproof.tasks.judge_trial import Agreement
@@ -200,6 +201,11 @@ class JudgeSummary(Frozen):
     """The judge gave `calls` verdicts for this leaderboard's runs and its trial. `cached` more were reused."""
 
 
+class PaidByRun(Paid):
+    task: str
+    run: str
+
+
 class LeaderboardData(Frozen):
     """All of leaderboard.json. The other three files are drawn from it."""
 
@@ -217,6 +223,7 @@ class LeaderboardData(Frozen):
     overlap: dict[str, Overlap]
     """By task, the overlap between its training data and the held-out splits."""
     judges: list[JudgeSummary] = added_later([])
+    paid: list[PaidByRun] = added_later([])
     rejected: list[RejectedRun]
     blocked: list[UnscoredRun]
     """Not trained, because a run that they build on was rejected."""

@@ -11,7 +11,7 @@ from tuneproof.proof.evidence import Request, Step
 from tuneproof.proof.thresholds import Thresholds
 from tuneproof.proof.verdict import Claim, Reason, judged, reason
 from tuneproof.settings import Positive, Samples
-from tuneproof.tasks.other_models import NameOrServer, Served
+from tuneproof.tasks.other_models import NameOrServer, Served, is_completions_server
 
 SELF = "self"
 """As a `teacher`, this is the run's own policy."""
@@ -51,7 +51,7 @@ class SftRun(Sft, Run):
         return Demonstrations(self.attempts, self.teacher_temperature, self.rounds or 0) if self.teacher else None
 
     def problem(self, has_images: bool, has_constraint: bool) -> str | None:
-        if isinstance(self.teacher, Served) and has_constraint:
+        if is_completions_server(self.teacher) and has_constraint:
             return "teacher: a server's replies cannot be held to the task's `constraint`. Name a local teacher."
         if self.rounds and self.teacher != SELF:
             return f'rounds: only a run that teaches itself has them. Set `teacher = "{SELF}"`, or remove this key.'

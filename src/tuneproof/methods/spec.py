@@ -23,7 +23,7 @@ from tuneproof.settings import (
     as_list,
 )
 from tuneproof.storage import added_later
-from tuneproof.tasks.other_models import RewardNames, Served
+from tuneproof.tasks.other_models import RewardNames, Served, is_chat_model, is_completions_server
 
 MAX_IMPORTANCE = 2.0
 """Where another engine samples, a token's loss is weighted by its importance ratio, which is clipped at this."""
@@ -208,7 +208,12 @@ class Run(TrainingSettings):
 
     def problem(self, has_images: bool, has_constraint: bool) -> str | None:
         """Return "key: what is wrong. The remedy." if keys contradict each other or the task."""
-        if isinstance(self.named_teacher, Served) and has_images:
+        if is_chat_model(self.named_teacher) and self.learns_from_teacher_log_probs:
+            return (
+                "teacher: a chat model gives no log-probs of the student's replies. Learn from its own with "
+                '`method = "sft"`, or serve it with `api = "completions"`.'
+            )
+        if is_completions_server(self.named_teacher) and has_images:
             return "teacher: a completions server takes no images. Name a local teacher."
         return None
 

@@ -591,10 +591,15 @@ class Builder:
         return self.store.place(recipe.kind, label, recipe.fingerprint)
 
     def _with_scorers(self, stage: Scoring, scorers: Sequence[CodeRecipe]) -> Scoring:
-        """Tell the stage where its scorers are: the user's code, the task's target, and each judge with its trial."""
+        """Tell the stage where to find the user's code, the task's target, each judge with its trial, and replies."""
         code = self.code[stage.label.task]
         if isinstance(stage, SamplingStage) and stage.recipe.prompting.target and code.target:
             stage = stage.replace(files=stage.files | code.target.files, target_server=code.target.server)
+        if isinstance(stage, SamplingStage):
+            server, target = (
+                each and each.used_by(stage.folder, self.store.root) for each in (stage.server, stage.target_server)
+            )
+            stage = stage.replace(server=server, target_server=target)
         located = code.located(*scorers)
         if stage.image:  # An image has its own packages, and does not see the host's.
             located = {key: user_code.replace(package_files={}) for key, user_code in located.items()}

@@ -12,6 +12,7 @@ from tuneproof.config.pipeline import USUAL_MARGIN
 from tuneproof.errors import InputError
 from tuneproof.planning.plan import Role
 from tuneproof.proof.verdict import Claim, Verdict
+from tuneproof.stages.payments import Paid
 from tuneproof.stages.receipts import PREFIX, RECIPE, Cost, Label
 from tuneproof.stages.recipes import Split
 from tuneproof.stages.scores import JudgeCalls, Overlap, Scores
@@ -86,6 +87,8 @@ class Record(Frozen):
     """What was removed from the rows that its shots or its guesses come from. A training has its own."""
     earlier_rounds: list["Record"] = added_later([])
     """A run that teaches itself has a record without scores for each round before its last."""
+    paid: dict[str, list[Paid]] = added_later({})
+    """What servers charged its stages and its judges' trials, by the start of each one's fingerprint."""
 
     @property
     def rounds(self) -> list["Record"]:

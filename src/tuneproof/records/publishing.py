@@ -26,10 +26,11 @@ from tuneproof.records.files import (
 from tuneproof.records.folders import claim_folder
 from tuneproof.records.judges import judge_records
 from tuneproof.records.shared_items import shared_in_stages
-from tuneproof.stages.receipts import Label, read_receipt
+from tuneproof.stages.payments import Paid
+from tuneproof.stages.receipts import PREFIX, Label, read_receipt
 from tuneproof.stages.recipes import ChooseRecipe
 from tuneproof.stages.scores import OVERLAP, REPRODUCTIONS, SCORES, Overlap, Reproductions, Scores
-from tuneproof.stages.stage import AnyStage, ChooseStage, DataStage, EvalStage, ProveStage, Stage
+from tuneproof.stages.stage import AnyStage, ChooseStage, DataStage, EvalStage, ProveStage, ScoringStage, Stage
 from tuneproof.stages.store import STAGES
 from tuneproof.storage import altered_files, write_atomically
 from tuneproof.tuning.sweeps import winner
@@ -157,7 +158,14 @@ def _record(run: PlannedRun, label: Label, data: dict[Path, DataStage]) -> Recor
         training=training,
         scores=Scores.read(run.eval.folder / SCORES) if is_scored else None,
         earlier_rounds=earlier_rounds,
+        paid=_paid(finished),
     )
+
+
+def _paid(stages: Sequence[Stage]) -> dict[str, list[Paid]]:
+    trials = [judge.trial for stage in stages if isinstance(stage, ScoringStage) for judge in stage.judges.values()]
+    receipts = filter(None, map(read_receipt, [*trials, *(stage.folder for stage in stages)]))
+    return {receipt.fingerprint[:PREFIX]: receipt.paid for receipt in receipts if receipt.paid}
 
 
 def _round_record(each: Round, finished: list[AnyStage], label: Label, data: dict[Path, DataStage]) -> Record | None:

@@ -1,8 +1,16 @@
 """Where on this machine a stage runs, and how it reaches served models. None of it is in a fingerprint."""
 
 from pathlib import Path
+from typing import Any, Self
 
-from tuneproof.storage import Frozen
+from pydantic import Field
+
+from tuneproof.stages.payments import LEDGER
+from tuneproof.storage import Frozen, digest
+from tuneproof.tasks.other_models import api_root
+
+REPLIES = ".replies"
+"""This folder among the stages holds what servers have answered."""
 
 
 class Image(Frozen):
@@ -40,12 +48,25 @@ class Server(Frozen):
 
     url: str
     model: str
+    is_chat: bool = False
+    extra_body: dict[str, Any] = Field(default_factory=dict)
+    id: str | None = None
+    revision: str | None = None
     context: int | None = None
     api_key_env: str | None
     timeout: float
     retries: int
     batch_size: int
     concurrency: int
+    replies: Path | None = None
+    """The file of the replies that it has given to any stage."""
+    ledger: Path | None = None
+    """The file in which the stage counts what it pays."""
+
+    def used_by(self, folder: Path, stages: Path) -> Self:
+        """Return the server as the stage in `folder` uses it. `stages` is the folder of all that share its replies."""
+        name = digest([self.id or api_root(self.url), self.model, self.revision, self.extra_body])[:32]
+        return self.replace(replies=stages / REPLIES / f"{name}.jsonl", ledger=folder / LEDGER)
 
 
 class JudgeAccess(Frozen):

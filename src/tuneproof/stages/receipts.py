@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Literal
 
 from tuneproof.errors import InputError
+from tuneproof.stages.payments import Paid
 from tuneproof.stages.recipes import Split
 from tuneproof.storage import Frozen, added_later, altered_files, digest, file_digest
 
@@ -59,6 +60,8 @@ class Receipt(Frozen):
     chosen: int | None = None
     """A decision's outcome: the candidate that won a sweep, or 0 if a gate passed. None if nothing may follow it."""
     cost: Cost
+    paid: list[Paid] = added_later([])
+    """What its servers charged for, in all its attempts."""
 
 
 def read_receipt(folder: Path) -> Receipt | None:

@@ -121,7 +121,9 @@ class ServedModel(Frozen):
     context: int | None
     revision: str | None
     tokenizer: Model | None
-    """Only a judge may have none."""
+    """A chat model has none."""
+    extra_body: str | None = added_later(None)
+    """The salted digest of the fields that the user adds to each request."""
 
 
 AnyModel = Model | ServedModel

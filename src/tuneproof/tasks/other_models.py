@@ -1,11 +1,15 @@
 """Defines the tables of a pipeline file that name a model which is not trained: a server, a judge or a target."""
 
-from typing import Annotated, Any
+import json
+from typing import Annotated, Any, Literal, Self
 from urllib.parse import urlsplit
 
-from pydantic import AfterValidator, Discriminator, Field, Tag
+from pydantic import AfterValidator, Discriminator, Field, Tag, model_validator
 
 from tuneproof.settings import MOST_LISTED, Count, Name, NonNegative, Number, Parallelism, Samples, Settings, Tokens
+
+OWN_FIELDS = {"model", "messages", "prompt", "stream", "n", "echo"}
+"""With other values in these fields of a request, its reply could not be read as that of its prompt."""
 
 
 def _plain_url(url: str) -> str:
@@ -22,6 +26,16 @@ def api_root(url: str) -> str:
     return url.rstrip("/").removesuffix("/chat/completions").removesuffix("/completions")
 
 
+def _request_fields(fields: dict[str, Any]) -> dict[str, Any]:
+    if taken := OWN_FIELDS & fields.keys():
+        raise ValueError(f"tuneproof decides a request's `{min(taken)}` itself")
+    try:
+        json.dumps(fields, allow_nan=False)
+    except (TypeError, ValueError):
+        raise ValueError("it is sent as JSON, which has no dates, NaN or infinity") from None
+    return fields
+
+
 def _not_blank(rubric: str) -> str:
     if not rubric.strip():
         raise ValueError("Say what makes a reply good")
@@ -29,10 +43,14 @@ def _not_blank(rubric: str) -> str:
 
 
 class Served(Settings):
-    """A model behind an OpenAI-compatible server, as a teacher, a judge or a frozen target."""
+    """A model behind an OpenAI-compatible server, as a competitor, a teacher, a judge or a frozen target."""
 
     url: Annotated[str, AfterValidator(_plain_url)]
     model: Name
+    api: Literal["completions", "chat"] | None = None
+    """None means "completions", except for a judge without a `tokenizer`."""
+    extra_body: Annotated[dict[str, Any], AfterValidator(_request_fields)] = Field(default_factory=dict)
+    """Fields for every request. They replace tuneproof's own of the same name."""
     tokenizer: Name | None = None
     revision: Name | None = None
     """Any text. Change it when the server's weights change, which nothing else can tell."""
@@ -45,6 +63,21 @@ class Served(Settings):
     retries: int = Field(default=6, ge=0, le=1000)
     batch_size: Samples = 8
     concurrency: Parallelism = 4
+
+    @model_validator(mode="after")
+    def _counts_tokens_only_with_a_tokenizer(self) -> Self:
+        if self.api == "chat" and (self.tokenizer or self.context):
+            key = "tokenizer" if self.tokenizer else "context"
+            raise ValueError(f'with `api = "chat"` only the server sees tokens, so remove `{key}`')
+        return self
+
+
+def is_chat_model(named: object) -> bool:
+    return isinstance(named, Served) and named.api == "chat"
+
+
+def is_completions_server(named: object) -> bool:
+    return isinstance(named, Served) and named.api != "chat"
 
 
 NameOrServer = Annotated[

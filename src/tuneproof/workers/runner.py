@@ -18,6 +18,7 @@ from tuneproof.runtime.models import folder_digest, model_files
 from tuneproof.runtime.software import installed_version, public_version
 from tuneproof.stages.attempts import LOCK_WAIT_SECONDS
 from tuneproof.stages.code_lock import is_as_planned
+from tuneproof.stages.payments import LEDGER, read_ledger
 from tuneproof.stages.receipts import RECEIPT, RECIPE, Cost, Receipt, altered, require_intact
 from tuneproof.stages.recipes import LocalModel, Model, ServedModel
 from tuneproof.stages.stage import BaselineStage, DataStage, ScoringStage, Stage
@@ -78,7 +79,7 @@ def _run(stage: Stage, progress: Reporter) -> None:
     for name in [*outputs.files, *judges_calls]:
         files += [stage.folder / name, *(stage.folder / name).rglob("*")]
     flush_to_disk(files)
-    subject = stage.inputs.get("subject")
+    subject, paid = stage.inputs.get("subject"), read_ledger(stage.folder / LEDGER)
     Receipt(
         fingerprint=stage.recipe.fingerprint,
         files=file_digests(stage.folder, files),
@@ -87,7 +88,11 @@ def _run(stage: Stage, progress: Reporter) -> None:
         subject_was_damaged=bool(outputs.rejected and subject and altered(subject)),
         chosen=outputs.chosen,
         cost=_cost(time.monotonic() - started + outputs.earlier_seconds, software, place, outputs.peak_memory),
+        paid=paid,
     ).write(stage.folder / RECEIPT)
+    for total in paid:
+        progress.say(str(total))
+    (stage.folder / LEDGER).unlink(missing_ok=True)
     for name in UNFINISHED:
         shutil.rmtree(stage.folder / name, ignore_errors=True)
 

@@ -240,8 +240,24 @@ def _method(row: ScoreRow) -> str:
 
 
 def across_tasks(board: LeaderboardData) -> list[TextTable]:
-    """Return the scores from `also_test` and the average across tasks, if there are any."""
-    return [table for table in (_transfer(board), _average(board)) if table.rows]
+    """Return the scores from `also_test`, the average across tasks and the tokens paid for, if there are any."""
+    return [table for table in (_transfer(board), _average(board), _paid(board)) if table.rows]
+
+
+def _paid(board: LeaderboardData) -> TextTable:
+    columns: CellMakers = {
+        "Task": lambda paid: Cell(paid.task),
+        "Run": lambda paid: Cell(paid.run),
+        "Server": lambda paid: Cell(paid.role),
+        "Requests": lambda paid: _number(paid.requests, "{:,}"),
+        "Read": lambda paid: _number(paid.prompt_tokens, "{:,}"),
+        "Written": lambda paid: _number(paid.reply_tokens, "{:,}"),
+        "Of that, reasoning": lambda paid: _number(paid.reasoning_tokens or None, "{:,}"),
+        "Replies reused": lambda paid: _number(paid.reused or None, "{:,}"),
+        "Note": lambda paid: Cell(paid.caveats, kind="prose"),
+    }
+    note = "As the servers count them, over all seeds and candidates. A reply that is reused is not paid for again."
+    return _table("Tokens paid for", board.paid, columns, note)
 
 
 def _average(board: LeaderboardData) -> TextTable:

@@ -33,7 +33,7 @@ class LocatedJudge(NamedTuple):
         return JudgeAccess(
             name=str(self.model.name),
             key=self.key,
-            server=self.model.server,
+            server=self.model.server and self.model.server.used_by(folder, folder.parent),
             trial=trial,
             cache=folder.parent / VERDICTS / code_identity(TRIAL_WORKER)[:PREFIX],
             calls=folder / judge_calls_file(role),
@@ -44,7 +44,8 @@ def locate_judge(table: JudgeTable, key: str, resolver: Resolver) -> LocatedJudg
     if isinstance(table.judge, str):
         model = locate_model(table.judge, f"{key}.judge", resolver)
     else:
-        model = locate_server(table.judge, f"{key}.judge", resolver, needs_tokenizer=False)
+        usual = "completions" if table.judge.tokenizer else "chat"
+        model = locate_server(table.judge.replace(api=table.judge.api or usual), f"{key}.judge", resolver)
     recipe = JudgeRecipe(model=model.model, rubric=table.rubric, references=table.references, question=QUESTION_DIGEST)
     return LocatedJudge(recipe, model, key)
 

@@ -105,14 +105,20 @@ def locate_adapter(name: str, key: str, resolver: Resolver) -> tuple[Path, str]:
     return folder, audited_content(folder, adapter)
 
 
-def locate_server(served: Served, key: str, resolver: Resolver, needs_tokenizer: bool = True) -> LocatedModel:
-    hint = "Name the served model's hub id or folder as `tokenizer`."
+def locate_server(served: Served, key: str, resolver: Resolver) -> LocatedModel:
+    hint = 'Name the served model\'s hub id or folder as `tokenizer`, or set `api = "chat"`.'
     tokenizer, folder = None, None
-    if served.tokenizer or needs_tokenizer:
+    if served.api != "chat":
         tokenizer, folder = resolver.model(f"{key}.tokenizer", served.tokenizer or served.model, hint, weights=False)
     # A server may know its model by a path.
     name = os.path.basename(served.model.rstrip("/")) if served.model.startswith(("/", ".")) else served.model  # noqa: PTH119
-    server = Server(**served.model_dump(exclude={"tokenizer", "revision", "id"}))
+    server = Server(**served.model_dump(exclude={"tokenizer", "api"}), is_chat=served.api == "chat")
     where = served.id or [resolver.salt(), api_root(served.url)]
-    identity = {"served": digest([where, served.model]), "context": served.context, "revision": served.revision}
-    return LocatedModel(ServedModel.model_validate(identity | {"tokenizer": tokenizer}), folder, server, name)
+    model = ServedModel(
+        served=digest([where, served.model]),
+        context=served.context,
+        revision=served.revision,
+        tokenizer=tokenizer,
+        extra_body=digest([where, served.extra_body]) if served.extra_body else None,
+    )
+    return LocatedModel(model, folder, server, name)

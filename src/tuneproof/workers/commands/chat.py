@@ -26,8 +26,9 @@ from tuneproof.tasks.replies import written
 from tuneproof.tasks.user.environment import open_environment
 from tuneproof.workers.models.reproduction import NotReproduced, require_reproduced
 from tuneproof.workers.process import VARIABLES
+from tuneproof.workers.rollouts.answering import AnyEngine, any_collector_for, any_engine_for
 from tuneproof.workers.rollouts.collector import Collector
-from tuneproof.workers.rollouts.engine import Engine, LocalEngine, collector_for, engine_for
+from tuneproof.workers.rollouts.engine import LocalEngine
 from tuneproof.workers.rollouts.sources import prompter_for
 
 
@@ -95,10 +96,10 @@ def _example(line: str, place: str, usage: Usage, fields: list[str]) -> Example:
     return Example(messages=(*system, question), answer="", target="", row=row, place=place)
 
 
-def _engine(stage: EvalStage) -> Engine:
+def _engine(stage: EvalStage) -> AnyEngine:
     """Load the model on the kind of device that scored it if there is one here, and hold its adapter to the probe."""
     if stage.server:
-        return engine_for(stage)
+        return any_engine_for(stage)
     runtime, training = stage.recipe.runtime, stage.inputs.get("subject")
     device = runtime.device if torch.cuda.is_available() else "cpu"
     engine = LocalEngine(stage.files["model"], runtime.replace(device=device), training)
@@ -157,7 +158,7 @@ def chat(order: ChatOrder) -> None:
     if order.usage.has_tools:
         _note("warning: this task's items have tools of their own, and none is offered here.")
     with open_environment(stage.environment_code(), stage.time_limit) as environment:
-        conversation = Conversation(order, collector_for(stage, _engine(stage), ToolsOnly(environment)))
+        conversation = Conversation(order, any_collector_for(stage, _engine(stage), ToolsOnly(environment)))
         output = os.fstat(1)
         for line, place in _lines(order, is_interactive):
             try:

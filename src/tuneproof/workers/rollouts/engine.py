@@ -28,7 +28,7 @@ from tuneproof.workers.rollouts.collector import RolloutCollector
 from tuneproof.workers.rollouts.prompts import PromptBuilder
 from tuneproof.workers.sampling.client import Client
 from tuneproof.workers.sampling.frozen_model import FrozenModel
-from tuneproof.workers.sampling.reply_cache import stage_replies
+from tuneproof.workers.sampling.reply_cache import shared_replies
 from tuneproof.workers.sampling.served import ServedSampler, served_context
 from tuneproof.workers.sampling.vllm_sampler import VllmSampler
 
@@ -108,14 +108,18 @@ class VllmEngine(Engine):
 def engine_for(stage: InferenceStage) -> Engine:
     """Return the stage's model, with its subject's adapter if it has one, once that has reproduced its probe."""
     if stage.server:
-        role, tokenizer = "teacher" if stage.runs_a_teacher else "model", stage.files["model"]
-        client, renderer = Client(stage.server, role, stage_replies(stage, role)), Renderer.load(tokenizer)
+        client, tokenizer = Client(stage.server, served_role(stage), shared_replies(stage.server)), stage.files["model"]
+        renderer = Renderer.load(tokenizer)
         sampler = ServedSampler(client, renderer, served_context(stage.server, tokenizer))
         return Engine(renderer, PreTrainedConfig(vocab_size=len(renderer.tokenizer)), sampler)
     engine, training = open_engine(stage), stage.inputs.get("subject")
     if training and engine.reload:
         record_reproduction(stage, "subject", reload_claim(training, engine.reload))
     return engine
+
+
+def served_role(stage: InferenceStage) -> str:
+    return "teacher" if stage.runs_a_teacher else "model"
 
 
 def reload_claim(training: Path, reload: Reload) -> Claim:

@@ -26,7 +26,7 @@ from tuneproof.workers.models.rows import TokenRow, common_length
 from tuneproof.workers.sampling.client import Client
 from tuneproof.workers.sampling.completions import Completion, DecodingRules
 from tuneproof.workers.sampling.frozen_model import FrozenModel
-from tuneproof.workers.sampling.reply_cache import stage_replies
+from tuneproof.workers.sampling.reply_cache import shared_replies
 from tuneproof.workers.sampling.served import ServedSampler, served_context
 
 BATCH = 32
@@ -118,7 +118,7 @@ class ModelTarget:
         self.sampler: ServedSampler | FrozenModel
         if server := stage.target_server:
             # A training saves its steps.
-            kept = None if stage.recipe.kind == "train" else stage_replies(stage, "target")
+            kept = None if stage.recipe.kind == "train" else shared_replies(server)
             client = Client(server, "under_test.model", kept)
             self.sampler = ServedSampler(client, self._renderer, served_context(server, folder))
         else:

@@ -10,11 +10,13 @@ from tuneproof.storage import digest
 from tuneproof.tasks.contract import Episode, Score, StepInfo
 from tuneproof.tasks.judge import question
 from tuneproof.tasks.judge_trial import Agreement
-from tuneproof.workers.sampling.reply_cache import ReplyCache, stage_replies
+from tuneproof.workers.sampling.reply_cache import ReplyCache
 from tuneproof.workers.sampling.verdicts import VERDICT_TOKENS, local_verdicts, served_verdicts
+from tuneproof.workers.training.checkpoints import CHECKPOINTS
 
 BATCH = 96
-"""Verdicts go into the cache that all stages share after this many calls. Until then, the stage keeps a server's."""
+"""Verdicts go into the cache that all stages share after this many calls. Until then, the stage keeps a completions
+server's replies, which are too large to keep for good."""
 
 
 class Judge:
@@ -26,9 +28,9 @@ class Judge:
         self._recipe, self._access, self._on_progress = stage.recipe.judges[role], stage.judges[role], on_progress
         runtime, server = stage.runtime, self._access.server
         assert runtime
-        self._unshared = stage_replies(stage, role)
+        self._unshared = ReplyCache(stage.folder / CHECKPOINTS / f"{role} replies.jsonl")
         if server:
-            self.verdicts = served_verdicts(server, stage.files.get(role), self._unshared)
+            self.verdicts = served_verdicts(server, role, stage.files.get(role), self._unshared)
             place: Any = [self.verdicts.options]
         else:
             self.verdicts = local_verdicts(stage.files[role], runtime)
@@ -46,8 +48,7 @@ class Judge:
             batch = dict(unknown[start : start + BATCH])
             self._cache.add(dict(zip(batch, self.verdicts.ask(list(batch.values())), strict=True)))
             self._count(JudgeCalls(calls=len(batch)))
-            if self._unshared:
-                self._unshared.clear()
+            self._unshared.clear()
         self._count(JudgeCalls(cached=len(keys) - len(unknown)))
         return [Score(self._cache.replies[key]) for key in keys]
 

@@ -9,7 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from tuneproof.runtime.models import text_config
+from tuneproof.stages.payments import Paid
 from tuneproof.stages.placement import Server
+from tuneproof.storage import digest
 from tuneproof.tasks.log_probs import ROUNDING
 from tuneproof.workers.models.rendering import Renderer
 from tuneproof.workers.models.rows import TokenRow
@@ -23,6 +25,7 @@ ONE_TOKEN = {"max_tokens": 1, "temperature": 1.0}
 PLAIN_SAMPLING = {"top_k": 0, "min_p": 0.0, "repetition_penalty": 1.0, "skip_special_tokens": False}
 """Without these, vLLM applies the model's own settings and drops tags like </think>. Other servers may refuse them."""
 SENTENCE = "The quick brown fox jumps over 13 lazy dogs."
+CHECKED_WORDS = 64
 SPACES = " \t\r\nĠ▁Ċĉč"
 
 
@@ -108,13 +111,18 @@ class ServedSampler:
         ids = _sentence_ids(renderer)
         for plain, echo in product([PLAIN_SAMPLING, {}], [FORMS[0], {}]):
             with suppress(RequestRefused):
-                echoed = client.try_out(Request(ids, ONE_TOKEN | self._fields | plain | echo), _echoed_tokens)
+                choice = client.try_out(Request(ids, ONE_TOKEN | self._fields | plain | echo), _as_it_is)
                 self._fields |= plain
                 break
         else:
             return  # The first real request will say why the server refuses.
+        echoed = (choice.get("logprobs") or {}).get("tokens") or []
         if len(echoed) >= len(ids):
             _TokenCheck(client, renderer)(ids, echoed)
+        elif _tokens_read(choice):
+            _require_the_same_count(client, renderer)
+        else:
+            print(f"warning: {client.role}: the server gives nothing by which to check its tokenizer.", flush=True)
 
     @cached_property
     def score(self) -> ServedScorer:
@@ -136,11 +144,32 @@ class ServedSampler:
 
     def _request(self, prompt: TokenRow, completion: Completion) -> Request:
         fields = {"max_tokens": completion.rules.max_new_tokens, "temperature": completion.temperature}
-        return Request(prompt.ids, fields | {"seed": completion.seed % 2**31} | self._fields)
+        # A greedy request does not depend on its place in a batch, so that another stage finds its reply.
+        seed = completion.seed if completion.temperature else int(digest(prompt.ids)[:8], 16)
+        return Request(prompt.ids, fields | {"seed": seed % 2**31} | self._fields)
 
 
-def _echoed_tokens(request: Request, choice: dict[str, Any]) -> list[str | None]:
-    return (choice.get("logprobs") or {}).get("tokens") or []
+def _as_it_is(request: Request, choice: dict[str, Any]) -> dict[str, Any]:
+    return choice
+
+
+def _tokens_read(choice: dict[str, Any]) -> int:
+    return Paid.of_request("", choice.get("usage")).prompt_tokens
+
+
+def _require_the_same_count(client: Client, renderer: Renderer) -> None:
+    """Check a server that echoes nothing. A word that is one token here is seldom one in another vocabulary."""
+    tokenizer = renderer.tokenizer
+    pieces = (tokenizer.decode([token]).strip() for token in range(0, tokenizer.vocab_size, 97))
+    words = [piece for piece in pieces if piece.isascii() and piece.isalpha()][-CHECKED_WORDS:]
+    text = " ".join([SENTENCE, *words])
+    try:
+        theirs = _tokens_read(client.try_out(Request(text, ONE_TOKEN), _as_it_is))
+    except RequestRefused:
+        return
+    ours = len(tokenizer.encode(text, add_special_tokens=False))
+    if theirs and theirs - ours not in (0, 1):  # It may put a token first.
+        raise client.refusal(f"it reads {theirs} tokens in a text of which the tokenizer makes {ours}")
 
 
 def _text_of(request: Request, choice: dict[str, Any]) -> tuple[str, bool]:

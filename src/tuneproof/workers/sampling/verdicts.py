@@ -23,15 +23,8 @@ from tuneproof.workers.models.chat_template import QUESTION, TAG
 from tuneproof.workers.models.loading import load_base
 from tuneproof.workers.models.rendering import Renderer
 from tuneproof.workers.models.rows import RowScorer, TokenRow, common_length
-from tuneproof.workers.sampling.client import (
-    CUT_OFF,
-    BrokenReply,
-    ChatClient,
-    Client,
-    Request,
-    RequestRefused,
-    finish_reason,
-)
+from tuneproof.workers.sampling.chat import ChatClient, ChatReply
+from tuneproof.workers.sampling.client import CUT_OFF, BrokenReply, Client, Request, RequestRefused, finish_reason
 from tuneproof.workers.sampling.frozen_model import FrozenModel
 from tuneproof.workers.sampling.reply_cache import ReplyCache
 from tuneproof.workers.sampling.served import SENTENCE, ServedScorer, served_context
@@ -43,12 +36,14 @@ MOST_WRITTEN = 256
 LISTED_TOKENS = 5
 """OpenAI's completions route lists the log-probs of no more."""
 CHAT_OPTIONS: list[dict[str, Any]] = [
-    {"chat_template_kwargs": {"enable_thinking": False}},
-    {"temperature": 0.0},
     {"logprobs": True, "top_logprobs": LISTED_TOKENS},
+    {"temperature": 0.0},
+    {"chat_template_kwargs": {"enable_thinking": False}},
 ]
-"""Each is refused by some chat server."""
+"""Each is refused by some chat server. The most wanted is first."""
+MARKUP = " \n*.,"
 UNCLEAR = "Ask in the `rubric` for one word, or name another judge"
+MORE_ROOM = "Raise its limit of tokens or lower its `reasoning_effort`, in `extra_body`"
 
 
 class Verdicts(NamedTuple):
@@ -59,7 +54,7 @@ class Verdicts(NamedTuple):
     encode: Callable[[str], Sequence[Any]]
     """Gives a question's token ids. A chat route takes the text as it is, and minds its own context."""
     context: float
-    options: dict[str, Any] | None = None
+    options: list[dict[str, Any]] | None = None
     """A chat route is asked with these."""
 
 
@@ -78,13 +73,13 @@ def local_verdicts(folder: Path, runtime: Runtime) -> Verdicts:
     return _on_tokens(partial(_weigh_both, model.score, renderer), "log-probs", renderer, model.context)
 
 
-def served_verdicts(server: Server, tokenizer: Path | None, kept: ReplyCache | None) -> Verdicts:
+def served_verdicts(server: Server, role: str, tokenizer: Path | None, kept: ReplyCache) -> Verdicts:
     """Take the most exact form that the server offers: the log-probs of any token, those of its likeliest, or text."""
     if tokenizer:
         with suppress(RequestRefused):
-            client = Client(server, "judge", kept)
+            client = Client(server, role, kept)
             return _completed_verdicts(client, _renderer(tokenizer), served_context(server, tokenizer))
-    return _chat_verdicts(ChatClient(server, "judge", kept))
+    return _chat_verdicts(ChatClient(server, role))
 
 
 def _renderer(folder: Path) -> Renderer:
@@ -123,23 +118,38 @@ def _completed_verdicts(client: Client, renderer: Renderer, context: float) -> V
 
 
 def _chat_verdicts(client: ChatClient) -> Verdicts:
-    """Ask an easy question with one option after another. Keep those that neither are refused nor lose the verdict."""
+    """Ask an easy question, with fewer options if those lose the verdict. Its replies are kept like any other."""
     quote, turn = Quoter(pattern=ANY_TAG), Message(role="user", content="What is 1 + 1?")
     easy = Episode.replying(Example(messages=(turn,), answer="2", target="2", row={}, place=""), "2")
     prompt = question(easy, "The reply is correct.", True, quote)
-    options: dict[str, Any] = {}
-    said = client.try_out(Request(prompt, options), _chat_reply)
-    for option in CHAT_OPTIONS:
-        with suppress(RequestRefused):
-            now = client.try_out(Request(prompt, options | option), _chat_reply)
-            if read_verdict(now.text) or not read_verdict(said.text):
-                options, said = options | option, now
+    for size in range(len(CHAT_OPTIONS), -1, -1):
+        options = CHAT_OPTIONS[:size]
+        (said,) = client.complete([_chat_request(prompt, options)], _chat_reply)
+        if read_verdict(said.text):
+            break
+    source, has_listed = _source(said), False
+
+    def read(request: Request, choice: dict[str, Any]) -> float:
+        nonlocal has_listed
+        said = _chat_reply(request, choice)
+        # A thought that is cut off may begin with "No", in a template that opens it without a tag in the reply.
+        if said.is_cut_off and after_thought(said.text).strip(MARKUP).capitalize() not in VERDICTS:
+            raise BrokenReply("it ran out of tokens before its verdict was complete", MORE_ROOM)
+        score = _score(said, source)
+        # Behind one address, some providers may ignore `logprobs`. If all do now, this is not the judge that was tried.
+        has_listed = has_listed or bool(choice.get("logprobs"))
+        if source == "top log-probs" and not has_listed:
+            raise BrokenReply("it no longer lists log-probs", "Restore that, or change the judge's `revision`")
+        return score
 
     def ask(questions: Sequence[str]) -> list[float]:
-        requests = [Request(text, options) for text in questions]
-        return client.complete(requests, lambda *reply: _score(_chat_reply(*reply), _source(said)))
+        return client.complete([_chat_request(text, options) for text in questions], read)
 
-    return Verdicts(ask, _source(said), quote, str, math.inf, options)
+    return Verdicts(ask, source, quote, str, math.inf, options)
+
+
+def _chat_request(text: str, options: list[dict[str, Any]]) -> Request:
+    return Request([{"role": "user", "content": text}], {}, optional=options)
 
 
 def _weigh_both(score: RowScorer, renderer: Renderer, questions: Sequence[list[int]]) -> list[float]:
@@ -157,17 +167,10 @@ def _completion(request: Request, choice: dict[str, Any]) -> _Said:
 
 
 def _chat_reply(request: Request, choice: dict[str, Any]) -> _Said:
-    first: dict[str, Any] = next(iter((choice.get("logprobs") or {}).get("content") or ()), {})
-    listed = [(entry["token"], entry["logprob"]) for entry in first.get("top_logprobs") or ()]
-    message = choice["message"]
-    content = message.get("content") or ""
-    parts = content if isinstance(content, list) else [{"type": "text", "text": content}]
-    texts = [part["text"] for part in parts if part["type"] in ("text", "output_text")]
-    text = "".join(texts)
-    has_reasoned = len(texts) < len(parts) or after_thought(text) != text
-    if has_reasoned or message.get("reasoning") or message.get("reasoning_content"):
-        listed = []  # A thought's first token is no verdict.
-    return _Said(text, listed, finish_reason(choice) in CUT_OFF)
+    reply = ChatReply.of(choice)
+    text = reply.text or ""
+    has_reasoned = reply.has_reasoned or after_thought(text) != text  # A thought's first token is no verdict.
+    return _Said(text, [] if has_reasoned else reply.first_tokens, reply.is_cut_off)
 
 
 def _source(said: _Said) -> VerdictSource:

@@ -11,9 +11,9 @@ from tuneproof.tasks.graders.built_in import is_partial
 from tuneproof.tasks.replies import without_reasoning
 from tuneproof.workers.contract import Outputs, Reporter
 from tuneproof.workers.rollouts import grading
+from tuneproof.workers.rollouts.answering import any_collector_for, any_engine_for
 from tuneproof.workers.rollouts.batches import SavedBatches, is_on_vllm, prompts_per_batch
 from tuneproof.workers.rollouts.collector import Collector
-from tuneproof.workers.rollouts.engine import collector_for, engine_for
 from tuneproof.workers.rollouts.environments import environment_for
 from tuneproof.workers.rollouts.sources import drawn, prompter_for, training_prompts
 from tuneproof.workers.training.checkpoints import step_seed
@@ -35,10 +35,10 @@ def run(stage: TeachStage, progress: Reporter) -> Outputs:
     recipe, (examples, labelled) = stage.recipe, training_prompts(stage)
     indices, prompter = drawn(recipe.draw, len(examples)), prompter_for(stage)
     checkable = range(labelled if recipe.keeps_unverified else len(examples))
-    engine = engine_for(stage)
+    engine = any_engine_for(stage)
     saved = SavedBatches(stage, engine.reload.adapter if engine.reload else None, len(indices), progress)
     with environment_for(stage) as environment, grading.open_grader(stage) as grade:
-        collector = collector_for(stage, engine, environment)
+        collector = any_collector_for(stage, engine, environment)
 
         def attempt(batch: range) -> FinishedBatch:
             progress.advance("prompt", batch.start, len(indices))

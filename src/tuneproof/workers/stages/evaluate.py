@@ -22,10 +22,11 @@ from tuneproof.tasks.graders.built_in import LIKELIHOOD
 from tuneproof.tasks.prompting import Prompter
 from tuneproof.workers.contract import Outputs, Reporter
 from tuneproof.workers.rollouts import grading
+from tuneproof.workers.rollouts.answering import AnyEngine, any_collector_for, any_engine_for
 from tuneproof.workers.rollouts.batches import SavedBatches, prompts_per_batch
 from tuneproof.workers.rollouts.classifying import classify
 from tuneproof.workers.rollouts.collector import Collector, Played, RolloutCollector
-from tuneproof.workers.rollouts.engine import Engine, collector_for, engine_for
+from tuneproof.workers.rollouts.engine import Engine
 from tuneproof.workers.rollouts.environments import environment_for
 from tuneproof.workers.rollouts.likelihood import likeliest_letters, option_rows
 from tuneproof.workers.rollouts.sources import prompter_for
@@ -54,7 +55,7 @@ class PromptTooLong(InputError):
 
 def run(stage: EvalStage, progress: Reporter) -> Outputs:
     try:
-        engine = engine_for(stage)
+        engine = any_engine_for(stage)
         return evaluate(stage, engine, engine.reload.adapter if engine.reload else None, progress)
     except (TemplateFault, PromptTooLong) as error:
         if not stage.runs_a_teacher or stage.server:
@@ -64,7 +65,7 @@ def run(stage: EvalStage, progress: Reporter) -> Outputs:
         return Outputs([])
 
 
-def evaluate(stage: EvalStage, engine: Engine, adapter: str | None, progress: Reporter) -> Outputs:
+def evaluate(stage: EvalStage, engine: AnyEngine, adapter: str | None, progress: Reporter) -> Outputs:
     """Score the engine's model. `adapter` is the digest of the adapter that it has loaded."""
     recipe = stage.recipe
     examples = list(read_prompts(stage.inputs["data"], recipe.prompting.pools_references))
@@ -72,10 +73,11 @@ def evaluate(stage: EvalStage, engine: Engine, adapter: str | None, progress: Re
     saved = SavedBatches(stage, adapter, len(examples), progress)
     leaves = []
     if recipe.grader.name == LIKELIHOOD and not recipe.grader.content:
+        assert isinstance(engine, Engine)
         batches = _chosen_options(stage, engine, prompter, examples, saved, progress)
     else:
         with environment_for(stage) as environment:
-            collector = collector_for(stage, engine, environment)
+            collector = any_collector_for(stage, engine, environment)
             prompts = [(example, _prompt(stage, collector, prompter, example)) for example in examples]
             batches = _graded_batches(stage, collector, prompts, saved, progress)
             leaves = _best_leaves(stage, recipe.tree, collector, prompts, saved) if recipe.tree else []
