@@ -68,7 +68,7 @@ def test_held_to_a_choice_it_competes_and_teaches(tmp_path, model, server):
     assert (rows["chat"].score > 0.5, rows["pupil"].verdict) == (True, "proved")
 
 
-def test_as_a_judge_it_gives_verdicts_with_log_probs_and_is_too_weak_for_its_trial(tmp_path, model, server):
+def test_as_a_judge_it_gives_verdicts_and_is_too_weak_for_its_trial(tmp_path, model, server):
     project = small(tmp_path, model)
     one_word = {"grammar": 'root ::= "Yes" | "No"'}
     project.task["grader"] = {"judge": server | {"api": "chat", "extra_body": one_word}, "rubric": RUBRIC}

@@ -197,6 +197,9 @@ def test_a_constraint_becomes_a_response_format_that_the_server_must_honour(host
     found = scores(hosted)
     assert (found.score, found.tokens) == (1, None)
     assert server.paid[-1]["response_format"]["json_schema"]["schema"]["properties"]["answer"]["enum"] == tiny.COLOURS
+    hosted.runs["hosted"]["max_new_tokens"], server.rule = 1, lambda body: saying('{"answer": "red"', "length")
+    with pytest.raises(InputError, match="ran out of tokens before their answer"):
+        finish(hosted)
 
 
 def test_it_calls_the_tasks_tools_and_sees_images(hosted, server):
@@ -245,6 +248,15 @@ def test_a_judge_that_is_cut_off_gives_no_verdict(hosted, server, cut_off, messa
         finish(hosted, "trial", "judge")
     server.rule = lambda body: saying(rightly(body)["choices"][0]["message"]["content"], "length")
     assert finish(hosted, "trial", "judge").receipt()
+
+
+def test_a_judge_without_a_tokenizer_is_a_chat_model_whether_or_not_it_says_so(hosted, server):
+    def trial(**keys):
+        hosted.task["grader"] = {"judge": {"url": server.url, "model": "large", **keys}, "rubric": RUBRIC}
+        return hosted.stage("trial", "judge", None)
+
+    assert trial().recipe == trial(api="chat").recipe
+    assert trial(context=4000).judges["judge"].server.is_chat
 
 
 def test_a_judge_that_stops_listing_log_probs_is_not_the_one_that_was_tried(hosted, server):

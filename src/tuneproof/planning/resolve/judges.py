@@ -44,8 +44,8 @@ def locate_judge(table: JudgeTable, key: str, resolver: Resolver) -> LocatedJudg
     if isinstance(table.judge, str):
         model = locate_model(table.judge, f"{key}.judge", resolver)
     else:
-        usual = "completions" if table.judge.tokenizer else "chat"
-        model = locate_server(table.judge.replace(api=table.judge.api or usual), f"{key}.judge", resolver)
+        is_chat = not (table.judge.tokenizer or table.judge.api == "completions")
+        model = locate_server(table.judge, f"{key}.judge", resolver, is_chat)
     recipe = JudgeRecipe(model=model.model, rubric=table.rubric, references=table.references, question=QUESTION_DIGEST)
     return LocatedJudge(recipe, model, key)
 

@@ -105,14 +105,16 @@ def locate_adapter(name: str, key: str, resolver: Resolver) -> tuple[Path, str]:
     return folder, audited_content(folder, adapter)
 
 
-def locate_server(served: Served, key: str, resolver: Resolver) -> LocatedModel:
+def locate_server(served: Served, key: str, resolver: Resolver, is_chat: bool = False) -> LocatedModel:
+    """Locate a server and its tokenizer. `is_chat` is for a judge, which needs no `api` to be a chat model."""
+    is_chat = is_chat or served.api == "chat"
     hint = 'Name the served model\'s hub id or folder as `tokenizer`, or set `api = "chat"`.'
     tokenizer, folder = None, None
-    if served.api != "chat":
+    if not is_chat:
         tokenizer, folder = resolver.model(f"{key}.tokenizer", served.tokenizer or served.model, hint, weights=False)
     # A server may know its model by a path.
     name = os.path.basename(served.model.rstrip("/")) if served.model.startswith(("/", ".")) else served.model  # noqa: PTH119
-    server = Server(**served.model_dump(exclude={"tokenizer", "api"}), is_chat=served.api == "chat")
+    server = Server(**served.model_dump(exclude={"tokenizer", "api"}), is_chat=is_chat)
     where = served.id or [resolver.salt(), api_root(served.url)]
     model = ServedModel(
         served=digest([where, served.model]),

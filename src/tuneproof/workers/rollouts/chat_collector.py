@@ -20,9 +20,10 @@ from tuneproof.workers.sampling.client import BrokenReply, Request, ServerFailed
 from tuneproof.workers.sampling.completions import DecodingRules
 
 MOST_UNANSWERED, ALWAYS_ALLOWED = 0.1, 2
-"""This share of a batch, or this many, may run out of tokens while reasoning. More would make a score of the limit."""
-ANSWER, WRAPPING_TOKENS = "answer", 16
-"""The API has no constraint to a list of texts. So a choice is asked for as {"answer": ...}, which is longer."""
+"""This share of a batch, or this many, may run out of tokens before an answer. With more, we would score the limit."""
+ANSWER, WRAPPING_TOKENS = "answer", 64
+"""The API has no constraint to a list of texts. So a choice is asked for as {"answer": ...}, which is longer.
+With its fences and line breaks, llama-server's form of that took more than 16 further tokens."""
 MORE_ROOM = "Raise `max_new_tokens`, or set `max_completion_tokens` or `reasoning_effort` in `extra_body`"
 
 
@@ -103,8 +104,8 @@ class ChatCollector:
             on_turn()
             if reply.is_cut_off and not _answer(reply).strip() and next(unanswered) > most:
                 raise ServerFailed(
-                    f"{self._client.role}: more than {most} of {len(rollouts)} replies ran out of tokens while the "
-                    f"model was still reasoning. {MORE_ROOM}."
+                    f"{self._client.role}: more than {most} of {len(rollouts)} replies ran out of tokens before "
+                    f"their answer. {MORE_ROOM}."
                 )
 
         image_url = cache(lambda name: data_url(self._images / name))
@@ -133,6 +134,8 @@ class ChatCollector:
             raise BrokenReply("its reply has no content, or no `finish_reason`")
         if reply.is_cut_off and not (reply.text or reply.calls or reply.has_reasoned):
             raise BrokenReply("it ran out of tokens and gave no text", MORE_ROOM)
+        if self._constraint and self._constraint.choice and reply.is_cut_off:
+            return reply._replace(text="")  # A part of our wrapping is no answer of the model's.
         if self._constraint and not (reply.is_cut_off or reply.calls):
             return _held_to(self._constraint, reply)
         return reply
