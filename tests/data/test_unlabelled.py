@@ -138,6 +138,14 @@ def test_a_row_gives_the_prompt_that_it_would_give_with_its_answer_and_no_gold(p
     assert not any(example.answer or example.target or example.demonstration for example in unlabelled)
 
 
+def test_plan_says_who_gets_them_and_a_metric_does_not_count_them(project):
+    add_unlabelled(project)
+    project.task["metric"] = "macro_f1"
+    project.runs.update(opd=TAUGHT, grpo=COLD)
+    assert "get these prompts: opd." in invoke("plan", project.file, "--results", project.results).output
+
+
+@pytest.mark.extended
 def test_check_counts_them_and_finds_no_fault(project):
     add_unlabelled(project)
     project.runs["opd"] = TAUGHT

@@ -51,6 +51,18 @@ def both(tmp_path_factory, model):
     return project
 
 
+@pytest.mark.slow
+def test_a_prompted_teacher_and_unlabelled_prompts_give_the_gradients_of_trl(project):
+    (project.folder / "more.csv").write_text("text\nred cat\nblue dog\ngreen box\n")
+    project.task.update(unlabelled="more.csv", limit=5)
+    opd = OPD | {"teacher": "similar", "steps": 2}
+    similar = {"method": "prompt", "shots": 2, "shots_by": "similarity"}
+    project.runs.update({"similar": similar, "opd": opd, "opd-verl": opd | VERL})
+    result = project.command(prefix=LOOPBACK_ONLY)
+    assert result.returncode == 0, result.stderr
+    assert project.steps("opd-verl")[0].grad_norm == pytest.approx(project.steps("opd")[0].grad_norm, rel=1e-3)
+
+
 def test_a_run_on_one_machine_lets_no_one_in(both):
     assert_private(both.folder / "ports.json")
 

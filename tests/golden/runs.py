@@ -98,6 +98,20 @@ def add_tasks_with_other_keys(project):
     on_shaped = {"tasks": ["shaped"], "weight_decay": 0.1, "lora_modules": ["q_proj", "v_proj"]}
     project.runs.update({f"{run['method']}-shaped": run | on_shaped for run in (SFT, GRPO)})
     project.runs["prompted"] = {"method": "prompt", "shots": 2, "prefill": "a", "tasks": ["colours"]}
+    project.runs["similar"] = {"method": "prompt", "shots": 2, "shots_by": "similarity", "tasks": ["colours"]}
+    project.runs["sft-self"] = SFT | {
+        "teacher": "self",
+        "rounds": 2,
+        "steps": 3,
+        "start_from": "sft",
+        "tasks": ["colours"],
+    }
+    (project.folder / "more.csv").write_text("text\n" + "".join(f"{noun} red\n" for noun in tiny.NOUNS))
+    project.config["tasks"]["partly"] = plain | {"unlabelled": "more.csv", "limit": 12}
+    project.runs["sft-partly"] = SFT | {"tasks": ["partly"]}
+    project.runs["sft-unlabelled"] = SFT | {"teacher": "sft-partly", "steps": 2, "tasks": ["partly"]}
+    project.runs["shots-partly"] = {"method": "prompt", "shots": 2, "tasks": ["partly"]}
+    project.runs["opd-prompted"] = OPD | {"teacher": "shots-partly", "tasks": ["partly"]}
     choosing = {"choices": ["category", "rejected"], "answer_is": "text", "grader": "likelihood"}
     project.config["tasks"]["choosing"] = {"test": "train.csv", "test_limit": 12} | choosing
     project.runs["dpo-plain"] = ON_TRL["dpo"] | WITHOUT_THE_TREE | {"tasks": ["colours"]}

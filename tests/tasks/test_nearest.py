@@ -7,6 +7,7 @@ import pytest
 from sklearn.feature_extraction.text import TfidfVectorizer
 
 import tiny
+from harness import invoke
 from tuneproof.data.example import Example, Message
 from tuneproof.errors import InputError
 from tuneproof.planning.estimates import Estimator
@@ -74,6 +75,18 @@ def test_the_run_has_no_seed_and_its_shots_are_no_shared_prefix(project):
     estimator = Estimator(Surveys(project.plan()), 1)
     similar, seeded = (estimator._load(project.stage("eval", *run)) for run in (("similar", None), ("seeded", 0)))
     assert similar.prompt_tokens == seeded.prompt_tokens and similar.shared_tokens < seeded.shared_tokens / 3
+
+
+def test_planning_counts_each_items_own_shots_against_the_context(project):
+    for name, words in {
+        "test": ["zebra " * 30],
+        "train": [f"{noun} drop " * 15 + "zebra zebra" for noun in tiny.NOUNS],
+    }.items():
+        with (project.folder / f"{name}.csv").open("a") as file:
+            file.writelines(f"{text},red\n" for text in words)
+    project.runs["similar"] = SIMILAR
+    with pytest.raises(InputError, match=r"runs\.similar: the held-out prompt .* Lower `shots`"):
+        invoke("plan", project.file, "--results", project.results)
 
 
 def test_it_can_be_swept_and_needs_shots(project):

@@ -157,7 +157,9 @@ def find_run(results: Path, wanted: Wanted, may_be_untrained: bool = False) -> S
 
     label = run.entry.label
     if run.entry.skipped:
-        raise InputError(f"{label}: its gate skipped it, so it has no adapter. Warm-start it, or remove `gate`.")
+        raise InputError(
+            f"{label}: no sample earned a reward, so it has no adapter. Warm-start it, or remove any `gate`."
+        )
     reasons = verify_run(run, store).reasons if run.entry.train else run.reasons
     reasons = reasons or (record.verdict.reasons if record and record.verdict else [])
     if reasons or run.entry.blocked:

@@ -28,6 +28,7 @@ def warn(rounds: Rounds) -> None:
 
 def warn_of_data(pending: Iterable[Stage]) -> None:
     """Say what is passed over in each source that has yet to be frozen, so that later runs do not say it again."""
+    pending = list(pending)
     stages = [stage for stage in pending if isinstance(stage, DataStage)]
     lines = [
         f"warning: {name}: {caution}"
@@ -41,6 +42,11 @@ def warn_of_data(pending: Iterable[Stage]) -> None:
         if stage.outline.overlap
         for sentence in stage.outline.overlap.sentences("validation" if stage.label.split in HELD_OUT else "training")
     ]
+    for stage in stages:
+        users = dict.fromkeys(str(each.label.run) for each in pending if each.inputs.get("unlabelled") == stage.folder)
+        if users:
+            name = SplitSource.of(stage).name
+            lines.append(f"note: {name}: only the runs that need no answers get these prompts: {', '.join(users)}.")
     for line in dict.fromkeys(lines):
         print(harmless(line), file=sys.stderr)
 

@@ -3,6 +3,7 @@
 import pytest
 
 import tiny
+from chat_server import serve_chat
 from harness import OPD, SFT, verify
 from tuneproof.data.example import read_examples
 from tuneproof.errors import InputError
@@ -68,6 +69,22 @@ def test_the_winner_of_a_sweep_writes_as_many_demonstrations_as_are_used(warm, e
     assert verify(warm.results)[0] == 0
 
 
+def test_a_prompted_chat_model_labels_prompts_and_a_longer_run_pays_only_for_more(project):
+    (project.folder / "more.csv").write_text("text\n" + "".join(f"{noun} red\n" for noun in tiny.NOUNS))
+    project.task.update(unlabelled="more.csv", limit=6, test_limit=2)
+    with serve_chat() as server:
+        project.runs["asked"] = {"method": "prompt", "model": server.table(), "shots": 2, "shots_by": "similarity"}
+        project.runs["student"] = SFT | {"teacher": "asked", "steps": 2, "batch_size": 4}
+        project.run(kinds=["data", "teach"])
+        assert len(server.paid) == 8
+        project.runs["student"]["steps"] = 3
+        assert not project.codes("student")
+    assert [len(body["messages"]) for body in server.paid] == [5] * (12 + 2)
+    assert project.evidence("student").notes["demonstrations"].startswith("the teacher solved 6 of 6 prompts")
+    kept = read_examples(project.stage("teach", "student", seed=None).folder)
+    assert [example.target for example in kept if not example.answer] == ["red"] * 6
+
+
 def test_students_share_a_teacher_without_a_seed_and_follow_one_with(project):
     project.config["seeds"] = [0, 1]
     for by in ("seed", "similarity"):
@@ -96,6 +113,7 @@ def test_a_served_teacher_takes_no_card_from_verl(project, model):
         ({"prefill": "a"}, OPD, "teacher: runs.asked has a `prefill`"),
         ({}, OPD | {"estimator": "full"}, "estimator: a prompted teacher"),
         ({"model": SERVED}, OPD | {"temperature": 0.5}, "temperature: a server's"),
+        ({"model": SERVED | {"api": "chat"}}, OPD, "teacher: a chat model gives no log-probs"),
         ({}, SFT | {"start_from": "asked"}, "start_from: 'asked' trains nothing"),
     ],
 )

@@ -33,9 +33,8 @@ class _Unfit(Exception):
 def check_metric(stage: EvalStage | BaselineStage, plan: Plan, surveys: Surveys) -> None:
     """Check the split that a stage scores. The task's other splits help to tell whether its answers are classes."""
     data, metric = plan.data[stage.inputs["data"]], stage.recipe.metric
-    splits = {
-        each.label.split: surveys[each.folder] for each in plan.data.values() if each.label.task == data.label.task
-    }
+    labelled = [each for each in plan.data.values() if not each.recipe.columns.is_unlabelled]
+    splits = {each.label.split: surveys[each.folder] for each in labelled if each.label.task == data.label.task}
     survey, split = surveys[data.folder], str(data.label.split)
     where = f"the {split} split of {survey.source}"
     examples = list(surveys.examples(data.folder))

@@ -4,7 +4,7 @@ A worker would find the same faults, but only after the hours of training that c
 """
 
 import json
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from functools import cache, cached_property
 from pathlib import Path
@@ -24,7 +24,7 @@ from tuneproof.stages.recipes import AnyModel, EvalRecipe, HubModel, ServedModel
 from tuneproof.stages.stage import EvalStage, SamplingStage
 from tuneproof.tasks.graders.built_in import LIKELIHOOD
 from tuneproof.tasks.prompt_recipe import PromptRecipe
-from tuneproof.tasks.prompting import Prompter
+from tuneproof.tasks.prompting import Prompter, ShotsFor, nearest_shots
 from tuneproof.tasks.replies import without_reasoning
 
 TEMPLATE_TOKENS = 1000
@@ -63,27 +63,41 @@ class TokenChecks:
                     check_reply_lengths(self._plan, stage, self._surveys[stage.inputs["data"]], tokens.of_replies)
 
     def _require_room(self, stage: EvalStage, prompt: PromptRecipe, tokens: "ModelTokens") -> None:
-        """Refuse a prompt that leaves no room for its reply. Its shots are taken to be the shortest known."""
+        """Refuse a prompt that leaves no room for its reply. Shots that a seed draws count as the shortest known."""
         recipe, data = stage.recipe, stage.inputs["data"]
         context = (stage.server and stage.server.context) or tokens.context
         new = 0 if recipe.grader.name == LIKELIHOOD else recipe.max_new_tokens
         if not (context and self._is_new(recipe.model, data, prompt, recipe.prompting, new)):
             return
+
+        def first_too_long(shots: Sequence[Example] | ShotsFor) -> tuple[Example, int] | None:
+            prompter = Prompter(prompt, shots)
+            for example in self._surveys.examples(data):
+                # A token is at least a byte, so most prompts need no tokenizer.
+                turns = [turn.as_chat() for turn in prompter.messages(example)]
+                most = len(json.dumps([turns, example.tools], ensure_ascii=False).encode()) + TEMPLATE_TOKENS
+                if most + new > context and (count := tokens.count(recipe, prompter, example)) + new > context:
+                    return example, count
+            return None
+
         key = f"runs.{stage.label.run}" if recipe.prompt else f"tasks.{stage.label.task}"
-        prompter, remedy = Prompter(prompt), "Shorten it, or lower `max_new_tokens`."
-        if prompt.shots:
-            shots = sorted(self._surveys[stage.inputs["shots"]].sample, key=lambda shot: len(shot.prompt + shot.target))
-            prompter, remedy = Prompter(prompt, shots[: prompt.shots.count]), "Lower `shots` or `max_new_tokens`."
-        for example in self._surveys.examples(data):
-            # A token is at least a byte, so most prompts need no tokenizer.
-            turns = [turn.as_chat() for turn in prompter.messages(example)]
-            most = len(json.dumps([turns, example.tools], ensure_ascii=False).encode()) + TEMPLATE_TOKENS
-            if most + new > context and (count := tokens.count(recipe, prompter, example)) + new > context:
-                raise InputError(
-                    f"{key}: the held-out prompt at {self._surveys[data].source}, {example.place} has {count} "
-                    f"tokens{' or more' if prompt.shots else ''}, and with {new} new ones passes the model's "
-                    f"{context}. {remedy}"
-                )
+        remedy = "Lower `shots` or `max_new_tokens`." if prompt.shots else "Shorten it, or lower `max_new_tokens`."
+        if not prompt.shots:
+            found = first_too_long(())
+        else:
+            pool, shown = stage.inputs["shots"], prompt.shots.count
+            known = sorted(self._surveys[pool].sample, key=lambda shot: len(shot.prompt + shot.target))
+            if prompt.shots.seed is not None:
+                found = first_too_long(known[:shown])
+            elif found := first_too_long(known[-shown:]):  # Only then is it worth the search for each item's own.
+                found = first_too_long(nearest_shots(shown, list(self._surveys.examples(pool)), Path()))
+        if found:
+            example, count = found
+            raise InputError(
+                f"{key}: the held-out prompt at {self._surveys[data].source}, {example.place} has {count} "
+                f"tokens{' or more' if prompt.shots else ''}, and with {new} new ones passes the model's "
+                f"{context}. {remedy}"
+            )
 
 
 def tokens_of(named: AnyModel, folder: Path | None) -> "ModelTokens | None":
