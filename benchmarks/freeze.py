@@ -54,7 +54,7 @@ def step(name: str, path: Path) -> None:
     from tuneproof.workers.runner import run_stage
 
     plan = expand(path.with_name("pipeline.toml"), path.with_name("results"))
-    surveys = Surveys(plan)
+    surveys = Surveys(plan.data)
     for folder, stage in plan.data.items():
         if name != "freeze":
             surveys[folder]

@@ -19,6 +19,7 @@ from tuneproof.leaderboard.render.files import write_tables
 from tuneproof.proof.evidence import Evidence, read_steps
 from tuneproof.proof.verdict import Verdict
 from tuneproof.records.publishing import publish
+from tuneproof.records.tuned import write_tuned
 from tuneproof.stages.handover import ExportOrder
 from tuneproof.stages.job import Job
 from tuneproof.workers.runner import run_stage
@@ -116,13 +117,14 @@ class Project:
         stages = self.plan().stages()
         return next(s for s in stages if (s.recipe.kind, s.label.run or s.label.split, s.label.seed) == wanted)
 
-    def run(self, kinds=("data", "train", "prove", "eval", "choose", "teach", "gate", "trial")):
+    def run(self, kinds=("data", "train", "prove", "eval", "choose", "race", "teach", "gate", "trial")):
         """Takes the workflow's rounds, and runs each job's stages in this process."""
         rounds = Rounds(self.file, self.results)
         while jobs := rounds.next():
             for stage in [stage for job in jobs for stage in job.stages if stage.recipe.kind in kinds]:
                 run_stage(stage, self.heard)
         folder = publish(rounds.plan)
+        write_tuned(rounds.plan, folder)
         write_tables(folder, leaderboard := build_leaderboard(folder))
         return leaderboard.board
 

@@ -34,6 +34,9 @@ Name = Annotated[str, Field(min_length=1)]
 Names = Annotated[
     list[Name], BeforeValidator(as_list), Field(min_length=1, max_length=MOST_LISTED), AfterValidator(require_distinct)
 ]
+Seeds = Annotated[
+    list[Annotated[int, Field(ge=0, lt=2**32)]], Field(min_length=1, max_length=1000), AfterValidator(require_distinct)
+]
 Count = Annotated[int, Field(ge=1, le=10**12)]
 """This is for a cap or a threshold, which costs nothing when it is large. What counts work has a type below."""
 Steps = Annotated[int, Field(ge=1, le=MOST_STEPS)]

@@ -36,7 +36,7 @@ from test_data_stages import planned, survey
 from tuneproof.stages.job import Job
 plan = planned(pathlib.Path(), **eval(sys.argv[1]))
 for folder in plan.data:
-    survey.Surveys(plan)[folder]
+    survey.Surveys(plan.data)[folder]
 Job(stages=list(plan.data.values())).write(pathlib.Path("job.json"))
 """
 

@@ -35,11 +35,11 @@ def planned(folder, rows=None, **task):
 def frozen(folder, rows=None, **task):
     """The examples of each split, which planning must have foreseen."""
     plan = planned(folder, rows, **task)
-    before = survey.Surveys(plan)
+    before = survey.Surveys(plan.data)
     foreseen = {place: before[place] for place in plan.data}
     for stage in plan.data.values():
         run_stage(stage, Heard())
-    after = survey.Surveys(plan)
+    after = survey.Surveys(plan.data)
     assert {place: after[place] for place in plan.data} == foreseen
     return {stage.label.split: list(read_examples(place)) for place, stage in plan.data.items()}
 
@@ -130,7 +130,7 @@ def test_a_survey_finds_a_late_empty_answer_beyond_its_golds(tmp_path, monkeypat
     monkeypatch.setattr(outlines, "GOLDS", 3)
     (tmp_path / "test.csv").write_text("text,label\nother,1\n")
     plan = planned(tmp_path, [*ROWS, {"text": "blank"}], test="test.csv")
-    assert [example.answer for example in survey.Surveys(plan)[list(plan.data)[-1]].golds] == ["0", "1", "2", ""]
+    assert [example.answer for example in survey.Surveys(plan.data)[list(plan.data)[-1]].golds] == ["0", "1", "2", ""]
 
 
 def test_images_in_every_form_are_copied_by_content(tmp_path):

@@ -47,12 +47,13 @@ def check_tasks(file: Path, results: Path, only_task: str | None, rows: int | No
     lock = for_trainers()  # It is None if the trainers are installed beside tuneproof.
     if sample and lock:
         raise InputError(f"--sample loads the model. {INSTALL}")
+    pipeline = pipeline.replace(budget=None)  # Each run is looked at once, with the defaults for what a race tunes.
     pipeline = _with_grpo_everywhere(pipeline) if sample else pipeline
     variants = {name: variants.get(name, {None: run}) for name, run in pipeline.runs.items()}
     faults = []
     with tempfile.TemporaryDirectory(prefix="tuneproof-") as name:
         plan = Planner(file, pipeline, variants, scratch := Path(name)).plan()
-        preflight(plan, surveys := Surveys(plan))
+        preflight(plan, surveys := Surveys(plan.data))
         for task in [only_task] if only_task else pipeline.tasks:
             stages = [stage for stage in plan.stages() if stage.label.task == task]
             splits = [stage for stage in stages if isinstance(stage, DataStage)]

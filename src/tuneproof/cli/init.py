@@ -19,14 +19,17 @@ from tuneproof.data.references import taught_replies
 from tuneproof.data.shapes.columns import TEXT_GRADERS
 from tuneproof.data.shapes.description import describe
 from tuneproof.data.shapes.layout import ColumnLayout
+from tuneproof.data.shapes.rows.preferences import replies as pair_of
 from tuneproof.data.sketches import ANY_SHAPE
 from tuneproof.data.splits.drawing import usual_test_size
 from tuneproof.data.splits.index import count_items
+from tuneproof.durations import budget_text, seconds_of
 from tuneproof.errors import InputError
 from tuneproof.planning.checks.defaults import MOST_CUT_OFF
 from tuneproof.planning.checks.preflight import MOST_CLASSES
 from tuneproof.planning.checks.tokens import tokens_of
-from tuneproof.runtime.models import resolve_model, text_config
+from tuneproof.planning.planner import expand
+from tuneproof.runtime.models import resolve_model
 from tuneproof.storage import write_atomically
 from tuneproof.streams import harmless
 from tuneproof.tasks.answer_structures import items
@@ -41,47 +44,36 @@ SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct@12fd25f77366fa6b3b4b768ec3050
 SMALL_VISION_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct@d039ab0d4b9311b617e8ffec1d06c8464364aeb3"
 PICTURE = re.compile(r"\.(?:png|jpe?g|webp|gif|bmp|tiff?)\b|^data:image|'bytes':", re.IGNORECASE)
 LOOKED_AT, LISTED_CLASSES, LABEL_LENGTH = 20_000, 20, 40
-BATCH_SIZE, FEWEST_STEPS, MOST_STEPS, MOST_EPOCHS = 8, 24, 1200, 3
-ENOUGH_EXAMPLES = 1400
-"""SFT makes one pass over its data, and further ones until it has seen this many examples."""
-MOST_VALIDATION_ITEMS, USUAL_SHOTS, MOST_SHOTS, MOST_SHOT_TOKENS = 100, 8, 16, 2000
+MOST_VALIDATION_ITEMS = 100
+USUAL_BUDGET = "15m"
+"""It stands in where the time of a fair try cannot be estimated."""
 SPARE_ROOM, SPARE_TOKENS = 1.1, 2
 """A right reply may be a little longer than the gold, as with a full stop after it or a template's markup."""
 PROMPTED = """
-# Training has to beat this: the same model, shown some training examples.
+# Training has to beat this: the same model, shown some training examples. The race chooses which, and how many.
 [runs.few_shot]
 method = "prompt"
-shots = {shots}
 """
 RUNS = """
-# It is scored on the validation split as it trains, and the best adapter is kept.
+# The race chooses each rate and each number of steps, unless you set `learning_rate` or `steps`.
 [runs.sft]
 method = "sft"
-steps = {steps}
-batch_size = {batch_size}
-learning_rate = 1e-3
-evaluate_every = {every}
-keep = "best"
 
-# GRPO learns only where some samples score higher than others. A few steps of SFT get the model there.
-[runs.warmup]
-method = "sft"
-steps = 6
-learning_rate = 1e-3
-schedule = "constant"
-
+# GRPO learns only where some samples score higher than others. SFT gets the model there.
 [runs.grpo]
 method = "grpo"
-start_from = "warmup"
-steps = 12
-learning_rate = 2e-4
+start_from = "sft"
+batch_size = 4
 """
 DISTILLATION = """
 [runs.opd]
 method = "opd"
 teacher = "sft"
-steps = 12
-learning_rate = 1e-3
+"""
+PREFERENCES = """
+[runs.dpo]
+method = "dpo"
+start_from = "sft"
 """
 
 
@@ -94,7 +86,12 @@ def write_pipeline(
     columns: Columns,
     encoding: str | None,
     prepare: str | None = None,
+    budget: str | None = None,
 ) -> None:
+    try:
+        seconds_of(USUAL_BUDGET if budget is None else budget)
+    except ValueError as error:
+        raise InputError(f"--budget: got {budget!r}. {error}.") from None
     pipeline, sample = folder / "pipeline.toml", folder / "data.csv"
     if data is None and (test or encoding or prepare or columns != Columns()):
         flags = "--test, --encoding, --prepare, --prompt and --answer"
@@ -131,7 +128,7 @@ def write_pipeline(
     prompts = count_items(examples)
     held_out = 0 if test else usual_test_size(prompts)
     settings["validation_size"] = validation = min(MOST_VALIDATION_ITEMS, max(1, prompts // 10))
-    if (size := prompts - held_out - validation) < 1:
+    if prompts - held_out - validation < 1:
         raise InputError(f"{data}: {prompts} prompts are too few to train, validate and test on. Add examples.")
     model = model or (SMALL_VISION_MODEL if has_images else SMALL_MODEL)
     tested = _answered_examples(layout(test, as_written)) if test else []
@@ -158,15 +155,22 @@ def write_pipeline(
             if value is not None
         ),
     ]
-    steps = math.ceil(max(size, min(MOST_EPOCHS * size, ENOUGH_EXAMPLES)) / BATCH_SIZE)
-    steps = min(max(steps, FEWEST_STEPS), MOST_STEPS)
-    shots = 0 if has_images else min(size, _shots_that_fit(examples, (folder / model).resolve()))
+    classes = _classes(layout(data, as_written)) if _are_classes(examples, grader) else []
     runs = [
-        PROMPTED.format(shots=shots) if shots else "",
-        RUNS.format(steps=steps, batch_size=BATCH_SIZE, every=math.ceil(steps / 4)),
+        PROMPTED if classes or not has_images else "",
+        f"constraint.choice = {_toml(classes)}\n" if classes else "",
+        RUNS,
         "" if has_images else DISTILLATION,
+        PREFERENCES if _has_pairs(examples) else "",
     ]
-    write_atomically(pipeline, "\n".join(lines) + "\n" + "".join(runs))
+
+    def write(time: str) -> None:
+        head = [*lines[:2], "# The race ends in about this time. What the runs cannot use buys more seeds."]
+        write_atomically(pipeline, "\n".join([*head, f"budget = {_toml(time)}", *lines[2:], ""]) + "".join(runs))
+
+    write(budget or USUAL_BUDGET)
+    if not budget and not skeleton:
+        write(_usual_budget(pipeline))
     name = shlex.quote(str(pipeline))
     for key, reason in reasons.items():
         print(f"The {key} is `{settings[key]}`. {reason}")
@@ -196,14 +200,31 @@ def _reply_tokens(examples: list[Example], model: str) -> int:
     return math.ceil(SPARE_ROOM * max(lengths)) + SPARE_TOKENS
 
 
-def _shots_that_fit(examples: list[Example], model: Path) -> int:
-    """Return enough shots to show each class once, as far as the longest examples would leave room for a question."""
-    sizes = sorted(len((example.prompt + example.target).encode()) / 3 + 12 for example in examples)
-    config = text_config(model) if (model / "config.json").is_file() else {}
-    room = min(MOST_SHOT_TOKENS, 0.8 * config.get("max_position_embeddings", math.inf) - sizes[-1])
-    classes = len({example.answer for example in examples})
-    wanted = max(classes, USUAL_SHOTS) if classes <= MOST_SHOTS else USUAL_SHOTS
-    return max(0, min(wanted, int(room / sizes[len(sizes) * 9 // 10])))
+def _classes(layout: ColumnLayout) -> list[str]:
+    """Return the replies of all rows, to which a prompted model can be held, if each is a class and nothing else."""
+    names = set()
+    for example in layout.examples():
+        if example.target != example.answer or example.tools or len(names) > MOST_CLASSES:
+            return []
+        names.add(example.target)
+    return sorted(names - {""})
+
+
+def _are_classes(examples: list[Example], grader: str) -> bool:
+    return has_classes(examples) and not is_partial(grader) and not grader.startswith(FILE)
+
+
+def _has_pairs(examples: list[Example]) -> bool:
+    try:
+        return all(all(pair_of(example, "rejected")) for example in examples)
+    except InputError:
+        return False
+
+
+def _usual_budget(pipeline: Path) -> str:
+    with suppress(InputError):  # The next look at the file says what is wrong.
+        return budget_text(2 * (expand(pipeline, pipeline.parent / "results").races[0].least_budget or 0))
+    return USUAL_BUDGET
 
 
 def _duration(pipeline: Path) -> str:
@@ -226,7 +247,7 @@ def _answered_examples(layout: ColumnLayout) -> list[Example]:
 
 def _settings_for(examples: list[Example], grader: str, has_images: bool) -> dict[str, str | int | list[str] | None]:
     answers = {composed(example.answer) for example in examples}
-    are_classes = has_classes(examples) and not is_partial(grader) and not grader.startswith(FILE)
+    are_classes = _are_classes(examples, grader)
     are_words_enough = are_classes and len(answers) <= min(MOST_CLASSES, len(examples) / 4) and not has_images
     is_plain = all(example.target == example.answer and example.messages[0].role != "system" for example in examples)
     return {

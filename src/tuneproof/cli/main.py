@@ -73,12 +73,15 @@ def init(
     model: Annotated[str | None, typer.Option(help="A hub id or a folder. Default: one that suits a CPU.")] = None,
     encoding: Encoding = None,
     prepare: Prepare = None,
+    budget: Annotated[
+        str | None, typer.Option(metavar="TIME", help="Such as 20m or 2h. Default: twice a fair try for each run.")
+    ] = None,
 ) -> None:
     """Write a pipeline that runs as it is."""
     from tuneproof.cli.init import write_pipeline
     from tuneproof.data.columns import Columns
 
-    write_pipeline(folder, data, test, model, Columns(prompt=prompt, answer=answer), encoding, prepare)
+    write_pipeline(folder, data, test, model, Columns(prompt=prompt, answer=answer), encoding, prepare, budget)
 
 
 @app.command()

@@ -56,7 +56,11 @@ def estimated_plan(file: Path, results: Path) -> tuple[list[PlanLine], Total]:
         else:
             lines.append(PlanLine(stage, state, plan.is_estimate(stage)))
     expected = {line.stage.folder: line.estimate for line in lines if line.estimate}
-    return lines, _total(list(expected.values()), cores // threads, plan.price_per_hour)
+    total = _total(list(expected.values()), cores // threads, plan.price_per_hour)
+    if racing := [planned.race for planned in plan.races if planned.race.ordered]:  # It has yet to choose most stages.
+        seconds = round(sum(max(0, race.budget - sum(result.seconds for result in race.results)) for race in racing))
+        total = total.replace(seconds=seconds, cost=_price(seconds, plan.price_per_hour))
+    return lines, total
 
 
 def show_plan(file: Path, results: Path, as_json: bool) -> None:
@@ -102,8 +106,11 @@ def _total(estimates: list[Estimate], side_by_side: int, price_per_hour: float |
     times = [estimate.seconds or 0 for estimate in estimates]
     seconds = max([sum(times) // side_by_side, *times])
     memory = sum(sorted((estimate.memory_mb or 0 for estimate in estimates), reverse=True)[:side_by_side])
-    cost = None if price_per_hour is None else round(price_per_hour * seconds / 3600, 4)
-    return Total(tokens=tokens, seconds=seconds, memory_mb=memory, cost=cost)
+    return Total(tokens=tokens, seconds=seconds, memory_mb=memory, cost=_price(seconds, price_per_hour))
+
+
+def _price(seconds: int, price_per_hour: float | None) -> float | None:
+    return None if price_per_hour is None else round(price_per_hour * seconds / 3600, 4)
 
 
 def line_as_json(line: PlanLine) -> dict[str, Any]:

@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from tuneproof.config.task_data import Template
-from tuneproof.settings import Name, Names, Settings, Tokens
+from tuneproof.settings import Name, Names, Seeds, Settings, Tokens
 from tuneproof.tasks.constraints import Constraint
 from tuneproof.tasks.other_models import NameOrServer
 
@@ -21,6 +21,7 @@ class PromptRun(Competitor):
     """A key that is None stays as the task or the pipeline has it."""
 
     method: Literal["prompt"] = "prompt"
+    seeds: Seeds | None = None
     shots: Annotated[int, Field(ge=0, le=MOST_SHOTS)] = 0
     shots_by: Literal["seed", "similarity"] = "seed"
     system: str | None = None

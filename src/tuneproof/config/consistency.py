@@ -6,6 +6,7 @@ from itertools import product
 
 from tuneproof.config.competitors import PromptRun
 from tuneproof.config.pipeline import BASE, AnyRun, Pipeline, Task
+from tuneproof.config.tuned_keys import tunes_steps
 from tuneproof.errors import suggest
 from tuneproof.methods.spec import Run
 from tuneproof.runtime.backends import BACKENDS
@@ -14,7 +15,9 @@ from tuneproof.tasks.graders.built_in import LIKELIHOOD
 from tuneproof.tasks.other_models import is_chat_model, is_completions_server
 
 Variants = Mapping[str, Mapping[str | None, AnyRun]]
-"""For each run, this holds a table for each combination of its swept values, or its one table under None."""
+"""For each run, this holds a table for each combination of its swept values, or its one table under None.
+
+Beside that one are its cases, which cases.py picks from."""
 
 
 def problems(pipeline: Pipeline, variants: Variants) -> Iterator[str]:
@@ -22,8 +25,10 @@ def problems(pipeline: Pipeline, variants: Variants) -> Iterator[str]:
     yield from _backend_problems(pipeline)
     yield from _task_problems(pipeline)
     yield from _run_problems(pipeline)
+    yield from _seed_problems(pipeline, variants)
+    yield from _budget_problems(pipeline)
     for name, tables in variants.items():
-        if all(_has_idle_shots_by(table) for table in tables.values()):
+        if not pipeline.budget and all(_has_idle_shots_by(table) for table in tables.values()):
             yield f"runs.{name}.shots_by: it does nothing without `shots`. Set that, or remove this key."
         teachers = variants.get(pipeline.needs(name).get("teacher", ""), {}).values()
         for task in pipeline.tasks_of(name):
@@ -48,6 +53,27 @@ def _prompted_teacher_problem(run: AnyRun, teacher: AnyRun, task: Task) -> str |
         return None
     of_its_model = run.taught_by(teacher.model or BASE).problem(bool(task.images), bool(task.constraint))
     return of_its_model or run.prompted_teacher_problem(bool(teacher.prefill))
+
+
+def _seed_problems(pipeline: Pipeline, variants: Variants) -> Iterator[str]:
+    for name, tables in variants.items():
+        for key, needed in pipeline.needs(name).items():
+            usual = variants[needed].get(None, pipeline.runs[needed])
+            for case in tables.keys() | (variants[needed].keys() if None in variants[needed] else set()):
+                ours, theirs = tables.get(case, pipeline.runs[name]), variants[needed].get(case, usual)
+                is_seedless = isinstance(theirs, PromptRun) and (not theirs.shots or theirs.shots_by != "seed")
+                missing = [seed for seed in pipeline.seeds_of(ours) if seed not in pipeline.seeds_of(theirs)]
+                if missing and (pipeline.budget or not is_seedless):
+                    yield f"runs.{name}.{key}: {needed!r} has no seed {missing[0]}. Add it to the `seeds` of that run."
+
+
+def _budget_problems(pipeline: Pipeline) -> Iterator[str]:
+    for name, run in pipeline.runs.items() if pipeline.budget else ():
+        for task in pipeline.tasks_of(name) if isinstance(run, Run | PromptRun) else ():
+            if "validation" not in pipeline.tasks[task].splits:
+                yield f"budget: a race is never decided on the test split. {_set_validation(task)}"
+        if isinstance(run, Run) and run.evaluate_every and tunes_steps(run):
+            yield f"runs.{name}.evaluate_every: the race has yet to choose the steps. Set `steps`, or remove this key."
 
 
 def _set_validation(task: str) -> str:

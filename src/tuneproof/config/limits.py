@@ -15,8 +15,10 @@ MOST_SAMPLES_IN_A_RUN = 10**8
 
 def size_problem(pipeline: Pipeline, variants: Mapping[str, Mapping[Any, Any]]) -> str | None:
     """Return the problem if the pipeline expands into too much. Only the number of each run's `variants` counts."""
-    seeds = len(pipeline.seeds)
-    trainings = sum(_scores_of(len(variants[name]), seeds) * len(pipeline.tasks_of(name)) for name in pipeline.runs)
+    trainings = sum(
+        _scores_of(len(variants[name]), len(pipeline.seeds_of(run))) * len(pipeline.tasks_of(name))
+        for name, run in pipeline.runs.items()
+    )
     if (scores := len(pipeline.model) * (len(pipeline.tasks) + trainings)) > MOST_SCORES:
         return (
             f"its models, tasks, runs, swept values and seeds multiply to {scores:,} scores, and the limit is "

@@ -11,6 +11,7 @@ from typing import Any
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
+from tuneproof.config.cases import CASES, case_tables
 from tuneproof.config.competitors import PromptRun
 from tuneproof.config.consistency import Variants, problems
 from tuneproof.config.limits import MOST_CANDIDATES, sample_problems, size_problem
@@ -28,7 +29,7 @@ from tuneproof.tasks.user.code import COMMAND
 HUB_ID = re.compile(r"\w[\w.-]*(/[\w.-]+)?(@[\w.-]+)?")
 SETTINGS = {key for method in METHODS.values() for key in method.settings.model_fields}
 SWEEPABLE = {*SETTINGS, "lora_rank", "lora_alpha", "reward", "epochs", "limit", "rounds", *PromptRun.model_fields}
-SWEEPABLE -= {"method", "shuffle_rewards", "tasks", "stop"}
+SWEEPABLE -= {"method", "shuffle_rewards", "tasks", "stop", "seeds"}
 
 
 def variants_of(table: Any, where: str) -> dict[str | None, Any]:
@@ -82,6 +83,7 @@ def load_pipeline(path: Path) -> tuple[Pipeline, Variants]:
         raise InputError(f"{path}: not valid TOML: {error}. Correct that line.") from None
     runs = document["runs"] if isinstance(document.get("runs"), dict) else {}
     runs = {name: _with_rounds(path, name, runs) for name in runs}
+    cases = {name: table.pop(CASES) for name, table in runs.items() if isinstance(table, dict) and CASES in table}
     tables = {name: variants_of(table, f"{path}: runs.{name}") for name, table in runs.items()}
     firsts = {name: next(iter(options.values())) for name, options in tables.items()}
     pipeline = _validated(path, document | {"runs": firsts} if firsts else document)
@@ -92,6 +94,11 @@ def load_pipeline(path: Path) -> tuple[Pipeline, Variants]:
         if None not in options:
             alone = {key: _validated(path, document | {"runs": {name: table}}) for key, table in options.items()}
             variants[name] = {key: variant.runs[name] for key, variant in alone.items()}
+    for name, listed in cases.items():
+        for key, values in case_tables(
+            listed, pipeline, name, None in tables[name], SWEEPABLE, f"{path}: runs.{name}.{CASES}"
+        ):
+            variants[name][key] = _validated(path, document | {"runs": {name: runs[name] | values}}).runs[name]
     if problem := next(chain(problems(pipeline, variants), sample_problems(pipeline, variants)), None):
         raise InputError(f"{path}: {problem}")
     return pipeline, variants

@@ -1,13 +1,15 @@
 """The schema of the pipeline file, which loading.py validates a file against. The runs' tables come from methods/."""
 
 from functools import reduce
+from graphlib import TopologicalSorter
 from operator import or_
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field, FiniteFloat, JsonValue, model_validator
 
-from tuneproof.config.competitors import COMPETITORS, Competitor
+from tuneproof.config.competitors import COMPETITORS, Competitor, PromptRun
 from tuneproof.config.task_data import TaskData
+from tuneproof.durations import seconds_of
 from tuneproof.methods.registry import METHODS
 from tuneproof.methods.spec import Run
 from tuneproof.proof.thresholds import Thresholds
@@ -17,6 +19,7 @@ from tuneproof.settings import (
     NonNegative,
     Positive,
     Samples,
+    Seeds,
     Settings,
     Tokens,
     Turns,
@@ -35,10 +38,6 @@ from tuneproof.tasks.user.child.reward_input import RewardInput
 BASE = "base"
 """The untrained model has this name among the runs."""
 
-
-Seeds = Annotated[
-    list[Annotated[int, Field(ge=0, lt=2**32)]], Field(min_length=1, max_length=1000), AfterValidator(require_distinct)
-]
 USUAL_TURNS = 5
 USUAL_MARGIN = 2.0
 Baseline = Literal["chance", "majority", "words"]
@@ -70,6 +69,11 @@ def _known_metric(name: str) -> str:
             f"and '{F1_OF}CLASS', with the name of one class"
         )
     return composed(name)
+
+
+def _a_time(text: Any) -> Any:
+    seconds_of(text)
+    return text
 
 
 def _library_of(environment: Any) -> str | None:
@@ -217,6 +221,10 @@ class Pipeline(Settings):
     name: Name | None = None
     model: Names
     seeds: Seeds = Field(default=[0])
+    budget: Annotated[str, BeforeValidator(_a_time)] | None = None
+    """Of one card, or of this machine's CPU. With it, what a run leaves out is tuned."""
+    relative_to: Name = "."
+    """The folder that the file's paths are relative to, itself relative to the file."""
     device: Literal["auto", "cpu", "cuda"] = "auto"
     precision: Literal["auto", "fp32", "bf16"] = "auto"
     quantization: Quantization | None = None
@@ -235,6 +243,10 @@ class Pipeline(Settings):
     runs: dict[Name, AnyRun] = Field(default_factory=dict)
 
     @property
+    def budget_seconds(self) -> float | None:
+        return seconds_of(self.budget) if self.budget else None
+
+    @property
     def trainings(self) -> dict[str, Run]:
         return {name: run for name, run in self.runs.items() if isinstance(run, Run)}
 
@@ -246,6 +258,14 @@ class Pipeline(Settings):
         if isinstance(teacher := table.named_teacher, str) and teacher in self.runs:
             needed["teacher"] = teacher
         return {key: name for key, name in needed.items() if name}
+
+    def seeds_of(self, run: AnyRun) -> list[int]:
+        return (run.seeds if isinstance(run, Run | PromptRun) else None) or self.seeds
+
+    def runs_on(self, task: str) -> list[str]:
+        """Return the task's runs, each after those that it builds on."""
+        in_order = TopologicalSorter({name: self.needs(name).values() for name in self.runs}).static_order()
+        return [name for name in in_order if task in self.tasks_of(name)]
 
     def tasks_of(self, run: str) -> list[str]:
         """By default these are the tasks that have training data, if any has."""

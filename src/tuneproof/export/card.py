@@ -11,8 +11,9 @@ from tuneproof.leaderboard.render.tables import OUTCOMES, Cell, TextTable, inter
 from tuneproof.leaderboard.schema import Conclusion, ScoreRow
 from tuneproof.leaderboard.stats.statistics import ROUNDING, paired_lift
 from tuneproof.records.files import Record
-from tuneproof.records.measures import item_grades, item_scores, measure_of
+from tuneproof.records.measures import measure_of
 from tuneproof.stages.handover import MODELFILE, GgufScore, Loading, Usage
+from tuneproof.stages.item_scores import item_grades, item_scores
 from tuneproof.tasks.graders.built_in import LIKELIHOOD
 
 

@@ -68,6 +68,7 @@ def build_leaderboard(folder: Path) -> Leaderboard:
         weights=manifest.weights,
         averages=list(averages(tasks, manifest.weights)),
         sweeps=[_candidate(run, tasks[run.entry.label.task]) for run in runs.candidates],
+        races=manifest.races,
         overlap=overlaps,
         judges=judge_summaries(
             [*records.values(), *(record for run in runs.transfers for record in run.records.values())]

@@ -9,8 +9,9 @@ import numpy as np
 
 from tuneproof.records.concealing import concealed
 from tuneproof.records.files import ManifestEntry, Record
-from tuneproof.records.measures import item_grades, item_scores, largest_step, measure_of
+from tuneproof.records.measures import measure_of
 from tuneproof.records.runs import RunResult
+from tuneproof.stages.item_scores import item_grades, item_scores, largest_step
 from tuneproof.storage import digest
 
 

@@ -5,7 +5,7 @@ from typing import Literal
 from pydantic import Field
 
 from tuneproof.planning.plan import Role
-from tuneproof.records.files import CurvePoint
+from tuneproof.records.files import CurvePoint, PublishedRace
 from tuneproof.stages.payments import Paid
 from tuneproof.stages.scores import Overlap, Probing
 from tuneproof.storage import Frozen, added_later
@@ -220,6 +220,7 @@ class LeaderboardData(Frozen):
     weights: dict[str, float]
     averages: list[Average]
     sweeps: list[SweepCandidate]
+    races: list[PublishedRace] = added_later([])
     overlap: dict[str, Overlap]
     """By task, the overlap between its training data and the held-out splits."""
     judges: list[JudgeSummary] = added_later([])

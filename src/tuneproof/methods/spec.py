@@ -1,7 +1,7 @@
 """What a method's module declares, and the base classes that it declares it with. Nothing here imports torch."""
 
 from collections.abc import Callable, Sequence
-from typing import Annotated, Any, Literal, NamedTuple, Self
+from typing import Annotated, Any, Literal, NamedTuple, Self, get_args
 
 from pydantic import BeforeValidator, Field
 
@@ -18,6 +18,7 @@ from tuneproof.settings import (
     Parallelism,
     Positive,
     Samples,
+    Seeds,
     Settings,
     Steps,
     as_list,
@@ -29,7 +30,13 @@ MAX_IMPORTANCE = 2.0
 """Where another engine samples, a token's loss is weighted by its importance ratio, which is clipped at this."""
 
 MOST_MIXED = 100
-Schedule = Literal["linear", "constant", "cosine"]
+Schedule = Literal["linear", "constant", "cosine", "wsd"]
+SCHEDULES: tuple[Schedule, ...] = get_args(Schedule)
+
+
+def decaying_steps(steps: int, warmup_steps: int) -> int:
+    """Return over how many last steps "wsd" lets the rate fall: half of those after the warm-up."""
+    return (steps - warmup_steps + 1) // 2
 
 
 class TrainingSettings(Settings):
@@ -157,6 +164,8 @@ class Run(TrainingSettings):
     """
 
     tasks: Names | None = None
+    seeds: Seeds | None = None
+    """They stand in for the pipeline's."""
     start_from: Name | None = None
     backend: Name = "trl"
     gpus: Parallelism | None = None

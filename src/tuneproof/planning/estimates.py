@@ -76,7 +76,7 @@ class Lengths(NamedTuple):
 
 class Estimator:
     def __init__(self, surveys: Surveys, threads: int) -> None:
-        self._surveys, self._threads = surveys, threads
+        self.surveys, self._threads = surveys, threads
         self._lengths, self._sizes = cache(self._measure), cache(_sizes)
         self._card = cache(lambda: (devices.card_bytes(), devices.choose_device("cuda", "auto")[1] == "bf16"))
 
@@ -132,10 +132,10 @@ class Estimator:
         lengths = self._lengths(stage.inputs["data"])
         items, replies = lengths.rows, 1
         if isinstance(stage.recipe, TrialRecipe):
-            items = min(MOST_ITEMS, sum(self._surveys[data].size for data in stage.inputs.values()))
+            items = min(MOST_ITEMS, sum(self.surveys[data].size for data in stage.inputs.values()))
             replies = REPLIES_PER_ITEM
         elif stage.label.run == "chance":
-            replies = min(MOST_GUESSES, len(self._surveys[stage.inputs["answers"]].golds))
+            replies = min(MOST_GUESSES, len(self.surveys[stage.inputs["answers"]].golds))
         tokens, flops = self._judging(stage, GRADING, items, replies, lengths.reply)
         if not (load := self._load(stage)):
             return Estimate(tokens=tokens, seconds=None, memory_mb=None)
@@ -162,6 +162,9 @@ class Estimator:
             return None
         card, has_bf16 = self._card()
         return fit_of(load, None if is_on_a_cluster else card, has_bf16)  # A Ray cluster has its own cards.
+
+    def sizes_of(self, stage: Stage) -> ModelSizes | None:
+        return load.model if (load := self._load(stage)) else None
 
     def _load(self, stage: Stage) -> Load | None:
         local = {role: model for role, model in stage.recipe.models.items() if not isinstance(model, ServedModel)}
@@ -221,7 +224,7 @@ class Estimator:
     def _prompted_lengths(self, stage: SamplingStage) -> Lengths:
         """Return the lengths of the stage's data, with any shots that its own model reads before each prompt."""
         lengths = self._lengths(stage.inputs["data"])
-        surveys = [self._surveys[data] for data in {stage.inputs["data"], stage.inputs.get("unlabelled")} if data]
+        surveys = [self.surveys[data] for data in {stage.inputs["data"], stage.inputs.get("unlabelled")} if data]
         rows = sum(survey.prompts if stage.recipe.prompting.pools_references else survey.size for survey in surveys)
         added = 0 if isinstance(stage, TrainStage) else self._shot_tokens(stage)
         return lengths._replace(
@@ -241,13 +244,13 @@ class Estimator:
         return GPU_FLOPS if runtime.gpus else CPU_FLOPS_PER_CORE * self._threads**0.6
 
     def _measure(self, data: Path) -> Lengths:
-        sample = self._surveys[data].sample
+        sample = self.surveys[data].sample
         prompts = ["".join(message.content for message in example.messages).encode() for example in sample]
         common = next((i for i, column in enumerate(zip(*prompts, strict=False)) if len(set(column)) > 1), 0)
         template = TOKENS_PER_TURN * (1 + len(sample[0].messages))
         replies = [len(example.target.encode()) for example in sample]
         return Lengths(
-            rows=self._surveys[data].size,
+            rows=self.surveys[data].size,
             prompt=fmean(map(len, prompts)) / BYTES_PER_TOKEN + template,
             shared=common / BYTES_PER_TOKEN + template - TOKENS_PER_TURN,
             reply=fmean(replies) / BYTES_PER_TOKEN + 1,

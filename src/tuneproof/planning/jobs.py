@@ -8,6 +8,7 @@ A job pays for a start-up: seconds of imports, a minute for vLLM, and on a clust
 4. A decision is a job of its own, because it is a checkpoint.
 """
 
+import math
 import re
 import sys
 from collections.abc import Iterable
@@ -22,8 +23,8 @@ from tuneproof.runtime.libraries import can_share_imports, unused_libraries
 from tuneproof.stages.job import Job, Rule
 from tuneproof.stages.stage import (
     AnyStage,
-    ChooseStage,
     DataStage,
+    DecisionStage,
     EvalStage,
     GateStage,
     ProveStage,
@@ -59,11 +60,12 @@ class JobMaker:
         """Return jobs for the stages that are due, but for those that an earlier round has given to one."""
         due = {stage.folder: stage for stage in plan.due()}
         drafts: list[_Draft] = []
+        take_turns = bool(plan.budget) and not any(stage.gpus for stage in due.values())
         for stages in _inseparable([stage for folder, stage in due.items() if folder not in self._draft_of]):
             needed = {folder for stage in stages for folder in stage.needs()} & due.keys()
             after = {self._draft_of[folder] for folder in needed - {stage.folder for stage in stages}}
             draft = _Draft(stages, after, sum(map(self._work_seconds, stages)))
-            if host := next((other for other in drafts if _has_room(other, draft)), None):
+            if host := next((other for other in drafts if _has_room(other, draft, take_turns)), None):
                 host.stages += stages
                 host.seconds += draft.seconds
             else:
@@ -131,10 +133,10 @@ def _depends_on_others(stage: ScoringStage) -> bool:
     return bool(stage.code or stage.judges or stage.servers())
 
 
-def _has_room(host: _Draft, guest: _Draft) -> bool:
-    """Return whether rule 3 lets the guest's stages be added to the host."""
-    runtime = guest.stages[0].runtime
-    if not runtime or host.seconds + guest.seconds > MOST_SECONDS[runtime.sampler]:
+def _has_room(host: _Draft, guest: _Draft, take_turns: bool) -> bool:
+    """Return whether rule 3 lets the guest's stages be added to the host. If jobs take turns anyway, any are short."""
+    runtime, seconds = guest.stages[0].runtime, host.seconds + guest.seconds
+    if not runtime or seconds == math.inf or (seconds > MOST_SECONDS[runtime.sampler] and not take_turns):
         return False
     is_ready_in_time = guest.after == host.after or (host in guest.after and guest.after <= {host, *host.after})
     return is_ready_in_time and _share_a_start_up([*host.stages, *guest.stages])
@@ -154,7 +156,7 @@ def _rule(stages: list[AnyStage]) -> Rule:
     match stages[0]:
         case DataStage():
             return "data"
-        case ChooseStage():
+        case DecisionStage():
             return "choose"
         case GateStage():
             return "gate"
@@ -190,7 +192,7 @@ def threads_per_stage(plan: Plan, cores: int) -> int:
     trainings = [run.train for run in plan.runs if run.train]
     if any(isinstance(stage, EvalStage) and stage.recipe.runtime.gpus for stage in plan.stages()):
         return max(1, cores // max(1, len(gpu_ids())))
-    if not trainings:
+    if not trainings or plan.budget:  # A budget is of the whole CPU, so its stages take turns.
         return cores
     leaves = {stage.folder for stage in trainings} - {folder for stage in trainings for folder in stage.needs()}
     fewest = cores // (MAX_SIDE_BY_SIDE + 1) + 1

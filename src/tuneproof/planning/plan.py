@@ -2,11 +2,12 @@
 
 from collections.abc import Container, Iterator
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from pydantic import Field
 
 from tuneproof.config.competitors import PromptRun
+from tuneproof.stages.race import Race
 from tuneproof.stages.receipts import Label
 from tuneproof.stages.recipes import Split
 from tuneproof.stages.stage import (
@@ -73,25 +74,52 @@ class PlannedRun(Frozen):
         return self
 
 
+class Winner(Frozen):
+    """What a race has chosen for a run, in terms of the pipeline file."""
+
+    listed: str | None
+    """The name of its values among those that the run lists."""
+    values: dict[str, Any]
+    seeds: list[int]
+
+
+class PlannedRace(Frozen):
+    """The race of one model on one task."""
+
+    label: Label
+    race: Race
+    """As its latest decision left it."""
+    winners: dict[str, Winner]
+    least_budget: float | None
+    """Until it has been timed, the estimate of the pipeline's budget at which each of its runs gets a fair try."""
+
+
 class Plan(Frozen):
     """What follows a decision that is still open is in it too, but only as an estimate, and never becomes a job."""
 
     file: Path
+    text: str = ""
+    """The file's, as it was when it was planned."""
+    folder: Path = Path()
+    """What its paths are relative to."""
     name: str
     results: Path
     split: Split
     public_names: dict[str, str]
     weights: dict[str, float]
     margin: float
+    budget: float | None = None
+    """In seconds."""
+    races: list[PlannedRace] = Field(default_factory=list)
     price_per_hour: float | None
     given_keys: dict[str, set[str]] = Field(default_factory=dict)
     """The keys that each task sets. A default that does not suit the data is refused, and a choice is not."""
     sequence: list[AnyStage | PlannedRun]
     """In an order in which they can run."""
     open_decisions: set[Path]
-    """The sweeps and gates that were still to be decided when the plan was made."""
+    """The sweeps, gates and rounds of races that were still to be decided when the plan was made."""
     alternatives: list[AnyStage]
-    """The evaluations that would follow if another prompt won an open sweep. They are here only to be checked."""
+    """Stages like those that an open decision may yet ask for. They are here only to be checked and prepared for."""
 
     @property
     def data(self) -> dict[Path, DataStage]:
@@ -116,7 +144,8 @@ class Plan(Frozen):
         """Return what is pending, and every candidate of an open sweep: one that has finished may yet win."""
         pending = self.pending()
         awaited = {folder for stage in pending if isinstance(stage, ChooseStage) for folder in stage.needs()}
-        return _once([*pending, *(stage for run in self.runs if run.eval.folder in awaited for stage in run.stages())])
+        candidates = [stage for run in self.runs if run.eval.folder in awaited for stage in run.stages()]
+        return _once([*pending, *candidates, *self.alternatives]) if pending else []
 
     def due(self) -> list[AnyStage]:
         """Return what is left to do up to the open decisions, those included."""

@@ -1,13 +1,13 @@
 """Surveys each split for planning's checks and estimates, whether or not its data stage has run yet."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from tuneproof.data.example import Example
 from tuneproof.data.survey import Survey
-from tuneproof.planning.plan import Plan
 from tuneproof.stages.freezing import SplitSource
 from tuneproof.stages.receipts import require_intact
+from tuneproof.stages.stage import DataStage
 
 
 class Surveys(dict[Path, Survey]):
@@ -16,8 +16,8 @@ class Surveys(dict[Path, Survey]):
     However many splits share a source, one pass picks out the few rows that their outlines name.
     """
 
-    def __init__(self, plan: Plan) -> None:
-        self._stages = plan.data
+    def __init__(self, stages: Mapping[Path, DataStage]) -> None:
+        self._stages = stages
 
     def examples(self, folder: Path) -> Iterable[Example]:
         """Return every example of the split."""

@@ -13,6 +13,7 @@ from tuneproof.errors import InputError
 from tuneproof.planning.plan import Role
 from tuneproof.proof.verdict import Claim, Verdict
 from tuneproof.stages.payments import Paid
+from tuneproof.stages.race import Race
 from tuneproof.stages.receipts import PREFIX, RECIPE, Cost, Label
 from tuneproof.stages.recipes import Split
 from tuneproof.stages.scores import JudgeCalls, Overlap, Scores
@@ -179,6 +180,12 @@ class ManifestEntry(Frozen):
     """It trains on something besides the grader. Its record cannot tell that of two functions with one name."""
 
 
+class PublishedRace(Frozen):
+    task: str
+    model: str
+    race: Race
+
+
 class Manifest(Frozen):
     """The fingerprints that are current for one pipeline."""
 
@@ -192,6 +199,7 @@ class Manifest(Frozen):
     """None in format 1, where the records' ids tell it."""
     margin: float = added_later(USUAL_MARGIN)
     """In points."""
+    races: list[PublishedRace] = added_later([])
 
     @field_validator("entries")
     @classmethod

@@ -1,12 +1,9 @@
-"""Says what a record's score measures, and what each item adds to it, for the leaderboard and the model card."""
+"""Says what a record's score measures, for the leaderboard and the model card."""
 
 import re
 
-import numpy as np
-
 from tuneproof.records.files import Record
-from tuneproof.stages.scores import Scores
-from tuneproof.tasks.metrics import BALANCED_ACCURACY, MACRO_F1, one_items_reach, pseudo_values
+from tuneproof.tasks.metrics import BALANCED_ACCURACY, MACRO_F1
 
 OF_METRICS = {MACRO_F1: "macro-F1", BALANCED_ACCURACY: "balanced accuracy"}
 OF_GRADERS = {
@@ -36,20 +33,3 @@ def measure_of(record: Record) -> str:
     if pattern and not re.compile(pattern).groups:  # No answer is compared, so nothing is right or wrong.
         return "match rate"
     return OF_GRADERS.get(name, name)
-
-
-def item_grades(scores: Scores) -> np.ndarray:
-    """Return the grader's value for each item, in the order of their ids."""
-    return np.array([scores.items[key] for key in sorted(scores.items)])
-
-
-def item_scores(scores: Scores) -> np.ndarray:
-    """Return a value for each item, in the order of their ids, whose mean is `scores.score`."""
-    if not scores.classified:
-        return item_grades(scores)
-    return pseudo_values(scores.classified.metric, *scores.classified.rows())
-
-
-def largest_step(scores: Scores) -> float:
-    """Return how far one more item could move a metric of classes, or 0 for a mean."""
-    return one_items_reach(scores.classified.metric, *scores.classified.rows()) if scores.classified else 0.0

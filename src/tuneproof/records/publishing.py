@@ -18,6 +18,7 @@ from tuneproof.records.files import (
     CurvePoint,
     Manifest,
     ManifestEntry,
+    PublishedRace,
     Record,
     RecordStore,
     TrainingSummary,
@@ -95,8 +96,18 @@ def publish(plan: Plan) -> Path:
         )
     stages = sorted({stage.recipe.fingerprint for stage in plan.stages()})
     shared = shared_in_stages(plan, folder)
+    races = [
+        PublishedRace(task=each.label.task, model=plan.public_names[str(each.label.model)], race=each.race)
+        for each in plan.races
+    ]
     manifest = Manifest(
-        split=plan.split, weights=plan.weights, margin=plan.margin, entries=entries, stages=stages, shared_items=shared
+        split=plan.split,
+        weights=plan.weights,
+        margin=plan.margin,
+        entries=entries,
+        stages=stages,
+        shared_items=shared,
+        races=races,
     )
     manifest.write(folder / MANIFEST)
     if not (plan.results / ".gitignore").exists():

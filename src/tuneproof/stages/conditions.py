@@ -13,7 +13,7 @@ class Conditions(Frozen):
     proofs: tuple[tuple[Path, Path], ...] = ()
     """Each training that the stage builds on, with the proof that must accept it."""
     sweeps: tuple[Path, ...] = ()
-    """The sweeps that it follows. Each must have a winner."""
+    """The sweeps that it follows, each of which must have a winner, and a race's last decision."""
     gates: tuple[Path, ...] = ()
     """The gates that it follows, and the stages in which a run samples its own demonstrations. Each must pass."""
 
@@ -34,6 +34,9 @@ class Conditions(Frozen):
     def have_failed(self) -> bool:
         proofs = (current_receipt(prove, train) for train, prove in self.proofs)
         return _any_chose_nothing(self.sweeps + self.gates) or any(proof and proof.rejected for proof in proofs)
+
+
+ALWAYS = Conditions()
 
 
 def _any_chose_nothing(decisions: Iterable[Path]) -> bool:

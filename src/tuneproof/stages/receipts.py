@@ -38,6 +38,8 @@ class Label(Frozen):
 
 class Cost(Frozen):
     seconds: float
+    start_seconds: float = added_later(0.0)
+    """If it was the first stage of its job, the job took this long to start."""
     threads: int | None
     peak_memory_mb: int
     """This is the GPU's memory if one was used, and otherwise the process's."""

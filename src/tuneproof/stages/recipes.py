@@ -419,6 +419,19 @@ class ChooseRecipe(Recipe):
     """The fingerprints of each candidate's proof, if any, and validation score. It is stored as a list of one pair."""
 
 
+class RaceRecipe(Recipe):
+    """The recipe of one decision of a race. Its outcome also depends on the pace, which the stage stores."""
+
+    kind: Literal["race"] = "race"
+    budget: float
+    margin: float
+    entrants: str
+    """The digest of the runs, with all that they set."""
+    previous: str | None
+    candidates: list[tuple[str | None, str]]
+    """The fingerprints of the proof, if any, and of the validation score of each candidate of its round."""
+
+
 class Inference(Recipe):
     """The recipe of a stage that samples on training prompts from a model that it does not train."""
 

@@ -1,6 +1,7 @@
 """All that planning tells a worker about one stage: its recipe, and where its inputs are on this machine.
 
-Stage                   DataStage, ChooseStage
+Stage                   DataStage
+  DecisionStage         ChooseStage, RaceStage
   PlacedStage           ProveStage
     ScoringStage        BaselineStage, TrialStage
       SamplingStage     TrainStage
@@ -15,6 +16,7 @@ from pydantic import Field
 from tuneproof.stages.conditions import Conditions
 from tuneproof.stages.outline import Outline
 from tuneproof.stages.placement import Image, JudgeAccess, Placement, Server
+from tuneproof.stages.race import Rules, Work
 from tuneproof.stages.receipts import Label, Receipt, current_receipt, receipt_digest
 from tuneproof.stages.recipes import (
     BaselineRecipe,
@@ -25,6 +27,7 @@ from tuneproof.stages.recipes import (
     GateRecipe,
     HubModel,
     ProveRecipe,
+    RaceRecipe,
     Recipe,
     Runtime,
     ServedModel,
@@ -120,9 +123,9 @@ class DataStage(Stage):
     outline: Outline
 
 
-class ChooseStage(Stage):
-    type: Literal["choose"] = "choose"
-    recipe: ChooseRecipe
+class DecisionStage(Stage):
+    """A stage that decides by the validation scores of candidates."""
+
     candidates: list[tuple[Path, Conditions]]
     """For each candidate, the evaluation's folder and its conditions."""
 
@@ -137,6 +140,21 @@ class ChooseStage(Stage):
     def subject_digest(self) -> str:
         scores = [None if when.have_failed() else receipt_digest(folder) or "" for folder, when in self.candidates]
         return digest(scores)
+
+
+class ChooseStage(DecisionStage):
+    type: Literal["choose"] = "choose"
+    recipe: ChooseRecipe
+
+
+class RaceStage(DecisionStage):
+    type: Literal["race"] = "race"
+    recipe: RaceRecipe
+    rules: Rules
+    work: list[Work]
+    """That of each candidate of its round."""
+    evaluations: list[Path]
+    """Those of the candidates of all earlier rounds."""
 
 
 class PlacedStage(Stage):
@@ -252,6 +270,10 @@ class TrainStage(SamplingStage):
     recipe: TrainRecipe
     compared: tuple[Path, ...] = ()
     """The evaluations of the run's teacher and of the policy that the run starts from."""
+    shorter: tuple[Path, ...] = ()
+    """The trainings whose steps are its own first ones, longest first. It goes on from any that kept a checkpoint."""
+    keeps_checkpoint: bool = False
+    """If set, the last step's checkpoint stays until a longer training has kept one."""
     save_every: int | None = None
     report_to: list[str] = Field(default_factory=list)
     ray_address: str | None = None
@@ -284,6 +306,15 @@ class TrainStage(SamplingStage):
 
 
 AnyStage = Annotated[
-    DataStage | ChooseStage | ProveStage | BaselineStage | TrialStage | EvalStage | TeachStage | GateStage | TrainStage,
+    DataStage
+    | ChooseStage
+    | RaceStage
+    | ProveStage
+    | BaselineStage
+    | TrialStage
+    | EvalStage
+    | TeachStage
+    | GateStage
+    | TrainStage,
     Field(discriminator="type"),
 ]

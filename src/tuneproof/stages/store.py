@@ -41,7 +41,7 @@ class Store:
         self._folders = {folder.name[-PREFIX:]: folder for folder in self}
 
     def __iter__(self) -> Iterator[Path]:
-        pattern = re.compile(rf"(data|train|prove|eval|choose|teach|gate|trial)-.*-[0-9a-f]{{{PREFIX}}}")
+        pattern = re.compile(rf"(data|train|prove|eval|choose|race|teach|gate|trial)-.*-[0-9a-f]{{{PREFIX}}}")
         named = (path for path in sorted(self.root.glob("*")) if pattern.fullmatch(path.name))
         return (path for path in named if path.is_dir() and not path.is_symlink())
 

@@ -7,10 +7,13 @@ inherits nothing from a training, and a stage that fails or is killed costs only
 import os
 import signal
 import sys
+import time
 from functools import partial
 from itertools import takewhile
 from pathlib import Path
 from types import FrameType
+
+import psutil
 
 from tuneproof.errors import Exit
 from tuneproof.stages.job import Job
@@ -36,9 +39,10 @@ def run_job(job_file: Path) -> int:
     code: int = attempt(waiting[0], scratch, partial(settle_job, waiting))
     if code:
         return code
+    start_seconds = time.time() - psutil.Process().create_time()
     while waiting:
         together = list(takewhile(lambda stage: not isinstance(stage, TrainStage), waiting)) or waiting[:1]
-        failed = _run_in_a_child(together, scratch)
+        failed, start_seconds = _run_in_a_child(together, scratch, start_seconds), 0.0
         if not (culprit := _first_unfinished(together, scratch) if failed else None):
             waiting = waiting[len(together) :]
             continue
@@ -71,12 +75,12 @@ def _unaffected(stages: list[Stage], failed: Stage) -> list[Stage]:
     return others
 
 
-def _run_in_a_child(stages: list[Stage], scratch: Scratch) -> int:
+def _run_in_a_child(stages: list[Stage], scratch: Scratch, start_seconds: float) -> int:
     """The child ends as any Python does, because vLLM, Ray and the loggers clean up then."""
     signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)
     if not (child := os.fork()):
         signal.pthread_sigmask(signal.SIG_UNBLOCK, SIGNALS)
-        sys.exit(_run_until_one_fails(stages, scratch))
+        sys.exit(_run_until_one_fails(stages, scratch, start_seconds))
 
     def pass_on(number: int, frame: FrameType | None) -> None:
         with interruption.deferred():
@@ -98,11 +102,11 @@ def _run_in_a_child(stages: list[Stage], scratch: Scratch) -> int:
     return Exit.CRASH if code < 0 else code
 
 
-def _run_until_one_fails(stages: list[Stage], scratch: Scratch) -> int:
+def _run_until_one_fails(stages: list[Stage], scratch: Scratch, start_seconds: float) -> int:
     def run(stage: Stage, progress: Progress) -> None:
         if stage.runtime and stage.state() == "todo":
             settle_child(stages, progress)
-        run_stage(stage, progress, logging_to_its_folder(stage))
+        run_stage(stage, progress, logging_to_its_folder(stage), start_seconds if stage is stages[0] else 0.0)
 
     for stage in stages:
         if failed := attempt(stage, scratch, partial(run, stage)):

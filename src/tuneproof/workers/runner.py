@@ -21,17 +21,19 @@ from tuneproof.stages.code_lock import is_as_planned
 from tuneproof.stages.payments import LEDGER, read_ledger
 from tuneproof.stages.receipts import RECEIPT, RECIPE, Cost, Receipt, altered, require_intact
 from tuneproof.stages.recipes import LocalModel, Model, ServedModel
-from tuneproof.stages.stage import BaselineStage, DataStage, ScoringStage, Stage
+from tuneproof.stages.stage import BaselineStage, DataStage, ScoringStage, Stage, TrainStage
 from tuneproof.stages.store import link_to_twin, stage_lock
-from tuneproof.storage import file_digests, flush_to_disk
+from tuneproof.storage import file_digests, flush_to_disk, newest_first
 from tuneproof.tasks.user.guard import EditGuard
 from tuneproof.workers.contract import Reporter
 
-UNFINISHED = ("checkpoints",)
-"""A stage needs these folders only until it has its receipt."""
+CHECKPOINTS = "checkpoints"
+"""A stage needs this folder only until it has its receipt."""
 
 
-def run_stage(stage: Stage, progress: Reporter, attempt: AbstractContextManager[None] | None = None) -> None:
+def run_stage(
+    stage: Stage, progress: Reporter, attempt: AbstractContextManager[None] | None = None, start_seconds: float = 0.0
+) -> None:
     """Run the stage unless it is finished or blocked. `attempt` is entered around the work, if there is any."""
     lock = stage_lock(stage.folder)
     try:
@@ -46,7 +48,7 @@ def run_stage(stage: Stage, progress: Reporter, attempt: AbstractContextManager[
                 _set_aside(stage.folder.resolve())
             stage.recipe.write(stage.folder / RECIPE)
             with attempt or nullcontext():
-                _run(stage, progress)
+                _run(stage, progress, start_seconds)
     finally:
         lock.release()
 
@@ -57,7 +59,7 @@ def _set_aside(folder: Path) -> None:
     folder.mkdir()
 
 
-def _run(stage: Stage, progress: Reporter) -> None:
+def _run(stage: Stage, progress: Reporter, start_seconds: float) -> None:
     started = time.monotonic()
     if cuda := _cuda_in_use():  # An earlier stage has run in this process.
         cuda.reset_peak_memory_stats()
@@ -80,6 +82,7 @@ def _run(stage: Stage, progress: Reporter) -> None:
         files += [stage.folder / name, *(stage.folder / name).rglob("*")]
     flush_to_disk(files)
     subject, paid = stage.inputs.get("subject"), read_ledger(stage.folder / LEDGER)
+    cost = _cost(time.monotonic() - started + outputs.earlier_seconds, software, place, outputs.peak_memory)
     Receipt(
         fingerprint=stage.recipe.fingerprint,
         files=file_digests(stage.folder, files),
@@ -87,14 +90,23 @@ def _run(stage: Stage, progress: Reporter) -> None:
         rejected=outputs.rejected,
         subject_was_damaged=bool(outputs.rejected and subject and altered(subject)),
         chosen=outputs.chosen,
-        cost=_cost(time.monotonic() - started + outputs.earlier_seconds, software, place, outputs.peak_memory),
+        cost=cost.replace(start_seconds=round(start_seconds, 2)),
         paid=paid,
     ).write(stage.folder / RECEIPT)
     for total in paid:
         progress.say(str(total))
     (stage.folder / LEDGER).unlink(missing_ok=True)
-    for name in UNFINISHED:
-        shutil.rmtree(stage.folder / name, ignore_errors=True)
+    _remove_checkpoints(stage)
+
+
+def _remove_checkpoints(stage: Stage) -> None:
+    """Leave only the one that a longer training may go on from."""
+    removed = [stage.folder / CHECKPOINTS]
+    if isinstance(stage, TrainStage) and stage.keeps_checkpoint:
+        removed = list(set(removed[0].glob("*")) - set(newest_first(removed[0])[:1]))
+        removed += [shorter / CHECKPOINTS for shorter in stage.shorter if (shorter / RECEIPT).exists()]
+    for folder in removed:
+        shutil.rmtree(folder, ignore_errors=True)
 
 
 def _cuda_in_use() -> ModuleType | None:

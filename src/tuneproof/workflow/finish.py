@@ -14,6 +14,7 @@ from tuneproof.proof.evidence import ADAPTER
 from tuneproof.records.earlier_scores import describe, repeats_in
 from tuneproof.records.files import read_manifest
 from tuneproof.records.publishing import publish
+from tuneproof.records.tuned import TUNED, write_tuned
 from tuneproof.records.upgrading import upgrade_advice
 from tuneproof.stages.failure import DISK_IS_FULL, KEPT, Failure, failure_of, full_disk, full_disks
 from tuneproof.stages.receipts import require_intact
@@ -65,6 +66,7 @@ def _show_results(launch: Launch) -> bool:
     folder, asked = publish(launch.rounds.plan), launch.rounds.asked
     write_tables(folder, leaderboard := build_leaderboard(folder))
     write_index(folder.parent)
+    write_tuned(launch.rounds.plan, folder)
     show(leaderboard, sys.stdout)
     places = {}
     for run in asked.runs:
@@ -73,6 +75,8 @@ def _show_results(launch: Launch) -> bool:
         elif run.train and run.role == "ranked" and run.eval.state() == "done":
             places[run.train.folder / ADAPTER] = "Adapter"
     print(f"\nLeaderboard  {short_path(folder / 'leaderboard.html')} (also .md, .csv and .json)")
+    if launch.rounds.plan.races and (folder / TUNED).exists():
+        print(f"Settings     {short_path(folder / TUNED)}")
     for path, kind in places.items():
         print(f"{kind:<12} {short_path(path)}")
     if advice := upgrade_advice(folder):

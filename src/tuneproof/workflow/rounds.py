@@ -14,11 +14,11 @@ from pathlib import Path
 from tuneproof.config.loading import pipeline_file
 from tuneproof.config.pipeline import Site
 from tuneproof.errors import InputError
+from tuneproof.planning.checks.budget import require_a_fair_budget
 from tuneproof.planning.checks.preflight import preflight
 from tuneproof.planning.estimates import Estimator
 from tuneproof.planning.jobs import JobMaker, threads_per_stage
 from tuneproof.planning.planner import Planner
-from tuneproof.planning.survey import Surveys
 from tuneproof.records.files import RecordStore
 from tuneproof.records.folders import folder_name
 from tuneproof.records.publishing import recorded_winner
@@ -48,8 +48,9 @@ class Rounds:
         self._likely_winner = partial(recorded_winner, RecordStore(results / self._name))
         self._select = partial(select, patterns=patterns, methods=methods)
         self.replan()
-        self.surveys = Surveys(self.plan)
+        self.surveys = self._planner.surveys
         preflight(self.plan.replace(sequence=[*self.plan.sequence, *self.plan.alternatives]), self.surveys)
+        require_a_fair_budget(self.plan)
         self.estimator = Estimator(self.surveys, threads=1)
         self._jobs = JobMaker(self.estimator, threads_per_stage(self.plan, cores), cores)
 

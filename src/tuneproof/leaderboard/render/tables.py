@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Literal, NamedTuple
 
 from tuneproof.config.pipeline import BASE
+from tuneproof.durations import time_text
 from tuneproof.leaderboard.schema import (
     Average,
     Conclusion,
@@ -17,6 +18,7 @@ from tuneproof.leaderboard.schema import (
     Transfer,
     UnscoredRun,
 )
+from tuneproof.leaderboard.stats.races import ENDINGS
 from tuneproof.stages.scores import Probing
 
 UNSURE = "n.s."
@@ -392,6 +394,43 @@ def _training(board: LeaderboardData, rows: list[ScoreRow]) -> Iterator[TextTabl
         },
         "Only the chosen values are scored on the test split.",
     )
+    yield from _races(board, rows)
+
+
+def _races(board: LeaderboardData, rows: list[ScoreRow]) -> Iterator[TextTable]:
+    score = f"Validation score ({measure_of(rows)})"
+    for published in (each for each in board.races if each.task == rows[0].task):
+        race, of_model = published.race, f" of {published.model}" * has_several_models(board)
+        yield _table(
+            f"The race{of_model}",
+            race.standings,
+            {
+                "Run": lambda standing: Cell(standing.run),
+                "Offered": lambda standing: Cell(time_text(standing.offered), standing.offered),
+                "Spent": lambda standing: Cell(time_text(standing.spent), standing.spent),
+                "Winner": lambda standing: Cell(str(standing.leader or "")),
+                "Seeds": lambda standing: _number(len(standing.seeds) or None, "{}"),
+                score: lambda standing: _percent(standing.score),
+                "In the end": lambda standing: Cell(ENDINGS[standing.ending]),
+            },
+            f"It took about {time_text(race.spent)} of {time_text(race.budget)}. Each run is offered the same time, "
+            "less the training of what it builds on. Further seeds come out of what is left.",
+        )
+        yield _table(
+            f"The candidates{of_model}",
+            race.results,
+            {
+                "Round": lambda result: _number(result.round, "{}"),
+                "Run": lambda result: Cell(result.candidate.run),
+                "Values": lambda result: Cell(str(result.candidate)),
+                "Final, on seed": lambda result: _number(
+                    result.candidate.seed if result.candidate.is_final else None, "{}"
+                ),
+                score: lambda result: Cell("rejected") if result.score is None else _percent(result.score),
+                "Time": lambda result: Cell(time_text(result.seconds), result.seconds),
+            },
+            "Each training that has a score passed the proof.",
+        )
 
 
 def _by_examples(candidates: list[SweepCandidate]) -> list[SweepCandidate]:

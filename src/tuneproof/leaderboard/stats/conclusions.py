@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from statistics import mode
 from typing import Literal
 
+from tuneproof.durations import budget_text, time_text
 from tuneproof.leaderboard.gathering import PipelineRuns
 from tuneproof.leaderboard.render.tables import WORDS, interval_end, seconds_text
 from tuneproof.leaderboard.rows import rounded
@@ -14,8 +15,10 @@ from tuneproof.leaderboard.run_scores import RunScores
 from tuneproof.leaderboard.schema import Conclusion, ScoreRow, Transfer
 from tuneproof.leaderboard.stats import costs
 from tuneproof.leaderboard.stats.comparisons import Contest, without_twins
+from tuneproof.leaderboard.stats.races import budget_for, candidates_of, standings
 from tuneproof.leaderboard.stats.statistics import Lift
 from tuneproof.leaderboard.stats.warnings import lost_classes
+from tuneproof.records.files import PublishedRace
 from tuneproof.stages.scores import Overlap
 
 MOST_SENTENCES, MOST_NAMED = 5, 4
@@ -45,8 +48,9 @@ def conclude(
     if not contest.ranked:
         return conclusion
     choice = Choice(contest, rows, runs.manifest.margin / 100)
-    say = _Sentences(choice, transfer)
-    sentences = [*say.lost_class(), *say.choice(), *say.chosen_on_test(runs), *say.one_seed(), *say.cost()]
+    say = _Sentences(choice, transfer, runs.manifest.races)
+    sentences = [*say.lost_class(), *say.choice(), *say.chosen_on_test(runs), *say.still_improving()]
+    sentences += [*say.one_seed(), *say.given(), *say.cost()]
     sentences += [*say.warnings(), *missing, *say.forgetting(), *say.worth_of_training(), *leaks]
     recommended = rows[choice.recommended] if choice.rivals else None
     return conclusion.replace(
@@ -111,9 +115,11 @@ class Choice:
 class _Sentences:
     """Each question that a conclusion answers is a method, which yields its sentences, or none if it does not arise."""
 
-    def __init__(self, choice: Choice, transfer: Sequence[Transfer]) -> None:
+    def __init__(self, choice: Choice, transfer: Sequence[Transfer], races: Sequence[PublishedRace]) -> None:
         self.of, self.transfer, self.rows = choice, transfer, choice.rows
         self.run, self.row = choice.recommended, choice.rows[choice.recommended]
+        self.races = [published for published in races if published.task == self.row.task]
+        self.other_races = sum(published.race.budget for published in races if published.task != self.row.task)
         self.trained = next((run for run in (self.run, *choice.runs) if run.entry.train), None)
         self.untrained = [run for run in choice.runs if not run.entry.train]
         self.has_several_models = len({row.pipeline_model for row in self.rows.values()} - {None}) > 1
@@ -155,7 +161,30 @@ class _Sentences:
         size = difference and difference.sample_to_show(max(difference.value, self.of.margin - difference.value))
         if not size:
             return ", which no practical number of items or seeds would settle"
-        return f", which about {size.items:,} items{f' and {size.seeds} seeds' * (size.seeds > 1)} would settle"
+        text = f", which about {size.items:,} items{f' and {size.seeds} seeds' * (size.seeds > 1)} would settle"
+        if not self.races:
+            return text
+        # Each race has a fixed part of the budget, so the others' parts grow too.
+        own = sum(published.race.budget for published in self.races)
+        needed = max(own, budget_for(self.races, size.seeds, size.items / self.row.items))
+        return f"{text}, with a budget of about {budget_text(needed * (own + self.other_races) / own)}"
+
+    def still_improving(self) -> Iterator[str]:
+        if names := [name for name, _, standing in standings(self.races) if standing.ending == "improving"]:
+            were = "was" if len(names) == 1 else "were"
+            yield f"When time ran out, {_listed(names)} {were} still improving, so a larger budget may change this."
+
+    def given(self) -> Iterator[str]:
+        parts = []
+        for name, race, standing in standings(self.races):
+            tried, steps = candidates_of(race, standing.run), standing.leader.steps if standing.leader else 0
+            bought = [f"{tried} candidates" * (tried > 1), f"{steps:,} steps" * bool(steps)]
+            bought += [f"{len(standing.seeds)} seeds" * (len(standing.seeds) > 1)]
+            details = ", ".join(filter(None, bought))
+            parts.append(f"{name} {time_text(standing.spent)}" + f" ({details})" * bool(details))
+        if parts:
+            budget = time_text(sum(published.race.budget for published in self.races))
+            yield f"The race for {budget} gave {_listed(parts, most=len(parts))}."
 
     def chosen_on_test(self, runs: PipelineRuns) -> Iterator[str]:
         label = self.run.entry.label
@@ -163,7 +192,7 @@ class _Sentences:
         tried = [
             run for run in runs.candidates if (each := run.entry.label) and (each.task, each.model, each.run) == own
         ]
-        if runs.manifest.split == "validation" and (tried or self.row.kept_steps):
+        if runs.manifest.split == "validation" and (tried or self.row.kept_steps or (self.races and label.variant)):
             yield "Its settings were chosen on these same items, which flatters it."
         elif len(self.run.seeds) > 1 and any(run.seeds == self.run.seeds for run in tried):
             yield "Its settings were chosen on these same seeds, which flatters it: run the pipeline again."
@@ -255,10 +284,10 @@ def _absences(task: str, runs: PipelineRuns) -> Iterator[str]:
         yield f"A rejection or a gate keeps {_listed(stopped)} out of the ranks."
 
 
-def _listed(names: Iterable[str]) -> str:
+def _listed(names: Iterable[str], most: int = MOST_NAMED) -> str:
     shown = list(dict.fromkeys(names))
-    if len(shown) > MOST_NAMED:
-        shown = [*shown[:MOST_NAMED], f"{len(shown) - MOST_NAMED} more"]
+    if len(shown) > most:
+        shown = [*shown[:most], f"{len(shown) - most} more"]
     return " and ".join(filter(None, [", ".join(shown[:-1]), shown[-1]]))
 
 

@@ -24,8 +24,16 @@ from tuneproof.tasks.other_models import Served, api_root
 class Resolver:
     """Each method takes the key that named the thing, for its errors. A model is resolved only once."""
 
-    def __init__(self, pipeline_file: Path, salt: Callable[[], str] = secrets.token_hex) -> None:
-        self.file, self.folder, self.salt = pipeline_file, pipeline_file.resolve().parent, salt
+    def __init__(
+        self, pipeline_file: Path, salt: Callable[[], str] = secrets.token_hex, relative_to: str = "."
+    ) -> None:
+        self.file, self.folder, self.salt = (
+            pipeline_file,
+            (pipeline_file.resolve().parent / relative_to).resolve(),
+            salt,
+        )
+        if not self.folder.is_dir():
+            raise self.error("relative_to", f"there is no folder {self.folder}. Correct it, or move the file back.")
         self._resolve_model = cache(resolve_model)
 
     def error(self, key: str, message: str) -> InputError:

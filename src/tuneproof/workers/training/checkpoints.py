@@ -3,11 +3,13 @@
 import hashlib
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Literal
 
 from tuneproof.proof.evidence import EVENTS, START, Tally
+from tuneproof.stages.scores import REPRODUCTIONS
+from tuneproof.stages.stage import TrainStage
 from tuneproof.storage import Frozen, altered_files, digest, file_digests, flush_to_disk, newest_first
 from tuneproof.workers.contract import Reporter
 from tuneproof.workers.training.event_log import STARTING_STATE, first_events
@@ -43,17 +45,41 @@ def damaged_files(folder: Path, checkpoint: Path) -> list[str]:
         return [SEAL]
 
 
-def last_good(folder: Path, progress: Reporter) -> tuple[Path | None, int]:
-    """Return the checkpoint to resume from, and its step. Damaged ones after it are removed."""
-    for checkpoint in newest_first(folder / CHECKPOINTS):
-        if not (damaged := damaged_files(folder, checkpoint)):
-            step = Seal.read(checkpoint / SEAL).step
-            for say in (progress.say, print):  # The stage's log keeps it.
-                say(f"resuming after step {step}")
-            return checkpoint, step
-        progress.say(f"passing over {checkpoint.name}: {Path(damaged[0]).name} is incomplete or damaged")
+def last_good(stage: TrainStage, progress: Reporter) -> tuple[Path | None, int]:
+    """Return the checkpoint to resume from, and its step: the stage's own, or else that of a shorter training."""
+    checkpoint = _last_own(stage, progress) or _copy_of_a_shorter(stage)
+    if not checkpoint:
+        return None, 0
+    step = Seal.read(checkpoint / SEAL).step
+    for say in (progress.say, print):  # The stage's log keeps it.
+        say(f"resuming after step {step}")
+    return checkpoint, step
+
+
+def _last_own(stage: TrainStage, progress: Reporter) -> Path | None:
+    """Remove those after it: the damaged ones, and that of the last step, from which a trainer would take one more."""
+    for checkpoint in newest_first(stage.folder / CHECKPOINTS):
+        if damaged := damaged_files(stage.folder, checkpoint):
+            progress.say(f"passing over {checkpoint.name}: {Path(damaged[0]).name} is incomplete or damaged")
+        elif Seal.read(checkpoint / SEAL).step < stage.recipe.settings.steps:
+            return checkpoint
         shutil.rmtree(checkpoint)
-    return None, 0
+    return None
+
+
+def _copy_of_a_shorter(stage: TrainStage) -> Path | None:
+    for shorter in stage.shorter:
+        for checkpoint in newest_first(shorter / CHECKPOINTS)[:1]:
+            copy = stage.folder / checkpoint.relative_to(shorter)
+            with suppress(OSError):  # Another training that goes on from it may remove it meanwhile.
+                shutil.copytree(checkpoint, copy)
+                shutil.copytree(shorter / START, stage.folder / START, dirs_exist_ok=True)
+                for name in (EVENTS, STARTING_STATE, REPRODUCTIONS):  # Only a run with a parent has the last.
+                    shutil.copy(shorter / name, stage.folder)
+            if not damaged_files(stage.folder, copy):
+                return copy
+            shutil.rmtree(copy, ignore_errors=True)
+    return None
 
 
 def seal(folder: Path, checkpoint: Path, step: int) -> None:

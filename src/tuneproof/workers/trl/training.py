@@ -32,6 +32,7 @@ from tuneproof.workers.token_tree.decoding import decode_on_tree
 from tuneproof.workers.training.adapters import with_starting_adapter
 from tuneproof.workers.training.checkpoints import CHECKPOINTS, last_good, seal, step_seed
 from tuneproof.workers.training.plan import TrainingPlan
+from tuneproof.workers.training.schedules import scheduler_of
 from tuneproof.workers.training.validation import train_and_validate
 from tuneproof.workers.trl.recorder import EvidenceRecorder
 
@@ -50,7 +51,7 @@ def _take_all_steps(stage: TrainStage, progress: Reporter, trainer_class: Callab
         def attempt() -> Outputs:
             training = TrlTraining(stage, progress, environment, reward)
             trainer = trainer_class(training)
-            checkpoint, done = last_good(stage.folder, progress)
+            checkpoint, done = last_good(stage, progress)
             progress.advance("step", done, stage.recipe.settings.steps)
             with training.running_vllm(), interruption.deferred():
                 try:
@@ -153,13 +154,15 @@ class TrlTraining(TrainingPlan):
         if not (as_one_batch or self.replaces_forward_pass):
             most = max(1, int(BUDGETS_PER_MICRO_BATCH * token_budget(self.model) / self.longest))
             micro_batch = max(size for size in range(1, most + 1) if rows % size == 0)
+        scheduler, of_the_scheduler = scheduler_of(settings.schedule, settings.steps, settings.warmup_steps)
         return {
             "output_dir": str(self.stage.folder / CHECKPOINTS),
             "max_steps": settings.steps,
             "per_device_train_batch_size": micro_batch,
             "gradient_accumulation_steps": rows // micro_batch,
             "learning_rate": settings.learning_rate,
-            "lr_scheduler_type": "constant_with_warmup" if settings.schedule == "constant" else settings.schedule,
+            "lr_scheduler_type": scheduler,
+            "lr_scheduler_kwargs": of_the_scheduler,
             "warmup_steps": settings.warmup_steps,
             "weight_decay": settings.weight_decay,
             "max_grad_norm": settings.max_grad_norm,
@@ -198,10 +201,13 @@ class StageCallback(TrainerCallback):
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if self.training.after_step(self.recorder.event_log):
             self.recorder.stopped_early = control.should_training_stop = True
-        control.should_save = (control.should_save or interruption.is_requested()) and not control.should_training_stop
+        if control.should_training_stop:
+            control.should_save = self.training.stage.keeps_checkpoint and not self.recorder.stopped_early
+        elif interruption.is_requested():
+            control.should_save = True
 
     def on_save(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         folder = self.training.stage.folder
         seal(folder, folder / CHECKPOINTS / f"checkpoint-{state.global_step}", state.global_step)
-        if interruption.is_requested():
+        if interruption.is_requested() and not control.should_training_stop:
             raise Interrupted

@@ -26,11 +26,13 @@ from verl.workers.engine import EngineRegistry
 from verl.workers.engine.fsdp import transformer_impl
 from verl.workers.engine.fsdp.transformer_impl import FSDPEngineWithLMHead, FSDPEngineWithValueHead
 
+from tuneproof.methods.spec import SCHEDULES
 from tuneproof.proof.evidence import Probed
 from tuneproof.runtime.verl_variables import VENDOR
 from tuneproof.workers.models.loading import dropouts, model_class
 from tuneproof.workers.models.rows import TokenRow
 from tuneproof.workers.training.policy import base_checksum, rounding_otherwise
+from tuneproof.workers.training.schedules import scheduler_of
 from tuneproof.workers.verl import ulysses  # noqa: F401  It registers its attention.
 
 ENGINES: dict[str, Any] = {}
@@ -64,9 +66,9 @@ class RecipeEngine(FSDPEngineWithLMHead):
     def _build_lr_scheduler(self, optimizer: Any) -> Any:
         """Use transformers' schedules, as trl does. verl 0.9.1 has no linear one: see `optimizer_settings`."""
         config = self.optimizer_config
-        decay = "cosine" if config.num_cycles else "linear"
-        name = "constant_with_warmup" if config.lr_scheduler_type == "constant" else decay
-        return get_scheduler(name, optimizer, config.lr_warmup_steps, config.total_training_steps)
+        steps, warmup_steps = config.total_training_steps, config.lr_warmup_steps
+        name, arguments = scheduler_of(SCHEDULES[int(config.num_cycles)], steps, warmup_steps)
+        return get_scheduler(name, optimizer, warmup_steps, steps, arguments)
 
     def _reshard(self) -> None:
         for module in self.module.modules():

@@ -95,7 +95,7 @@ class VerlTraining(TrainingPlan):
         layout = self.recipe.layout
         self.notes["backend"] = f"verl, {layout.ranks} ranks, sequence parallel {layout.sequence_parallel}"
         self._scratch = stage.folder / CHECKPOINTS / "given"
-        self._checkpoint, self.resumed = last_good(stage.folder, progress)
+        self._checkpoint, self.resumed = last_good(stage, progress)
         # verl's loggers write here, if the pipeline asks for any.
         os.environ.update(TENSORBOARD_DIR=str(stage.folder / "tensorboard"), WANDB_DIR=str(stage.folder))
 

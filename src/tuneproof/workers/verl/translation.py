@@ -6,7 +6,7 @@ Everything that shapes the result is set, whatever verl's default. This module i
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from tuneproof.methods.spec import SamplingSettings
+from tuneproof.methods.spec import SCHEDULES, SamplingSettings
 from tuneproof.stages.recipes import TrainRecipe
 
 VerlSettings = dict[str, Any]
@@ -80,9 +80,8 @@ def optimizer_settings(recipe: TrainRecipe) -> VerlSettings:
         "weight_decay": settings.weight_decay,
         "clip_grad": settings.max_grad_norm,
         "lr_warmup_steps": settings.warmup_steps,
-        # verl 0.9.1 refuses the name "linear", so a cosine of no cycles stands for it. See `RecipeEngine`.
-        "lr_scheduler_type": "constant" if settings.schedule == "constant" else "cosine",
-        "num_cycles": 0.0 if settings.schedule == "linear" else 0.5,
+        # verl 0.9.1 refuses most schedules' names, so this key takes the schedule's number to `RecipeEngine`.
+        "num_cycles": SCHEDULES.index(settings.schedule),
     }
 
 

@@ -1,6 +1,7 @@
 """Chooses what the pictures of one task show, for render.py. figures.html draws them."""
 
 from collections.abc import Iterator, Sequence
+from statistics import fmean
 from typing import NamedTuple
 
 from tuneproof.leaderboard.board import Leaderboard
@@ -8,6 +9,7 @@ from tuneproof.leaderboard.render.page.plots import COLOURS, Axis, Line, LogAxis
 from tuneproof.leaderboard.render.tables import LIMIT, has_several_models, measure_of, run_name, seconds_text
 from tuneproof.leaderboard.schema import ScoreRow
 from tuneproof.leaderboard.stats.costs import work_unit
+from tuneproof.leaderboard.stats.races import standings
 
 
 class Bar(NamedTuple):
@@ -70,6 +72,23 @@ class TaskCharts:
                 "after the work of the runs that it builds on."
             )
             yield self._plot("Validation score against cost", caption, x, lines)
+
+    def races(self) -> Iterator[Plot]:
+        """Draw each trained run's race, with a line for each of its values. The winner's ends at its final training."""
+        for name, race, standing in standings([each for each in self.board.races if each.task == self.rows[0].task]):
+            points: dict[str, dict[int, list[float]]] = {}
+            for result in race.results:
+                candidate = result.candidate
+                if candidate.run == standing.run and candidate.steps and result.score is not None:
+                    by_steps = points.setdefault(str(candidate.replace(steps=0)), {})
+                    by_steps.setdefault(candidate.steps, []).append(result.score)
+            curves = {values: [(steps, fmean(own[steps])) for steps in sorted(own)] for values, own in points.items()}
+            lines = [
+                Line(values, f"{own[-1][1]:.1%} after {own[-1][0]:,} steps", own) for values, own in curves.items()
+            ]
+            if sum(len(line.points) for line in lines) > 1:
+                x = LogAxis("Steps, on a log scale", [steps for line in lines for steps, _ in line.points])
+                yield self._plot(f"The race of {name}", "A line ends where its values were stopped.", x, lines)
 
     def examples(self) -> Iterator[Plot]:
         """Draw a line for each sweep over `limit`, and for each combination of its other values."""

@@ -141,7 +141,7 @@ def _title(run: ScoreRow | RejectedRun, with_model: bool) -> str:
 def _part(leaderboard: Leaderboard, section: tables.Section) -> Part:
     task = charts.TaskCharts(leaderboard, section.rows)
     scores, costs = list(charts.score_bars(section.rows)), list(task.cost_bars())
-    return Part(section, scores, costs, [*task.progress(), *task.examples()])
+    return Part(section, scores, costs, [*task.races(), *task.progress(), *task.examples()])
 
 
 def _panels(leaderboard: Leaderboard, with_model: bool) -> Iterator[Panel]:
