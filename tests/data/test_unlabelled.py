@@ -61,6 +61,8 @@ def test_a_task_may_train_on_nothing_else(project):
     project.runs["sft"] = SFT
     with pytest.raises(InputError, match=r"runs\.sft: it needs answers"):
         project.plan()
+    project.runs["sft"] = SFT | {"train": "train.csv"}
+    assert project.plan().data[project.stage("train", "sft").inputs["data"]].outline.size == 72
 
 
 @pytest.mark.parametrize(

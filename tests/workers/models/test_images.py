@@ -9,6 +9,7 @@ from PIL import Image
 import tiny
 from handover import run_snippet
 from harness import GRPO, OPD, SFT, Project, invoke
+from tuneproof.data.example import read_examples
 from tuneproof.errors import InputError
 
 
@@ -54,6 +55,21 @@ def test_a_teacher_reads_the_images(seeing):
     assert seeing.codes("itself") >= {"no_teacher_gap"}
     scores = {row.run: row.score for row in seeing.run().rows}
     assert scores["warmup"] < 0.7 < scores["opd"]
+
+
+@pytest.mark.extended
+def test_unlabelled_images_are_labelled_by_what_they_show(seeing):
+    for number in range(6):
+        Image.new("RGB", (16, 16), tuple(240 * (number % 3 == part) + number for part in range(3))).save(
+            seeing.folder / f"more-{number}.png"
+        )
+    (seeing.folder / "more.csv").write_text("image,question\n" + "".join(f"more-{n}.png,see a box\n" for n in range(6)))
+    seeing.task["unlabelled"] = "more.csv"
+    seeing.runs["similar"] = {"method": "prompt", "shots": 1, "shots_by": "similarity"}
+    seeing.runs.update(written=SFT | {"teacher": "sft", "steps": 7}, opd=OPD | {"teacher": "similar", "steps": 7})
+    assert not seeing.run().rejected
+    kept = read_examples(seeing.stage("teach", "written").folder)
+    assert [example.target for example in kept if not example.answer] == tiny.COLOURS * 2
 
 
 def test_a_teacher_with_another_tokenizer_is_shown_the_images_through_its_own_processor(seeing, tmp_path):

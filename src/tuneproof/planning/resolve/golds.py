@@ -9,12 +9,14 @@ from tuneproof.data.notes import note_path, read_note, write_note
 from tuneproof.errors import InputError
 from tuneproof.planning.resolve.own_source import package_digest
 from tuneproof.planning.resolve.task_code import TaskCode
+from tuneproof.runtime.software import trainers_are_installed
 from tuneproof.stages.freezing import SplitSource
 from tuneproof.stages.recipes import CodeRecipe
 from tuneproof.stages.stage import DataStage
 from tuneproof.tasks.contract import Episode, Scorer, StepInfo
 from tuneproof.tasks.graders.built_in import built_in
 from tuneproof.tasks.scoring import open_scorer
+from tuneproof.tasks.user.code import NotInstalled
 from tuneproof.tasks.user.function import TRIED_GOLDS, WRONG_REPLY, UserFunction, with_ids
 
 
@@ -38,8 +40,13 @@ class GoldCheck:
         data = [stage.recipe.examples for stage in (self._labelled, self._unlabelled)]
         note = note_path(package_digest(), scorer.plain(), data)
         if (noted := read_note(note)) is None:
-            with open_scorer(self._code.located(scorer)[scorer.key], self._code.task.time_limit) as score:
-                noted = [self._reads_gold(score)]
+            try:
+                with open_scorer(self._code.located(scorer)[scorer.key], self._code.task.time_limit) as score:
+                    noted = [self._reads_gold(score)]
+            except NotInstalled:
+                if trainers_are_installed():
+                    raise
+                return True  # Only the workers' environment can run it.
             write_note(note, json.dumps(noted))
         return bool(noted[0])
 

@@ -21,7 +21,7 @@ from tuneproof.planning.resolve.task_code import TaskCode
 from tuneproof.runtime import software
 from tuneproof.stages.freezing import SplitSource, open_source, prepared_role, source_role, source_table
 from tuneproof.stages.receipts import Label
-from tuneproof.stages.recipes import DataFile, DataFolder, DataSource, Selection, Split
+from tuneproof.stages.recipes import HELD_OUT, DataFile, DataFolder, DataSource, Selection, Split
 from tuneproof.tasks.graders.built_in import pools_references
 
 READING_PACKAGES = {".parquet": ["pyarrow"], ".arrow": ["pyarrow"]} | {suffix: ["openpyxl"] for suffix in WORKBOOKS}
@@ -98,7 +98,7 @@ class TaskSources:
     ) -> SplitSource:
         """`earlier` names the splits that claim their prompts first. The `run` of that `name` has rows of its own."""
         task = self._task
-        held_out = getattr(task, split) is None
+        held_out = split in HELD_OUT and getattr(task, split) is None
         key = "train" if held_out else split
         table, given = (
             (f"runs.{name}", run.train) if run and run.train else (f"tasks.{self._name}", [getattr(task, key)])
