@@ -65,7 +65,7 @@ class Conversation:
             messages, prefill = self._prompter.messages(example), self._prompter.prefill(example)
         prompt = self._collector.prompt(example, messages, prefill)
         if how := self._collector.lack_of_room(prompt):
-            raise InputError(f"{place}: the prompt {how} tokens. Shorten it.")
+            raise InputError(f"{place}: with its reply, the prompt passes the context: it {how}. Shorten it.")
         episode = self._collector.collect([(example, prompt)], [0.0], StepInfo())[0].episode
         if self._order.keeps_history:
             self._history = [*messages, *episode.turns]
