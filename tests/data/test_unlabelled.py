@@ -153,3 +153,4 @@ def test_check_counts_them_and_finds_no_fault(project):
     project.runs["opd"] = TAUGHT
     result = invoke("check", project.file)
     assert result.exit_code == 0 and "18 unlabelled" in result.stdout and "no answer" not in result.output
+    assert "unlabelled: " not in result.stdout and "golds pass" in result.stdout

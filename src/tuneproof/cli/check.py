@@ -75,8 +75,9 @@ def check_tasks(file: Path, results: Path, only_task: str | None, rows: int | No
             judges = [_keeping_replies(stage, store) for stage in stages if isinstance(stage, TrialStage)]
             trainings = _trainings(plan, task, store)
             _show_reward_inputs([*evaluations, *trainings], is_set=bool(pipeline.tasks[task].reward_input))
+            labelled = [split for split in splits if not split.recipe.columns.is_unlabelled]
             if not pipeline.tasks[task].under_test:  # A two-model task has no golds: only a target can pass a probe.
-                for split in splits:
+                for split in labelled:
                     faults += _rehearse(evaluations[0], trainings, split, surveys[split.folder].source, rows)
             if pipeline.tasks[task].grader == LIKELIHOOD:
                 example = surveys[splits[0].folder].sample[0]
@@ -85,7 +86,7 @@ def check_tasks(file: Path, results: Path, only_task: str | None, rows: int | No
             elif lock and not is_ready(lock):
                 untried = " and no judge is tried" if judges else ""
                 print(f"  No example is rendered{untried}, because transformers is not installed here. {INSTALL}")
-            elif code := _render_and_sample(judges, evaluations, trainings, splits[-1], sample, scratch):
+            elif code := _render_and_sample(judges, evaluations, trainings, labelled[-1], sample, scratch):
                 return code
     for fault in faults:
         print(f"error: {harmless(fault)}", file=sys.stderr)

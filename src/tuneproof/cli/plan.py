@@ -73,7 +73,8 @@ def show_plan(file: Path, results: Path, as_json: bool) -> None:
     for stage, state, is_estimate, changes, is_by_version, estimate, fit in lines:
         if stage.label.model != model:
             print(f"\n{(model := stage.label.model)}")
-        notes = [_amounts(estimate)] if estimate else []
+        notes = [f"round {stage.round}"] if stage.round else []
+        notes += [_amounts(estimate)] if estimate else []
         notes += [str(fit)] if fit else []
         notes += ["tuneproof's own version changed"] if is_by_version else map(_describe, changes)
         notes += [AN_ESTIMATE] if is_estimate else []

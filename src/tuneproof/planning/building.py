@@ -404,7 +404,6 @@ class Builder:
             draw=Draw(seed=0, count=wanted) if is_drawn else None,
             unlabelled=self._examples(label, prompts.unlabelled),
             keeps_unverified=bool(prompts.unlabelled) and self._golds[label.task].needs_gold(code.grader),
-            drops_reasoning=bool(prompted and prompted.thinking) and code.task.thinking is False,
             **sampling.fields,
         )
         return self._inference(TeachStage, recipe, label.replace(seed=planned and planned.label.seed), when, sampling)

@@ -29,6 +29,7 @@ from tuneproof.stages.stage import (
     GateStage,
     ProveStage,
     ScoringStage,
+    TeachStage,
     TrainStage,
 )
 
@@ -77,7 +78,7 @@ class JobMaker:
         """Users' code, servers and judges may take any time."""
         if isinstance(stage, ProveStage):
             return 1
-        if not isinstance(stage, TrainStage | EvalStage) or _depends_on_others(stage):
+        if not isinstance(stage, TrainStage | EvalStage | TeachStage) or _depends_on_others(stage):
             return float("inf")
         estimate = self._estimator.estimate(stage)
         return max(1, estimate.seconds - START_SECONDS) if estimate and estimate.seconds else float("inf")

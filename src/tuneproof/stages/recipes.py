@@ -472,8 +472,6 @@ class TeachRecipe(Inference, Rewarded):
     """As in `TrainRecipe`."""
     keeps_unverified: bool = added_later(False)
     """The grader needs a gold, so the replies to the unlabelled prompts are kept as they come."""
-    drops_reasoning: bool = added_later(False)
-    """The teacher thinks, and its student must not."""
 
     @property
     def judges(self) -> dict[str, JudgeRecipe]:

@@ -85,6 +85,15 @@ def test_a_prompted_chat_model_labels_prompts_and_a_longer_run_pays_only_for_mor
     assert [example.target for example in kept if not example.answer] == ["red"] * 6
 
 
+def test_the_student_learns_what_follows_the_teachers_prefill(project, tmp_path):
+    project.config["model"] = str(tiny.make_byte_model(tmp_path / "bytes"))
+    project.task.update(limit=2, test_limit=1, grader="regex:red", max_new_tokens=8)
+    project.runs["asked"] = {"method": "prompt", "prefill": "a", "constraint": {"regex": " red"}}
+    project.runs["student"] = SFT | {"teacher": "asked"}
+    project.run(kinds=["data", "teach"])
+    assert [each.target for each in read_examples(project.stage("teach", "student", None).folder)] == ["red"] * 2
+
+
 def test_students_share_a_teacher_without_a_seed_and_follow_one_with(project):
     project.config["seeds"] = [0, 1]
     for by in ("seed", "similarity"):

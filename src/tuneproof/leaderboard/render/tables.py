@@ -460,7 +460,7 @@ def unscored(board: LeaderboardData) -> list[TextTable]:
     tables = [
         _table("Rejected", board.rejected, _seed_columns(board) | reasons),
         _table("Blocked: what it builds on was rejected or skipped", board.blocked, _seed_columns(board)),
-        _table("Skipped: no sample earned a reward at the gate", board.skipped, _seed_columns(board)),
+        _table("Skipped: no sample earned a reward", board.skipped, _seed_columns(board)),
         _table("Unfinished", board.unfinished, _seed_columns(board)),
     ]
     return [table for table in tables if table.rows]

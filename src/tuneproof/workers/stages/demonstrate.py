@@ -8,7 +8,6 @@ from tuneproof.stages.stage import TeachStage
 from tuneproof.storage import Frozen
 from tuneproof.tasks.contract import Episode, StepInfo
 from tuneproof.tasks.graders.built_in import is_partial
-from tuneproof.tasks.replies import without_reasoning
 from tuneproof.workers.contract import Outputs, Reporter
 from tuneproof.workers.rollouts import grading
 from tuneproof.workers.rollouts.answering import any_collector_for, any_engine_for
@@ -55,7 +54,9 @@ def run(stage: TeachStage, progress: Reporter) -> Outputs:
 
         size = prompts_per_batch(stage, 1) if is_on_vllm(stage) else BATCH
         batches = saved.results("batches", FinishedBatch, size, attempt)
-    kept = {index: _for_the_student(stage, turns) for batch in batches for index, turns in batch.kept.items()}
+    kept = {index: turns for batch in batches for index, turns in batch.kept.items()}
+    if recipe.prompt and recipe.prompt.prefill:  # The student has no prefill for a space to follow.
+        kept = {index: [reply.replace(content=reply.content.lstrip(" "))] for index, (reply,) in kept.items()}
     write_examples(stage.folder, (with_demonstration(examples[index], kept[index]) for index in sorted(kept)))
     solved = sum(index in checkable for index in kept)
     coverage = Coverage(
@@ -99,13 +100,6 @@ def _likeliest_replies(collector: Collector, prompts: Prompts, seed: int) -> dic
     """Return the greedy replies. Where nothing can reject a bad sample, sampling would only add errors."""
     rollouts = collector.collect(list(prompts.values()), [0.0] * len(prompts), StepInfo(seed)) if prompts else []
     return {index: each.episode.turns for index, each in zip(prompts, rollouts, strict=True) if is_whole(each.episode)}
-
-
-def _for_the_student(stage: TeachStage, turns: list[Message]) -> list[Message]:
-    """Return a teacher's turns without what only its own prompt called for."""
-    if stage.prompt and stage.prompt.prefill:
-        turns = [turn.replace(content=turn.content.lstrip(" ")) for turn in turns]
-    return list(map(without_reasoning, turns)) if stage.recipe.drops_reasoning else turns
 
 
 def is_whole(episode: Episode) -> bool:
