@@ -45,6 +45,10 @@ def model_card(
     if is_quantized:
         summary += " It was trained and scored on the base model's weights in 4 bits (NF4), "
         summary += "and these are those weights, dequantised." if is_merged else "so load them in the same way."
+    if record.earlier_rounds:
+        summary += (
+            f" It taught itself in {len(record.rounds)} proved rounds. The proof and recipe below are of the last."
+        )
     if train["settings"].get("shuffle_rewards"):
         summary += " **It is a control, trained on shuffled rewards.**"
     claims = [[claim.name.replace("_", " "), claim.status, claim.measured] for claim in record.verdict.claims]

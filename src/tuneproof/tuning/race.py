@@ -37,7 +37,7 @@ def decide(rules: Rules, before: Race | None, results: Sequence[Result], items: 
         budget=rules.budget,
         spent=round(field.committed(), 1),
         results=list(results),
-        standings=[field.standing(name, offered[name]) for name in field.runs],
+        standings=[field.standing(name, offered.get(name, 0.0)) for name in field.runs],
         ordered=ordered,
     )
 
