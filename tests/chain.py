@@ -10,10 +10,10 @@ SIGNAL_AT = """
 import os, time
 from pathlib import Path
 
-def _run(stage, progress, run=_run):
+def _run(stage, progress, *more, run=_run):
     is_the_decision = f"{stage.recipe.kind} {stage.label.run}" == DECISION
     if not (is_the_decision and MOMENT == "before"):
-        run(stage, progress)
+        run(stage, progress, *more)
     if is_the_decision:
         command = int(Path("command.pid").read_text()) if Path("command.pid").exists() else os.getpgrp()
         os.kill(command, NUMBER) if NUMBER == 15 else os.killpg(command, NUMBER)

@@ -14,6 +14,7 @@ import pytest
 import yaml
 
 import chain
+import racing
 from harness import GRPO, LOOPBACK_ONLY, ROOT, RUNS, SFT, Project, finished, snakemake, verify
 from tuneproof.runtime import images
 from tuneproof.runtime.containers import own_image
@@ -83,6 +84,18 @@ def test_a_chain_of_two_sweeps_and_a_gate_submits_no_idle_job(project, tmp_path)
     rules = Counter(re.match(r"rule_(\w+?)_wildcards", comment)[1] for _, comment, _ in submitted)
     assert rules == {"train": 3, "prove_and_evaluate": 1, "evaluate_without_a_card": 1, "gate": 1}
     assert {state for *_, state in submitted} == {"COMPLETED"}
+
+
+def test_a_race_on_slurm_makes_the_choices_that_it_makes_here(project, tmp_path):
+    racing.with_budget(project, "80s", sft={"method": "sft"})
+    with racing.even_pace():
+        expected = project.copy(tmp_path / "alone" / "demo").run()
+    profile = slurm_profile(tmp_path, without={"software-deployment-method"})
+    result = project.command("--profile", profile, inject=racing.AT_AN_EVEN_PACE)
+    assert result.returncode == 0, result.stderr
+    assert racing.race_of(project) == expected.races[0].race and "of 1m20s spent" in result.stderr
+    assert {state for *_, state in slurm_jobs(project, "--states=all")} == {"COMPLETED"}
+    assert verify(project.results)[0] == 0 and (project.published / "tuned.toml").exists()
 
 
 @pytest.mark.parametrize(

@@ -7,10 +7,12 @@ import subprocess
 
 import pytest
 
+import racing
 from harness import GRPO, LOOPBACK_ONLY, OPD, ROOT, SFT, Project, verify
 from judges import RUBRIC, make_judge
 from listeners import assert_private, watched
 from parity import SHOWS_ITS_GRADIENT, each_step, relative_gap
+from tuneproof.proof.evidence import read_steps
 from tuneproof.runtime import locks
 from tuneproof.runtime.verl_variables import verl_variables
 from tuneproof.stages.job import Job
@@ -61,6 +63,25 @@ def test_a_prompted_teacher_and_unlabelled_prompts_give_the_gradients_of_trl(pro
     result = project.command(prefix=LOOPBACK_ONLY)
     assert result.returncode == 0, result.stderr
     assert project.steps("opd-verl")[0].grad_norm == pytest.approx(project.steps("opd")[0].grad_norm, rel=1e-3)
+
+
+@pytest.mark.parametrize("method", ["sft", pytest.param("grpo", marks=pytest.mark.slow)])
+def test_a_races_winner_on_verl_goes_on_from_its_checkpoint_as_a_whole_training_on_trl_would(project, method):
+    project.task["reward"] = project.function("return (completion == answer) + 0.1 * len(completion)")
+    run = {"method": method, "learning_rate": 1e-3, "batch_size": 2} | (
+        {"mask_truncated": False} if method == "grpo" else {}
+    )
+    racing.with_budget(project, "60s", raced=run | VERL)
+    result = project.command(prefix=LOOPBACK_ONLY, inject=racing.AT_AN_EVEN_PACE)
+    assert result.returncode == 0, result.stderr
+    final = next(run.train for run in project.plan().runs if run.train)
+    assert "resuming after step" in (final.folder / "log.txt").read_text() and verify(project.results)[0] == 0
+    del project.config["budget"]
+    project.runs["raced"] = run | {"steps": final.recipe.settings.steps, "schedule": "wsd"}
+    project.run()
+    for ours, whole in zip(read_steps(final.folder), project.steps("raced"), strict=True):
+        assert (ours.prompts, ours.learning_rate) == (whole.prompts, pytest.approx(whole.learning_rate))
+        assert method == "grpo" or ours.loss == pytest.approx(whole.loss, rel=1e-3)
 
 
 def test_a_run_on_one_machine_lets_no_one_in(both):

@@ -72,7 +72,7 @@ def test_the_run_has_no_seed_and_its_shots_are_no_shared_prefix(project):
     rows = {row.run: row for row in project.run().rows}
     assert (rows["similar"].seeds, rows["seeded"].seeds) == ([], [0, 1]) and rows["similar"].rank
     assert rows["similar"].prompt_tokens > 4 * rows["base"].prompt_tokens
-    estimator = Estimator(Surveys(project.plan()), 1)
+    estimator = Estimator(Surveys(project.plan().data), 1)
     similar, seeded = (estimator._load(project.stage("eval", *run)) for run in (("similar", None), ("seeded", 0)))
     assert similar.prompt_tokens == seeded.prompt_tokens and similar.shared_tokens < seeded.shared_tokens / 3
 

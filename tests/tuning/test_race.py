@@ -1,62 +1,30 @@
-"""A budget on real trainers. The pace is given, so that the tiny model races the same on any machine."""
+"""A budget on real trainers."""
 
-import json
+import re
 import shutil
 import tomllib
 
-import numpy as np
 import pytest
 
-from harness import Project, invoke, verify
+from harness import GRPO, SFT, Project, invoke, status, verify
+from racing import AT_AN_EVEN_PACE, RUNS, adapters, copy_the_pace, even_pace, race_of, with_budget
 from tuneproof.errors import InputError
-from tuneproof.planning.planner import expand
-from tuneproof.stages.race import Pace, Timing
+from tuneproof.proof.evidence import read_steps
+from tuneproof.stages.conditions import ALWAYS
 from tuneproof.workers.runner import run_stage
-from tuneproof.workers.stages import race as worker
 from tuneproof.workflow.rounds import Rounds
-
-RUNS = {
-    "few": {"method": "prompt"},
-    "sft": {"method": "sft"},
-    "grpo": {"method": "grpo", "start_from": "sft", "batch_size": 2, "group_size": 4},
-}
-
-
-def even_timing(work):
-    """A step takes a second, and all else of a candidate four."""
-    steps = work.candidate.steps
-    is_new = work.evaluation not in work.shared
-    pace = Pace(step=float(steps > 0), setup=2, scoring=2)
-    return Timing(pace=pace, seconds=is_new * (4 + steps - work.resumed))
-
-
-@pytest.fixture
-def even_pace(monkeypatch):
-    monkeypatch.setattr(worker, "_timing", even_timing)
-
-
-def with_budget(project, budget, **runs):
-    project.config["budget"] = budget
-    project.task.update(validation_size=20, baseline="majority")
-    project.runs.update(runs)
-    return project
 
 
 @pytest.fixture(scope="module")
 def _raced(tmp_path_factory, model):
-    project = with_budget(Project(tmp_path_factory.mktemp("raced") / "demo", model), "4m", **RUNS)
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(worker, "_timing", even_timing)
+    project = with_budget(Project(tmp_path_factory.mktemp("raced") / "demo", model), "3m", **RUNS)
+    with even_pace():
         return project, project.run(), project.heard.lines
 
 
 @pytest.fixture
 def raced(_raced, tmp_path):
     return _raced[0].copy(tmp_path / "demo")
-
-
-def race_of(project):
-    return project.plan().races[0].race
 
 
 def finals(plan):
@@ -70,7 +38,7 @@ def test_each_run_is_tuned_proved_and_ranked_within_the_budget(_raced):
     project, board, _ = _raced
     race, rows = board.races[0].race, {row.run: row for row in board.rows}
     assert rows.keys() == {"base", "majority", *RUNS} and not (board.unfinished or board.rejected or race.ordered)
-    assert 0.8 * 240 <= race.spent <= 240
+    assert 0.8 * 180 <= race.spent <= 1.05 * 180
     for run in RUNS:
         assert len({result.candidate.line for result in race.results if result.candidate.run == run}) > 1
     assert rows["sft"].verdict == rows["grpo"].verdict == "proved" and rows["sft"].score > rows["base"].score
@@ -90,21 +58,19 @@ def test_no_test_score_exists_until_the_last_decision(_raced):
 
 def test_the_standings_the_conclusion_and_the_page_tell_of_the_race(_raced):
     project, board, lines = _raced
-    assert any(line.startswith("  grpo: waits") for line in lines) and any("of 4m spent" in line for line in lines)
+    assert any(line.startswith("  grpo: waits") for line in lines) and any("of 3m spent" in line for line in lines)
     said = "\n".join([board.conclusions[0].text, *board.conclusions[0].notes])
-    assert "The race for 4m gave few " in said and "steps" in said
+    assert "The race for 3m gave few " in said and "steps" in said
     page = (project.published / "leaderboard.html").read_text()
     assert "The race of sft" in page and "The candidates" in page
 
 
-def test_a_winner_goes_on_from_its_checkpoint_to_the_adapter_of_a_whole_training(raced):
+def test_a_winner_goes_on_from_its_checkpoint_to_the_adapter_of_a_whole_training(raced, _raced):
     final = next(run.train for run in raced.plan().runs if run.label.run == "sft")
-    assert "resuming after step" in "".join(raced.heard.lines) or json.loads(
-        (final.folder / "receipt.json").read_text()
-    )
+    assert "resuming after step 8" in _raced[2]
     before = (final.folder / "adapter" / "adapter_model.safetensors").read_bytes()
     shutil.rmtree(final.folder)
-    run_stage(final.replace(shorter=(), when=type(final.when)()), raced.heard)
+    run_stage(final.replace(shorter=(), when=ALWAYS), raced.heard)
     assert not any("resuming" in line for line in raced.heard.lines)
     assert (final.folder / "adapter" / "adapter_model.safetensors").read_bytes() == before
 
@@ -116,3 +82,121 @@ def test_tuned_toml_has_the_same_final_recipes_and_nothing_left_to_do(raced):
     tuned = Rounds(file, raced.results)
     assert finals(tuned.plan) == finals(raced.plan()) and not tuned.next()
     assert str(raced.folder) not in file.read_text()
+
+
+def test_only_the_longest_training_of_a_line_keeps_a_checkpoint(raced):
+    race, kept = race_of(raced), list(raced.results.glob("stages/train-*/checkpoints/checkpoint-*"))
+    tuned = [result.candidate for result in race.results if result.candidate.steps and not result.candidate.is_final]
+    assert len(kept) == len({(candidate.run, candidate.line) for candidate in tuned})
+
+
+def test_a_race_that_is_over_stays_as_it_is_and_runs_can_be_named(raced):
+    assert not Rounds(raced.file, raced.results).next() and status(raced)["race round 1"]["state"] == "done"
+    assert invoke("show", "sft", "--results", raced.results).exit_code == 0
+    assert invoke("compare", "sft", "few", "--results", raced.results).exit_code == 0
+    assert "0 unused stages" in invoke("clean", "--results", raced.results).stdout
+
+
+def test_a_larger_budget_goes_on_from_the_work_that_is_done(raced):
+    del raced.runs["grpo"], raced.runs["few"]
+    before = {folder: folder.stat().st_mtime_ns for folder in raced.results.glob("stages/train-*/receipt.json")}
+    raced.config["budget"] = "4m"
+    with even_pace():
+        [race] = [published.race for published in raced.run().races]
+    assert before == {folder: folder.stat().st_mtime_ns for folder in before}
+    new = [folder.parent for folder in raced.results.glob("stages/train-*/receipt.json") if folder not in before]
+    assert 0 < len(new) < len(race.results) and race.standings[0].leader.steps > 32
+    assert f"resuming after step {race.results[-2].candidate.steps}" in raced.heard.lines
+
+
+def test_the_pace_is_measured_and_stored_with_each_decision(project):
+    with_budget(project, "1h", sft=SFT | {"learning_rate": [1e-4, 1e-2], "steps": 32})
+    [published] = project.run().races
+    *tuned, final = published.race.results
+    assert (final.candidate.variant, final.candidate.is_final) == ("learning_rate = 0.01", True)
+    assert {result.candidate.steps for result in tuned} <= {8, 16} and published.race.standings[0].ending == "set"
+    steps = [step.seconds for step in read_steps(project.stage("train", "sft").folder)]
+    assert all(0 < result.pace.step < result.seconds and result.pace.scoring > 0 for result in published.race.results)
+    assert final.seconds > sum(steps[16:]) and len(list(project.results.glob("stages/race-*/pace.json"))) == final.round
+
+
+def test_a_run_without_signal_is_rejected_with_its_reason_and_blocks_what_builds_on_it(project):
+    flat = {"method": "grpo", "batch_size": 2, "group_size": 2, "reward": project.function("return 0.5")}
+    with_budget(project, "5m", flat=flat, child={"method": "sft", "start_from": "flat"}, sft=SFT)
+    with even_pace():
+        board = project.run()
+    assert [(run.run, run.codes[0]) for run in board.rejected] == [("flat", "no_reward_variance")]
+    assert [run.run for run in board.blocked] == ["child"] and not board.unfinished
+    assert [result.candidate.run for result in board.races[0].race.results] == ["flat", "sft", "flat"]
+    assert tomllib.loads((project.published / "tuned.toml").read_text())["runs"] == {"sft": SFT}
+
+
+def test_each_task_has_a_race_of_its_own_and_tuned_toml_a_case_for_it(project):
+    with_budget(project, "4m", sft={"method": "sft", "learning_rate": 1e-2})
+    project.config["tasks"]["few"] = project.task | {"limit": 8}
+    with even_pace():
+        board = project.run()
+    assert [(published.task, published.race.budget) for published in board.races] == [("colours", 120), ("few", 120)]
+    file = project.published / "tuned.toml"
+    assert [case["task"] for case in tomllib.loads(file.read_text())["runs"]["sft"]["cases"]] == ["colours", "few"]
+    assert finals(Rounds(file, project.results).plan) == finals(project.plan())
+
+
+def test_a_budget_that_is_too_small_is_refused_with_one_that_does(project):
+    with_budget(project, "20s", **RUNS)
+    with pytest.raises(InputError, match="fair try") as refusal:
+        project.plan()
+    assert not project.results.exists()
+    project.config["budget"] = re.search(r'budget = "(\w+)"', str(refusal.value))[1]
+    assert race_of(project).ordered
+
+
+def test_a_machine_that_is_slower_than_estimated_refuses_after_the_first_round(project):
+    with_budget(project, "70s", sft={"method": "sft"}, other={"method": "sft", "batch_size": 4})
+    with even_pace(), pytest.raises(InputError, match=r'pace of this machine.*budget = "2m"'):
+        project.run()
+    assert len(list(project.results.glob("stages/train-*"))) == 2
+
+
+@pytest.mark.parametrize(
+    ("top", "runs", "reason"),
+    [
+        ({"budget": 20}, {}, "budget: got 20. Give a time with its unit"),
+        ({"tasks": {"t": {"train": "train.csv"}}}, {"sft": SFT}, "never decided on the test split"),
+        ({}, {"sft": {"method": "sft", "evaluate_every": 2}}, "evaluate_every: the race has yet to choose"),
+        ({}, {"sft": SFT | {"cases": [{"steps": 3}]}}, "cases: a sweep or a `budget`"),
+        ({}, {"sft": SFT, "grpo": GRPO | {"seeds": [0, 5]}}, "start_from: 'sft' has no seed 5"),
+        ({"budget": None}, {"sft": SFT | {"cases": [{"task": "color"}]}}, "cases.task: the run has no 'color'"),
+        ({"budget": None}, {"sft": SFT | {"cases": [{"backend": "verl"}]}}, "cases.backend: a case takes only"),
+        ({"budget": None}, {"sft": SFT | {"cases": [{"steps": 0}]}}, "runs.sft.steps: got 0"),
+        ({"relative_to": "gone"}, {}, "relative_to: there is no folder"),
+    ],
+)
+def test_what_cannot_be_honoured_is_refused(project, top, runs, reason):
+    with_budget(project, "1h", **runs)
+    project.config = {key: value for key, value in (project.config | top).items() if value is not None}
+    with pytest.raises(InputError, match=re.escape(reason)):
+        project.plan()
+
+
+@pytest.mark.extended
+def test_a_race_that_is_killed_in_each_phase_ends_with_the_same_adapters(project, tmp_path):
+    with_budget(project, "200s", sft={"method": "sft", "steps": 32}, rival=SFT)
+    whole = project.copy(tmp_path / "whole" / "demo")
+    assert whole.command(inject=AT_AN_EVEN_PACE).returncode == 0
+    copy_the_pace(whole, project)
+    trainings = {str(stage.label): stage for stage in whole.plan().stages() if stage.recipe.kind == "train"}
+    survivor = next(stage for stage in trainings.values() if stage.recipe.settings.steps == 16)
+    winner, further = (run.train for run in whole.plan().runs if run.label.run == "sft" and run.label.seed < 2)
+    moments = [
+        {"on": r"train-.*/checkpoint-8/optimizer"},
+        {"on": r"race-colours-round_2-.*\.tmp", "nth": 2},
+        *({"on": f"{stage.folder.name}/events", "nth": 5} for stage in (survivor, winner, further)),
+        {"on": r"eval-colours-base-.*/checkpoints"},
+    ]
+    for moment in moments:
+        assert project.command(inject=moment | {"do": "kill everything"}).returncode == -9, moment
+    result = project.command()
+    assert result.returncode == 0, result.stderr
+    assert adapters(project) == adapters(whole) and race_of(project) == race_of(whole)
+    assert "tuned.toml" in result.stdout and verify(project.results)[0] == 0

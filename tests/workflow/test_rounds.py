@@ -20,11 +20,11 @@ LIST_ATTEMPTS = """
 import json, os
 from pathlib import Path
 
-def _run(stage, progress, run=_run):
+def _run(stage, progress, *more, run=_run):
     name, attempts = f"{stage.recipe.kind} {stage.label.run}", Path("attempts.jsonl")
     is_first = not attempts.exists() or name not in attempts.read_text()
     if not (dies := is_first and name == DIES):
-        run(stage, progress)
+        run(stage, progress, *more)
     libraries = [library for library in ("bitsandbytes", "wandb") if sys.modules.get(library)]
     with attempts.open("a") as file:
         print(json.dumps([name, os.getpid(), os.getppid(), libraries]), file=file)
@@ -116,8 +116,8 @@ def test_one_process_evaluates_several_adapters_each_with_its_own_probe(trained)
 def test_a_crash_after_a_trainings_receipt_costs_nothing(project):
     project.runs["sft"] = SFT
     crash = """
-def _run(stage, progress, run=_run):
-    run(stage, progress)
+def _run(stage, progress, *more, run=_run):
+    run(stage, progress, *more)
     if stage.recipe.kind == "train":
         __import__("atexit").register(os.kill, os.getpid(), 9)
 """

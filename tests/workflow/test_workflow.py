@@ -119,9 +119,9 @@ def test_a_dry_run_does_not_make_the_results_folder(project):
 def test_two_commands_at_once_train_each_stage_once(project):
     project.runs.update(RUNS)
     slowly = """
-def _run(stage, progress, run=_run):
+def _run(stage, progress, *more, run=_run):
     __import__("time").sleep(3 * LOCK_WAIT_SECONDS * (stage.recipe.kind == "train"))
-    run(stage, progress)
+    run(stage, progress, *more)
 """
     commands = [project.start(inject={"in": "tuneproof.workers.runner", "run": slowly}) for _ in range(2)]
     results = [finished(process) for process in commands]

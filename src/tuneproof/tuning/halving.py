@@ -9,27 +9,34 @@
 import math
 from collections.abc import Sequence
 
-from tuneproof.stages.race import Candidate, Ending, Entrant, Result
+import numpy as np
+
+from tuneproof.stages.race import Candidate, Ending, Entrant, Result, Rules
 from tuneproof.tuning.pricing import Prices
 from tuneproof.tuning.rates import neighbours
-from tuneproof.tuning.scoreboard import Items, best_by_length, converged_at, ranking
+from tuneproof.tuning.scoreboard import Items, best_by_length, converged_at, is_near_the_top, ranking
 from tuneproof.tuning.sweeps import tuning_seed
 
 TUNING_SHARE = 1 / 3
 """At most this share of a run's time goes into work that its final trainings do not use."""
 FIRST_RUNG = 8
 """Rates are first compared after about one in so many of the final steps."""
+FEWEST_TO_CONVERGE, PATIENCE = 64, 16
+"""A run is not taken to have converged before so many steps, nor before one in so many of those that its share buys."""
 
 
 class Halving:
     """One run's part of a race, as its `results` leave it."""
 
     def __init__(
-        self, entrant: Entrant, results: Sequence[Result], items: Items, margin: float, slowness: float
+        self, entrant: Entrant, results: Sequence[Result], items: Items, rules: Rules, slowness: float
     ) -> None:
-        self.entrant, self.prices, self._margin = entrant, Prices(entrant, results, slowness), margin
+        self.entrant, self.prices, self._margin = entrant, Prices(entrant, results, slowness), rules.margin
         self.spent = sum(result.seconds for result in results)
         self.finals = [result for result in results if result.candidate.is_final]
+        proved = [items[final.candidate] for final in self.finals if final.candidate in items]
+        self.final_scores: np.ndarray | None = np.mean(proved, axis=0) if proved else None
+        """The winner's score on each validation item, averaged over the seeds that were proved."""
         self._tried = [result.candidate for result in results if not result.candidate.is_final]
         rejected = [candidate for candidate in self._tried if candidate not in items]
         # Values that were proved at first, and rejected when they trained on, are out.
@@ -43,7 +50,11 @@ class Halving:
         self._ranking = ranking(field, entrant.prior) if field else []
         self.leader = self._ranking[0] if field else self._candidate(next(iter(entrant.variants)), entrant.prior)
         self._set_steps = entrant.variants[self.leader.variant].steps
-        self._converged_at = converged_at(self._items, margin) if self._set_steps is None else None
+        patience = (
+            rules.budget / len(rules.entrants) / PATIENCE / (self.prices.training(self.leader.replace(steps=1)) or 1)
+        )
+        fewest = max(FEWEST_TO_CONVERGE, patience / len(entrant.seeds))
+        self._converged_at = converged_at(self._items, rules.margin, fewest) if self._set_steps is None else None
 
     @property
     def _is_whole(self) -> bool:
@@ -104,18 +115,19 @@ class Halving:
 
     def ending(self) -> Ending:
         """Say why its final candidates, which have been scored, are no longer than they are."""
-        scores = [result.score for result in self.finals if result.score is not None]
-        if not scores:
+        if (scores := self.final_scores) is None:
             return "rejected"
         if self._set_steps is not None:
             is_cut_short = self.entrant.variants.keys() - {candidate.variant for candidate in self._tried}
             return "out of time" if self._is_tuned and is_cut_short else "set"
-        steps, score = self.finals[0].candidate.steps, sum(scores) / len(scores)
-        if (steps >= self._steps_for(math.inf) and self._converged_at) or score >= 1 - self._margin / 2:
+        steps = self.finals[0].candidate.steps
+        if (self._converged_at and steps >= self._steps_for(math.inf)) or is_near_the_top(scores, self._margin):
             return "converged"
         if steps >= self.entrant.longest:
             return "longest"
-        return "improving" if score - best_by_length(self._items)[self._rung].mean() > self._margin else "out of time"
+        return (
+            "improving" if (scores - best_by_length(self._items)[self._rung]).mean() > self._margin else "out of time"
+        )
 
     def _candidate(self, variant: str, rate: float | None, steps: int | None = None) -> Candidate:
         steps = self.entrant.variants[variant].steps if self._is_whole else steps or self._rung

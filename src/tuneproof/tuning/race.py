@@ -37,7 +37,7 @@ def decide(rules: Rules, before: Race | None, results: Sequence[Result], items: 
         budget=rules.budget,
         spent=round(field.committed(), 1),
         results=list(results),
-        standings=[field.standing(name, offered.get(name, 0.0)) for name in field.runs],
+        standings=[field.standing(name, offered.get(name, run.spent)) for name, run in field.runs.items()],
         ordered=ordered,
     )
 
@@ -59,7 +59,7 @@ class _Field:
         """The runs that have no winner yet, and may get one."""
         for entrant in rules.entrants:
             own = [result for result in results if result.candidate.run == entrant.name]
-            self.runs[entrant.name] = run = Halving(entrant, own, items, rules.margin, self._slowness)
+            self.runs[entrant.name] = run = Halving(entrant, own, items, rules, self._slowness)
             if not run.finals and not any(map(self._has_failed, [entrant.name, *entrant.ancestors])):
                 self.open.append(entrant.name)
 
@@ -128,9 +128,9 @@ class _Field:
     def _contenders(self) -> list[str]:
         """Return the best two runs by their validation scores, and any other that is not clearly behind."""
         scores = {
-            name: np.mean([self._items[final.candidate] for final in run.finals], axis=0)
+            name: run.final_scores
             for name, run in self.runs.items()
-            if run.finals and all(final.score is not None for final in run.finals)
+            if run.final_scores is not None and all(final.score is not None for final in run.finals)
         }
         best_first = sorted(scores, key=lambda name: -scores[name].mean())
         gaps = {name: scores[best_first[0]] - scores[name] for name in best_first[2:]}

@@ -13,8 +13,6 @@ Items = Mapping[Candidate, np.ndarray]
 
 LEVEL, BEHIND = 0.5, 2.0
 """A candidate is level with the best within so many standard errors, and is dropped beyond so many."""
-FEWEST_TO_CONVERGE = 64
-"""A score that is flat over fewer steps may not have begun to rise."""
 
 
 def standard_error(differences: np.ndarray) -> float:
@@ -45,18 +43,25 @@ def best_by_length(items: Items) -> dict[int, np.ndarray]:
     return {candidate.steps: items[candidate] for candidate in in_order}
 
 
-def converged_at(items: Items, margin: float) -> int | None:
+def is_near_the_top(scores: np.ndarray, margin: float) -> bool:
+    """Return whether at most `margin` would be left to gain, even with one more item wrong."""
+    return bool(1 - scores.mean() + 1 / len(scores) <= margin + 1e-9)
+
+
+def converged_at(items: Items, margin: float, fewest: float) -> int | None:
     """Return the steps after which training is seen to gain no more, if there are such.
 
-    Either less than `margin` is left to gain, or four times the steps gained less than that, by a standard error.
+    Either it is near the top, or four times the steps gained at most `margin`, with a standard error to spare. A score
+    that is flat over less than the `fewest` steps may not have begun to rise.
     """
     best = best_by_length(items)
-    for steps, scores in best.items():
-        if scores.mean() >= 1 - margin / 2:
-            return steps
-        earlier = max((length for length in best if 4 * length <= steps), default=None)
-        if earlier and steps >= FEWEST_TO_CONVERGE:
-            gain = scores - best[earlier]
-            if gain.mean() + standard_error(gain) < margin:
-                return earlier if gain.mean() < -standard_error(gain) else steps
-    return None
+    if near_the_top := [steps for steps, scores in best.items() if is_near_the_top(scores, margin)]:
+        return near_the_top[0]
+    steps = max(best, default=0)
+    earlier = max((length for length in best if 4 * length <= steps), default=None)
+    if not earlier or steps < fewest:
+        return None
+    gain = best[steps] - best[earlier]
+    if gain.mean() + max(standard_error(gain), 1 / len(gain)) > margin:
+        return None
+    return earlier if gain.mean() < -standard_error(gain) else steps
