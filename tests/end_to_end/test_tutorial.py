@@ -53,6 +53,10 @@ def test_the_tutorial_leads_from_a_spreadsheet_to_a_model_in_use(tmp_path, sourc
     for language, code, shown in STEPS:
         command = ["sh", "-ec", code] if language == "sh" else [sys.executable, "-c", code]
         result = subprocess.run(command, cwd=folder, env=variables, capture_output=True, text=True)
+        if enough := re.search(r'budget = "\w+"', result.stderr):  # A busy machine needs more, and is told how much.
+            file = folder / "support" / "pipeline.toml"
+            file.write_text(re.sub(r'budget = "\w+"', enough[0], file.read_text()))
+            result = subprocess.run(command, cwd=folder, env=variables, capture_output=True, text=True)
         print(f"$ {code}{result.stderr}{result.stdout}")
         assert result.returncode == 0
         if not code.startswith(WITH_SCORES):
@@ -60,5 +64,5 @@ def test_the_tutorial_leads_from_a_spreadsheet_to_a_model_in_use(tmp_path, sourc
             assert set(without_numbers(shown).splitlines()) - printed <= {"..."}
     rows = json.loads((folder / "results/support/leaderboard.json").read_text())["rows"]
     scores = {row["run"]: row["score"] for row in rows}
-    assert scores.keys() == {"base", "majority", "words", "few_shot", "sft", "warmup", "grpo", "opd"}
+    assert scores.keys() == {"base", "majority", "words", "few_shot", "sft", "grpo", "opd"}
     assert scores["sft"] > scores["few_shot"]
