@@ -181,7 +181,7 @@ def test_what_cannot_be_honoured_is_refused(project, top, runs, reason):
 
 @pytest.mark.extended
 def test_a_race_that_is_killed_in_each_phase_ends_with_the_same_adapters(project, tmp_path):
-    with_budget(project, "200s", sft={"method": "sft", "steps": 32}, rival=SFT)
+    with_budget(project, "200s", sft=SFT | {"steps": 32, "weight_decay": [0.0, 1e-4]}, rival=SFT)
     whole = project.copy(tmp_path / "whole" / "demo")
     assert whole.command(inject=AT_AN_EVEN_PACE).returncode == 0
     copy_the_pace(whole, project)

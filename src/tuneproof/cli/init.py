@@ -202,7 +202,7 @@ def _reply_tokens(examples: list[Example], model: str) -> int:
 
 def _classes(layout: ColumnLayout) -> list[str]:
     """Return the replies of all rows, to which a prompted model can be held, if each is a class and nothing else."""
-    names = set()
+    names: set[str] = set()
     for example in layout.examples():
         if example.target != example.answer or example.tools or len(names) > MOST_CLASSES:
             return []
