@@ -84,6 +84,10 @@ def altered_files(folder: Path, digests: dict[str, str]) -> list[str]:
     return [name for name, expected in digests.items() if found.get(name) != expected]
 
 
+CHECKPOINTS = "checkpoints"
+"""The folder of what a stage needs only until it has its receipt."""
+
+
 def newest_first(folder: Path) -> list[Path]:
     """Return the checkpoints in a folder, as transformers and verl name them."""
     found = (re.fullmatch(r"(?:checkpoint-|global_step_)(\d+)", path.name) for path in folder.glob("*"))

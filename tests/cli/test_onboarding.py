@@ -77,16 +77,31 @@ def test_init_picks_the_grader_from_the_answers_and_says_why(tmp_path, model, an
     assert tomllib.loads((tmp_path / "new" / "pipeline.toml").read_text())["tasks"]["a"]["grader"] == grader
 
 
-@pytest.mark.parametrize(("rows", "validation", "steps"), [(60, 6, 24), (400, 40, 105), (5000, 100, 588)])
-def test_init_writes_a_fair_comparison_and_says_how_long_it_takes(tmp_path, model, rows, validation, steps):
+@pytest.mark.parametrize(("rows", "validation"), [(60, 6), (400, 40), (5000, 100)])
+def test_init_writes_a_fair_comparison_and_says_how_long_it_takes(tmp_path, model, rows, validation):
     (data := tmp_path / "a.csv").write_text("text,label\n" + "".join(f"see {n},c{n % 12}\n" for n in range(rows)))
     said = invoke("init", tmp_path / "new", "--data", data, "--model", model).stdout
     assert re.search(r"It should take about \d+ (s|min) here", said), said
     written = tomllib.loads((tmp_path / "new" / "pipeline.toml").read_text())
-    task, sft = written["tasks"]["a"], written["runs"]["sft"]
+    task, runs = written["tasks"]["a"], written["runs"]
     assert (task["validation_size"], task["baseline"]) == (validation, ["majority", "words"])
-    assert (sft["steps"], sft["keep"]) == (steps, "best")
-    assert 0 < written["runs"]["few_shot"]["shots"] < 12, "one of each class would not fit this model's context"
+    assert (runs["sft"], runs["grpo"]["start_from"], "dpo" in runs) == ({"method": "sft"}, "sft", False)
+    assert runs["few_shot"] == {"method": "prompt", "constraint": {"choice": sorted(f"c{n}" for n in range(12))}}
+    plan = Rounds(tmp_path / "new", tmp_path / "results").plan
+    assert 2 * plan.races[0].least_budget <= plan.budget < 2 * plan.races[0].least_budget + 60
+
+
+def test_init_takes_a_budget_and_adds_dpo_for_preference_pairs(tmp_path, model):
+    rows = [{"prompt": f"see {n}", "chosen": f"the mill {n}", "rejected": "no"} for n in range(40)]
+    (data := tmp_path / "a.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    with pytest.raises(InputError, match=r"--budget: got '20'.* with its unit"):
+        invoke("init", tmp_path / "new", "--data", data, "--model", model, "--budget", "20")
+    said = invoke("init", tmp_path / "new", "--data", data, "--model", model, "--budget", "2h").stdout
+    written = tomllib.loads((tmp_path / "new" / "pipeline.toml").read_text())
+    assert (written["budget"], written["runs"]["dpo"]["start_from"]) == ("2h", "sft") and "120 min" in said
+    assert written["runs"]["few_shot"] == {"method": "prompt"}
+    said = invoke("init", tmp_path / "short", "--data", data, "--model", model, "--budget", "5s").stdout
+    assert "cannot give each run a fair try" in said
 
 
 def test_init_describes_a_test_file_only_where_it_differs(tmp_path, model):

@@ -81,7 +81,7 @@ def test_tuned_toml_has_the_same_final_recipes_and_nothing_left_to_do(raced):
     assert "budget" not in written and {"learning_rate", "steps", "schedule"} <= written["runs"]["sft"].keys()
     tuned = Rounds(file, raced.results)
     assert finals(tuned.plan) == finals(raced.plan()) and not tuned.next()
-    assert str(raced.folder) not in file.read_text()
+    assert str(raced.folder) not in file.read_text() and "tuned.toml" in (raced.published / ".gitignore").read_text()
 
 
 def test_only_the_longest_training_of_a_line_keeps_a_checkpoint(raced):
@@ -128,7 +128,10 @@ def test_a_run_without_signal_is_rejected_with_its_reason_and_blocks_what_builds
     assert [(run.run, run.codes[0]) for run in board.rejected] == [("flat", "no_reward_variance")]
     assert [run.run for run in board.blocked] == ["child"] and not board.unfinished
     assert [result.candidate.run for result in board.races[0].race.results] == ["flat", "sft", "flat"]
-    assert tomllib.loads((project.published / "tuned.toml").read_text())["runs"] == {"sft": SFT}
+    assert tomllib.loads((project.published / "tuned.toml").read_text())["runs"]["sft"] == SFT
+    assert (
+        finals(Rounds(project.published / "tuned.toml", project.results).plan).keys() == finals(project.plan()).keys()
+    )
 
 
 def test_each_task_has_a_race_of_its_own_and_tuned_toml_a_case_for_it(project):
@@ -140,6 +143,23 @@ def test_each_task_has_a_race_of_its_own_and_tuned_toml_a_case_for_it(project):
     file = project.published / "tuned.toml"
     assert [case["task"] for case in tomllib.loads(file.read_text())["runs"]["sft"]["cases"]] == ["colours", "few"]
     assert finals(Rounds(file, project.results).plan) == finals(project.plan())
+
+
+def test_a_run_that_sets_its_rate_and_its_length_is_trained_as_it_is_written(project):
+    with_budget(project, "1h", sft={"method": "sft", "epochs": 3, "learning_rate": 1e-2})
+    project.task["limit"] = 48
+    [candidate] = [each for each in race_of(project).ordered if each.run == "sft"]
+    raced = project.stage("train", "sft").recipe
+    del project.config["budget"]
+    assert (candidate.steps, candidate.is_final, raced) == (18, True, project.stage("train", "sft").recipe)
+
+
+def test_demonstrations_and_unlabelled_prompts_count_by_the_step(project):
+    (project.folder / "more.csv").write_text("text\n" + "".join(f"red cat number {n}\n" for n in range(400)))
+    with_budget(project, "1h", few={"method": "prompt", "shots": 2}, pupil={"method": "sft", "teacher": "few"})
+    project.task["unlabelled"] = "more.csv"
+    pupil = next(stage for stage in project.plan().stages() if stage.recipe.kind == "race").rules.entrants[-1]
+    assert pupil.longest > 500 and not pupil.continues and pupil.variants[""].guess.once == 0
 
 
 def test_a_budget_that_is_too_small_is_refused_with_one_that_does(project):
@@ -169,6 +189,11 @@ def test_a_machine_that_is_slower_than_estimated_refuses_after_the_first_round(p
         ({"budget": None}, {"sft": SFT | {"cases": [{"task": "color"}]}}, "cases.task: the run has no 'color'"),
         ({"budget": None}, {"sft": SFT | {"cases": [{"backend": "verl"}]}}, "cases.backend: a case takes only"),
         ({"budget": None}, {"sft": SFT | {"cases": [{"steps": 0}]}}, "runs.sft.steps: got 0"),
+        (
+            {},
+            {"sft": SFT, "other": SFT | {"seeds": [1]}},
+            "other.seeds: runs are compared on the seeds that they share",
+        ),
         ({"relative_to": "gone"}, {}, "relative_to: there is no folder"),
     ],
 )

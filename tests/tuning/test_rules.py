@@ -113,6 +113,15 @@ def test_a_rate_that_is_rejected_as_it_trains_on_does_not_win():
     assert standing(state).leader.rate == 3e-4 and standing(state).score
 
 
+@pytest.mark.parametrize("seed", range(40))
+def test_no_candidate_is_ordered_on_a_line_that_is_out(seed):
+    random = np.random.default_rng(seed)
+    state, _ = race(3000, [trained()], {"sft": lambda candidate: None if random.random() < 0.4 else 0.5})
+    for place, result in enumerate(state.results):
+        rejected = [earlier.candidate for earlier in state.results[:place] if earlier.score is None]
+        assert not any(each.line == result.candidate.line and each.steps >= result.candidate.steps for each in rejected)
+
+
 def test_time_that_is_left_buys_seeds_for_the_runs_that_could_be_best_and_their_parents():
     entrants = [trained(name, steps=32) for name in ("weak", "parent", "rival")] + [
         trained(steps=32, ancestors=["parent"])

@@ -56,7 +56,11 @@ def _prompted_teacher_problem(run: AnyRun, teacher: AnyRun, task: Task) -> str |
 
 
 def _seed_problems(pipeline: Pipeline, variants: Variants) -> Iterator[str]:
+    common: set[int] | None = None
     for name, tables in variants.items():
+        for seeds in (set(pipeline.seeds_of(table)) for table in tables.values() if isinstance(table, Run | PromptRun)):
+            if not (common := seeds if common is None else common & seeds):
+                yield f"runs.{name}.seeds: runs are compared on the seeds that they share. Give them all one."
         for key, needed in pipeline.needs(name).items():
             usual = variants[needed].get(None, pipeline.runs[needed])
             for case in tables.keys() | (variants[needed].keys() if None in variants[needed] else set()):

@@ -187,3 +187,10 @@ def read_places(folder: Path) -> list[str]:
 
 def read_examples(folder: Path) -> Sequence[Example]:
     return StoredExamples(folder / EXAMPLES)
+
+
+def with_images_in(folder: Path | str, example: Example) -> Example:
+    def located(turn: Message) -> Message:
+        return turn.replace(images=tuple(str(Path(folder, name)) for name in turn.images))
+
+    return example.replace(messages=tuple(map(located, example.messages)))

@@ -14,7 +14,7 @@ from tuneproof.planning.estimates import START_SECONDS, Estimator
 from tuneproof.planning.plan import PlannedRun
 from tuneproof.settings import MOST_STEPS
 from tuneproof.stages.race import Candidate, Entrant, Pace, Variant
-from tuneproof.stages.stage import EvalStage, Stage, TrainStage
+from tuneproof.stages.stage import EvalStage, Stage, TeachStage
 from tuneproof.tuning.rates import prior_rate
 
 SHOTS = {"seed": (0, 4, 16, 64), "similarity": (2, 4, 8, 16)}
@@ -29,9 +29,9 @@ UNKNOWN_SECONDS = 30
 """The guess for a stage of which nothing is known, such as the scoring of a served model."""
 
 
-def samples_for_itself(run: AnyRun) -> bool:
-    asked = run.demonstration_settings() if isinstance(run, Run) else None
-    return bool(asked and asked.own_rounds)
+def grows_with_steps(stage: Stage | None) -> bool:
+    """Return whether the stage writes only as many demonstrations as its training will use."""
+    return isinstance(stage, TeachStage) and bool(stage.recipe.draw or stage.prompt or "unlabelled" in stage.inputs)
 
 
 class Option(NamedTuple):
@@ -59,14 +59,14 @@ class Entry(NamedTuple):
         values: dict[str, Any] = {"learning_rate": candidate.rate} if candidate.rate else {}
         if candidate.steps != entrant.variants[candidate.variant].steps:
             values["steps"] = candidate.steps
-        is_cut_short = entrant.shortest and not candidate.is_final
+        is_cut_short = not (entrant.is_whole or candidate.is_final)
         if "schedule" not in table.model_fields_set and (values or len(self.options) > 1):
             values["schedule"] = "constant" if is_cut_short else "wsd"
         return values
 
     def table(self, candidate: Candidate) -> AnyRun:
         table, values = self.options[candidate.variant].table, self.values(candidate)
-        if isinstance(table, Run) and self.entrant.shortest and not candidate.is_final:
+        if isinstance(table, Run) and not (self.entrant.is_whole or candidate.is_final):
             values |= {"epochs": None, "evaluate_every": None, "keep": "last"}
         return table.replace(**values)
 
@@ -126,7 +126,7 @@ class Registrar:
         run, tests = self._build(name, table.replace(steps=PRICED_STEPS) if tunes_steps(table) else table)
         assert run.train
         steps, scoring = run.train.recipe.settings.steps, self.seconds(run.eval, with_start=False)
-        own_samples = [each.before for each in run.rounds() if each.before and samples_for_itself(table)]
+        own_samples = [each.before for each in run.rounds() if each.before and grows_with_steps(each.before)]
         plain = [each.train.replace(recipe=each.train.recipe.replace(validation=None)) for each in run.rounds()]
         snapshots = math.ceil(steps / run.train.recipe.validation.every) + 1 if run.train.recipe.validation else 0
         at_the_end = sum(self.seconds(test, with_start=False) for test in tests if test.folder != run.eval.folder)
@@ -135,7 +135,7 @@ class Registrar:
                 step=sum(self.seconds(stage, with_start=False) for stage in [*plain, *own_samples]) / steps,
                 setup=START_SECONDS * len(plain),
                 scoring=scoring,
-                once=self.seconds(run.before) if run.before and not samples_for_itself(table) else 0,
+                once=self.seconds(run.before) if run.before and not grows_with_steps(run.before) else 0,
             ),
             steps=None if tunes_steps(table) else steps,
             test_share=at_the_end / scoring,
@@ -147,8 +147,12 @@ class Registrar:
         shortest = SHORTEST_WITH_SAMPLES if first.samples else SHORTEST
         while shortest < 2 * max(table.warmup_steps for table in tables):
             shortest *= 2
-        trains = [self._stand_in(entrant.name, first, steps) for steps in (shortest, 2 * shortest)]
-        size, sizes = self._surveys[trains[0].inputs["data"]].size, self._estimator.sizes_of(trains[0])
+        cut_short = [first.replace(steps=steps, epochs=None, schedule="constant") for steps in (shortest, 2 * shortest)]
+        runs = [self._build(entrant.name, table).validated for table in cut_short]
+        trains = [run.train for run in runs if run.train]
+        splits = {trains[0].inputs["data"], *(stage.inputs.get("unlabelled") for stage in runs[0].stages())}
+        size = sum(self._surveys[split].size for split in splits if split)
+        sizes = self._estimator.sizes_of(trains[0])
         default = type(first).model_fields["learning_rate"].default
         # Candidates of different lengths are not comparable when they are cut short.
         lengths = {variant.steps for variant in entrant.variants.values()}
@@ -163,11 +167,6 @@ class Registrar:
             continues=keeps_its_rate and trains[0].folder in trains[1].shorter,
             copies=2 if first.control() else 1,
         )
-
-    def _stand_in(self, name: str, table: Run, steps: int) -> TrainStage:
-        train = self._build(name, table.replace(steps=steps, epochs=None, schedule="constant")).validated.train
-        assert train
-        return train
 
     def _with_shots(self, name: str, option: Option) -> dict[str, Option]:
         """Return a prompt with each number and kind of shots that it leaves open, and that surely fits."""

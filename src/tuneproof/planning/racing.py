@@ -1,13 +1,11 @@
 """Builds the stages of a race as far as it has been decided, for expansion.py, which adds the scores that end it."""
 
-from collections.abc import Iterator
-
 from tuneproof.config.competitors import ImportRun
 from tuneproof.config.consistency import Variants
 from tuneproof.config.pipeline import BASE, AnyRun
 from tuneproof.methods.spec import Run
 from tuneproof.planning.continuing import continuing
-from tuneproof.planning.entrants import Entry, Registrar, Stages, samples_for_itself
+from tuneproof.planning.entrants import Entry, Registrar, Stages, grows_with_steps
 from tuneproof.planning.estimates import Estimator
 from tuneproof.planning.plan import PlannedRace, PlannedRun, Winner
 from tuneproof.planning.seeding import Seeder
@@ -50,8 +48,8 @@ class Racing:
 
         self.when_over = Conditions(sweeps=(decisions[-1].folder,))
         """The race's last decision, or else the one that is open."""
-        self.rejected = dict(self._rejected(race))
-        """For each run of which no candidate was proved, the last one."""
+        self.rejected = {name: self._built[last].replace(role="ranked") for name, last in _last_rejected(race).items()}
+        """The candidate that stands for each run that left the race without a winner."""
         winners = {name: self._winner(name, race) for name in self._entries}
         self.winners: dict[str, tuple[str | None, AnyRun]] = {
             name: (self._entries[name].name(candidate), self._entries[name].table(candidate).replace(seeds=seeds))
@@ -72,7 +70,6 @@ class Racing:
                     seeds=seeds,
                 )
                 for name, (candidate, seeds) in winners.items()
-                if self._finals(name)
             },
         )
 
@@ -160,7 +157,7 @@ class Racing:
         kept = next((stage for stage in shorter if isinstance(stage, TrainStage) and stage.keeps_checkpoint), None)
         self.sequence += run.stages()
         parts: dict[str, Part] = {"train": "training", "prove": "setup", "eval": "scoring"}
-        otherwise: Part = "sampling" if samples_for_itself(table) else "once"
+        otherwise: Part = "sampling" if grows_with_steps(run.before) else "once"
         return Work(
             candidate=candidate,
             evaluation=run.eval.folder,
@@ -180,23 +177,25 @@ class Racing:
         return self._built[next((final for final in finals if final.seed == seed), finals[0])]
 
     def _winner(self, name: str, race: Race) -> tuple[Candidate, list[int]]:
-        """Return the run's winner and its seeds, or else its leader or its first candidate."""
+        """Return the run's winner and its seeds. If it has none, its last rejected candidate, or else a stand-in."""
         entrant = self._entries[name].entrant
         if finals := self._finals(name):
-            return finals[0], [final.seed for final in finals] if entrant.variants[
-                finals[0].variant
-            ].has_seeds else entrant.seeds
+            has_seeds = entrant.variants[finals[0].variant].has_seeds
+            return finals[0], [final.seed for final in finals] if has_seeds else entrant.seeds
+        if rejected := _last_rejected(race).get(name):
+            return rejected, entrant.seeds
         [leader] = [standing.leader for standing in race.standings if standing.run == name]
         variant, rate = (leader.variant, leader.rate) if leader else (next(iter(entrant.variants)), entrant.prior)
         steps = entrant.variants[variant].steps
         steps = 2 * (leader.steps if leader else entrant.shortest) if steps is None else steps
         return Candidate(run=name, variant=variant, rate=rate, steps=steps, seed=0, is_final=True), entrant.seeds
 
-    def _rejected(self, race: Race) -> Iterator[tuple[str, PlannedRun]]:
-        last = {candidate.run: run for candidate, run in self._built.items()}
-        for standing in race.standings:
-            if standing.ending == "rejected" and standing.run in last and not self._finals(standing.run):
-                yield standing.run, last[standing.run].replace(role="ranked")
+
+def _last_rejected(race: Race) -> dict[str, Candidate]:
+    """Return the last rejected candidate of each run that left the race without a winner."""
+    out = {standing.run for standing in race.standings if standing.ending == "rejected" and not standing.seeds}
+    rejected = (result.candidate for result in race.results if result.score is None)
+    return {candidate.run: candidate for candidate in rejected if candidate.run in out}
 
 
 def _without_guesses(entry: Entry) -> dict[str, object]:

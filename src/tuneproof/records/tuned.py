@@ -26,12 +26,11 @@ def write_tuned(plan: Plan, folder: Path) -> None:
     del document["budget"]
     document["name"] = f"{plan.name}-tuned"
     document["relative_to"] = Path(os.path.relpath(plan.folder, folder.resolve())).as_posix()
-    raced = {entrant.run for planned in plan.races for entrant in planned.race.standings}
-    rejected = raced - {name for planned in plan.races for name in planned.winners}
-    tables = {name: table for name, table in document["runs"].items() if name not in rejected}
-    document["runs"] = {
-        name: _tuned_run(plan, name, table, document.get("seeds", [0])) for name, table in tables.items()
-    }
+    seeds = document.get("seeds", [0])
+    document["runs"] = {name: _tuned_run(plan, name, table, seeds) for name, table in document["runs"].items()}
+    # Unlike the records beside it, the file holds whatever paths, addresses and commands the pipeline does.
+    if not (folder / ".gitignore").exists():
+        write_atomically(folder / ".gitignore", f"/{TUNED}\n")
     write_atomically(folder / TUNED, HEADING + tomli_w.dumps(document))
 
 
@@ -41,6 +40,10 @@ def _tuned_run(plan: Plan, name: str, table: Table, usual_seeds: list[int]) -> T
     for planned in plan.races:
         if winner := planned.winners.get(name):
             values = variants_of(table, name)[winner.listed] | winner.values
+            if "steps" in winner.values:
+                values.pop("epochs", None)
+            if not values.get("shots"):
+                values.pop("shots_by", None)
             seeds = {} if winner.seeds == table.get("seeds", usual_seeds) else {"seeds": winner.seeds}
             cases.append(({"task": planned.label.task, "pipeline_model": planned.label.model}, values | seeds))
     if not cases:

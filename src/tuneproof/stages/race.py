@@ -55,12 +55,17 @@ class Entrant(Frozen):
     prior: float | None = None
     """The rate to try first, or None if the rate is not tuned."""
     shortest: int = 0
-    """The fewest steps at which a candidate is scored. If 0, candidates are not stopped early."""
+    """The fewest steps at which a candidate is scored, or 0."""
     longest: int = 0
     continues: bool = False
     """If set, a longer training goes on from the checkpoint of a shorter one."""
     copies: int = 1
     """The trainings of one seed: 2 if it has a control."""
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether its candidates are never cut short, as with prompts, or with listed values of different lengths."""
+        return not self.shortest
 
 
 class Rules(Frozen):
@@ -99,7 +104,7 @@ class Candidate(Frozen):
 
 
 Part = Literal["training", "sampling", "setup", "scoring", "once"]
-"""What a stage's time counts as. Sampling is that of a run that teaches itself, which grows with its steps."""
+"""What a stage's time counts as. Sampling is the writing of as many demonstrations as the steps will use."""
 
 
 class Work(Frozen):

@@ -32,6 +32,7 @@ class Constraint(Frozen):
 
         if self.choice is not None:
             body = " | ".join(json.dumps(option, ensure_ascii=False) for option in self.choice)
+            body = body.replace("\x7f", "\\u007f")  # JSON leaves this control character bare, and Lark takes none.
         elif self.regex is not None:
             # The whole reply must match anyway, and llguidance takes no anchors inside a grammar.
             body = "/" + regex_to_lark(ANCHORS.sub("", self.regex), "") + "/"

@@ -15,8 +15,8 @@ from tuneproof.tasks.graders.documents import documents, fields
 from tuneproof.tasks.graders.formulas import DELIMITER
 from tuneproof.tasks.graders.grader import composed
 from tuneproof.tasks.graders.labels import names_options
+from tuneproof.tasks.graders.notation import UNSPACED
 from tuneproof.tasks.graders.numbers import NUMBER
-from tuneproof.tasks.graders.overlap import UNSPACED
 
 PROMPTS_PER_CLASS = 3
 SHORT_WORDS = 5

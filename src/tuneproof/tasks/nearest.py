@@ -13,7 +13,7 @@ from itertools import count, pairwise
 import numpy as np
 from scipy.sparse import csr_array
 
-from tuneproof.tasks.graders.overlap import caseless, with_spaces
+from tuneproof.tasks.graders.notation import caseless, with_spaces
 
 WORD = re.compile(r"[^\s!-/:-@\[-`{-~]+|\S")
 """ASCII's marks are words of their own. Python's `\\w` would cut a word of Hindi at each vowel sign."""

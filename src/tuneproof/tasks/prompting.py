@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from tuneproof.data.cells import CHOICES, LETTERS, as_text, cell, fill, listing, named, template_fields
-from tuneproof.data.example import Example, Message, folded
+from tuneproof.data.example import Example, Message, folded, with_images_in
 from tuneproof.tasks.prompt_recipe import PromptRecipe, Shots
 
 PROMPT = "prompt"
@@ -81,13 +81,6 @@ def _item_text(examples: Sequence[Example]) -> Callable[[Example], str]:
 def _item(text: str, example: Example) -> tuple[str, ...]:
     """Return what copies of an item share: its text but for case, spacing and the last stop, and then its images."""
     return folded(text).rstrip(STOPS), *[Path(name).name for turn in example.messages for name in turn.images]
-
-
-def with_images_in(folder: Path | str, example: Example) -> Example:
-    def located(turn: Message) -> Message:
-        return turn.replace(images=tuple(str(Path(folder, name)) for name in turn.images))
-
-    return example.replace(messages=tuple(map(located, example.messages)))
 
 
 def field_text(example: Example, field: str) -> str | None:

@@ -46,19 +46,14 @@ class Halving:
             if not any(each.line == other.line and each.steps <= other.steps for other in rejected)
         }
         self._rung = max((candidate.steps for candidate in self._items), default=entrant.shortest)
-        field = {each: scores for each, scores in self._items.items() if each.steps == self._rung or self._is_whole}
+        field = {each: scores for each, scores in self._items.items() if each.steps == self._rung or entrant.is_whole}
         self._ranking = ranking(field, entrant.prior) if field else []
         self.leader = self._ranking[0] if field else self._candidate(next(iter(entrant.variants)), entrant.prior)
+        """The best candidate of the longest ones. Until any is proved, the one to try first."""
         self._set_steps = entrant.variants[self.leader.variant].steps
-        patience = (
-            rules.budget / len(rules.entrants) / PATIENCE / (self.prices.training(self.leader.replace(steps=1)) or 1)
-        )
-        fewest = max(FEWEST_TO_CONVERGE, patience / len(entrant.seeds))
+        share, step = rules.budget / len(rules.entrants) / len(entrant.seeds), self.prices.pace(self.leader).step
+        fewest = max(FEWEST_TO_CONVERGE, share / PATIENCE / (step or 1))
         self._converged_at = converged_at(self._items, rules.margin, fewest) if self._set_steps is None else None
-
-    @property
-    def _is_whole(self) -> bool:
-        return not self.entrant.shortest
 
     @property
     def _is_tuned(self) -> bool:
@@ -76,8 +71,8 @@ class Halving:
     def next(self, allowance: float) -> list[Candidate]:
         """Return the run's next candidates, which in the end are its final ones. It may take `allowance` in all."""
         if not self._is_tuned:
-            return self.finals_of(self.leader.steps)
-        if not self._tried and not self._is_whole:
+            return self.finals_of(self._steps_for(allowance))
+        if not self._tried and not self.entrant.is_whole:
             return [self.leader]
         if not self._items:
             return self._owed()
@@ -93,7 +88,7 @@ class Halving:
 
     def least(self) -> float:
         """Return the time of a fair try: each listed value, two rates, and a final training of twice their steps."""
-        pilot = [self.leader] if self._is_tuned and not self._tried and not self._is_whole else []
+        pilot = [self.leader] if self._is_tuned and not self._tried and not self.entrant.is_whole else []
         owed = [*pilot, *self._owed()] if self._is_tuned else []
         return self.spent + self.prices.of([*owed, *self.finals_of(self._steps_for(0))])
 
@@ -125,12 +120,11 @@ class Halving:
             return "converged"
         if steps >= self.entrant.longest:
             return "longest"
-        return (
-            "improving" if (scores - best_by_length(self._items)[self._rung]).mean() > self._margin else "out of time"
-        )
+        gain = (scores - best_by_length(self._items)[self._rung]).mean()
+        return "improving" if gain > self._margin and scores.mean() < 1 else "out of time"
 
     def _candidate(self, variant: str, rate: float | None, steps: int | None = None) -> Candidate:
-        steps = self.entrant.variants[variant].steps if self._is_whole else steps or self._rung
+        steps = self.entrant.variants[variant].steps if self.entrant.is_whole else steps or self._rung
         seed = tuning_seed(self.entrant.seeds)
         return Candidate(run=self.entrant.name, variant=variant, rate=rate, steps=steps or 0, seed=seed)
 
@@ -155,12 +149,13 @@ class Halving:
     def _owed(self, steps: int | None = None) -> list[Candidate]:
         """Return the candidates that are tried however short the time is: the listed values, and a second rate."""
         listed = [name for name, variant in self.entrant.variants.items() if not variant.is_optional]
-        if self._tried and not self._items and not self._is_whole:
+        if self._tried and not self._items and not self.entrant.is_whole:
             # The first was rejected. It may have been too short to show a signal, or its rate may have been too high.
             rate = self.entrant.prior and neighbours(self.entrant.prior)[-1]
             again = min(4 * self.entrant.shortest, self._set_steps or self.entrant.longest)
-            return [each for name in listed if (each := self._candidate(name, rate, again)) not in self._tried]
-        tried = [self.leader, *self._tried] if not self._is_whole else self._tried
+            tried_as_long = {each.line for each in self._tried if each.steps >= again}
+            return [each for name in listed if (each := self._candidate(name, rate, again)).line not in tried_as_long]
+        tried = [self.leader, *self._tried] if not self.entrant.is_whole else self._tried
         owed = [self._candidate(name, self.leader.rate, steps) for name in listed if name not in _variants(tried)]
         if self.leader.rate and len({each.rate for each in [self.leader, *tried]}) == 1:
             owed.append(self._candidate(self.leader.variant, neighbours(self.leader.rate)[0], steps))
@@ -178,7 +173,7 @@ class Halving:
 
     def _climb(self, horizon: int, room: float) -> list[Candidate]:
         """Take a lone candidate on to the first rung, in strides that let it be seen to converge on the way."""
-        if self._is_whole or len({each.line for each in self._items}) > 1:
+        if self.entrant.is_whole or len({each.line for each in self._items}) > 1:
             return []
         first = 2 ** int(math.log2(max(1, horizon / FIRST_RUNG)))
         # The rung's whole field may take half of the room, so that its survivors can go on.
@@ -203,7 +198,7 @@ class Halving:
 
     def _survivors(self, horizon: int, room: float) -> list[Candidate]:
         steps, field = 2 * self._rung, sum(candidate.steps == self._rung for candidate in self._tried)
-        if self._is_whole or steps > horizon / 2 or any(candidate.steps >= steps for candidate in self._tried):
+        if self.entrant.is_whole or steps > horizon / 2 or any(candidate.steps >= steps for candidate in self._tried):
             return []
         longer = [candidate.replace(steps=steps) for candidate in self._ranking[: max(2, math.ceil(field / 2))]]
         finals = self.finals_of(horizon)

@@ -35,7 +35,10 @@ class Prices:
         )
 
     def resumed(self, candidate: Candidate) -> int:
-        """Return the steps that it need not take. A final one lets its rate fall over its second half."""
+        """Return the steps that it need not take. A final one lets its rate fall over its second half.
+
+        This foretells what planning/continuing.py will find.
+        """
         most = candidate.steps // 2 if candidate.is_final else candidate.steps - 1
         lengths = [
             other.steps
@@ -49,7 +52,7 @@ class Prices:
         total, has_paid_once = 0.0, bool(self._done)
         for candidate in candidates:
             pace, steps = self.pace(candidate), candidate.steps - resumes * self.resumed(candidate)
-            is_repeated = not self._entrant.shortest and candidate.replace(is_final=False) in self._done
+            is_repeated = self._entrant.is_whole and candidate.replace(is_final=False) in self._done
             total += 0 if is_repeated else pace.setup + pace.step * steps + pace.scoring
             # What a trained teacher writes differs with its seed.
             is_another_seed = bool(self._entrant.ancestors) and candidate.seed in self._entrant.seeds[1:]

@@ -23,12 +23,9 @@ from tuneproof.stages.receipts import RECEIPT, RECIPE, Cost, Receipt, altered, r
 from tuneproof.stages.recipes import LocalModel, Model, ServedModel
 from tuneproof.stages.stage import BaselineStage, DataStage, ScoringStage, Stage, TrainStage
 from tuneproof.stages.store import link_to_twin, stage_lock
-from tuneproof.storage import file_digests, flush_to_disk, newest_first
+from tuneproof.storage import CHECKPOINTS, file_digests, flush_to_disk, newest_first
 from tuneproof.tasks.user.guard import EditGuard
 from tuneproof.workers.contract import Reporter
-
-CHECKPOINTS = "checkpoints"
-"""A stage needs this folder only until it has its receipt."""
 
 
 def run_stage(

@@ -21,6 +21,8 @@ from tuneproof.cli.init import SMALL_MODEL
 from tuneproof.data.example import Example, Message
 from tuneproof.stages.recipes import Prompting
 from tuneproof.tasks.contract import Environment, Episode
+from tuneproof.tasks.prompt_recipe import PromptRecipe
+from tuneproof.tasks.prompting import Prompter
 from tuneproof.workers.models.rendering import Renderer
 from tuneproof.workers.models.rows import TokenRow
 from tuneproof.workers.models.token_bytes import TokenBytes
@@ -96,7 +98,8 @@ def taught(student, teacher, ids, forced=()):
         return [values for _, values in asked]
 
     rollout = Rollout(Episode(EXAMPLE), TokenRow(ids), 1.0, turns=[Turn(0, completion)])
-    reader = AlignedTeacher(student, PromptBuilder(teacher, Prompting(), Environment(), Path()), score, False, math.inf)
+    builder = PromptBuilder(teacher, Prompting(), Environment(), Path())
+    reader = AlignedTeacher(student, builder, Prompter(PromptRecipe()), score, False, math.inf)
     (targets,), health = reader.teach([rollout])
     return targets, health, completion.log_probs, *(asked or [([], [])])[0]
 

@@ -12,8 +12,8 @@ from tuneproof.tasks.graders.choices import UNLISTED, gold_letters, picked_lette
 from tuneproof.tasks.graders.documents import documents
 from tuneproof.tasks.graders.grader import Grader
 from tuneproof.tasks.graders.marks import EXPLANATION, marks
-from tuneproof.tasks.graders.notation import narrow
-from tuneproof.tasks.graders.overlap import caseless, f_measure
+from tuneproof.tasks.graders.notation import caseless, narrow
+from tuneproof.tasks.graders.overlap import f_measure
 
 SEPARATOR = re.compile(r"[,;|\n、\N{ARABIC COMMA}]")
 AND = re.compile(r"(?:^|\s)and\s")

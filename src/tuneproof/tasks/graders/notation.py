@@ -58,11 +58,25 @@ EXPONENT = r"\^(?:[{(] ?([-+]?\d{1,3}) ?[})]|([-+]?\d{1,3})(?!\d|\.\d))"
 TIMES_A_POWER_OF_TEN = re.compile(
     rf"(?<![\w.^/])(\d+(?:\.\d+)?) ?(?:\\times|\\cdot|[x*\N{{MULTIPLICATION SIGN}}·]) ?10{EXPONENT}"
 )
+UNSPACED = re.compile(
+    "[\u0e00-\u0fff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff\uf900-\ufaff\U00020000-\U0003ffff]"
+)
+"""Scripts without spaces between words: Thai, Lao, Tibetan, Burmese, Khmer, Japanese and Chinese."""
 
 
 def narrow(text: str) -> str:
     """Return the composed text with full-width forms as ASCII. NFKC would also make 10² the same as 102."""
     return text if text.isascii() else composed(text).translate(FULL_WIDTH)
+
+
+def caseless(text: str) -> str:
+    """Return the text without case. Python would keep the dot of a Turkish İ as a character of its own."""
+    return narrow(narrow(text).casefold().replace("i\N{COMBINING DOT ABOVE}", "i"))
+
+
+def with_spaces(text: str) -> str:
+    """Return the text with each character of UNSPACED as a word of its own."""
+    return UNSPACED.sub(r" \g<0> ", text)
 
 
 def plain_digits(text: str) -> str:

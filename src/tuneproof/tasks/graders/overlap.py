@@ -10,7 +10,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from tuneproof.tasks.graders.grader import Grader, on_text
-from tuneproof.tasks.graders.notation import narrow
+from tuneproof.tasks.graders.notation import caseless, with_spaces
 
 ARTICLES = ("a", "an", "the")
 LOOK_ALIKES = str.maketrans("\u2018\u2019\u02bc\u2010\u2011\u2013\u2212\u066b\u066c", "'''----.,")
@@ -20,10 +20,6 @@ THOUSANDS = re.compile(r"(?<=\d),(?=\d{3}(?!\d))")
 F1_MARK = re.compile(rf"({SIGN}|(?<=\d)[-+.,:/^*](?=\d)|(?<!\S)[.<>](?=\d)|(?<=\b[a-z])(?:\+\+|[+#])(?!\w))|[^\w\s]|_")
 ROUGE_MARK = re.compile(rf"({SIGN})|[^\w\s]|_")
 """Two patterns for each character that is no letter or digit. Their group holds those that change a word's meaning."""
-UNSPACED = re.compile(
-    "[\u0e00-\u0fff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff\uf900-\ufaff\U00020000-\U0003ffff]"
-)
-"""Scripts without spaces between words: Thai, Lao, Tibetan, Burmese, Khmer, Japanese and Chinese."""
 
 
 def f_measure(given: Iterable[Hashable], gold: Iterable[Hashable]) -> float:
@@ -41,16 +37,6 @@ def f1(completion: str, answer: str) -> float:
 def rouge_l(completion: str, answer: str) -> float:
     """Return the F-measure of the longest common subsequence of words, without stemming."""
     return float(rouge_scorer().score(answer, completion)["rougeL"].fmeasure)
-
-
-def caseless(text: str) -> str:
-    """Return the text without case. Python would keep the dot of a Turkish İ as a character of its own."""
-    return narrow(narrow(text).casefold().replace("i\N{COMBINING DOT ABOVE}", "i"))
-
-
-def with_spaces(text: str) -> str:
-    """Return the text with each character of UNSPACED as a word of its own."""
-    return UNSPACED.sub(r" \g<0> ", text)
 
 
 def _f1_words(text: str) -> list[str]:

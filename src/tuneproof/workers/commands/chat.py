@@ -29,7 +29,7 @@ from tuneproof.workers.process import VARIABLES
 from tuneproof.workers.rollouts.answering import AnyEngine, any_collector_for, any_engine_for
 from tuneproof.workers.rollouts.collector import Collector
 from tuneproof.workers.rollouts.engine import LocalEngine
-from tuneproof.workers.rollouts.sources import prompter_for
+from tuneproof.workers.rollouts.prompted import prompter_for
 
 
 class ToolsOnly(Environment):

@@ -10,9 +10,8 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from tuneproof.stages.stage import InferenceStage
-from tuneproof.storage import Frozen, digest, flush_to_disk
+from tuneproof.storage import CHECKPOINTS, Frozen, digest, flush_to_disk
 from tuneproof.workers.contract import Reporter
-from tuneproof.workers.training.checkpoints import CHECKPOINTS
 
 T = TypeVar("T", bound=Frozen)
 BATCH_LIMITS = {"cpu": (256, 2**14), "cuda": (2048, 2**21), "vllm": (2048, 2**21)}

@@ -6,13 +6,12 @@ from typing import Any
 from tuneproof.errors import InputError
 from tuneproof.stages.scores import AGREEMENT, JudgeCalls
 from tuneproof.stages.stage import ScoringStage
-from tuneproof.storage import digest
+from tuneproof.storage import CHECKPOINTS, digest
 from tuneproof.tasks.contract import Episode, Score, StepInfo
 from tuneproof.tasks.judge import question
 from tuneproof.tasks.judge_trial import Agreement
 from tuneproof.workers.sampling.reply_cache import ReplyCache
 from tuneproof.workers.sampling.verdicts import VERDICT_TOKENS, local_verdicts, served_verdicts
-from tuneproof.workers.training.checkpoints import CHECKPOINTS
 
 BATCH = 96
 """Verdicts go into the cache that all stages share after this many calls. Until then, the stage keeps a completions

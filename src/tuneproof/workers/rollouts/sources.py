@@ -1,15 +1,13 @@
-"""Reads what a stage puts to its model: the training prompts, labelled or not, and a prompted run's shots."""
+"""Reads the training prompts that a stage puts to its model, labelled or not."""
 
 import os
 import random
 from collections.abc import Sequence
 
-from tuneproof.data.example import IMAGES, Example, LazyExamples
+from tuneproof.data.example import IMAGES, Example, LazyExamples, with_images_in
 from tuneproof.data.references import read_prompts
 from tuneproof.stages.recipes import Draw
-from tuneproof.stages.stage import EvalStage, SamplingStage
-from tuneproof.tasks.prompt_recipe import PromptRecipe
-from tuneproof.tasks.prompting import Prompter, draw_shots, nearest_shots, with_images_in, without_the_item
+from tuneproof.stages.stage import SamplingStage
 
 
 def training_prompts(stage: SamplingStage) -> tuple[Sequence[Example], int]:
@@ -33,16 +31,3 @@ def drawn(draw: Draw | None, size: int) -> Sequence[int]:
         return range(size)
     order = random.Random(draw.seed).sample(range(size), size)
     return [order[place % size] for place in range(draw.skipped, draw.skipped + draw.count)]
-
-
-def prompter_for(stage: SamplingStage) -> Prompter:
-    recipe = stage.prompt or PromptRecipe()
-    if not recipe.shots:
-        return Prompter(recipe)
-    examples = read_prompts(stage.inputs["shots"], stage.recipe.prompting.pools_references)
-    images = stage.inputs["shots"] / IMAGES
-    if recipe.shots.seed is None:
-        return Prompter(recipe, nearest_shots(recipe.shots.count, examples, images))
-    shots = draw_shots(recipe.shots, examples, images)
-    # A teacher is asked training prompts, and so may be asked one of its shots.
-    return Prompter(recipe, shots if isinstance(stage, EvalStage) else without_the_item(shots, examples))

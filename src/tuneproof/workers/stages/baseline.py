@@ -14,7 +14,7 @@ from tuneproof.stages.stage import BaselineStage
 from tuneproof.tasks.contract import Episode
 from tuneproof.tasks.graders.built_in import pools_references
 from tuneproof.tasks.graders.grader import composed
-from tuneproof.tasks.graders.overlap import caseless, with_spaces
+from tuneproof.tasks.graders.notation import caseless, with_spaces
 from tuneproof.tasks.metrics import MEAN
 from tuneproof.workers.contract import Outputs, Reporter
 from tuneproof.workers.rollouts import grading

@@ -14,7 +14,8 @@ from tuneproof.workers.rollouts.answering import any_collector_for, any_engine_f
 from tuneproof.workers.rollouts.batches import SavedBatches, is_on_vllm, prompts_per_batch
 from tuneproof.workers.rollouts.collector import Collector
 from tuneproof.workers.rollouts.environments import environment_for
-from tuneproof.workers.rollouts.sources import drawn, prompter_for, training_prompts
+from tuneproof.workers.rollouts.prompted import prompter_for
+from tuneproof.workers.rollouts.sources import drawn, training_prompts
 from tuneproof.workers.training.checkpoints import step_seed
 
 BATCH = 32

@@ -29,7 +29,7 @@ from tuneproof.workers.rollouts.collector import Collector, Played, RolloutColle
 from tuneproof.workers.rollouts.engine import Engine
 from tuneproof.workers.rollouts.environments import environment_for
 from tuneproof.workers.rollouts.likelihood import likeliest_letters, option_rows
-from tuneproof.workers.rollouts.sources import prompter_for
+from tuneproof.workers.rollouts.prompted import prompter_for
 
 ITEMS_PER_BATCH_OF_OPTIONS = 64
 Prompt = tuple[Example, Any]

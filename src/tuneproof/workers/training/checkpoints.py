@@ -10,11 +10,11 @@ from typing import Literal
 from tuneproof.proof.evidence import EVENTS, START, Tally
 from tuneproof.stages.scores import REPRODUCTIONS
 from tuneproof.stages.stage import TrainStage
-from tuneproof.storage import Frozen, altered_files, digest, file_digests, flush_to_disk, newest_first
+from tuneproof.storage import CHECKPOINTS, Frozen, altered_files, digest, file_digests, flush_to_disk, newest_first
 from tuneproof.workers.contract import Reporter
 from tuneproof.workers.training.event_log import STARTING_STATE, first_events
 
-CHECKPOINTS, SNAPSHOTS, SEAL = "checkpoints", "snapshots", "seal.json"
+SNAPSHOTS, SEAL = "snapshots", "seal.json"
 KEPT = 2
 
 

@@ -18,8 +18,8 @@ from tuneproof.workers.models.rendering import Renderer
 from tuneproof.workers.models.rows import RowScorer, TokenRow
 from tuneproof.workers.models.token_bytes import TokenBytes, without_start
 from tuneproof.workers.rollouts.collector import Rollout, Turn
+from tuneproof.workers.rollouts.prompted import prompter_for
 from tuneproof.workers.rollouts.prompts import PromptBuilder
-from tuneproof.workers.rollouts.sources import prompter_for
 from tuneproof.workers.sampling.client import Client
 from tuneproof.workers.sampling.served import ServedScorer, served_context
 from tuneproof.workers.training.alignment import TokenGroup, align, align_around, readable

@@ -21,10 +21,10 @@ from tuneproof.errors import Interrupted
 from tuneproof.proof.evidence import ADAPTER, EVIDENCE, START, Evidence, Step, read_steps
 from tuneproof.proof.weights import adapter_digest, measure_change
 from tuneproof.stages.stage import SNAPSHOT_SCORER, TrainStage
-from tuneproof.storage import Frozen
+from tuneproof.storage import CHECKPOINTS, Frozen
 from tuneproof.workers import interruption
 from tuneproof.workers.contract import Outputs, Reporter
-from tuneproof.workers.training.checkpoints import CHECKPOINTS, damaged_files, seal, snapshots, writing_snapshot
+from tuneproof.workers.training.checkpoints import damaged_files, seal, snapshots, writing_snapshot
 from tuneproof.workers.training.event_log import EventLog
 
 TRAINED = "trained"

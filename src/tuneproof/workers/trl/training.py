@@ -14,6 +14,7 @@ from tuneproof.methods.spec import SamplingSettings
 from tuneproof.runtime.budgets import REPLAYED_TREES
 from tuneproof.runtime.vllm_memory import Workload
 from tuneproof.stages.stage import TrainStage
+from tuneproof.storage import CHECKPOINTS
 from tuneproof.tasks.contract import Environment
 from tuneproof.workers import interruption
 from tuneproof.workers.contract import Outputs, Reporter
@@ -30,7 +31,7 @@ from tuneproof.workers.token_tree.activations import ActivationCache
 from tuneproof.workers.token_tree.applicability import tree_obstacle
 from tuneproof.workers.token_tree.decoding import decode_on_tree
 from tuneproof.workers.training.adapters import with_starting_adapter
-from tuneproof.workers.training.checkpoints import CHECKPOINTS, last_good, seal, step_seed
+from tuneproof.workers.training.checkpoints import last_good, seal, step_seed
 from tuneproof.workers.training.plan import TrainingPlan
 from tuneproof.workers.training.schedules import scheduler_of
 from tuneproof.workers.training.validation import train_and_validate

@@ -20,14 +20,14 @@ from tuneproof.proof.weights import CONFIG, TENSORS
 from tuneproof.runtime import locks
 from tuneproof.settings import Precision
 from tuneproof.stages.stage import TrainStage
-from tuneproof.storage import digest
+from tuneproof.storage import CHECKPOINTS, digest
 from tuneproof.tasks.contract import Environment
 from tuneproof.workers.contract import Outputs, Reporter
 from tuneproof.workers.models.budget import TOKEN_BUDGET
 from tuneproof.workers.models.loading import context_length, load_adapter, load_base, save_adapter
 from tuneproof.workers.models.rows import TokenRow
 from tuneproof.workers.training.adapters import with_starting_adapter
-from tuneproof.workers.training.checkpoints import CHECKPOINTS, last_good, seal
+from tuneproof.workers.training.checkpoints import last_good, seal
 from tuneproof.workers.training.event_log import EventLog
 from tuneproof.workers.training.plan import TrainingPlan
 from tuneproof.workers.training.teacher import reads_for_itself
