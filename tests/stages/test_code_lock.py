@@ -13,7 +13,7 @@ from golden import refresh, runs
 from golden.executed import Executed
 from harness import ROOT, SFT, invoke
 from tuneproof.methods.registry import METHODS
-from tuneproof.planning import building, data_stages
+from tuneproof.planning import building, data_stages, training_stages
 from tuneproof.stages import code_lock
 from tuneproof.stages.code_lock import CodeLock, LockedFile, code_identity, is_as_planned, read_code_lock
 from tuneproof.storage import digest
@@ -197,7 +197,8 @@ def test_plan_says_when_tuneproofs_version_is_the_reason_also_for_what_follows(t
     trained.runs["opd"]["learning_rate"] = [1e-2, 2e-2]
     trained.run()
     upgraded = {WORKERS["trl.sft"]: "0" * 64}
-    monkeypatch.setattr(building, "code_identity", lambda worker: upgraded.get(worker) or code_identity(worker))
+    for module in (building, training_stages):
+        monkeypatch.setattr(module, "code_identity", lambda worker: upgraded.get(worker) or code_identity(worker))
     trained.runs["grpo"]["group_size"] = 4
 
     plan = ("plan", trained.file, "--results", trained.results)
@@ -215,7 +216,7 @@ def test_plan_tells_the_users_edits_from_an_upgrade(trained, monkeypatch):
     trained.runs.update(swept=SFT | {"steps": 2, "learning_rate": [1e-3, 2e-3]}, other=SFT | {"steps": 1})
     trained.run()
     graders = {module: code_identity(module) for module in MODULES.values()}
-    for module in (building, data_stages, code_lock):
+    for module in (building, data_stages, training_stages, code_lock):
         monkeypatch.setattr(module, "code_identity", lambda name: graders.get(name) or digest(code_identity(name)))
     trained.run(kinds=("data",))
     # The sweep's other candidate now differs from this finished one in a single field.

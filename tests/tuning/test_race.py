@@ -206,7 +206,7 @@ def test_what_cannot_be_honoured_is_refused(project, top, runs, reason):
 
 @pytest.mark.extended
 def test_a_race_that_is_killed_in_each_phase_ends_with_the_same_adapters(project, tmp_path):
-    with_budget(project, "200s", sft=SFT | {"steps": 32, "weight_decay": [0.0, 1e-4]}, rival=SFT)
+    with_budget(project, "260s", sft=SFT | {"steps": 32, "weight_decay": [0.0, 1e-4]}, rival=SFT)
     whole = project.copy(tmp_path / "whole" / "demo")
     assert whole.command(inject=AT_AN_EVEN_PACE).returncode == 0
     copy_the_pace(whole, project)
@@ -214,8 +214,9 @@ def test_a_race_that_is_killed_in_each_phase_ends_with_the_same_adapters(project
     survivor = next(stage for stage in trainings.values() if stage.recipe.settings.steps == 16)
     winner, further = (run.train for run in whole.plan().runs if run.label.run == "sft" and run.label.seed < 2)
     moments = [
-        {"on": r"train-.*/checkpoint-8/optimizer"},
+        {"on": "checkpoint-8/trainer_state"},
         {"on": r"race-colours-round_2-.*\.tmp", "nth": 2},
+        {"on": f"{survivor.folder.name}/opening"},  # It is copying its first steps.
         *({"on": f"{stage.folder.name}/events", "nth": 5} for stage in (survivor, winner, further)),
         {"on": r"eval-colours-base-.*/checkpoints"},
     ]

@@ -1,5 +1,6 @@
 """Enters the runs of one model on one task in a race, for racing.py: what each leaves open, and what it may take."""
 
+import json
 import math
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
@@ -73,9 +74,11 @@ class Entry(NamedTuple):
     def name(self, candidate: Candidate) -> str | None:
         """Spell out the candidate's values, as a sweep's are."""
         tuned = {key: value for key, value in self.values(candidate).items() if key in ("learning_rate", "steps")}
-        return (
-            ", ".join(filter(None, [candidate.variant, *(f"{key} = {value}" for key, value in tuned.items())])) or None
-        )
+        return _spelt_out(candidate.variant, tuned) or None
+
+
+def _spelt_out(listed: str | None, values: dict[str, Any]) -> str:
+    return ", ".join(filter(None, [listed, *(f"{key} = {json.dumps(value)}" for key, value in values.items())]))
 
 
 class Stages(NamedTuple):
@@ -126,13 +129,13 @@ class Registrar:
         run, tests = self._build(name, table.replace(steps=PRICED_STEPS) if tunes_steps(table) else table)
         assert run.train
         steps, scoring = run.train.recipe.settings.steps, self.seconds(run.eval, with_start=False)
-        own_samples = [each.before for each in run.rounds() if each.before and grows_with_steps(each.before)]
+        written = [each.before for each in run.rounds() if each.before and grows_with_steps(each.before)]
         plain = [each.train.replace(recipe=each.train.recipe.replace(validation=None)) for each in run.rounds()]
         snapshots = math.ceil(steps / run.train.recipe.validation.every) + 1 if run.train.recipe.validation else 0
         at_the_end = sum(self.seconds(test, with_start=False) for test in tests if test.folder != run.eval.folder)
         return Variant(
             guess=Pace(
-                step=sum(self.seconds(stage, with_start=False) for stage in [*plain, *own_samples]) / steps,
+                step=sum(self.seconds(stage, with_start=False) for stage in [*plain, *written]) / steps,
                 setup=START_SECONDS * len(plain),
                 scoring=scoring,
                 once=self.seconds(run.before) if run.before and not grows_with_steps(run.before) else 0,
@@ -158,10 +161,9 @@ class Registrar:
         lengths = {variant.steps for variant in entrant.variants.values()}
         is_whole = len(lengths) > 1 or any(steps and steps < 2 * shortest for steps in lengths)
         keeps_its_rate = "schedule" not in first.model_fields_set or first.schedule in ("constant", "wsd")
+        prior = prior_rate(default, sizes and sizes.width, trains[0].recipe.lora.alpha)
         return entrant.replace(
-            prior=prior_rate(default, sizes and sizes.width, trains[0].recipe.lora.alpha)
-            if tunes_rate(first)
-            else None,
+            prior=prior if tunes_rate(first) else None,
             shortest=0 if is_whole else shortest,
             longest=min(MOST_STEPS, max(8 * shortest, math.ceil(MOST_EPOCHS * size / first.batch_size))),
             continues=keeps_its_rate and trains[0].folder in trains[1].shorter,
@@ -181,13 +183,10 @@ class Registrar:
                 for kind in kinds
                 for count in counts[kind]
             ]
-        options = {}
-        for place, values in enumerate(added):
-            words = [f"{key} = {value!r}".replace("'", '"') for key, value in values.items()]
-            options[", ".join(filter(None, [option.listed, *words]))] = option._replace(
-                added=values, is_optional=place > 0
-            )
-        return options
+        return {
+            _spelt_out(option.listed, values): option._replace(added=values, is_optional=place > 0)
+            for place, values in enumerate(added)
+        }
 
     def _most_shots(self, name: str, table: PromptRun) -> int:
         """Return how many of the longest examples that planning has seen would leave room for any item."""

@@ -17,7 +17,6 @@ from tuneproof.config.loading import load_pipeline, pipeline_file
 from tuneproof.config.pipeline import Pipeline, Site
 from tuneproof.data.formats.text import read_text
 from tuneproof.errors import InputError
-from tuneproof.planning.building import Builder
 from tuneproof.planning.estimates import Estimator
 from tuneproof.planning.expansion import Expansion, LikelyWinner
 from tuneproof.planning.placement.placer import Placer
@@ -27,6 +26,7 @@ from tuneproof.planning.racing import Racing
 from tuneproof.planning.resolve.resolver import Resolver
 from tuneproof.planning.seeding import Seeder
 from tuneproof.planning.survey import Surveys
+from tuneproof.planning.training_stages import TrainingBuilder
 from tuneproof.stages.receipts import Label
 from tuneproof.stages.stage import AnyStage
 from tuneproof.stages.store import STAGES, Store
@@ -49,7 +49,7 @@ class Planner:
         if not name or name.casefold() == STAGES or name.startswith(".") or set(name) & set("/\\\0"):
             raise resolver.error("name", f"{name!r} cannot name a folder of results. Set another `name`.")
         placer = Placer(pipeline, resolver, SamplerChooser(pipeline, resolver, variants))
-        self._builder = Builder(pipeline, resolver, store, placer, variants)
+        self._builder = TrainingBuilder(pipeline, resolver, store, placer, variants)
         self._levels = [self._level(task, level) for task, table in pipeline.tasks.items() for level in table.baseline]
         self._expansions: dict[Label, Expansion] = {}
         self.surveys = Surveys(

@@ -6,8 +6,8 @@ from pathlib import Path
 from tuneproof.config.competitors import Competitor, PromptRun
 from tuneproof.config.pipeline import AnyRun
 from tuneproof.methods.spec import Run
-from tuneproof.planning.building import Builder
 from tuneproof.planning.plan import PlannedRun, Role, Round
+from tuneproof.planning.training_stages import TrainingBuilder
 from tuneproof.stages.conditions import ALWAYS, Conditions
 from tuneproof.stages.receipts import Label
 from tuneproof.stages.recipes import Split
@@ -15,7 +15,7 @@ from tuneproof.stages.stage import AnyStage, GateStage, TeachStage, TrainStage
 
 
 class Seeder:
-    def __init__(self, builder: Builder) -> None:
+    def __init__(self, builder: TrainingBuilder) -> None:
         self.builder = builder
         self.open_decisions: list[AnyStage] = []
         """Those that were still to be made when their stages were built."""
