@@ -9,7 +9,8 @@ rules then order candidates, whose scores and times are looked up. The verdict i
 
 import argparse
 import json
-from collections import Counter, defaultdict
+from collections import defaultdict
+from itertools import count
 from pathlib import Path
 from statistics import fmean
 from typing import NamedTuple
@@ -17,7 +18,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tuneproof.leaderboard.stats.statistics import Difference
-from tuneproof.stages.race import Candidate, Entrant, Pace, Result, Rules, Variant
+from tuneproof.stages.race import Candidate, Entrant, Pace, Race, Result, Rules, Variant
 from tuneproof.tuning.race import decide
 from tuneproof.tuning.rates import prior_rate
 
@@ -78,86 +79,78 @@ class Grid:
 
 
 class Outcome(NamedTuple):
-    regret: float
-    """How far the true score of the race's choice is below the grid's best."""
+    is_worse: bool
+    """The race's choice is truly over the margin below the grid's best."""
+    has_a_worse_rate: bool
+    """The same, of either method's winner against that method's best."""
     has_winner: bool
     is_false_winner: bool
     work: float
     """As a share of the grid's."""
-    rates: dict[str, float | None]
 
 
 def rules_for(grid: Grid, setting: Setting) -> Rules:
     """The budget is a third of the grid's work. The steps are set, as in the grid, and the rates are left open."""
+    test_share = TEST_ITEMS / setting.validation_items
     entrants = [
         Entrant(
             name=method,
             seeds=setting.seeds,
-            variants={"": Variant(steps=lengths[-1], test_share=TEST_ITEMS / setting.validation_items)},
+            variants={"": Variant(guess=pace_of(grid, method, setting), steps=lengths[-1], test_share=test_share)},
             prior=prior_rate(DEFAULT_RATES[method], WIDTH, ALPHA),
             shortest=lengths[0],
             continues=True,
         )
         for method, lengths in grid.lengths.items()
     ]
-    paced = [
-        entrant.replace(variants={"": entrant.variants[""].replace(guess=pace_of(grid, entrant.name, setting))})
-        for entrant in entrants
-    ]
-    return Rules(budget=grid.work(setting.validation_items) / 3, margin=MARGIN, entrants=paced)
+    return Rules(budget=grid.work(setting.validation_items) / 3, margin=MARGIN, entrants=entrants)
 
 
 def pace_of(grid: Grid, method: str, setting: Setting) -> Pace:
     return grid.paces[method].replace(scoring=grid.paces[method].scoring * setting.validation_items)
 
 
+def run_race(grid: Grid, setting: Setting, rules: Rules, validation: np.ndarray, drawn: dict[int, int]) -> Race:
+    """`drawn` gives the grid's seed that stands for each of the race's."""
+    results: list[Result] = []
+    items: dict[Candidate, np.ndarray] = {}
+    trained: dict[object, int] = {}
+    race = decide(rules, None, results, items)
+    for number in count(1):
+        for candidate in race.ordered:
+            # A rate beyond the grid's counts as rejected, and is paid for.
+            if (key := (candidate.run, candidate.rate, candidate.steps, drawn[candidate.seed])) in grid.items:
+                items[candidate] = grid.items[key][validation]
+            pace, line = pace_of(grid, candidate.run, setting), (candidate.run, candidate.line)
+            seconds = pace.setup + pace.scoring + pace.step * (candidate.steps - trained.get(line, 0))
+            trained[line] = candidate.steps
+            score = items[candidate].mean() if candidate in items else None
+            results.append(Result(candidate=candidate, round=number, score=score, pace=pace, seconds=seconds))
+        if not (race := decide(rules, race, results, items)).ordered:
+            break
+    return race
+
+
 def replay(grid: Grid, setting: Setting, rules: Rules, random: np.random.Generator) -> Outcome:
     validation, test = (random.integers(grid.size, size=size) for size in (setting.validation_items, TEST_ITEMS))
     drawn: dict[int, int] = defaultdict(lambda: int(random.choice(grid.seeds)))
-    results: list[Result] = []
-    items: dict[Candidate, np.ndarray] = {}
-    race = decide(rules, None, results, items)
-    while race.ordered:
-        number = 1 + (results[-1].round if results else 0)
-        for candidate in race.ordered:
-            # A rate beyond the grid's counts as rejected, and is paid for.
-            if (
-                scores := grid.items.get((candidate.run, candidate.rate, candidate.steps, drawn[candidate.seed]))
-            ) is not None:
-                items[candidate] = scores[validation]
-            same = [
-                each.candidate
-                for each in results
-                if (each.candidate.run, each.candidate.line) == (candidate.run, candidate.line)
-            ]
-            pace = pace_of(grid, candidate.run, setting)
-            seconds = (
-                pace.setup
-                + pace.scoring
-                + pace.step * (candidate.steps - max((each.steps for each in same), default=0))
-            )
-            score = items[candidate].mean() if candidate in items else None
-            results.append(Result(candidate=candidate, round=number, score=score, pace=pace, seconds=seconds))
-        race = decide(rules, race, results, items)
-
-    winners = {standing.run: standing for standing in race.standings if standing.leader and standing.seeds}
-    rates = {run: standing.leader.rate for run, standing in winners.items() if standing.leader}
-    tables = {
-        run: np.array([grid.final(run, rates[run], drawn[seed]) for seed in winners[run].seeds]) for run in winners
-    }
-    leader, *rivals = sorted(tables, key=lambda run: -tables[run][:, test].mean())
+    race = run_race(grid, setting, rules, validation, drawn)
+    rates, tables = {}, {}
+    for standing in race.standings:
+        assert standing.leader
+        rates[standing.run] = rate = standing.leader.rate
+        tables[standing.run] = np.array([grid.final(standing.run, rate, drawn[seed]) for seed in standing.seeds])
+    leader, rival = sorted(tables, key=lambda run: -tables[run][:, test].mean())
     # With one seed, a verdict is about the adapters. With several, it is about the recipes.
     true = {run: table.mean() if len(table) == 1 else grid.truth(run, rates[run]) for run, table in tables.items()}
-    has_winner = all(
-        Difference([tables[leader][:, test]], [tables[rival][:, test]], is_paired=True).lift().low > 0
-        for rival in rivals
-    )
+    has_winner = Difference([tables[leader][:, test]], [tables[rival][:, test]], is_paired=True).lift().low > 0
+    best = {run: max(grid.truth(*recipe) for recipe in grid.recipes if recipe[0] == run) for run in rates}
     return Outcome(
-        regret=max(grid.truth(*recipe) for recipe in grid.recipes) - grid.truth(leader, rates[leader]),
+        is_worse=max(best.values()) - grid.truth(leader, rates[leader]) > MARGIN,
+        has_a_worse_rate=any(best[run] - grid.truth(run, rate) > MARGIN for run, rate in rates.items()),
         has_winner=has_winner,
-        is_false_winner=has_winner and any(true[rival] >= true[leader] for rival in rivals),
+        is_false_winner=has_winner and true[rival] >= true[leader],
         work=race.spent / grid.work(setting.validation_items),
-        rates=rates,
     )
 
 
@@ -165,35 +158,17 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--replays", type=int, default=1000)
     parser.add_argument("--first-seed", type=int, default=0)
-    parser.add_argument("--folder", type=Path, default=Path(__file__).parent)
     arguments = parser.parse_args()
-    grids = {file.stem: Grid(file) for file in sorted(arguments.folder.glob("*.jsonl"))}
-    for task, grid in grids.items():
-        print(
-            f"{task}:", ", ".join(f"{method} {rate:g} {grid.truth(method, rate):.1%}" for method, rate in grid.recipes)
-        )
-    print(
-        "\n| Task | Validation items | `seeds` | Over 2 points worse | A winner | A false winner | Work, mean and most | Rates chosen |"
-    )
-    print("|---|---|---|---|---|---|---|---|")
-    for task, grid in grids.items():
+    seeds = range(arguments.first_seed, arguments.first_seed + arguments.replays)
+    for file in sorted(Path(__file__).parent.glob("*.jsonl")):
+        grid = Grid(file)
+        print(f"\n{file.stem}:", ", ".join(f"{run} {rate:g} {grid.truth(run, rate):.1%}" for run, rate in grid.recipes))
+        print("validation items, seeds:", ", ".join(Outcome._fields), "and the most work")
         for setting in SETTINGS:
-            rules, seeds = (
-                rules_for(grid, setting),
-                range(arguments.first_seed, arguments.first_seed + arguments.replays),
-            )
-            outcomes = [replay(grid, setting, rules, np.random.default_rng(seed)) for seed in seeds]
-            regrets, winners, false_winners, work, rates = zip(*outcomes, strict=True)
-            chosen = Counter(f"{run} {rate:g}" for each in rates for run, rate in each.items())
-            cells = [
-                task,
-                setting.validation_items,
-                len(setting.seeds),
-                f"{fmean(regret > MARGIN for regret in regrets):.1%}",
-            ]
-            cells += [f"{fmean(winners):.1%}", f"{fmean(false_winners):.1%}", f"{fmean(work):.1%}, {max(work):.1%}"]
-            cells += [", ".join(f"{name}: {count / len(outcomes):.0%}" for name, count in sorted(chosen.items()))]
-            print(f"| {' | '.join(map(str, cells))} |")
+            rules = rules_for(grid, setting)
+            outcomes = np.array([replay(grid, setting, rules, np.random.default_rng(seed)) for seed in seeds])
+            shares = " | ".join(f"{share:.1%}" for share in (*outcomes.mean(axis=0), outcomes[:, -1].max()))
+            print(f"| {file.stem} | {setting.validation_items} | {len(setting.seeds)} | {shares} |")
 
 
 if __name__ == "__main__":

@@ -1,0 +1,62 @@
+"""Sets a finished race against the best that its methods reach with the same work and no tuning to pay for.
+
+    tuneproof init FOLDER --data train.csv --test test.csv --budget 20m
+    tuneproof run FOLDER/pipeline.toml
+    python benchmarks/race/by_hand.py results/FOLDER    # it takes about twice the budget
+
+Each trained run gets all the time that the race spent on it for one training, with its usual schedule, at the winner's
+rate and at both neighbours. A prompt gets each further number of shots whose test score would have fitted in its time.
+The best of those is picked on the test split, which no one could do, so the comparison favours them.
+"""
+
+import argparse
+import json
+import subprocess
+import sys
+import tomllib
+from pathlib import Path
+from typing import Any
+
+import tomli_w
+
+from tuneproof.records.files import read_manifest
+from tuneproof.stages.race import Race, Standing
+from tuneproof.tuning.rates import neighbours
+
+
+def trainings(race: Race, standing: Standing, table: dict[str, Any]) -> list[dict[str, Any]]:
+    [pace, *_] = [result.pace for result in race.results if result.candidate == standing.leader]
+    steps = round((standing.spent / len(standing.seeds) - standing.test_seconds - pace.setup) / pace.step)
+    usual = {key: value for key, value in table.items() if key != "schedule"} | {"steps": steps}
+    return [usual | {"learning_rate": rate} for rate in (table["learning_rate"], *neighbours(table["learning_rate"]))]
+
+
+def prompts(race: Race, standing: Standing, table: dict[str, Any]) -> list[dict[str, Any]]:
+    """Return the prompts that lost on validation, and as many of the winner's shots as its time would have scored."""
+    tried = {result.candidate.variant for result in race.results if result.candidate.run == standing.run}
+    others = [tomllib.loads(variant.replace(", ", "\n")) for variant in sorted(tried) if variant != "shots = 0"]
+    most = {"shots": max(1, int(table["shots"] * standing.spent / standing.test_seconds))}
+    return [table | values for values in [*others, most] if table | values != table]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("results", type=Path, help="the race's folder of results")
+    folder = parser.parse_args().results
+    [race] = [published.race for published in read_manifest(folder).races]
+    pipeline = tomllib.loads((folder / "tuned.toml").read_text()) | {"name": f"{folder.name}-by-hand"}
+    for standing in race.standings:
+        table = pipeline["runs"][standing.run]
+        for number, own in enumerate((prompts if table["method"] == "prompt" else trainings)(race, standing, table)):
+            pipeline["runs"][f"{standing.run} by hand {number}"] = own
+    (file := folder / "by-hand.toml").write_text(tomli_w.dumps(pipeline))
+    subprocess.run([sys.executable, "-m", "tuneproof", "run", file, "--results", folder.parent], check=False)
+    rows = json.loads((folder.parent / pipeline["name"] / "leaderboard.json").read_text())["rows"]
+    for row in sorted(rows, key=lambda row: row["run"]):
+        table = pipeline["runs"].get(row["run"], {})
+        values = {key: table[key] for key in ("learning_rate", "steps", "shots", "shots_by") if key in table}
+        print(f"{row['run']:<22}{row['score']:7.1%}  {values}")
+
+
+if __name__ == "__main__":
+    main()
