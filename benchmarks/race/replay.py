@@ -25,6 +25,8 @@ from tuneproof.tuning.rates import prior_rate
 WIDTH, ALPHA = 576, 32
 DEFAULT_RATES = {"sft": 3e-4, "grpo": 5e-5}
 MARGIN, TEST_ITEMS = 0.02, 500
+BUDGET = 0.32
+"""As a share of the grid's work."""
 
 
 class Setting(NamedTuple):
@@ -90,7 +92,7 @@ class Outcome(NamedTuple):
 
 
 def rules_for(grid: Grid, setting: Setting) -> Rules:
-    """The budget is a third of the grid's work. The steps are set, as in the grid, and the rates are left open."""
+    """The steps are set, as in the grid, and the rates are left open."""
     test_share = TEST_ITEMS / setting.validation_items
     entrants = [
         Entrant(
@@ -103,7 +105,7 @@ def rules_for(grid: Grid, setting: Setting) -> Rules:
         )
         for method, lengths in grid.lengths.items()
     ]
-    return Rules(budget=grid.work(setting.validation_items) / 3, margin=MARGIN, entrants=entrants)
+    return Rules(budget=BUDGET * grid.work(setting.validation_items), margin=MARGIN, entrants=entrants)
 
 
 def pace_of(grid: Grid, method: str, setting: Setting) -> Pace:

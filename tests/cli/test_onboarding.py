@@ -77,18 +77,19 @@ def test_init_picks_the_grader_from_the_answers_and_says_why(tmp_path, model, an
     assert tomllib.loads((tmp_path / "new" / "pipeline.toml").read_text())["tasks"]["a"]["grader"] == grader
 
 
-@pytest.mark.parametrize(("rows", "validation"), [(60, 6), (400, 40), (5000, 100)])
+@pytest.mark.parametrize(("rows", "validation"), [(60, 6), (400, 40), (5000, None)])
 def test_init_writes_a_fair_comparison_and_says_how_long_it_takes(tmp_path, model, rows, validation):
     (data := tmp_path / "a.csv").write_text("text,label\n" + "".join(f"see {n},c{n % 12}\n" for n in range(rows)))
     said = invoke("init", tmp_path / "new", "--data", data, "--model", model).stdout
     assert re.search(r"It should take about \d+ (s|min) here", said), said
     written = tomllib.loads((tmp_path / "new" / "pipeline.toml").read_text())
     task, runs = written["tasks"]["a"], written["runs"]
-    assert (task["validation_size"], task["baseline"]) == (validation, ["majority", "words"])
+    assert task["validation_size"] in ([validation] if validation else range(40, 501))
+    assert task["baseline"] == ["majority", "words"]
     assert (runs["sft"], runs["grpo"]["start_from"], "dpo" in runs) == ({"method": "sft"}, "sft", False)
     assert runs["few_shot"] == {"method": "prompt", "constraint": {"choice": sorted(f"c{n}" for n in range(12))}}
     plan = Rounds(tmp_path / "new", tmp_path / "results").plan
-    assert 2 * plan.races[0].least_budget <= plan.budget < 2 * plan.races[0].least_budget + 60
+    assert 1.5 < plan.budget / plan.races[0].least_budget < 3
 
 
 def test_init_takes_a_budget_and_adds_dpo_for_preference_pairs(tmp_path, model):

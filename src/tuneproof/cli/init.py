@@ -30,6 +30,7 @@ from tuneproof.planning.checks.preflight import MOST_CLASSES
 from tuneproof.planning.checks.tokens import tokens_of
 from tuneproof.planning.planner import expand
 from tuneproof.runtime.models import resolve_model
+from tuneproof.stages.stage import RaceStage
 from tuneproof.storage import write_atomically
 from tuneproof.streams import harmless
 from tuneproof.tasks.answer_structures import items
@@ -44,7 +45,9 @@ SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct@12fd25f77366fa6b3b4b768ec3050
 SMALL_VISION_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct@d039ab0d4b9311b617e8ffec1d06c8464364aeb3"
 PICTURE = re.compile(r"\.(?:png|jpe?g|webp|gif|bmp|tiff?)\b|^data:image|'bytes':", re.IGNORECASE)
 LOOKED_AT, LISTED_CLASSES, LABEL_LENGTH = 20_000, 20, 40
-MOST_VALIDATION_ITEMS = 100
+FEWEST_VALIDATION_ITEMS, USUAL_VALIDATION_ITEMS, MOST_VALIDATION_ITEMS = 40, 100, 500
+VALIDATION_SHARE = 0.01
+"""One score on the validation split should take about this share of the budget."""
 USUAL_BUDGET = "15m"
 """It stands in where the time of a fair try cannot be estimated."""
 SPARE_ROOM, SPARE_TOKENS = 1.1, 2
@@ -127,7 +130,7 @@ def write_pipeline(
     settings = task | _settings_for(examples, grader, has_images) | {"images": has_images or None, "thinking": thinks}
     prompts = count_items(examples)
     held_out = 0 if test else usual_test_size(prompts)
-    settings["validation_size"] = validation = min(MOST_VALIDATION_ITEMS, max(1, prompts // 10))
+    validation = min(USUAL_VALIDATION_ITEMS, max(1, prompts // 10))
     if prompts - held_out - validation < 1:
         raise InputError(f"{data}: {prompts} prompts are too few to train, validate and test on. Add examples.")
     model = model or (SMALL_VISION_MODEL if has_images else SMALL_MODEL)
@@ -164,13 +167,15 @@ def write_pipeline(
         PREFERENCES if _has_pairs(examples) else "",
     ]
 
-    def write(time: str) -> None:
+    def write(time: str, validation_size: int) -> None:
         head = [*lines[:2], "# The race ends in about this time. What the runs cannot use buys more seeds."]
-        write_atomically(pipeline, "\n".join([*head, f"budget = {_toml(time)}", *lines[2:], ""]) + "".join(runs))
+        body = [*lines[2:], f"validation_size = {validation_size}", ""]
+        write_atomically(pipeline, "\n".join([*head, f"budget = {_toml(time)}", *body]) + "".join(runs))
 
-    write(budget or USUAL_BUDGET)
-    if not budget and not skeleton:
-        write(_usual_budget(pipeline))
+    write(budget or USUAL_BUDGET, validation)
+    if not skeleton:
+        with suppress(InputError):  # The next look at the file says what is wrong.
+            write(*_fitted(pipeline, budget, validation, most=max(1, prompts // 10)))
     name = shlex.quote(str(pipeline))
     for key, reason in reasons.items():
         print(f"The {key} is `{settings[key]}`. {reason}")
@@ -221,10 +226,14 @@ def _has_pairs(examples: list[Example]) -> bool:
         return False
 
 
-def _usual_budget(pipeline: Path) -> str:
-    with suppress(InputError):  # The next look at the file says what is wrong.
-        return budget_text(2 * (expand(pipeline, pipeline.parent / "results").races[0].least_budget or 0))
-    return USUAL_BUDGET
+def _fitted(pipeline: Path, budget: str | None, validation: int, most: int) -> tuple[str, int]:
+    """Return the budget, and a number of validation items that suits it. The file has `validation` of them so far."""
+    plan = expand(pipeline, pipeline.parent / "results")
+    rules = next(stage for stage in plan.stages() if isinstance(stage, RaceStage)).rules
+    [sft] = [entrant for entrant in rules.entrants if entrant.name == "sft"]
+    budget = budget or budget_text(2 * (plan.races[0].least_budget or 0))
+    affordable = int(validation * VALIDATION_SHARE * seconds_of(budget) / sft.variants[""].guess.scoring)
+    return budget, min(max(affordable, FEWEST_VALIDATION_ITEMS), MOST_VALIDATION_ITEMS, most)
 
 
 def _duration(pipeline: Path) -> str:

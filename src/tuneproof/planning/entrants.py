@@ -18,8 +18,9 @@ from tuneproof.stages.race import Candidate, Entrant, Pace, Variant
 from tuneproof.stages.stage import EvalStage, Stage, TeachStage
 from tuneproof.tuning.rates import prior_rate
 
-SHOTS = {"seed": (0, 4, 16, 64), "similarity": (2, 4, 8, 16)}
-"""The numbers of shots that a race tries. Similar shots are read anew for each item, so they cost far more."""
+SHOTS = {"similarity": (2, 4, 8, 16), "seed": (16, 0, 4, 64)}
+"""The numbers of shots that a race tries, the first of them in any case. Similar shots help most, but cost far more,
+because they are read anew for each item."""
 USUAL_CONTEXT, TOKENS_PER_SHOT, SPARE_ROOM = 8192, 16, 1.25
 SHORTEST, SHORTEST_WITH_SAMPLES = 8, 4
 """The steps of a run's first candidate."""

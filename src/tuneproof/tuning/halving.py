@@ -87,7 +87,7 @@ class Halving:
         )
 
     def least(self) -> float:
-        """Return the time of a fair try: each listed value, two rates, and a final training of twice their steps."""
+        """Return the time of a fair try: each listed value, and a final training of twice their steps."""
         pilot = [self.leader] if self._is_tuned and not self._tried and not self.entrant.is_whole else []
         owed = [*pilot, *self._owed()] if self._is_tuned else []
         return self.spent + self.prices.of([*owed, *self.finals_of(self._steps_for(0))])
@@ -147,7 +147,7 @@ class Halving:
         return most if steps >= most else max(least, int(steps))
 
     def _owed(self, steps: int | None = None) -> list[Candidate]:
-        """Return the candidates that are tried however short the time is: the listed values, and a second rate."""
+        """Return the candidates that are tried however short the time is: the listed values."""
         listed = [name for name, variant in self.entrant.variants.items() if not variant.is_optional]
         if self._tried and not self._items and not self.entrant.is_whole:
             # The first was rejected. It may have been too short to show a signal, or its rate may have been too high.
@@ -156,10 +156,7 @@ class Halving:
             tried_as_long = {each.line for each in self._tried if each.steps >= again}
             return [each for name in listed if (each := self._candidate(name, rate, again)).line not in tried_as_long]
         tried = [self.leader, *self._tried] if not self.entrant.is_whole else self._tried
-        owed = [self._candidate(name, self.leader.rate, steps) for name in listed if name not in _variants(tried)]
-        if self.leader.rate and len({each.rate for each in [self.leader, *tried]}) == 1:
-            owed.append(self._candidate(self.leader.variant, neighbours(self.leader.rate)[0], steps))
-        return owed
+        return [self._candidate(name, self.leader.rate, steps) for name in listed if name not in _variants(tried)]
 
     def _newcomers(self, steps: int, room: float) -> list[Candidate]:
         """Return what is owed, and as far as there is room, the leader's neighbours that have not lost to it yet."""

@@ -11,7 +11,7 @@ from tuneproof.tuning.rates import place_of
 Items = Mapping[Candidate, np.ndarray]
 """The score of each validation item, for the candidates that were proved. All have the same order."""
 
-LEVEL, BEHIND = 0.5, 2.0
+LEVEL, BEHIND = 1.0, 2.0
 """A candidate is level with the best within so many standard errors, and is dropped beyond so many."""
 
 
