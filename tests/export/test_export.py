@@ -85,14 +85,12 @@ def test_what_cannot_be_exported_says_what_to_do(warm):
         export_run(warm, "sft", "--base", warm.folder)
     warm.config["seeds"] = [0, 1]
     warm.run()
-    with pytest.raises(InputError, match=r"matches 2 runs.*--seed"):
-        export_run(warm, "sft")
     shutil.rmtree(warm.stage("train", "sft", seed=1).folder)
     with pytest.raises(InputError, match="not on this machine"):
         export_run(warm, "sft", "--seed", 1)
     shutil.copytree(warm.published, warm.folder / "out")
     with pytest.raises(InputError, match="not an empty folder"):
-        export_run(warm, "sft", "--seed", 0)
+        export_run(warm, "sft")  # Without --seed, it is the first.
 
 
 def test_a_short_run_in_bf16_can_be_merged(warm):

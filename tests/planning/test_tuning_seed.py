@@ -63,9 +63,8 @@ def test_only_the_winner_is_trained_on_the_seeds(swept):
     assert "0 unused stages" in invoke("clean", "--results", swept.results).stdout
 
     # The tuning seed's adapter is handed over only to who names the candidate.
-    assert find_run(swept.results, Wanted("sft", seed=3)).result.training == swept.stage("train", "sft", 3).folder
-    with pytest.raises(InputError, match="matches 2 runs"):
-        find_run(swept.results, Wanted("sft"))
+    assert find_run(swept.results, Wanted("sft", seed=4)).result.training == swept.stage("train", "sft", 4).folder
+    assert find_run(swept.results, Wanted("sft")).result.entry.label.seed == 3
     with pytest.raises(InputError, match="seeds 3 4"):
         find_run(swept.results, Wanted("sft", seed=TUNING))
     assert find_run(swept.results, Wanted(f"sft ({FAST})")).result.entry.label.seed == TUNING

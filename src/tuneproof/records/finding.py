@@ -116,12 +116,16 @@ def find_by_folder(wanted: Wanted) -> tuple[RunResult, Store] | None:
 
 
 def only_model(matches: list[Listed]) -> Listed:
-    """Return the match, if all are the same model. Never guess, lest the wrong model be handed over."""
-    if len({match.entry.train or match.entry.eval for match in matches}) > 1:
-        listed = ", ".join(f"{match.folder.name}: {match.entry.label}" for match in matches[:LISTED])
-        remedy = "Add --task, --model or --seed, or name its folder."
-        raise InputError(f"{matches[0].name!r} matches {len(matches)} runs ({listed}). {remedy}")
-    return matches[-1]
+    """Return the first seed of the one run that matches. Never guess at the run, lest the wrong model be handed over.
+
+    It is not the seed with the best test score, which would then overstate it.
+    """
+    runs = list({match.title: match for match in reversed(matches)}.values())[::-1]
+    if len({run.entry.train or run.entry.eval for run in runs}) > 1:
+        listed = ", ".join(run.title for run in runs[:LISTED])
+        remedy = "Add --task or --model, name one pipeline's folder with --results, or name the run's folder."
+        raise InputError(f"{runs[0].name!r} matches {len(runs)} runs ({listed}). {remedy}")
+    return runs[-1]
 
 
 def likeliest_scores(choices: Sequence[tuple[Listed, ...]]) -> tuple[Listed, ...]:
