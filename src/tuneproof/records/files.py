@@ -184,6 +184,8 @@ class PublishedRace(Frozen):
     task: str
     model: str
     race: Race
+    paid: dict[str, dict[str, list[Paid]]] = added_later({})
+    """By run, what servers charged its candidates, which have no records. It is laid out like a record's."""
 
 
 class Manifest(Frozen):

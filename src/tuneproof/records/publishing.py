@@ -8,7 +8,7 @@ from statistics import fmean
 from typing import Any
 
 from tuneproof.errors import InputError
-from tuneproof.planning.plan import Plan, PlannedRun, Round
+from tuneproof.planning.plan import Plan, PlannedRace, PlannedRun, Round
 from tuneproof.proof.evidence import EVENTS, EVIDENCE, Evidence, Step, read_steps
 from tuneproof.proof.verdict import VERDICT, Verdict
 from tuneproof.records.concealing import concealed
@@ -96,10 +96,6 @@ def publish(plan: Plan) -> Path:
         )
     stages = sorted({stage.recipe.fingerprint for stage in plan.stages()})
     shared = shared_in_stages(plan, folder)
-    races = [
-        PublishedRace(task=each.label.task, model=plan.public_names[str(each.label.model)], race=each.race)
-        for each in plan.races
-    ]
     manifest = Manifest(
         split=plan.split,
         weights=plan.weights,
@@ -107,12 +103,24 @@ def publish(plan: Plan) -> Path:
         entries=entries,
         stages=stages,
         shared_items=shared,
-        races=races,
+        races=[_published_race(plan, race) for race in plan.races],
     )
     manifest.write(folder / MANIFEST)
     if not (plan.results / ".gitignore").exists():
         write_atomically(plan.results / ".gitignore", f"/{STAGES}/\n")
     return folder
+
+
+def _published_race(plan: Plan, planned: PlannedRace) -> PublishedRace:
+    label, stages = planned.label, plan.stages()
+    own = [stage for stage in stages if (stage.label.model, stage.label.task) == (label.model, label.task)]
+    paid = {run: _paid([stage for stage in own if stage.label.run == run]) for run in planned.winners}
+    return PublishedRace(
+        task=label.task,
+        model=plan.public_names[str(label.model)],
+        race=planned.race,
+        paid={run: payments for run, payments in paid.items() if payments},
+    )
 
 
 def _has_own_reward(run: PlannedRun) -> bool:

@@ -19,6 +19,7 @@ import tiny
 from chat_server import colour_in, rightly, saying, serve_chat
 from harness import OPD, SFT, finished, invoke
 from judges import RUBRIC
+from racing import even_pace, with_budget
 from tuneproof.data.example import read_examples
 from tuneproof.errors import InputError
 from tuneproof.leaderboard.board import build_leaderboard
@@ -86,6 +87,13 @@ def test_it_competes_teaches_and_judges_and_what_it_costs_is_shown_without_a_sec
     published = "".join(file.read_text() for file in hosted.published.rglob("*.*"))
     assert not any(secret in published for secret in ("sk-very-secret", "a-private-name", "127.0.0.1"))
     assert invoke("show", "hosted", "--results", hosted.results).exit_code == 0
+
+
+def test_what_the_losers_of_a_race_cost_is_counted(hosted, server):
+    with even_pace():
+        board = with_budget(hosted, "2m").run()
+    assert len(board.races[0].race.results) > 1
+    assert sum(paid.requests for paid in board.paid) == len(server.paid) > ITEMS
 
 
 def test_it_takes_no_card_and_its_fingerprint_holds_extra_body(hosted, server, monkeypatch):
