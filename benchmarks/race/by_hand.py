@@ -5,8 +5,8 @@
     python benchmarks/race/by_hand.py results/FOLDER    # it takes about twice the budget
 
 Each trained run gets all the time that the race spent on it for one training, with its usual schedule, at the winner's
-rate and at both neighbours. A prompt gets each further number of shots whose test score would have fitted in its time.
-The best of those is picked on the test split, which no one could do, so the comparison favours them.
+rate and at the next higher one. A prompt gets as many of the winner's shots as one test score in its time allows.
+The best is picked on the test split, which no one could do, so the comparison favours them.
 """
 
 import argparse
@@ -28,15 +28,13 @@ def trainings(race: Race, standing: Standing, table: dict[str, Any]) -> list[dic
     [pace, *_] = [result.pace for result in race.results if result.candidate == standing.leader]
     steps = round((standing.spent / len(standing.seeds) - standing.test_seconds - pace.setup) / pace.step)
     usual = {key: value for key, value in table.items() if key != "schedule"} | {"steps": steps}
-    return [usual | {"learning_rate": rate} for rate in (table["learning_rate"], *neighbours(table["learning_rate"]))]
+    chosen = table["learning_rate"]
+    return [usual | {"learning_rate": rate} for rate in (chosen, neighbours(chosen)[0])]
 
 
-def prompts(race: Race, standing: Standing, table: dict[str, Any]) -> list[dict[str, Any]]:
-    """Return the prompts that lost on validation, and as many of the winner's shots as its time would have scored."""
-    tried = {result.candidate.variant for result in race.results if result.candidate.run == standing.run}
-    others = [tomllib.loads(variant.replace(", ", "\n")) for variant in sorted(tried) if variant != "shots = 0"]
-    most = {"shots": max(1, int(table["shots"] * standing.spent / standing.test_seconds))}
-    return [table | values for values in [*others, most] if table | values != table]
+def prompts(standing: Standing, table: dict[str, Any]) -> list[dict[str, Any]]:
+    shots = int(max(1, table["shots"]) * standing.spent / standing.test_seconds)
+    return [table | {"shots": shots}] if shots > table["shots"] else []
 
 
 def main() -> None:
@@ -47,7 +45,8 @@ def main() -> None:
     pipeline = tomllib.loads((folder / "tuned.toml").read_text()) | {"name": f"{folder.name}-by-hand"}
     for standing in race.standings:
         table = pipeline["runs"][standing.run]
-        for number, own in enumerate((prompts if table["method"] == "prompt" else trainings)(race, standing, table)):
+        tables = prompts(standing, table) if table["method"] == "prompt" else trainings(race, standing, table)
+        for number, own in enumerate(tables):
             pipeline["runs"][f"{standing.run} by hand {number}"] = own
     (file := folder / "by-hand.toml").write_text(tomli_w.dumps(pipeline))
     subprocess.run([sys.executable, "-m", "tuneproof", "run", file, "--results", folder.parent], check=False)
