@@ -91,7 +91,7 @@ class Expansion:
         """
         label, variants = self._label.replace(run=name), self._variants[name]
         seeds = self._pipeline.seeds_of(self._pipeline.runs[name])
-        first_seeds = {key: runs[seeds[0]] for key, runs in self._earlier(name).items()}
+        first_seeds = _on_seed(self._earlier(name), seeds[0])
         tuned = label.replace(seed=tuning_seed(seeds))
         candidates = [
             self._seed(tuned.replace(variant=variant), run, "candidate", first_seeds)
@@ -136,15 +136,11 @@ class Expansion:
         when: Conditions = ALWAYS,
         scores_if: Conditions = ALWAYS,
     ) -> SeedRuns:
-        """Build a run for every seed, each on the same seed of its parent and its teacher.
-
-        A run that a race has rejected, or a prompt without shots, stands for all seeds with one.
-        """
-        seeds = {}
-        for seed in self._pipeline.seeds_of(run):
-            same_seed = {key: runs.get(seed) or _first(runs) for key, runs in earlier.items()}
-            seeds[seed] = self._seed(label.replace(seed=seed), run, _role(run), same_seed, when, scores_if)
-        return seeds
+        """Build a run for every seed, each on the same seed of its parent and its teacher."""
+        return {
+            seed: self._seed(label.replace(seed=seed), run, _role(run), _on_seed(earlier, seed), when, scores_if)
+            for seed in self._pipeline.seeds_of(run)
+        }
 
     def _seed(
         self,
@@ -186,6 +182,11 @@ def _role(run: AnyRun) -> Role:
     if isinstance(run, ImportRun):
         return "imported"
     return "control" if isinstance(run, Run) and run.is_control else "ranked"
+
+
+def _on_seed(earlier: dict[str, SeedRuns], seed: int) -> dict[str, PlannedRun]:
+    """A run that a race has rejected, or a prompt without shots, stands for all seeds with one."""
+    return {key: runs.get(seed) or _first(runs) for key, runs in earlier.items()}
 
 
 def _first(seeds: SeedRuns) -> PlannedRun:

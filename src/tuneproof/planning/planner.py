@@ -5,7 +5,7 @@ planner.plan().due()  # The stages up to the open decisions. Once one is made, t
 """
 
 import os
-from functools import reduce
+from functools import cached_property, reduce
 from itertools import product
 from operator import and_
 from pathlib import Path
@@ -105,15 +105,20 @@ class Planner:
     def _expand(self, label: Label, likely_winner: LikelyWinner) -> Expansion:
         """Each model has a race on each task, with a part of the budget for each of its runs."""
         pipeline, seeder, variants = self._pipeline, Seeder(self._builder), variants_on(self._variants, label)
-        entrants = {
+        racing = None
+        if pipeline.budget and self._entrants[label.task]:
+            share = self._entrants[label.task] / sum(self._entrants.values()) / len(pipeline.model)
+            racing = Racing(seeder, variants, label, self._estimator, share)
+        return Expansion(seeder, variants, label, likely_winner, racing)
+
+    @cached_property
+    def _entrants(self) -> dict[str, int]:
+        """The number of runs that race on each task."""
+        pipeline = self._pipeline
+        return {
             task: sum(not isinstance(pipeline.runs[name], ImportRun) for name in pipeline.runs_on(task))
             for task in pipeline.tasks
         }
-        racing = None
-        if pipeline.budget and entrants[label.task]:
-            share = entrants[label.task] / sum(entrants.values()) / len(pipeline.model)
-            racing = Racing(seeder, variants, label, self._estimator, share)
-        return Expansion(seeder, variants, label, likely_winner, racing)
 
     def _after_the_races(self, level: PlannedRun) -> PlannedRun:
         ends = [each.at_the_end for label, each in self._expansions.items() if label.task == level.label.task]

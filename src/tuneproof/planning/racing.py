@@ -25,12 +25,8 @@ class Racing:
     """The race of one model on one task, which has `share` of the pipeline's budget."""
 
     def __init__(self, seeder: Seeder, variants: Variants, label: Label, estimator: Estimator, share: float) -> None:
-        self._seeder, self._builder, self._pipeline, self._label = (
-            seeder,
-            seeder.builder,
-            seeder.builder.pipeline,
-            label,
-        )
+        self._seeder, self._builder, self._pipeline = seeder, seeder.builder, seeder.builder.pipeline
+        self._label = label
         self._entries: dict[str, Entry] = {}
         self._stand_ins: dict[str, list[PlannedRun]] = {}
         """By run, all that was built to enter it. Together they name every setting that the race depends on."""

@@ -15,6 +15,8 @@ from tuneproof.runtime.chat_templates import check_template
 from tuneproof.stages.recipes import Decoding, Prompting
 from tuneproof.tasks.constraints import Constraint
 from tuneproof.tasks.contract import Environment, StepInfo
+from tuneproof.tasks.prompt_recipe import PromptRecipe
+from tuneproof.tasks.prompting import Prompter
 from tuneproof.tasks.replies import BROKEN, read_turn, split_reasoning
 from tuneproof.workers.models.rendering import Renderer
 from tuneproof.workers.rollouts.collector import RolloutCollector
@@ -290,7 +292,8 @@ def test_a_teacher_reads_an_episode_in_its_own_familys_form(student, teacher):
         rows.extend(asked)
         return [[-2.0] * len(row.scored) for row in asked]
 
-    (targets,), health = AlignedTeacher(ours, theirs, score, False, math.inf).teach([rollout])
+    reader = AlignedTeacher(ours, theirs, Prompter(PromptRecipe()), score, False, math.inf)
+    (targets,), health = reader.teach([rollout])
     expected = theirs.supervised_row(EXAMPLE.model_copy(update={"demonstration": turns}))
     assert rows[0].ids == expected.ids
     assert sorted(targets) == list(rollout.row.scored) and health.coverage == 1

@@ -1,4 +1,7 @@
-"""Tells whether a task's grader or reward can score its `unlabelled` prompts, for building.py. In doubt, it cannot."""
+"""Tells whether a task's grader or reward can score its `unlabelled` prompts. In doubt, it cannot.
+
+training_stages.py asks, to choose the prompts of each run.
+"""
 
 import json
 from collections.abc import Sequence
