@@ -75,6 +75,13 @@ def test_losers_stop_early_and_tuning_takes_at_most_a_third():
     assert (standing(state).seeds, standing(state).ending) == ([0, 1, 2], "improving")
 
 
+def test_where_scoring_takes_much_of_the_time_the_rest_goes_into_steps_and_not_into_rates():
+    pace = Pace(step=3, setup=6, scoring=13)
+    entrant = trained().replace(variants={"": Variant(guess=pace, test_share=7.5)})
+    state, _ = race(300, [entrant], {"sft": peaked(1e-3)}, pace)
+    assert {result.candidate.rate for result in state.results} == {1e-3} and standing(state).leader.steps >= 40
+
+
 def test_a_small_lead_does_not_move_the_rate_from_the_prior():
     flat = [race(1500, [trained()], {"sft": lambda candidate: 0.5}, seed=seed)[0] for seed in range(20)]
     assert sum(standing(state).leader.rate == 1e-3 for state in flat) >= 12

@@ -18,7 +18,7 @@ from tuneproof.tuning.scoreboard import Items, best_by_length, converged_at, is_
 from tuneproof.tuning.sweeps import tuning_seed
 
 TUNING_SHARE = 1 / 3
-"""At most this share of a run's time goes into work that its final trainings do not use."""
+"""Tuning takes at most this share of a run's time, less what setting up and scoring its final trainings takes."""
 FIRST_RUNG = 8
 """Rates are first compared after about one in so many of the final steps."""
 FEWEST_TO_CONVERGE, PATIENCE = 64, 16
@@ -130,7 +130,8 @@ class Halving:
 
     def _horizon(self, allowance: float) -> int:
         """Return the final length that tuning must leave time for."""
-        return self._steps_for((1 - TUNING_SHARE) * allowance, resumes=False)
+        overhead = self.prices.of(self.finals_of(0), resumes=False)
+        return self._steps_for(allowance - TUNING_SHARE * max(0, allowance - overhead), resumes=False)
 
     def _steps_for(self, seconds: float, resumes: bool = True) -> int:
         """Return the longest final training that so much time buys, but none that is useless or too short to count."""
