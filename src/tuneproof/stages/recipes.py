@@ -71,7 +71,8 @@ class Selection(Frozen):
     columns: Columns
     held_out: bool = False
     """If set, only `held_out_size` of the source's prompts are kept."""
-    held_out_size: int | None = None
+    held_out_size: int | float | None = None
+    """A number of items, or a fraction of them."""
     limit: int | None = None
     limits_prompts: bool = added_later(False)
     """If set, `limit` counts prompts, and each keeps all its rows, because they are its references."""
