@@ -38,9 +38,9 @@ def score_row(run: RunScores, runs: TaskRuns, contest: Contest, trainings: Train
     seeds = [record.scores for record in run.records.values() if record.scores]
     trained = [record for record in run.records.values() if record.training]
     compared = _lift_fields("lift", Lift(0, 0, 0, None)) if label.run == BASE else {}
-    base, parent = runs.get((label.model, BASE)), runs.get((label.model, entry.parent))
-    if base and run is not base and run.beside(base):
-        differences = np.array([run.grades[seed] - base.grades[None] for seed in run.grades])
+    base, parent = _base_of(run, runs), runs.get((label.model, entry.parent))
+    if base and run is not base and (pair := run.paired_with(base)):
+        differences = np.array([grades - pair[1].grades[None] for grades in pair[0].grades.values()])
         compared = _lift_fields("lift", contest.lift(run, base))
         compared["gained"] = rounded((differences > 0).sum(axis=1).mean())
         compared["lost"] = rounded((differences < 0).sum(axis=1).mean())
@@ -85,15 +85,36 @@ def score_row(run: RunScores, runs: TaskRuns, contest: Contest, trainings: Train
         kept_steps=[step for record in trained if record.training and (step := record.training.kept_step) is not None],
         prompt_tokens=_mean(seed.tokens.prompt for seed in seeds if seed.tokens),
         reply_tokens=_mean(seed.tokens.reply for seed in seeds if seed.tokens),
+        training_data=_training_data(run),
+        left_out=len(seeds[0].left_out),
         **contest.standings.get(run, Standing())._asdict(),
         **compared,
     )
 
 
+def _training_data(run: RunScores) -> Literal["known", "partly known", "unknown"] | None:
+    if run.seen:
+        return "known" if run.seen.is_complete else "partly known"
+    return "unknown" if run.entry.role == "imported" else None
+
+
+def _model_of(run: RunScores) -> dict[str, Any]:
+    """Return the recipe of the model that a run prompts, adapts or was merged into."""
+    recipe = next(iter(run.records.values())).recipes["eval"]
+    return recipe.get("merged_from") or recipe.get("model", {})
+
+
+def _base_of(run: RunScores, runs: TaskRuns) -> RunScores | None:
+    """Return the run that a lift is measured from. What was trained elsewhere, on another model, has none."""
+    base = runs.get((run.entry.label.model, BASE))
+    is_imported = run.entry.role == "imported" or run.entry.method == "import"
+    return None if base and is_imported and _model_of(run) != _model_of(base) else base
+
+
 def answering_model(run: RunScores, runs: TaskRuns) -> str | None:
     """Name the model that gives a run's replies. Records do not name a competitor's local or served model."""
     label, base = run.entry.label, runs.get((run.entry.label.model, BASE))
-    model, usual = (next(iter(each.records.values())).recipes["eval"].get("model", {}) for each in (run, base or run))
+    model, usual = _model_of(run), _model_of(base or run)
     if label.model is None or run.entry.train or (base and model == usual):
         return label.model
     if "served" in model:
@@ -137,7 +158,7 @@ def comparison(a: RunScores, b: RunScores, runs: TaskRuns, contest: Contest) -> 
 def transfer_row(run: RunScores, tested: TaskRuns) -> Transfer:
     """Return a run's score on another task, whose own runs are `tested`."""
     label = run.entry.label
-    base = tested.get((label.model, BASE))
+    base = _base_of(run, tested)
     return Transfer(
         **label.model_dump(exclude={"split", "seed"}) | {"model": answering_model(run, tested)},
         score=rounded(run.score),
@@ -189,11 +210,11 @@ def averages(tasks: dict[str, TaskRuns], weights: dict[str, float]) -> Iterator[
     rivals = {run.entry.label.run for run in contest.ranked} - {BASE}
     is_contest = len(rivals) > 1 or 1 < len(contest.ranked) == len(entered)
     for run in contest.runs:
-        base = first_task.get((run.entry.label.model, BASE))
+        base = _base_of(run, first_task)
         yield Average(
             model=answering_model(run, first_task),
             run=str(run.entry.label.run),
             score=scores[run],
             **(contest.standings.get(run, Standing()) if is_contest else Standing())._asdict(),
-            **_lift_fields("lift", contest.lift(run, base) if base in complete and run is not base else None),
+            **_lift_fields("lift", contest.lift(run, base) if base and base in complete and run is not base else None),
         )

@@ -1,9 +1,10 @@
 """Gathers each run's seeds, which rows.py compares and ranks and warnings.py looks over."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from itertools import compress
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -12,7 +13,23 @@ from tuneproof.records.files import ManifestEntry, Record
 from tuneproof.records.measures import measure_of
 from tuneproof.records.runs import RunResult
 from tuneproof.stages.item_scores import item_grades, item_scores, largest_step
+from tuneproof.stages.scores import Seen
 from tuneproof.storage import digest
+from tuneproof.tasks.metrics import one_items_reach, pseudo_values
+
+
+class ClassRows(NamedTuple):
+    """One seed's arguments of the functions in tasks/metrics.py."""
+
+    metric: str
+    gold: np.ndarray
+    given: np.ndarray
+    items: np.ndarray
+
+    def of(self, is_kept: np.ndarray) -> "ClassRows":
+        """Return the rows of some items, which are numbered anew."""
+        rows = is_kept[self.items]
+        return ClassRows(self.metric, self.gold[rows], self.given[rows], (np.cumsum(is_kept) - 1)[self.items[rows]])
 
 
 @dataclass(eq=False)
@@ -24,7 +41,7 @@ class RunScores:
     planned: int = 0
     rejected: int = 0
     setup: str = ""
-    """A digest of the items, the grader and the metric, which are all that two scores must share to be compared."""
+    """A digest of the test set, the grader and the metric, which are all that two scores must share to be compared."""
     scores: dict[int | None, np.ndarray] = field(default_factory=dict)
     """By seed, a value for each item whose mean is the metric: its grade, or else its jackknife pseudo-value.
 
@@ -32,10 +49,14 @@ class RunScores:
     """
     grades: dict[int | None, np.ndarray] = field(default_factory=dict)
     """By seed, the grader's own value for each item."""
+    class_rows: dict[int | None, ClassRows] = field(default_factory=dict)
+    """By seed, what a metric of classes is computed from."""
     records: dict[str, Record] = field(default_factory=dict)
     """The seeds' records by file name, in format 2 and without their items."""
     item_ids: str = ""
     """The items' ids, joined by spaces, so that all runs on a test set can share one copy."""
+    seen: Seen | None = None
+    """The items of the test set that it lacks, because it trained on them elsewhere."""
     shared: dict[str, int] = field(default_factory=dict)
     """The number of test items that its task has in common with each other task."""
     step: float = 0.0
@@ -53,9 +74,14 @@ class RunScores:
             scores, seed, grader = record.scores, result.entry.label.seed, record.recipes["eval"]["grader"]
             self.scores[seed], self.grades[seed] = item_scores(scores), item_grades(scores)
             self.step = max(self.step, largest_step(scores))
-            self.item_ids = sys.intern(" ".join(sorted(scores.items)))
-            metric = scores.classified.metric if scores.classified else None
-            self.setup = digest([self.item_ids, grader["name"], grader.get("judge") or grader["content"], metric])
+            self.item_ids, self.seen = sys.intern(" ".join(sorted(scores.items))), scores.seen
+            metric = None
+            if scores.classified:
+                # The recipe names the class of an F1. Its number in the scores depends on which items were asked.
+                metric = record.recipes["eval"].get("metric", scores.classified.metric)
+                self.class_rows[seed] = ClassRows(scores.classified.metric, *map(np.array, scores.classified.rows()))
+            test_set = " ".join(sorted([*scores.items, *scores.left_out]))
+            self.setup = digest([test_set, grader["name"], grader.get("judge") or grader["content"], metric])
             if record.training:
                 self.family.update(
                     filter(None, (each.fingerprint("train") for each in record.rounds)), sources_of(record)
@@ -78,6 +104,30 @@ class RunScores:
         scores = {seed: self.scores[seed] for seed in names.values()}
         grades = {seed: self.grades[seed] for seed in names.values()}
         return replace(self, scores=scores, grades=grades, records={name: self.records[name] for name in names})
+
+    def on_items(self, ids: Container[str]) -> "RunScores":
+        """Return the run as if only these items had been asked. A metric of classes is computed anew."""
+        own = self.item_ids.split()
+        is_kept = np.array([item in ids for item in own])
+        grades = {seed: values[is_kept] for seed, values in self.grades.items()}
+        class_rows = {seed: self.class_rows[seed].of(is_kept) for seed in grades if seed in self.class_rows}
+        return replace(
+            self,
+            scores=grades | {seed: pseudo_values(*rows) for seed, rows in class_rows.items()},
+            grades=grades,
+            class_rows=class_rows,
+            item_ids=" ".join(compress(own, is_kept)),
+            step=max((one_items_reach(*rows) for rows in class_rows.values()), default=0.0),
+        )
+
+    def paired_with(self, other: "RunScores | None") -> tuple["RunScores", "RunScores"] | None:
+        """Return both runs on the items that neither leaves out. None if they have no test set or item in common."""
+        if other is None or other.setup != self.setup:
+            return None
+        if self.item_ids == other.item_ids:
+            return self, other
+        shared = set(self.item_ids.split()) & set(other.item_ids.split())
+        return (self.on_items(shared), other.on_items(shared)) if shared else None
 
     @property
     def score(self) -> float:
@@ -111,13 +161,13 @@ class RunScores:
         return self.entry.role == "ranked" and self.is_complete
 
     def beside(self, other: "RunScores | None") -> tuple[np.ndarray, np.ndarray] | None:
-        """Return both runs' tables, of the seeds that both have. None if they have no test set or seed in common."""
-        if other is None or other.setup != self.setup:
+        """Return both runs' tables, of the seeds and the items that both have. None if there are none."""
+        if not (pair := self.paired_with(other)):
             return None
-        if not (self.seeds and other.seeds):
-            return self.table, other.table
-        seeds = [seed for seed in self.seeds if seed in other.scores]
-        ours, theirs = (np.array([run.scores[seed] for seed in seeds]) for run in (self, other))
+        if not all(run.seeds for run in pair):
+            return pair[0].table, pair[1].table
+        seeds = [seed for seed in self.seeds if seed in pair[1].scores]
+        ours, theirs = (np.array([run.scores[seed] for seed in seeds]) for run in pair)
         return (ours, theirs) if seeds else None
 
     def minus(self, other: "RunScores | None") -> np.ndarray | None:

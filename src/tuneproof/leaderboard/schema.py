@@ -27,7 +27,10 @@ class ScoreRow(Frozen):
     model: str | None
     """The model that answers, which a prompted run may name for itself."""
     pipeline_model: str | None
-    """The pipeline's model that the run is listed under. Its base is what `lift` is measured from."""
+    """The pipeline's model that the run is listed under. Its base is what `lift` is measured from.
+
+    An imported run on another base has no lift.
+    """
     run: str
     method: str
     role: Role
@@ -36,7 +39,7 @@ class ScoreRow(Frozen):
     """The values that won its sweep."""
     rank: int | None
     verdict: Literal["proved", "partly proved", "not proved", "not trained"]
-    """An imported adapter is "not proved"."""
+    """An imported run is "not proved"."""
     score: float
     measure: str
     """What the score measures, such as "accuracy", "macro-F1" or "chrF"."""
@@ -91,6 +94,10 @@ class ScoreRow(Frozen):
     prompt_tokens: float | None = None
     reply_tokens: float | None = None
     """The model reads and writes this many tokens for one answer."""
+    training_data: Literal["known", "partly known", "unknown"] | None = added_later(None)
+    """For an imported run: how much of what it trained on could be searched for the test items."""
+    left_out: int = added_later(0)
+    """It trained on so many further items, which count neither in its score nor in any comparison with it."""
 
 
 class Conclusion(Frozen):
@@ -112,7 +119,10 @@ class Conclusion(Frozen):
     """The ranked run or baseline with the highest score."""
     leader_model: str | None = None
     recommended: str | None = None
-    """The leader, or a clearly cheaper run that is shown to be within the margin of it. None without a rival."""
+    """The leader, or a clearly cheaper run that is shown to be within the margin of it. None without a rival.
+
+    It is an imported run instead, if the leader does not beat that on items that it is known not to have seen.
+    """
     recommended_model: str | None = None
 
 

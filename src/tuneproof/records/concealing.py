@@ -11,13 +11,14 @@ from collections.abc import Iterable
 from typing import Any
 
 from tuneproof.records.files import Record, local_recipes
-from tuneproof.stages.scores import Scores
+from tuneproof.stages.scores import SCORES, Scores
 from tuneproof.stages.store import Store
 from tuneproof.storage import digest
 from tuneproof.tasks.metrics import F1_OF
 
 DIGEST = re.compile(r"\b[0-9a-f]{64}\b")
 PUBLIC = {"code", "engine", "runtime.container", "model.content", "train", "parent", "demonstrations", "teacher.train"}
+PUBLIC |= {"merged_from.content"}
 """The fields whose digest is of tuneproof's own code, of the model's weights or of a recipe. Any other is concealed."""
 METRICS = {"metric", "validation.evaluation.metric"}
 ID_LENGTH = 16
@@ -29,12 +30,13 @@ def concealed(record: Record) -> Record:
     if record.format == 2:
         return record
     recipes = {kind: _keyed(recipe, _key(record.recipes, kind)) for kind, recipe in record.recipes.items()}
+    scores = record.scores
     changes = {
         "format": 2,
         "fingerprints": {kind: record.fingerprint(kind) for kind in recipes},
         "recipes": recipes,
         "earlier_rounds": list(map(concealed, record.earlier_rounds)),
-        "scores": record.scores and _with_ids(record.scores, _item_ids(record.recipes, record.scores.items)),
+        "scores": scores and _with_ids(scores, _item_ids(record.recipes, [*scores.items, *scores.left_out])),
     }
     return Record(**dict(record) | changes)
 
@@ -42,14 +44,17 @@ def concealed(record: Record) -> Record:
 def published_ids(record: Record, store: Store, local_ids: Iterable[str]) -> dict[str, str]:
     """Return what format 2 calls each item of a record's test set, by the id that the item has in the stage folders.
 
-    `local_ids` must be those of the whole test set. Without the stages that hold the key, the results fit no record.
+    `local_ids` must hold all that the record scores. Without the stages that hold the key, the results fit no record.
     """
+    stage = store.find(record.fingerprint("eval"))
+    if record.scores and record.scores.left_out and stage and (stage / SCORES).exists():
+        local_ids = [*local_ids, *Scores.read(stage / SCORES).left_out]
     return _item_ids(local_recipes(record, store), local_ids)
 
 
 def as_published(scores: Scores, record: Record, store: Store) -> Scores:
     """Return scores that were measured here on a record's test set, with the ids of format 2."""
-    return _with_ids(scores, published_ids(record, store, scores.items))
+    return _with_ids(scores, published_ids(record, store, [*scores.items, *scores.left_out]))
 
 
 def _key(recipes: Recipes, kind: str) -> str:
@@ -87,7 +92,8 @@ def _with_ids(scores: Scores, ids: dict[str, str]) -> Scores:
     if classified:
         outcomes = sorted((ids[local_id], outcome) for local_id, outcome in classified.items.items())
         classified = classified.replace(items=dict(outcomes))
-    return scores.replace(items=dict(items), classified=classified)
+    seen = scores.seen and scores.seen.replace(items=sorted(ids[local_id] for local_id in scores.left_out))
+    return scores.replace(items=dict(items), classified=classified, seen=seen)
 
 
 def _hash(key: str, text: str) -> str:

@@ -112,6 +112,15 @@ class Classified(Frozen):
         )
 
 
+class Seen(Frozen):
+    """The held-out items that a model from elsewhere is known to have trained on. It is not asked them."""
+
+    items: tuple[str, ...] = ()
+    """Their ids, sorted."""
+    is_complete: bool
+    """All its training data was searched. Otherwise it may have seen further items."""
+
+
 class Scores(Frozen):
     format: Literal[1] = 1
     adapter: str | None = None
@@ -132,6 +141,13 @@ class Scores(Frozen):
     tokens: TokensPerAnswer | None = added_later(None)
     classified: Classified | None = added_later(None)
     """Only a task whose `metric` is not "mean" has this."""
+    seen: Seen | None = added_later(None)
+    """Only a model from elsewhere has this, if any of its training data is known. No figure here counts those items."""
+
+    @property
+    def left_out(self) -> tuple[str, ...]:
+        """The ids of the test set's items that `items` lacks."""
+        return self.seen.items if self.seen else ()
 
     @property
     def score(self) -> float:

@@ -35,6 +35,7 @@ from tuneproof.stages.recipes import (
     TrainRecipe,
     TrialRecipe,
 )
+from tuneproof.stages.scores import Seen
 from tuneproof.storage import Frozen, digest
 from tuneproof.tasks.prompt_recipe import PromptRecipe
 from tuneproof.tasks.user.code import UserCode
@@ -215,7 +216,7 @@ class SamplingStage(ScoringStage):
     """That of the model, or in a training that of the teacher."""
     target_server: Server | None = None
     has_other_model: bool = False
-    """If set, its model is not the pipeline's: it is a teacher, or that of a prompted run."""
+    """If set, its model is not the pipeline's: it is a teacher, or that of a prompted or an imported run."""
 
     @property
     def runs_a_teacher(self) -> bool:
@@ -249,10 +250,12 @@ class InferenceStage(SamplingStage):
 class EvalStage(InferenceStage):
     type: Literal["eval"] = "eval"
     recipe: EvalRecipe
+    seen: Seen | None = None
+    """The items to leave out, of which the recipe has the digest."""
 
     @property
     def runs_a_teacher(self) -> bool:
-        return self.has_other_model and not self.recipe.prompt
+        return self.has_other_model and not (self.recipe.prompt or self.recipe.imported)
 
 
 class TeachStage(InferenceStage):

@@ -122,8 +122,23 @@ def measure_of(rows: Iterable[ScoreRow]) -> str:
 def scored_by(board: LeaderboardData, task: str) -> str:
     """Return words such as "macro-F1 on 320 items", or none if the task has no score yet."""
     rows = [row for row in board.rows if row.task == task]
-    counts = " or ".join(dict.fromkeys(f"{row.items:,}" for row in rows))
+    counts = " or ".join(dict.fromkeys(f"{row.items + row.left_out:,}" for row in rows))
     return f"{measure_of(rows)} on {counts} items" if rows else ""
+
+
+def seen_sentence(row: ScoreRow) -> str | None:
+    """Say which items an imported run is not compared on, and what is not known of its training data."""
+    if row.training_data == "unknown":
+        return f"What {row.run} trained on is unknown, so it may have seen these items."
+    if row.training_data is None:
+        return None
+    text = f"The training data of {row.run} held none of these items"
+    if row.left_out:
+        text = (
+            f"The training data of {row.run} held {row.left_out:,} of the {row.items + row.left_out:,} items, "
+            f"so it is scored and compared on the other {row.items:,}"
+        )
+    return f"{text}." if row.training_data == "known" else f"{text}, but a part of that data is unknown."
 
 
 def is_recommended(board: LeaderboardData, row: ScoreRow) -> bool:
@@ -137,7 +152,8 @@ def warning_count(row: ScoreRow) -> str:
 
 
 def _note(board: LeaderboardData, row: ScoreRow) -> Cell:
-    marks = ["recommended" if is_recommended(board, row) else "", warning_count(row)]
+    fewer = f"on {row.items:,} items" if row.left_out else ""
+    marks = ["recommended" if is_recommended(board, row) else "", fewer, warning_count(row)]
     return Cell(", ".join(filter(None, marks)), kind="flag" if row.warnings else "")
 
 
@@ -227,7 +243,8 @@ def sections(board: LeaderboardData) -> Iterator[Section]:
             "Note": lambda row: _note(board, row),
         }
         caveats = dict.fromkeys(row.lift_caveat for row in rows)
-        notes = [f"{rows[0].items} items.", *caveats, _overlap(board, task), *_judges(board, task)]
+        notes = [f"{rows[0].items + rows[0].left_out} items.", *caveats, _overlap(board, task)]
+        notes += [*map(seen_sentence, rows), *_judges(board, task)]
         ranking = _table("", rows, columns, " ".join(filter(None, notes)))
         ranking = ranking._replace(warnings=list(_warnings(rows, has_several_models(board))))
         replies = [table for table in _replies(board, rows) if table.rows]

@@ -118,9 +118,9 @@ class Contest:
         return found
 
     def _difference(self, run: RunScores, other: RunScores, pool: Sequence[SeedVariance] = ()) -> Difference | None:
-        tasks = list(zip(self._by_task[run], self._by_task[other], strict=True))
+        tasks = list(filter(None, map(RunScores.paired_with, self._by_task[run], self._by_task[other])))
         tables = [both for ours, theirs in tasks if (both := ours.beside(theirs))]
-        if len(tables) < len(tasks):
+        if len(tables) < len(self._by_task[run]):
             return None
         shared = np.array([[first.shared_items(second) for second, _ in tasks] for first, _ in tasks])
         is_paired = all(ours.family & theirs.family for ours, theirs in tasks)

@@ -9,7 +9,7 @@ from typing import Literal
 
 from tuneproof.durations import budget_text, time_text
 from tuneproof.leaderboard.gathering import PipelineRuns
-from tuneproof.leaderboard.render.tables import WORDS, interval_end, seconds_text
+from tuneproof.leaderboard.render.tables import WORDS, interval_end, seconds_text, seen_sentence
 from tuneproof.leaderboard.rows import rounded
 from tuneproof.leaderboard.run_scores import RunScores
 from tuneproof.leaderboard.schema import Conclusion, ScoreRow, Transfer
@@ -49,10 +49,13 @@ def conclude(
         return conclusion
     choice = Choice(contest, rows, runs.manifest.margin / 100)
     say = _Sentences(choice, transfer, runs.manifest.races)
-    sentences = [*say.lost_class(), *say.choice(), *say.chosen_on_test(runs), *say.still_improving()]
+    incumbent = list(say.incumbent())
+    opening = [*say.choice(), *incumbent] if choice.is_replaced else [*incumbent, *say.choice()]
+    sentences = [*say.lost_class(), *opening, *say.chosen_on_test(runs), *say.still_improving()]
     sentences += [*say.one_seed(), *say.given(), *say.cost()]
     sentences += [*say.warnings(), *missing, *say.forgetting(), *say.worth_of_training(), *leaks]
-    recommended = rows[choice.recommended] if choice.rivals else None
+    picked = choice.kept or (choice.recommended if choice.rivals else None)
+    recommended = rows[picked] if picked else None
     return conclusion.replace(
         text="\n".join(sentences[:MOST_SENTENCES]),
         notes=[*sentences[MOST_SENTENCES:], *say.other_runs(task)],
@@ -82,7 +85,21 @@ class Choice:
         """The rivals that may be as good as the leader, and may also be more than the margin behind."""
         cheaper = [run for run in within if costs.saving(run, self.leader, rows)]
         keeps_classes = [run for run in cheaper if set(lost_classes(run)) <= set(lost_classes(self.leader))]
-        self.recommended = min(keeps_classes, key=self._price, default=self.leader)
+        imported = [run for run in contest.runs if run.entry.role == "imported" and run.beside(self.leader)]
+        self.incumbent = min(imported, key=lambda run: self.lead(run).value, default=None)
+        """The imported run that is hardest to beat. It is taken for the model in use."""
+        self.is_replaced = self._replaces(self.leader)
+        eligible = [run for run in keeps_classes if self._replaces(run) or not self.is_replaced]
+        self.recommended = min(eligible, key=self._price, default=self.leader)
+
+    def _replaces(self, run: RunScores) -> bool:
+        return not self.incumbent or self.contest.beats(run, self.incumbent)
+
+    @property
+    def kept(self) -> RunScores | None:
+        """The incumbent, if it is not beaten and cannot have seen the items."""
+        is_clean = self.incumbent and self.rows[self.incumbent].training_data == "known"
+        return self.incumbent if is_clean and not self.is_replaced else None
 
     @property
     def outcome(self) -> Literal["winner", "tie", "undecided", "uncontested"]:
@@ -135,25 +152,36 @@ class _Sentences:
         choice, margin = self.of, f"{100 * self.of.margin:g} point{'s' * (self.of.margin != 0.01)}"
         kind = "the baseline " if self.row.role == "level" else ""
         subject = f"{kind}{self._name(self.run)} ({self.row.score:.1%} {self.row.measure})"
+        use, other = ("Use", "") if choice.is_replaced else ("To replace it anyway, use", "other ")
         if not choice.rivals:
-            yield f"Only {subject} is ranked, so there is nothing to choose between."
+            yield f"Only {subject} is ranked{', so there is nothing to choose between' * (not choice.incumbent)}."
         elif not choice.leader.score:
-            yield "No run scores at all, so read the replies with `tuneproof show`, and check the grader."
+            yield f"No {other}run scores at all, so read the replies with `tuneproof show`, and check the grader."
         elif self._guesses(self.run):
-            yield f"No run is shown to beat {subject}, which only guesses."
+            yield f"No {other}run is shown to beat {subject}, which only guesses."
         elif self.run is not choice.leader:
-            yield f"Use {subject}, which {costs.saving(self.run, choice.leader, self.rows)}."
+            yield f"{use} {subject}, which {costs.saving(self.run, choice.leader, self.rows)}."
             lift = _points(choice.lead(choice.leader, self.run))
             yield f"It is shown to be within {margin} of the leader, {self._scored(choice.leader)}: {lift}."
         else:
             rival = f"{_points(choice.lead(choice.closest))} over {self._scored(choice.closest)}"
             if choice.outcome == "winner":
-                yield from (f"Use {subject}.", f"It beats every rival, with {rival}.")
+                yield from (f"{use} {subject}.", f"It beats every {other}rival, with {rival}.")
             elif choice.outcome == "tie":
-                yield from (f"Use {subject}.", f"It ties within {margin}, with {rival}.")
+                yield from (f"{use} {subject}.", f"It ties within {margin}, with {rival}.")
             else:
-                yield f"Use {subject} for now: no run scores higher, but it is not shown to be the best."
+                yield f"{use} {subject} for now: no {other}run scores higher, but it is not shown to be the best."
                 yield f"It has {rival}{self._settling()}."
+
+    def incumbent(self) -> Iterator[str]:
+        if not (run := self.of.incumbent):
+            return
+        lift, row = self.of.lead(run, self.run), self.rows[run]
+        verdict = "is better" if lift.low > 0 else "scores lower" if lift.high < 0 else "is not shown to be better"
+        opening = f"{'Keep' if self.of.kept else 'Against'} the imported {self._scored(run)}"
+        yield f"{opening}{':' if self.of.kept else ','} {self._name(self.run)} {verdict}, at {_points(lift)}."
+        if (row.left_out or row.training_data != "known") and (sentence := seen_sentence(row)):
+            yield sentence
 
     def _settling(self) -> str:
         """Say what would show either the lead, or that it is within the margin."""
@@ -239,7 +267,9 @@ class _Sentences:
         has_paid = all(beats(self.trained, run) for run in self.untrained)
         verdict = "paid" if has_paid else "did not pay" if beats(rival, self.trained) else "has not been shown to pay"
         lift = _points(self.of.lead(rival, self.trained))
-        against = f"the {'untrained' if rival.is_ranked else 'baseline'} {self._scored(rival)}"
+        # Nothing is known of how a model that a run names for itself was trained.
+        kind = "untrained" if self.rows[rival].model == self.rows[rival].pipeline_model else "prompted"
+        against = f"the {kind if rival.is_ranked else 'baseline'} {self._scored(rival)}"
         if (self.trained, rival) == (self.of.leader, self.of.closest):  # The lead has been given already.
             yield f"Training {verdict}: {self._name(rival)} is the best of what needs none."
         else:
@@ -252,7 +282,8 @@ class _Sentences:
             yield f"What {self._name(self.run)} forgot has not been measured: `also_test` does that."
         if any(not run.beside(self.run) for run in self.of.contest.ranked):
             yield "Runs with other items or another grader are ranked apart, and left out here."
-        others = [run for run, row in self.rows.items() if not run.is_ranked and row.role != "level"]
+        unranked = [run for run, row in self.rows.items() if not run.is_ranked and row.role != "level"]
+        others = [run for run in unranked if run is not self.of.incumbent]
         for run in [run for run in others if run.score >= self.run.score and run.score > 0][:MOST_NAMED]:
             if lift := self.of.contest.lift(run, self.run):
                 why = WHY_UNRANKED.get(run.entry.role, "lacks a seed")

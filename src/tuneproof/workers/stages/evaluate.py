@@ -68,7 +68,9 @@ def run(stage: EvalStage, progress: Reporter) -> Outputs:
 def evaluate(stage: EvalStage, engine: AnyEngine, adapter: str | None, progress: Reporter) -> Outputs:
     """Score the engine's model. `adapter` is the digest of the adapter that it has loaded."""
     recipe = stage.recipe
-    examples = list(read_prompts(stage.inputs["data"], recipe.prompting.pools_references))
+    left_out = set(stage.seen.items if stage.seen else ())
+    held_out = read_prompts(stage.inputs["data"], recipe.prompting.pools_references)
+    examples = [example for example in held_out if example.id not in left_out]
     prompter = prompter_for(stage)
     saved = SavedBatches(stage, adapter, len(examples), progress)
     leaves = []
@@ -107,6 +109,7 @@ def evaluate(stage: EvalStage, engine: AnyEngine, adapter: str | None, progress:
         commonest=grading.commonest(greedy, answers),
         tokens=_mean_tokens(counted) if counted else None,
         classified=classified,
+        seen=stage.seen,
     )
     scores.write(stage.folder / SCORES)
     late = f"; {scores.timed_out:.1%} ran out of time" if scores.timed_out else ""

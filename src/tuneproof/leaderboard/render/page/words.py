@@ -4,7 +4,7 @@ from tuneproof.leaderboard.schema import ScoreRow
 
 METHODS = {
     "base": ("the untrained model", "The model as it was before any training here."),
-    "prompt": ("prompting, no training", "The untrained model with a better prompt, such as one with examples."),
+    "prompt": ("prompting, no training", "A model as it came, with a better prompt, such as one with examples."),
     "sft": ("supervised fine-tuning", "SFT trains the model to imitate correct answers."),
     "grpo": (
         "reinforcement learning (GRPO)",
@@ -20,7 +20,7 @@ METHODS = {
         "preference learning (IPO)",
         "The model learns from pairs of answers, with a loss that overfits less than DPO's.",
     ),
-    "import": ("adapter made elsewhere", "Its training cannot be proved, so it is scored but not ranked."),
+    "import": ("trained elsewhere", "Its training cannot be proved, so it is scored but not ranked."),
     "teacher": ("teacher from elsewhere", "Another run learns from this model. It is scored but not ranked."),
     "majority": ("always the commonest answer", "This baseline shows what can be scored without reading the prompt."),
     "chance": ("a random guess", "This baseline shows what luck scores."),
@@ -91,7 +91,7 @@ CLAIMS = {
 
 
 def method_key(row: ScoreRow) -> str:
-    return "control" if row.role == "control" else row.method
+    return {"control": "control", "imported": "import"}.get(row.role, row.method)
 
 
 def method_words(row: ScoreRow) -> str:
