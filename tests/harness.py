@@ -117,13 +117,13 @@ class Project:
         stages = self.plan().stages()
         return next(s for s in stages if (s.recipe.kind, s.label.run or s.label.split, s.label.seed) == wanted)
 
-    def run(self, kinds=("data", "train", "prove", "eval", "choose", "race", "teach", "gate", "trial")):
+    def run(self, kinds=("data", "train", "prove", "eval", "choose", "race", "teach", "gate", "trial"), only=()):
         """Takes the workflow's rounds, and runs each job's stages in this process."""
-        rounds = Rounds(self.file, self.results)
+        rounds = Rounds(self.file, self.results, patterns=only)
         while jobs := rounds.next():
             for stage in [stage for job in jobs for stage in job.stages if stage.recipe.kind in kinds]:
                 run_stage(stage, self.heard)
-        folder = publish(rounds.plan)
+        folder = publish(rounds.plan, rounds.asked)
         write_tuned(rounds.plan, folder)
         write_tables(folder, leaderboard := build_leaderboard(folder))
         return leaderboard.board

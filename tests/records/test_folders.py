@@ -8,7 +8,9 @@ import tomli_w
 
 from harness import SFT, invoke
 from tuneproof.errors import InputError
-from tuneproof.records.folders import OWNERS
+from tuneproof.export.stored_run import find_run
+from tuneproof.records.files import pipeline_folders, read_manifest
+from tuneproof.records.finding import Wanted, find_by_name, likeliest_scores, only_model
 from tuneproof.records.publishing import publish
 from tuneproof.workers.runner import run_stage
 from tuneproof.workflow.rounds import Rounds
@@ -57,10 +59,75 @@ def test_each_keeps_its_folder_in_a_fresh_clone_and_when_the_other_is_gone(proje
     assert published(second) == "demo-b"
 
 
-def test_results_of_an_earlier_version_stay_with_the_file_that_they_describe(project, write, published):
+def as_an_earlier_version_committed_them(results):
+    shutil.rmtree(results / "stages")
+    for manifest in results.glob("*/manifest.json"):
+        read_manifest(manifest.parent).replace(owner=None).write(manifest)
+
+
+def test_results_without_an_owner_are_not_guessed_at(project, write, published):
     published(older := write("z.toml", "older"))
-    shutil.rmtree(project.results / OWNERS)
-    assert [published(write("pipeline.toml")), published(older)] == ["demo-pipeline", "demo"]
+    as_an_earlier_version_committed_them(project.results)
+    newer = write("pipeline.toml")
+    for file in (older, newer):
+        with pytest.raises(InputError, match='does not say whose it is.*Set `name = "demo"`'):
+            published(file)
+    older.write_text('name = "demo"\n' + older.read_text())
+    assert [published(newer), published(older)] == ["demo-pipeline", "demo"]
+
+
+def test_results_without_an_owner_stay_with_their_files_where_that_is_certain(project, write, published):
+    first, second = write("a.toml"), write("b.toml")
+    assert [published(first), published(second)] == ["demo", "demo-b"]
+    as_an_earlier_version_committed_them(project.results)
+    assert [published(second), published(first)] == ["demo-b", "demo"]
+
+
+def test_in_a_fresh_clone_a_pipeline_of_the_same_name_elsewhere_is_refused(project, write, published):
+    published(write("x/task/pipeline.toml"))
+    shutil.rmtree(project.results / "stages")
+    with pytest.raises(InputError, match="goes by the same name"):
+        published(write("y/task/pipeline.toml"))
+
+
+def test_a_path_from_outside_the_project_is_not_published(project, write, published, tmp_path):
+    results = tmp_path / "scratch" / "results"
+    published(write("x/task/pipeline.toml"), results)
+    assert read_manifest(results / "task").owner is None
+    with pytest.raises(InputError, match="goes by the same name"):
+        published(write("y/task/pipeline.toml"), results)
+
+
+def test_a_renamed_project_takes_its_results_along_even_after_an_edit(trained, tmp_path):
+    records = {path.name for path in trained.published.glob("records/*")}
+    moved = trained.copy(tmp_path / "renamed")
+    moved.runs.pop("grpo")
+    board = moved.run()
+    assert [folder.name for folder in pipeline_folders(moved.results)] == ["renamed"]
+    assert records <= {path.name for path in moved.published.glob("records/*")}
+    assert [old.run for old in board.superseded] == ["grpo"]
+    assert find_run(moved.results, Wanted("sft")).result.record_path.is_relative_to(moved.published)
+
+
+def test_both_files_of_a_renamed_project_keep_their_tables(project, write, published, tmp_path):
+    assert [published(write(name)) for name in ("a.toml", "b.toml")] == ["demo", "demo-b"]
+    copy = shutil.copytree(project.folder, tmp_path / "new")
+    assert [published(copy / name, copy / "results") for name in ("b.toml", "a.toml")] == ["new-b", "new"]
+    assert len(pipeline_folders(copy / "results")) == 2
+
+
+@pytest.mark.parametrize("how", ["its folder", "its name"])
+@pytest.mark.parametrize("is_edited", [False, True])
+def test_a_renamed_pipeline_leaves_no_twin_and_loses_no_table(project, write, published, how, is_edited):
+    published(file := write("old/pipeline.toml"))
+    if how == "its folder":
+        file = file.parent.rename(project.folder / "new") / file.name
+    text = file.read_text().replace("steps = ", "steps = 1") if is_edited else file.read_text()
+    file.write_text(('name = "new"\n' if how == "its name" else "") + text)
+    assert published(file) == "new"
+    assert {folder.name for folder in pipeline_folders(project.results)} == ({"new", "old"} if is_edited else {"new"})
+    matches = find_by_name(project.results, Wanted("sft"))
+    assert only_model(matches).folder.name == likeliest_scores([(each,) for each in matches])[0].folder.name == "new"
 
 
 @pytest.mark.parametrize(

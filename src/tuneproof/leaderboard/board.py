@@ -22,7 +22,7 @@ from tuneproof.leaderboard.schema import (
 from tuneproof.leaderboard.stats.comparisons import Contest
 from tuneproof.leaderboard.stats.conclusions import conclude
 from tuneproof.records.concealing import concealed
-from tuneproof.records.files import Manifest, Record, RecordStore, read_record
+from tuneproof.records.files import Manifest, Record, superseded_records
 from tuneproof.records.runs import RunResult
 from tuneproof.stages.receipts import Label
 from tuneproof.stages.scores import Overlap
@@ -119,9 +119,14 @@ def _rejected(result: RunResult) -> RejectedRun:
 
 
 def _superseded(folder: Path, manifest: Manifest) -> list[SupersededRecord]:
-    listed = []
-    for path in RecordStore(folder).superseded(manifest):
-        if record := read_record(path):
-            score = record.scores and rounded(record.scores.score)
-            listed.append(SupersededRecord(**record.label.model_dump(), score=score, record=path.name))
-    return sorted(listed, key=lambda old: (old.task, str(old.model), str(old.run), old.seed or 0, old.record))
+    listed = [
+        SupersededRecord(
+            **record.label.model_dump(),
+            score=record.scores and rounded(record.scores.score),
+            items=record.scores and len(record.scores.items),
+            date=record.day,
+            record=path.name,
+        )
+        for path, record in superseded_records(folder, manifest)
+    ]
+    return sorted(listed, key=lambda old: (old.task, str(old.model), str(old.run)))

@@ -87,6 +87,7 @@ def score_row(run: RunScores, runs: TaskRuns, contest: Contest, trainings: Train
         reply_tokens=_mean(seed.tokens.reply for seed in seeds if seed.tokens),
         training_data=_training_data(run),
         left_out=len(seeds[0].left_out),
+        date=max((record.day for record in run.records.values() if record.day), default=None),
         **contest.standings.get(run, Standing())._asdict(),
         **compared,
     )

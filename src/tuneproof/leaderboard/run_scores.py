@@ -61,12 +61,15 @@ class RunScores:
     """The number of test items that its task has in common with each other task."""
     step: float = 0.0
     """With a metric of classes, how far one more item of the smallest class could move the score."""
+    made_with: dict[str, None] = field(default_factory=dict)
+    """The other software or device of the seeds that keep an earlier record, as an ordered set."""
     family: set[str] = field(default_factory=set)
     """The fingerprints of its trainings, and of those that they start from or are taught by."""
 
     def add(self, result: RunResult) -> None:
         """Count one more seed, and keep its scores if it has any."""
         self.planned += 1
+        self.made_with |= dict.fromkeys(result.entry.made_with)
         self.rejected += bool(result.reasons)
         if result.scores and result.record and result.record_path:
             record = concealed(result.record)

@@ -94,6 +94,8 @@ class ScoreRow(Frozen):
     prompt_tokens: float | None = None
     reply_tokens: float | None = None
     """The model reads and writes this many tokens for one answer."""
+    date: str | None = None
+    """The day in UTC on which its last seed was scored. Records of version 0.3 and earlier have none."""
     training_data: Literal["known", "partly known", "unknown"] | None = added_later(None)
     """For an imported run: how much of what it trained on could be searched for the test items."""
     left_out: int = added_later(0)
@@ -198,6 +200,8 @@ class SweepCandidate(Frozen):
 class SupersededRecord(UnscoredRun):
     split: str | None
     score: float | None
+    items: int | None = None
+    date: str | None = None
     record: str
 
 

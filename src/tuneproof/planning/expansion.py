@@ -20,8 +20,8 @@ from tuneproof.tuning.sweeps import tuning_seed
 
 SeedRuns = dict[int, PlannedRun]
 """The runs of one recipe, by seed."""
-LikelyWinner = Callable[[ChooseRecipe], int]
-"""Names the candidate that stands in for the winner of a sweep that is still open."""
+LikelyWinner = Callable[[ChooseRecipe, list[Label]], int]
+"""Names the candidate that stands in for the winner of an open sweep. It is told each one's label in a manifest."""
 
 
 class Expansion:
@@ -107,7 +107,8 @@ class Expansion:
             for variant, run in prompts:
                 as_the_winner = self._seeds(label.replace(variant=variant), run, {}, when)
                 self.alternatives += [each.eval for each in as_the_winner.values()]
-            winner = self._likely_winner(choice.recipe)
+            published = label.replace(model=self._builder.resolver.public_names(self._pipeline.model)[str(label.model)])
+            winner = self._likely_winner(choice.recipe, [published.replace(variant=variant) for variant in variants])
         else:
             receipt = choice.receipt()
             # Without a winner, what follows is blocked, and is listed so under the first candidate's name.

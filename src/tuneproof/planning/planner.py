@@ -69,7 +69,7 @@ class Planner:
             pipeline = pipeline.replace(device=site.device)
         return cls(file, pipeline, variants, results)
 
-    def plan(self, likely_winner: LikelyWinner = lambda sweep: 0) -> Plan:
+    def plan(self, likely_winner: LikelyWinner = lambda sweep, labels: 0) -> Plan:
         pipeline, builder = self._pipeline, self._builder
         for model, task in product(pipeline.model, pipeline.tasks):
             label = Label(model=model, task=task)

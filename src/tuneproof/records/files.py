@@ -96,6 +96,15 @@ class Record(Frozen):
         return [*self.earlier_rounds, self]
 
     @property
+    def date(self) -> str | None:
+        """When its last stage ended, as `Cost.ended` has it."""
+        return max((cost.ended for cost in self.cost.values() if cost.ended), default=None)
+
+    @property
+    def day(self) -> str | None:
+        return self.date and self.date.partition("T")[0]
+
+    @property
     def training_overlap(self) -> Overlap | None:
         return self.training.overlap if self.training else self.overlap
 
@@ -178,6 +187,8 @@ class ManifestEntry(Frozen):
     """Its gate found no reward, or it had no reply of its own to learn from, or so had a run that it builds on."""
     has_own_reward: bool = added_later(False)
     """It trains on something besides the grader. Its record cannot tell that of two functions with one name."""
+    made_with: list[str] = added_later([])
+    """If set, the run was not asked for, and keeps the record that it got with this other software or device."""
 
 
 class PublishedRace(Frozen):
@@ -192,6 +203,8 @@ class Manifest(Frozen):
     """The fingerprints that are current for one pipeline."""
 
     format: Literal[1, 2] = 2
+    owner: str | None = added_later(None)
+    """The pipeline file, as a path from the results folder. See folders.py."""
     split: Split
     weights: dict[str, float]
     entries: list[ManifestEntry]
@@ -251,9 +264,14 @@ class RecordStore:
                 return RecordFile(path, record)
         return None
 
-    def superseded(self, manifest: Manifest) -> list[Path]:
-        current = {fingerprint[:PREFIX] for fingerprint in manifest.stages}
-        return [path for path in self.paths if path.name[:PREFIX] not in current]
+
+def superseded_records(folder: Path, manifest: Manifest) -> list[tuple[Path, Record]]:
+    """Return the intact records of recipes that the pipeline no longer has, the latest first."""
+    current = {fingerprint[:PREFIX] for fingerprint in manifest.stages}
+    paths = [path for path in RecordStore(folder).paths if path.name[:PREFIX] not in current]
+    found = [(path, record) for path in paths if (record := read_record(path))]
+    found.sort(key=lambda pair: pair[1].label.seed or 0)
+    return sorted(found, key=lambda pair: pair[1].date or "", reverse=True)
 
 
 def stored_recipe(stage: Path | None) -> dict[str, Any]:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from tuneproof.errors import InputError, suggest
 from tuneproof.proof.evidence import ADAPTER
 from tuneproof.records.files import MANIFEST, ManifestEntry, pipeline_folders, read_manifest, records_with_trainings
+from tuneproof.records.folders import is_abandoned
 from tuneproof.records.runs import RunResult, current_run, current_runs, run_of_stage
 from tuneproof.stages.receipts import RECIPE, Label
 from tuneproof.stages.store import STAGES, Store, slug
@@ -56,6 +57,11 @@ class Listed(NamedTuple):
         label = self.entry.label
         model = f" of {label.model}" if label.model else ""
         return f"{self.folder.resolve().name}: {label.replace(seed=None)}{model}"
+
+    @property
+    def is_abandoned(self) -> bool:
+        """Whether its pipeline file is gone, or publishes elsewhere now. Then another's run of that name is meant."""
+        return is_abandoned(self.folder)
 
     @property
     def store(self) -> Store:
@@ -120,6 +126,7 @@ def only_model(matches: list[Listed]) -> Listed:
 
     It is not the seed with the best test score, which would then overstate it.
     """
+    matches = [match for match in matches if not match.is_abandoned] or matches
     runs = list({match.title: match for match in reversed(matches)}.values())[::-1]
     if len({run.entry.train or run.entry.eval for run in runs}) > 1:
         listed = ", ".join(run.title for run in runs[:LISTED])
@@ -134,9 +141,9 @@ def likeliest_scores(choices: Sequence[tuple[Listed, ...]]) -> tuple[Listed, ...
     A choice is one run for `show`, and a pair from one pipeline and task for `compare`.
     """
 
-    def distance(runs: tuple[Listed, ...]) -> tuple[bool, int, bool]:
+    def distance(runs: tuple[Listed, ...]) -> tuple[bool, bool, int, bool]:
         is_here = any(run.store.find(run.entry.eval) for run in runs)
-        return not is_here, sum(run.entry.role == "transfer" for run in runs), runs[0].weight <= 0
+        return runs[0].is_abandoned, not is_here, sum(run.entry.role == "transfer" for run in runs), runs[0].weight <= 0
 
     nearest = min(choices, key=distance)
     # Within one pipeline, it is no clue to the user's meaning that only some replies are here.
@@ -144,7 +151,7 @@ def likeliest_scores(choices: Sequence[tuple[Listed, ...]]) -> tuple[Listed, ...
         runs
         for runs in choices
         if distance(runs) == distance(nearest)
-        or (runs[0].folder == nearest[0].folder and distance(runs)[1:] == distance(nearest)[1:])
+        or (runs[0].folder == nearest[0].folder and distance(runs)[2:] == distance(nearest)[2:])
     ]
     if len({tuple(run.entry.eval for run in runs) for runs in rivals}) > 1:
         listed = "; ".join(" and ".join(run.title for run in runs) for runs in rivals[:LISTED])

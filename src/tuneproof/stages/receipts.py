@@ -47,6 +47,8 @@ class Cost(Frozen):
     """These are the versions in full, with local labels such as `+cpu`."""
     environment: str | None = None
     """This gives the image's digest, or says that it was a virtual environment."""
+    ended: str | None = added_later(None)
+    """The time in UTC, such as "2027-01-04T14:46:15Z"."""
 
 
 class Receipt(Frozen):

@@ -123,6 +123,7 @@ def _cost(seconds: float, software: dict[str, str], place: str, other_processes_
         peak_memory_mb=(other_processes_memory or memory) // 2**20,
         software=software,
         environment=place,
+        ended=time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime()),
     )
 
 

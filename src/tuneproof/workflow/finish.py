@@ -63,7 +63,7 @@ def _failure_in(note: Path) -> Failure:
 
 def _show_results(launch: Launch) -> bool:
     """Publish and show the whole pipeline. Return whether a run that was asked for is rejected."""
-    folder, asked = publish(launch.rounds.plan), launch.rounds.asked
+    folder = publish(launch.rounds.plan, asked := launch.rounds.asked)
     write_tables(folder, leaderboard := build_leaderboard(folder))
     write_index(folder.parent)
     write_tuned(launch.rounds.plan, folder)

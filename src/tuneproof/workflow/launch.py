@@ -91,7 +91,7 @@ class Launch(JobFiles):
         if not (new := [job for name, job in self.jobs.items() if name not in self._written]):
             return
         plan, prepared = self.rounds.plan, Prepared.read(self.prepared)
-        publish(plan)  # Its manifest keeps `tuneproof clean` away from the stages that are about to be made.
+        publish(plan, self.rounds.asked)  # Its manifest keeps `tuneproof clean` away from the stages to be made.
         note_borrower(plan.file)
         data = plan.data
         for folder in {stage.inputs["data"] for job in new for stage in job.stages if "data" in stage.inputs}:

@@ -19,8 +19,7 @@ from tuneproof.planning.checks.preflight import preflight
 from tuneproof.planning.estimates import Estimator
 from tuneproof.planning.jobs import JobMaker, threads_per_stage
 from tuneproof.planning.planner import Planner
-from tuneproof.records.files import RecordStore
-from tuneproof.records.folders import folder_name
+from tuneproof.records.folders import folder_name, records_folder
 from tuneproof.records.publishing import recorded_winner
 from tuneproof.stages.job import Job
 from tuneproof.workflow.selection import select
@@ -45,7 +44,7 @@ class Rounds:
             raise InputError(f"{results}: this is a file. Name a folder for the results.")
         self._name = folder_name(pipeline_file(file), results)
         self._planner = Planner.for_file(file, results, site)
-        self._likely_winner = partial(recorded_winner, RecordStore(results / self._name))
+        self._likely_winner = partial(recorded_winner, records_folder(pipeline_file(file), results, self._name))
         self._select = partial(select, patterns=patterns, methods=methods)
         self.replan()
         self.surveys = self._planner.surveys

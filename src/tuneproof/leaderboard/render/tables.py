@@ -487,17 +487,26 @@ def superseded(board: LeaderboardData) -> list[TextTable]:
     columns: CellMakers = {
         **_seed_columns(board),
         "Model": lambda run: Cell(run.model or ""),
+        "Date": lambda run: Cell(run.date or ""),
         "Split": lambda run: Cell(run.split or ""),
         "Score": lambda run: Cell("rejected") if run.score is None else _percent(run.score),
+        "Items": lambda run: _number(run.items, "{:,}"),
         "Record": lambda run: Cell(run.record),
     }
     note = "The pipeline no longer has these recipes. They are not ranked, and may have had another test set or metric."
     return [_table("Superseded", board.superseded, columns, note)] if board.superseded else []
 
 
+def _dates_sentence(board: LeaderboardData) -> str:
+    if not (days := sorted({row.date for row in board.rows if row.date})):
+        return ""
+    return f"They date from {days[0]}." if len(days) == 1 else f"They date from {days[0]} to {days[-1]}."
+
+
 def caption(board: LeaderboardData) -> str:
     sentences = [
         f"Scores are of greedy replies on the {board.split} split.",
+        _dates_sentence(board),
         models_sentence(board),
         f"Lifts are paired, in points, with 95% intervals; {UNSURE} marks one that includes zero.",
         "A run of rank 1 could be the best of the ranked runs: none is clearly ahead, allowing for luck.",

@@ -52,6 +52,7 @@ PROMPT_REMEDIES = {
     "seeds_disagree": "The score depends on which examples are drawn. Raise `shots`, or add seeds.",
 }
 """For the base model and prompted runs, local or served."""
+RERUN_REMEDY = "To score it like the others, run the pipeline without `--only`."
 TEACHER_REMEDY = "Say more in the task's prompt, or name another teacher, since its students may learn that too."
 IMPORT_REMEDY = "Check that the task's prompt and model are those that the adapter was trained with."
 WORDS_REMEDIES = {
@@ -226,4 +227,8 @@ def warnings_for(run: RunScores, task_runs: TaskRuns) -> list[RowWarning]:
     """Return a row's warnings, each with the first thing that its check found."""
     checks, remedies = Findings(run, task_runs).by_code(), remedies_for(run)
     found = {code: next(checks[code], None) for code in remedies}
-    return [RowWarning(code=code, message=f"{text}. {remedies[code]}") for code, text in found.items() if text]
+    warnings = [RowWarning(code=code, message=f"{text}. {remedies[code]}") for code, text in found.items() if text]
+    if run.made_with:
+        text = f"Its score is kept from an earlier run with {', '.join(run.made_with)}. {RERUN_REMEDY}"
+        warnings.append(RowWarning(code="other_software", message=text))
+    return warnings
