@@ -70,7 +70,7 @@ def test_results_without_an_owner_are_not_guessed_at(project, write, published):
     as_an_earlier_version_committed_them(project.results)
     newer = write("pipeline.toml")
     for file in (older, newer):
-        with pytest.raises(InputError, match='does not say whose it is.*Set `name = "demo"`'):
+        with pytest.raises(InputError, match=r'does not say whose it is.*Set `name = "demo"`'):
             published(file)
     older.write_text('name = "demo"\n' + older.read_text())
     assert [published(newer), published(older)] == ["demo-pipeline", "demo"]
