@@ -93,8 +93,8 @@ def instructed(_instructed, tmp_path):
 
 @pytest.fixture
 def workers_here(monkeypatch):
-    """Has `export` and `chat` call their workers in this process, which has imported torch already."""
-    for caller in ("export.folder", "cli.chat"):
+    """Has `export`, `chat` and `predict` call their workers in this process, which has imported torch already."""
+    for caller in ("export.folder", "cli.chat", "cli.predict"):
         monkeypatch.setattr(
-            f"tuneproof.{caller}.run_worker", lambda module, *words: import_module(module).main(*map(str, words))
+            f"tuneproof.{caller}.run_worker", lambda module, *words, **_: import_module(module).main(*map(str, words))
         )

@@ -1,8 +1,9 @@
-"""Prints text that users wrote, safely for any terminal and any reader of JSON lines."""
+"""Prints text that users wrote, safely for any terminal, spreadsheet and reader of JSON lines."""
 
 import io
 import json
 import os
+import re
 import sys
 from collections.abc import Iterable
 from pathlib import Path
@@ -22,6 +23,11 @@ def tolerate_any_locale() -> None:
 def harmless(text: str) -> str:
     """Escape the characters that would steer a terminal."""
     return text.translate(CONTROLS)
+
+
+def inert(text: str) -> str:
+    """Put an apostrophe before text that starts like a formula, which a spreadsheet would run."""
+    return f"'{text}" if re.match(r"\s*[=+\-@]|[\t\r]", text) else text
 
 
 def short_path(path: Path) -> str:

@@ -21,14 +21,10 @@ def chat_with(
         print(f"error: {rejection}", file=sys.stderr)
         return Exit.REJECTED
     label = run.result.entry.label
-    if run.recipe.get("imported"):
-        raise InputError(f"{label}: it is an imported adapter, which has no probe to load it by. Load it with peft.")
     if run.recipe["runtime"].get("vision"):
         raise InputError(f"{label}: its task has images, which a line of text cannot hold. Use `tuneproof export`.")
     with tempfile.TemporaryDirectory(prefix="tuneproof-") as scratch:
         evaluation = run.evaluation(base, Path(scratch), is_graded=False)
-        if (shots := evaluation.inputs.get("shots")) and not shots.exists():
-            raise InputError(f"{label}: the examples that it shows are not on this machine. Run the pipeline.")
         options = {"message": message, "keeps_history": keeps_history, "as_json": as_json}
         ChatOrder(evaluation=evaluation, usage=run.usage(), **options).write(order := Path(scratch, "order.json"))
         code = run_worker("tuneproof.workers.commands.chat", order)

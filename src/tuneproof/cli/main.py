@@ -282,6 +282,31 @@ def chat(
 
 
 @app.command()
+def predict(
+    run: Annotated[str, typer.Argument(metavar="RUN", help="A run's name as for `chat`, or `words`.")],
+    file: Annotated[Path, typer.Argument(metavar="FILE", help="A data file. Its rows need no answers.")],
+    output: Annotated[Path, typer.Option(metavar="FILE", help="A new file, in the same format.", show_default=False)],
+    results: Results = RESULTS,
+    column: Annotated[str, typer.Option(metavar="NAME", help="The column for the replies.")] = "reply",
+    sheet: Annotated[str | None, typer.Option(metavar="NAME", help="The workbook's sheet. Default: detected.")] = None,
+    encoding: Encoding = None,
+    prepare: Annotated[
+        str | None, typer.Option(metavar="FILE.py:FUNCTION", help="Rewrites each row. Default: the task's `prepare`.")
+    ] = None,
+    task: Task = None,
+    model: Model = None,
+    seed: Seed = None,
+    base: Base = None,
+) -> None:
+    """Write a file's rows again, each with the run's reply. After a kill, the same command goes on."""
+    from tuneproof.cli.predict import predict_file
+    from tuneproof.records.finding import Wanted
+
+    wanted = Wanted(run, task, model, seed)
+    raise typer.Exit(predict_file(wanted, file, output, results, column, sheet, encoding, prepare, base))
+
+
+@app.command()
 def clean(
     results: Results = RESULTS,
     yes: Annotated[bool, typer.Option("--yes", help="Remove them without asking.")] = False,

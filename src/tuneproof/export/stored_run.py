@@ -1,6 +1,7 @@
-"""Verifies the run that `export` or `chat` is asked for, and tells how it was prompted and scored."""
+"""Verifies the run that `export`, `chat` or `predict` is asked for, and tells how it was prompted and scored."""
 
 import json
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -23,9 +24,10 @@ from tuneproof.runtime.locks import for_trainers
 from tuneproof.runtime.models import fetch, folder_digest
 from tuneproof.runtime.software import INSTALL_BITSANDBYTES, has
 from tuneproof.stages.handover import Usage
+from tuneproof.stages.payments import LEDGER
 from tuneproof.stages.receipts import altered, current_receipt
 from tuneproof.stages.recipes import EvalRecipe, HubModel
-from tuneproof.stages.stage import EVALUATOR, EvalStage
+from tuneproof.stages.stage import EVALUATOR, BaselineStage, EvalStage
 from tuneproof.stages.store import Store
 from tuneproof.storage import digest
 from tuneproof.tasks.metrics import F1_OF
@@ -33,6 +35,8 @@ from tuneproof.workflow.rounds import Rounds
 
 DEFAULT_NEW_TOKENS = 64
 """A task has this limit by default. It serves an adapter that never sampled and whose evaluation is gone."""
+WORDS = "words"
+"""The only baseline whose answer depends on the prompt."""
 
 
 class Rejected(Exception):
@@ -106,9 +110,12 @@ class StoredRun(NamedTuple):
         if not training or recipe.prompting.world or (is_graded and (is_graded_by_others or is_class_concealed)):
             planned = self._planned(recipe)
             recipe = recipe.replace(**_located_parts(planned.recipe))
-            # A judge counts its calls in a file, which must not be that of the finished stage.
+            # Judges and servers count their calls in files, which must not be those of the finished stage.
             judges = {role: judge.replace(calls=folder / judge.calls.name) for role, judge in planned.judges.items()}
-            stage = planned.replace(recipe=recipe, label=label, folder=folder, judges=judges)
+            server = planned.server and planned.server.replace(ledger=folder / LEDGER)
+            stage = planned.replace(recipe=recipe, label=label, folder=folder, judges=judges, server=server)
+        if (shots := stage.inputs.get("shots")) and not shots.exists():
+            raise InputError(f"{label}: the examples that it shows are not on this machine. Run the pipeline.")
         needed = [role for role in stage.hub_models() if (not training if role == "model" else is_graded)]
         files = {role: fetch(*stage.hub_models()[role]) for role in needed}
         inputs = {"data": self.data() or folder}
@@ -116,10 +123,21 @@ class StoredRun(NamedTuple):
             files["model"], inputs["subject"] = self.base_model(base), training
         return stage.replace(files=stage.files | files, inputs=stage.inputs | inputs)
 
+    def baseline(self, folder: Path) -> BaselineStage:
+        """Return a baseline's stage, with the training examples that it was scored with, to write to `folder`."""
+        label, recipe = self.result.entry.label, local_recipes(self.record, self.store).get("eval")
+        for data in self.store:
+            if recipe and stored_recipe(data).get("examples") == recipe["answers"] and not altered(data):
+                return BaselineStage(recipe=recipe, label=label, folder=folder, worker="", inputs={"answers": data})
+        raise InputError(f"{label}: the examples that it learns from are not on this machine. Run the pipeline.")
+
+    def pipeline_file(self) -> Path | None:
+        path = self.result.record_path
+        return noted_owner(path.parents[1]) if path else None
+
     def _planned(self, recipe: EvalRecipe) -> EvalStage:
-        results, path = self.store.root.parent, self.result.record_path
-        if path and (file := noted_owner(path.parents[1])):
-            for stage in Rounds(file, results).plan.stages():
+        if file := self.pipeline_file():
+            for stage in Rounds(file, self.store.root.parent).plan.stages():
                 if isinstance(stage, EvalStage) and (
                     stage.recipe.fingerprint == self.record.fingerprint("eval")
                     or _located_parts(stage.recipe) == _located_parts(recipe)
@@ -137,11 +155,13 @@ def _located_parts(recipe: EvalRecipe) -> dict[str, Any]:
     return {name: value for name, value in recipe if name in located}
 
 
-def find_run(results: Path, wanted: Wanted, may_be_untrained: bool = False) -> StoredRun:
-    """Return the run with this name or folder, once it has passed verification."""
+def find_run(results: Path, wanted: Wanted, may_be_untrained: bool = False, levels: Collection[str] = ()) -> StoredRun:
+    """Return the run with this name or folder, once it has passed verification. `levels` are baselines that may do."""
 
     def is_model(entry: ManifestEntry) -> bool:
-        return entry.role != "transfer" and bool(entry.train or (may_be_untrained and entry.role != "level"))
+        if entry.role == "level":
+            return entry.label.run in levels
+        return entry.role != "transfer" and bool(entry.train or may_be_untrained)
 
     if in_folder := find_by_folder(wanted):
         run, store = in_folder
@@ -168,7 +188,7 @@ def find_run(results: Path, wanted: Wanted, may_be_untrained: bool = False) -> S
         remedy = "Run the pipeline." + ("" if in_folder else _other_adapters(results, wanted))
         raise InputError(f"{label}: its adapter, its proof or its score is not on this machine. {remedy}")
     stored = StoredRun(run, record, store)
-    if stored.recipe["runtime"].get("quantization") and not has("bitsandbytes", for_trainers()):
+    if stored.recipe.get("runtime", {}).get("quantization") and not has("bitsandbytes", for_trainers()):
         raise InputError(f"{label}: it runs on 4-bit weights. {INSTALL_BITSANDBYTES}.")
     return stored
 

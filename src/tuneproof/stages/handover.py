@@ -1,15 +1,18 @@
-"""What `export` and `chat` tell their workers about a finished run, and what the model card is told in turn."""
+"""What `export`, `chat` and `predict` tell their workers about a finished run, and what the model card is told."""
 
 from pathlib import Path
+from typing import Literal
 
 from tuneproof.data.cells import template_fields
 from tuneproof.stages.scores import Scores
-from tuneproof.stages.stage import EvalStage
+from tuneproof.stages.stage import BaselineStage, EvalStage
 from tuneproof.storage import Frozen, added_later
 
 MODELFILE, GGUF_RECORD = "Modelfile", "tuneproof-gguf.json"
 LOADING = "loading.json"
 """The export's worker leaves this file beside its order."""
+QUESTIONS, ANSWERS = "questions.jsonl", "answers.jsonl"
+"""Each has a line for every row of the file that `predict` labels. A row without a prompt has a blank question."""
 
 
 class Usage(Frozen):
@@ -91,3 +94,23 @@ class ChatOrder(Frozen):
     """Without this, the messages are the lines of standard input."""
     keeps_history: bool
     as_json: bool
+
+
+class PredictOrder(Frozen):
+    """The folder of the stage has the rows' examples in QUESTIONS, and gets a `Reply` to each in ANSWERS."""
+
+    stage: EvalStage | BaselineStage
+    prompts: int
+    batches: Path
+    """The folder of the finished batches, which outlives a kill."""
+    identity: str
+    """The digest of all that a reply depends on, besides its example."""
+
+    @property
+    def title(self) -> str:
+        return f"predict {self.stage.label}"
+
+
+class Reply(Frozen):
+    text: str | None = None
+    flaw: Literal["no prompt", "too long", "cut off"] | None = None

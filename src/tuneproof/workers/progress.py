@@ -3,20 +3,25 @@
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from typing import TextIO
-
-from tuneproof.stages.stage import Stage
+from typing import Protocol, TextIO
 
 SECONDS_BETWEEN_LINES = 10
 ENOUGH_SECONDS, ENOUGH_SHARE, ENOUGH_UNITS = 30, 0.1, 50
 """The time left is shown once the pace has been measured for this long, and over this share or this many units."""
 
 
+class Work(Protocol):
+    """A stage, or the order of a command."""
+
+    @property
+    def title(self) -> str: ...
+
+
 class Progress:
     """The `Reporter` of a worker that runs as a process."""
 
-    def __init__(self, stage: Stage, stream: TextIO, clock: Callable[[], float] = time.monotonic) -> None:
-        self._prefix = f"[{stage.title}]"
+    def __init__(self, work: Work, stream: TextIO, clock: Callable[[], float] = time.monotonic) -> None:
+        self._prefix = f"[{work.title}]"
         self._stream = stream
         self._clock = clock
         self._done: int | None = None

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from functools import cached_property
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from tuneproof.data.formats import limits
 from tuneproof.data.formats.headers import Line, column_names, find_header, width
@@ -20,6 +20,14 @@ ESCAPED_CELL = re.compile(r'(?:^|\t)"[^"\t]*(?:""[^"\t]*)+"(?:\t|$)')
 """Only a program that quotes its cells writes one like "a ""b"" c"."""
 
 
+class Record(NamedTuple):
+    """The header, a row, or a line that is neither, such as a blank one."""
+
+    lines: range
+    """The numbers of its lines, from 1."""
+    cells: list[str]
+
+
 class DelimitedFile:
     """A file of separated cells. Its header, separator and quoting are found once, however often it is read."""
 
@@ -29,7 +37,7 @@ class DelimitedFile:
     def rows(self) -> Rows:
         csv.field_size_limit(limits.ROW_SIZE)
         path, start, separator = self._path, self._header.number, self._header.separator
-        reader = self._reader(self._has_quoting)
+        reader = self._reader(self.has_quoting)
         place = f"line {start}"
         try:
             header = column_names(next(reader, []), f"{path}, {place}")
@@ -47,6 +55,17 @@ class DelimitedFile:
             if "field limit" in str(error):
                 raise limits.row_too_large(f"{path}, {place}") from None
             raise InputError(f'{path}, {place}: broken quoting ({error}). Close the quote; write " as "".') from None
+
+    @property
+    def separator(self) -> str:
+        return self._header.separator
+
+    def records(self) -> Iterator[Record]:
+        """Yield all that the file holds from its header on. It must have passed `rows`."""
+        reader, start = self._reader(self.has_quoting), self._header.number
+        for cells in reader:
+            yield Record(range(start, end := self._header.number + reader.line_num), cells)
+            start = end
 
     def _reader(self, has_quoting: bool) -> Any:
         return csv.reader(
@@ -66,11 +85,13 @@ class DelimitedFile:
 
     @cached_property
     def _header(self) -> Line:
+        # A header of one column shows no separator, so the file's name decides.
+        separators = "\t,;|" if self._path.name.lower().endswith((".tsv", ".tsv.gz")) else SEPARATORS
         lines = [
             Line(number, next(csv.reader([text], delimiter=separator, skipinitialspace=True)), separator)
             for number, text in enumerate(self._top, start=1)
             if text.strip(f"{SEPARATORS} \n")
-            for separator in sorted(SEPARATORS, key=text.count, reverse=True)
+            for separator in sorted(separators, key=text.count, reverse=True)
         ]
         return find_header(lines, self._is_header) or Line(1, [], ",")
 
@@ -82,14 +103,14 @@ class DelimitedFile:
         return has_spaces and any(f'{separator} "' in line for line in self._lines())
 
     @cached_property
-    def _has_quoting(self) -> bool:
+    def has_quoting(self) -> bool:
         """Tell whether a quote at the start of a cell opens it.
 
         Many programs write TSV with no quoting. In such a file, each line is one row, and a quote is text.
         """
-        if self._header.separator != "\t":
-            return True
         tabs = self._top[self._header.number - 1].count("\t")
+        if self._header.separator != "\t" or not tabs:
+            return True
         reader = self._reader(has_quoting=True)
         try:
             merged = next((cells for cells in reader if _holds_rows(cells, tabs)), None)

@@ -29,7 +29,21 @@ def read_json(path: Path, is_header: IsHeader, encoding: str | None, beside: set
     with open_text(path, encoding) as file:
         has_lines = has_lines and _Cursor(file, path).peek() != "["
         file.seek(0)
-        yield from _line_rows(file, path) if has_lines else _document_rows(file, path, is_header, beside)
+        if has_lines:
+            yield from _line_rows(file, path)
+        else:
+            wrapped = _wrapped_list(_Cursor(file, path), is_header)
+            file.seek(0)
+            yield from _document_rows(_Cursor(file, path), wrapped, beside)
+
+
+def row_ends(path: Path, is_header: IsHeader, encoding: str | None, has_lines: bool) -> Iterator[int]:
+    """Yield, for each row of `read_json`, how many characters the file has up to its end. CRLF counts as two."""
+    with open_text(path, encoding, newline="") as file:
+        wrapped = None if has_lines else _wrapped_list(_Cursor(file, path), is_header)
+        file.seek(0)
+        cursor = _Cursor(file, path)
+        yield from (cursor.position for _ in _document_rows(cursor, wrapped, set()))
 
 
 def _line_rows(file: TextIO, path: Path) -> Rows:
@@ -57,10 +71,7 @@ def _flat_row(line: str) -> Row | None:
     return row if type(row) is dict and FLAT.issuperset(map(type, row.values())) else None
 
 
-def _document_rows(file: TextIO, path: Path, is_header: IsHeader, beside: set[str]) -> Rows:
-    wrapped = _wrapped_list(_Cursor(file, path), is_header)
-    file.seek(0)
-    cursor = _Cursor(file, path)
+def _document_rows(cursor: "_Cursor", wrapped: str | None, beside: set[str]) -> Rows:
     if wrapped is not None:
         for key in cursor.keys():  # noqa: SIM118
             if key == wrapped:
@@ -123,8 +134,13 @@ class _Cursor:
 
     def __init__(self, file: TextIO, path: Path) -> None:
         self._file, self.path = file, path
-        self._text, self._offset = "", 0
+        self._text, self._offset, self._forgotten = "", 0, 0
         self.line = 1
+
+    @property
+    def position(self) -> int:
+        """How many characters it has taken."""
+        return self._forgotten + self._offset
 
     def invalid(self, cause: object) -> InputError:
         return _invalid(f"{self.path}, line {self.line}", cause, AS_ARRAY)
@@ -193,5 +209,5 @@ class _Cursor:
 
     def _read_more(self) -> bool:
         if more := self._file.read(max(CHUNK, len(self._text) - self._offset)):
-            self._text, self._offset = self._text[self._offset :] + more, 0
+            self._text, self._offset, self._forgotten = self._text[self._offset :] + more, 0, self.position
         return bool(more)

@@ -61,12 +61,12 @@ def read_lines(path: Path, encoding: str | None = None) -> Iterator[str]:
 
 
 @contextmanager
-def open_text(path: Path, encoding: str | None = None) -> Iterator[TextIO]:
-    """Open a data file. Every kind of line ending reads as a line feed."""
+def open_text(path: Path, encoding: str | None = None, newline: str | None = None) -> Iterator[TextIO]:
+    """Open a data file. Every kind of line ending reads as a line feed, unless `newline` is empty, as for `open`."""
     limits.check_file(path)
     try:
         with cast(BinaryIO, gzip.open(path)) if is_compressed(path) else path.open("rb") as file:
-            yield _as_text(file, path, encoding, NAME_THE_ENCODING)
+            yield _as_text(file, path, encoding, NAME_THE_ENCODING, newline)
     except (gzip.BadGzipFile, EOFError, zlib.error) as error:  # The check of its text unpacks all of it.
         raise InputError(f"{path}: it cannot be unpacked ({error}). Download or compress it again.") from None
 
@@ -79,7 +79,7 @@ def lines_of(file: TextIO, path: Path) -> Iterator[str]:
         yield line.lstrip("\ufeff")  # Files that were joined keep their byte-order marks.
 
 
-def _as_text(file: BinaryIO, path: Path, encoding: str | None, remedy: str) -> TextIO:
+def _as_text(file: BinaryIO, path: Path, encoding: str | None, remedy: str, newline: str | None = None) -> TextIO:
     blocks = iter(partial(file.read, BLOCK_BYTES), b"")
     sample = b"".join(islice((block for block in blocks if not block.isascii()), SAMPLE_BLOCKS))
     encoding = encoding or _detected(sample)
@@ -87,7 +87,7 @@ def _as_text(file: BinaryIO, path: Path, encoding: str | None, remedy: str) -> T
     if not encoding.startswith("utf"):
         excerpt = re.search(r"[!-~]{0,20}[^\0-\x7f].{0,30}", sample.decode(encoding, "replace"))
         _announce(path.resolve(), encoding, excerpt[0].strip() if excerpt else "", remedy)
-    return io.TextIOWrapper(file, encoding)
+    return io.TextIOWrapper(file, encoding, newline=newline)
 
 
 def _detected(sample: bytes) -> str:

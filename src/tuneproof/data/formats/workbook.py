@@ -45,6 +45,13 @@ def read_workbook(path: Path, is_header: IsHeader, sheet: str | None = None) -> 
         ) from None
 
 
+def header_of(path: Path, is_header: IsHeader, sheet: str | None) -> tuple[str, int]:
+    """Return the name of the sheet that `read_workbook` reads, and the number of its header's row."""
+    with closing(_open(path, values=True)) as book:
+        page, start = _find_header(book, sheet, is_header, path)
+        return page.title, start + 1
+
+
 def _has_formulas(path: Path) -> bool:
     """Tell whether any sheet holds a formula. Refuse a workbook that is too large once unpacked."""
     with zipfile.ZipFile(path) as archive:

@@ -62,7 +62,7 @@ def describe(layout: ColumnLayout, is_read: bool = False) -> Description:
     if not is_read and layout.may_leave_out:
         deque(layout.rows(), maxlen=0)
     header = Header(layout.table, layout.source)
-    parts = {part: columns for part, columns in _parts(layout, header).items() if columns}
+    parts = {part: columns for part, columns in columns_by_part(layout, header).items() if columns}
     unused = unused_columns(layout, header)
     details = [f"{part}: {_listed(columns)}" for part, columns in parts.items()]
     if not layout.answer:
@@ -94,7 +94,7 @@ def cautions(layout: ColumnLayout) -> tuple[str, ...]:
 
 
 def unused_columns(layout: ColumnLayout, header: Header) -> list[str]:
-    columns = [column for part in _parts(layout, header).values() for column in part]
+    columns = [column for part in columns_by_part(layout, header).values() for column in part]
     used = {column if column in header.names else column.partition(".")[0] for column in columns}
     return [name for name in header.names if name not in used]
 
@@ -103,7 +103,7 @@ def prompt_columns(layout: ColumnLayout) -> list[str]:
     return list(filter(None, [layout.context, *_columns(layout.prompt), layout.input]))
 
 
-def _parts(layout: ColumnLayout, header: Header) -> dict[str, list[str]]:
+def columns_by_part(layout: ColumnLayout, header: Header) -> dict[str, list[str]]:
     has_tools = layout.tools and any(map(tool_schemas, header.values(layout.tools)))
     rejected = header.first_of(REJECTED)
     chosen = header.first_of(CHOSEN) if rejected else None

@@ -20,6 +20,7 @@ from tuneproof.leaderboard.render.tables import (
 )
 from tuneproof.leaderboard.schema import Conclusion, LeaderboardData, ScoreRow
 from tuneproof.storage import write_atomically
+from tuneproof.streams import inert
 
 NESTED = {"lift_interval", "parent_lift_interval", "pass_at", "classes", "records", "probing", "curve"}
 
@@ -63,11 +64,6 @@ def _csv_line(row: ScoreRow) -> dict[str, Any]:
     line |= {f"pass@{k}": value for k, value in row.pass_at.items()}
     line |= {f"class: {name}": value for name, value in row.classes.items()}
     return line | {f"probing_{kind}_{key}": value for kind, probing in row.probing.items() for key, value in probing}
-
-
-def inert(text: str) -> str:
-    """Put an apostrophe before text that starts like a formula, which a spreadsheet would run."""
-    return f"'{text}" if re.match(r"\s*[=+\-@]|[\t\r]", text) else text
 
 
 def _markdown(name: str, board: LeaderboardData) -> str:

@@ -1,4 +1,4 @@
-"""Runs a user's `prepare` function on a source, for sources.py, `examples` and `init`.
+"""Runs a user's `prepare` function on a source, for sources.py, `examples`, `init` and `predict`.
 
 Its rows go to a file in the cache, which is read in the source's place. The function runs in every plan, and only what
 it yields is fingerprinted. So a file that it opens counts, and an edit that changes no row retrains nothing.
@@ -40,9 +40,8 @@ def prepared_file(code: UserCode, table: Table, source: str, time_limit: float) 
     folder.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=folder) as scratch:
         draft, has_rows = Path(scratch, "rows"), False
-        process = UserProcess("prepare", [code], time_limit, preparing)
-        with closing(process), draft.open("w", encoding="utf-8", newline="\n") as file:
-            for place, row in _prepared(process, without_total(table), source, time_limit):
+        with draft.open("w", encoding="utf-8", newline="\n") as file:
+            for place, row in prepared(code, without_total(table), source, time_limit):
                 has_rows = has_rows or row is not None
                 file.write(f"[{json.dumps(place)},{row or json.dumps(DROPPED)}]\n")
             file.writelines(json.dumps(left_out) + "\n" for left_out in table.left_out.items())
@@ -51,16 +50,18 @@ def prepared_file(code: UserCode, table: Table, source: str, time_limit: float) 
         return draft.replace(folder / f"{file_digest(draft)}.jsonl")
 
 
-def _prepared(process: UserProcess, rows: Rows, source: str, time_limit: float) -> Iterator[tuple[str, str | None]]:
-    for places, texts in _batches(rows):
-        while places:
-            request = {"seed": 0, "rows": texts}
-            try:
-                results = process.ask(request, f"on {source}, {places[0]}", time_limit + preparing.BATCH_SECONDS)
-            except Stalled as error:  # The process could not say how far it had come.
-                raise InputError(f"{error} The cause may be any row from there to {places[-1]}.") from None
-            yield from zip(places, results, strict=False)
-            places, texts = places[len(results) :], texts[len(results) :]
+def prepared(code: UserCode, rows: Rows, source: str, time_limit: float) -> Iterator[tuple[str, str | None]]:
+    """Yield each row's place, with what the function makes of it as JSON, or None."""
+    with closing(UserProcess("prepare", [code], time_limit, preparing)) as process:
+        for places, texts in _batches(rows):
+            while places:
+                request = {"seed": 0, "rows": texts}
+                try:
+                    results = process.ask(request, f"on {source}, {places[0]}", time_limit + preparing.BATCH_SECONDS)
+                except Stalled as error:  # The process could not say how far it had come.
+                    raise InputError(f"{error} The cause may be any row from there to {places[-1]}.") from None
+                yield from zip(places, results, strict=False)
+                places, texts = places[len(results) :], texts[len(results) :]
 
 
 def _batches(rows: Rows) -> Iterator[tuple[list[str], list[str]]]:

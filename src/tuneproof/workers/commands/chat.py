@@ -8,27 +8,22 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-import torch
 from transformers.utils import logging
 
 from tuneproof.data.cells import as_text, cell, fill
 from tuneproof.data.example import Example, Message
 from tuneproof.errors import Exit, InputError
-from tuneproof.proof.evidence import EVIDENCE, Evidence
-from tuneproof.proof.loading import loaded_model_is_the_trained_one
 from tuneproof.stages.handover import ChatOrder, Usage
-from tuneproof.stages.stage import EvalStage
-from tuneproof.streams import harmless, print_json_lines, print_lines, tolerate_any_locale
+from tuneproof.streams import harmless, print_json_lines, print_lines
 from tuneproof.tasks.contract import Environment, Episode, StepInfo
 from tuneproof.tasks.prompt_recipe import PromptRecipe
 from tuneproof.tasks.prompting import PROMPT
 from tuneproof.tasks.replies import written
 from tuneproof.tasks.user.environment import open_environment
-from tuneproof.workers.models.reproduction import NotReproduced, require_reproduced
+from tuneproof.workers.commands.asking import engine_here, exit_code_of, note
 from tuneproof.workers.process import VARIABLES
-from tuneproof.workers.rollouts.answering import AnyEngine, any_collector_for, any_engine_for
+from tuneproof.workers.rollouts.answering import any_collector_for
 from tuneproof.workers.rollouts.collector import Collector
-from tuneproof.workers.rollouts.engine import LocalEngine
 from tuneproof.workers.rollouts.prompted import prompter_for
 
 
@@ -96,19 +91,6 @@ def _example(line: str, place: str, usage: Usage, fields: list[str]) -> Example:
     return Example(messages=(*system, question), answer="", target="", row=row, place=place)
 
 
-def _engine(stage: EvalStage) -> AnyEngine:
-    """Load the model on the kind of device that scored it if there is one here, and hold its adapter to the probe."""
-    if stage.server:
-        return any_engine_for(stage)
-    runtime, training = stage.recipe.runtime, stage.inputs.get("subject")
-    device = runtime.device if torch.cuda.is_available() else "cpu"
-    engine = LocalEngine(stage.files["model"], runtime.replace(device=device), training)
-    if training and engine.reload:
-        evidence = Evidence.read(training / EVIDENCE)
-        require_reproduced(training, loaded_model_is_the_trained_one(evidence, engine.reload.trained))
-    return engine
-
-
 def _lines(order: ChatOrder, is_interactive: bool) -> Iterator[tuple[str, str]]:
     """Yield each message with its place. A blank line is none."""
     if order.message is not None:
@@ -117,7 +99,7 @@ def _lines(order: ChatOrder, is_interactive: bool) -> Iterator[tuple[str, str]]:
         fields = _fields(order)
         form = f" as JSON with {', '.join(fields)}" if len(fields) > 1 else ""
         memory = "" if order.keeps_history else " Each starts a new conversation."
-        _note(f"{order.evaluation.label}: type a message{form}.{memory} Ctrl-D ends.")
+        note(f"{order.evaluation.label}: type a message{form}.{memory} Ctrl-D ends.")
         with suppress(ImportError):
             import readline  # noqa: F401  With this, `input` has a history and can be edited.
         with suppress(EOFError):
@@ -140,25 +122,21 @@ def _show(line: str, episode: Episode, order: ChatOrder, is_interactive: bool) -
         print_json_lines([{"message": line, "completion": episode.reply, "ending": episode.ending, **turns}])
         return
     for turn in episode.turns[:-1]:
-        _note(f"{turn.role}: {written(turn)}")
+        note(f"{turn.role}: {written(turn)}")
     reply = written(episode.turns[-1])
     print_lines([harmless(reply) if sys.stdout.isatty() else reply])
     if is_interactive and episode.ending == "truncated":
-        _note(f"(cut off at the task's {order.evaluation.recipe.max_new_tokens} tokens)")
-
-
-def _note(text: str) -> None:
-    print(harmless(text), file=sys.stderr, flush=True)
+        note(f"(cut off at the task's {order.evaluation.recipe.max_new_tokens} tokens)")
 
 
 def chat(order: ChatOrder) -> None:
     stage, is_interactive = order.evaluation, order.message is None and sys.stdin.isatty()
     if order.usage.system_varies:
-        _note("warning: this task's items have system messages of their own, and none is used here.")
+        note("warning: this task's items have system messages of their own, and none is used here.")
     if order.usage.has_tools:
-        _note("warning: this task's items have tools of their own, and none is offered here.")
+        note("warning: this task's items have tools of their own, and none is offered here.")
     with open_environment(stage.environment_code(), stage.time_limit) as environment:
-        conversation = Conversation(order, any_collector_for(stage, _engine(stage), ToolsOnly(environment)))
+        conversation = Conversation(order, any_collector_for(stage, engine_here(stage), ToolsOnly(environment)))
         output = os.fstat(1)
         for line, place in _lines(order, is_interactive):
             try:
@@ -166,22 +144,13 @@ def chat(order: ChatOrder) -> None:
             except InputError as error:
                 if not is_interactive:
                     raise
-                _note(f"error: {error}")
+                note(f"error: {error}")
             if not os.path.samestat(output, os.fstat(1)):  # `print_lines` found that its reader, such as `head`, left.
                 return
 
 
 def main(order_file: str) -> Exit:
-    tolerate_any_locale()
-    logging.disable_progress_bar()
-    try:
-        chat(ChatOrder.read(Path(order_file)))
-    except (InputError, NotReproduced) as error:
-        _note(f"error: {error}")
-        return Exit.BAD_INPUT if isinstance(error, InputError) else Exit.REJECTED
-    except KeyboardInterrupt:
-        return Exit.CRASH
-    return Exit.FINE
+    return exit_code_of(lambda: chat(ChatOrder.read(Path(order_file))))
 
 
 if __name__ == "__main__":

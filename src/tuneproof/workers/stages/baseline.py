@@ -2,7 +2,7 @@
 
 import unicodedata
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import chain
 from statistics import fmean
 
@@ -30,7 +30,7 @@ def run(stage: BaselineStage, progress: Reporter) -> Outputs:
     grader = stage.recipe.grader
     examples = list(read_prompts(stage.inputs["data"], pools_references(grader.name) and not grader.content))
     if level == "words":
-        guesses = [[answer] for answer in _by_words(stage, training, examples)]
+        guesses = [[answer] for answer in word_classifier(stage, training)(examples)]
     else:
         counts = Counter(composed(example.answer) for example in training)
         commonest = sorted(counts, key=lambda answer: (-counts[answer], answer))
@@ -52,8 +52,8 @@ def run(stage: BaselineStage, progress: Reporter) -> Outputs:
     return Outputs([SCORES, COMPLETIONS])
 
 
-def _by_words(stage: BaselineStage, training: Sequence[Example], examples: Sequence[Example]) -> list[str]:
-    """Return the answers of a linear support vector machine, on the tf-idf of words and of pairs of words.
+def word_classifier(stage: BaselineStage, training: Sequence[Example]) -> Callable[[Sequence[Example]], list[str]]:
+    """Return what answers examples by a linear support vector machine, on the tf-idf of words and of pairs of words.
 
     In a script without spaces, each character is a word.
     """
@@ -68,7 +68,7 @@ def _by_words(stage: BaselineStage, training: Sequence[Example], examples: Seque
     # To be a fair rival under a metric of classes, it must give the small ones their weight too.
     classifier = LinearSVC(class_weight=None if stage.recipe.metric == MEAN else "balanced", random_state=0)
     classifier.fit(features, [composed(example.answer) for example in training])
-    return classifier.predict(words.transform(map(_text, examples))).tolist()
+    return lambda examples: classifier.predict(words.transform(map(_text, examples))).tolist()
 
 
 def _text(example: Example) -> str:
