@@ -21,6 +21,7 @@ from tuneproof.leaderboard.render.terminal import show
 from tuneproof.leaderboard.stats import comparisons
 from tuneproof.leaderboard.stats.statistics import Difference, paired_lift
 from tuneproof.records.files import MANIFEST, read_manifest, read_record
+from tuneproof.stages.scores import Seen
 
 BASE = Scored("t", "base", right(0), unparsed=0.0)
 KINDS = {
@@ -291,8 +292,24 @@ def test_an_imported_adapter_has_a_lift_but_no_rank(tmp_path):
     theirs = leaderboard.board.rows[0]
     assert (theirs.verdict, theirs.rank, theirs.lift) == ("not proved", None, 0.9)
     (conclusion,) = leaderboard.board.conclusions
-    assert conclusion.recommended == "sft" and any("not proved: theirs (90.0%)" in note for note in conclusion.notes)
+    assert conclusion.recommended == "sft" and "trained on is unknown" in conclusion.text
+    assert conclusion.text.startswith("Against the imported theirs (90.0%), sft scores lower, at -40.0 points")
     assert "| import, not proved |" in render(leaderboard)["leaderboard.md"]
+
+
+@pytest.mark.parametrize(
+    ("count", "recommended", "start"), [(80, "sft", "Use sft"), (52, "theirs", "Keep"), (20, "theirs", "Keep")]
+)
+def test_the_incumbent_stays_until_it_is_beaten_on_the_items_that_it_has_not_seen(tmp_path, count, recommended, start):
+    ids = [f"{item:03}" for item in range(200)]
+    seen = {"seen": Seen(items=ids[100:], is_complete=True)}
+    theirs = Scored("t", "theirs", right(50), ids[:100], role="imported", method="import", measured=seen)
+    sft = Scored("t", "sft", np.hstack([right(count), right(100)]), ids)
+    board = leaderboard_of(tmp_path, Scored("t", "base", right(10, of=200), ids), theirs, sft).board
+    (conclusion,), row = board.conclusions, next(row for row in board.rows if row.run == "theirs")
+    assert (conclusion.recommended, conclusion.leader) == (recommended, "sft") and conclusion.text.startswith(start)
+    assert f"at {count - 50:+.1f} points" in conclusion.text
+    assert (row.lift, row.gained, row.items, row.left_out) == (0.4, 40, 100, 100)
 
 
 @pytest.mark.parametrize("unparsed", [0.4, 0.9])

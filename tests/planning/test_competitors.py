@@ -183,4 +183,4 @@ def test_a_dead_imported_adapter_gets_no_score(warm):
 def test_an_imported_adapter_of_another_model(warm):
     imported(warm, lambda tensor: tensor[:, :8].contiguous() if tensor.shape[1] > 16 else tensor)
     with pytest.raises(InputError, match=r"runs\.theirs\.adapter: it does not fit"):
-        warm.run()
+        warm.plan()

@@ -9,6 +9,7 @@ import typer
 from filelock import Timeout
 
 from tuneproof.errors import InputError
+from tuneproof.planning.resolve.lineage import Lineages
 from tuneproof.proof.evidence import ADAPTER
 from tuneproof.records.files import (
     MANIFEST,
@@ -35,7 +36,7 @@ def remove_unused(results: Path, yes: bool, superseded: bool = False) -> None:
     kept = {} if superseded else _described_adapters(results, unused, set(named))
     sizes = {folder: _megabytes(folder) for folder in unused if folder not in kept}
     for folder, file in named.items():
-        print(f"Kept {folder}: {file} names it as an input.")
+        print(f"Kept {folder}: {file} names it as an input, or a model that learnt from it.")
     for folder, why in kept.items():
         print(f"Kept {folder}: {why}.")
     if kept:
@@ -59,8 +60,9 @@ def _unused_stages(results: Path, named: Container[Path]) -> list[Path]:
 
 
 def _described_adapters(results: Path, unused: list[Path], named: set[Path]) -> dict[Path, str]:
-    """Return the unused stages that `verify` and `export` need for a recorded adapter, each with why it is kept."""
+    """Return the unused stages needed to verify, export or import a recorded adapter, each with why it is kept."""
     store = Store(results)
+    lineages = Lineages(store)
     adapters = {folder for folder in unused if (folder / ADAPTER).exists()}
     kept: dict[Path | None, str] = {}
     for (path, record), training in records_with_trainings(results):
@@ -73,6 +75,8 @@ def _described_adapters(results: Path, unused: list[Path], named: set[Path]) -> 
             kept[training] = f"the record {path} describes its adapter"
             for kind in ("prove", "eval"):
                 kept[store.find(record.fingerprint(kind))] = f"it is needed to verify {record.label}"
+            lineage = lineages.of(str(record.fingerprint("train")))
+            kept = dict.fromkeys([*lineage.stages, *lineage.data], f"it tells what {record.label} trained on") | kept
     return {folder: kept[folder] for folder in unused if folder in kept}
 
 

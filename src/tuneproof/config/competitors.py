@@ -1,4 +1,4 @@
-"""The tables of the runs that train nothing: a prompted model, and an adapter that was made elsewhere."""
+"""The tables of the runs that train nothing: a prompted model, and one that was trained elsewhere."""
 
 from typing import Annotated, Literal
 
@@ -35,8 +35,14 @@ class PromptRun(Competitor):
 
 
 class ImportRun(Competitor):
+    """A key that is None stays as the folder has it, or failing that, as the task or the pipeline does."""
+
     method: Literal["import"] = "import"
     adapter: Name
+    model: Name | None = None
+    system: str | None = None
+    template: Template | None = None
+    max_new_tokens: Tokens | None = None
 
 
 COMPETITORS: dict[str, type[Competitor]] = {"prompt": PromptRun, "import": ImportRun}

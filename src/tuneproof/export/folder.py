@@ -10,6 +10,7 @@ from tuneproof.export.gguf import gguf_order, published_score
 from tuneproof.export.stored_run import StoredRun
 from tuneproof.leaderboard.board import build_leaderboard
 from tuneproof.leaderboard.schema import Conclusion, ScoreRow
+from tuneproof.planning.resolve.foreign import EXPORTED_RECORD
 from tuneproof.records.concealing import concealed
 from tuneproof.runtime.locks import run_worker
 from tuneproof.stages.handover import GGUF_RECORD, LOADING, ExportOrder, GgufScore, Loading
@@ -44,7 +45,7 @@ def write_export(
         text = model_card(record, row, merge, usage, Loading.read(order.with_name(LOADING)), conclusion, scored)
         card.write_text(text, encoding="utf-8")
         if run.result.record_path:
-            record.write(unfinished / "tuneproof-record.json")
+            record.write(unfinished / EXPORTED_RECORD)
         for file in filter(Path.is_file, unfinished.rglob("*")):
             shutil.copymode(card, file)  # safetensors leaves its files to their owner, whatever the umask is.
         unfinished.replace(destination.resolve())

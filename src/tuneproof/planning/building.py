@@ -9,6 +9,7 @@ from tuneproof.config.competitors import Competitor, ImportRun, PromptRun
 from tuneproof.config.consistency import Variants
 from tuneproof.config.pipeline import Pipeline
 from tuneproof.planning.data_stages import data_stages
+from tuneproof.planning.importing import Imported, Importer
 from tuneproof.planning.placement.placer import Placer
 from tuneproof.planning.plan import PlannedRun
 from tuneproof.planning.recipe_parts import (
@@ -18,7 +19,8 @@ from tuneproof.planning.recipe_parts import (
     libraries,
     prompting_of,
 )
-from tuneproof.planning.resolve.resolver import LocatedModel, Resolver, locate_adapter, locate_model
+from tuneproof.planning.resolve.foreign import Foreign
+from tuneproof.planning.resolve.resolver import LocatedModel, Resolver, locate_model
 from tuneproof.planning.resolve.sources import splits_by_task
 from tuneproof.planning.resolve.task_code import TaskCode
 from tuneproof.runtime import software
@@ -46,6 +48,7 @@ from tuneproof.stages.recipes import (
     Tree,
     TrialRecipe,
 )
+from tuneproof.stages.scores import Seen
 from tuneproof.stages.stage import (
     BaselineStage,
     ChooseStage,
@@ -58,6 +61,7 @@ from tuneproof.stages.stage import (
     TrialStage,
 )
 from tuneproof.stages.store import Store
+from tuneproof.storage import digest
 from tuneproof.tasks.judge import JUDGE
 from tuneproof.tasks.judge_trial import MOST_ITEMS
 from tuneproof.tasks.prompt_recipe import PromptRecipe, Shots
@@ -107,6 +111,7 @@ class Builder:
         self, pipeline: Pipeline, resolver: Resolver, store: Store, placer: Placer, variants: Variants
     ) -> None:
         self.pipeline, self.resolver, self.store, self.placer = pipeline, resolver, store, placer
+        self.importer = Importer(pipeline, resolver, store)
         self.trials: dict[tuple[str, JudgeRecipe], TrialStage] = {}
         """By task, the trial of each judge that a stage built so far waits for."""
 
@@ -131,19 +136,38 @@ class Builder:
         sampling = self._sampling(label, "evaluate", split, train=train, other_model=teacher)
         return self._evaluation(label, split, when, sampling)
 
-    def compete(self, label: Label, run: Competitor, split: Split, when: Conditions) -> EvalStage:
-        """Build the eval stage of a run that trains nothing."""
-        key, splits = f"runs.{label.run}", self.splits[label.task]
+    def compete(
+        self, label: Label, run: Competitor, split: Split, when: Conditions, is_candidate: bool = False
+    ) -> EvalStage:
+        """Build the eval stage of a run that trains nothing. Candidates are compared item by item, so they get all."""
+        data, imported = self.splits[label.task][split], None
+        parts = [] if is_candidate else self.trained_elsewhere(label, run)
         if isinstance(run, ImportRun):
-            adapter, content = locate_adapter(run.adapter, f"{key}.adapter", self.resolver)
-            sampling = self._sampling(label, "imported", split, adapter=adapter)
-            return self._evaluation(label, split, when, sampling, imported=content)
-        assert isinstance(run, PromptRun)
-        if run.system is not None and splits[split].outline.has_items_in_system_messages:
+            imported = self.importer.locate(label, run)
+            model = None if imported.model and imported.model.model == self._model(label).model else imported.model
+            run = self.importer.as_served(label, run, data)
+        else:
+            assert isinstance(run, PromptRun)
+            model = self._own_model(label, run)
+        if run.system is not None and data.outline.has_items_in_system_messages:
             why = f"it would replace the system messages, which hold the items of tasks.{label.task}. Use `template`."
-            raise self.resolver.error(f"{key}.system", why)
-        sampling = self._sampling(label, "evaluate", split, other_model=self._own_model(label, run), prompted=run)
-        return self._evaluation(label, split, when, sampling, prompt=self._prompt(label, run))
+            raise self.resolver.error(f"runs.{label.run}.system", why)
+        is_adapter, prompt = bool(imported and imported.adapter), self._prompt(label, run)
+        module = "imported" if is_adapter else "evaluate"
+        sampling = self._sampling(label, module, split, other_model=model, prompted=run, imported=imported)
+        asked = None if is_adapter and prompt == PromptRecipe() else prompt
+        return self._evaluation(label, split, when, sampling, asked, imported, self.importer.seen(label, parts, data))
+
+    def trained_elsewhere(self, label: Label, run: Competitor) -> list[Foreign]:
+        """Return the parts of a run's model that were: what it imports, and a base that is a merged export."""
+        key = f"runs.{label.run}.model"
+        if isinstance(run, ImportRun):
+            imported = self.importer.locate(label, run)
+            base = self.importer.export_in(imported.model or self._model(label), key) if imported.adapter else None
+            return [imported.foreign, base] if base else [imported.foreign]
+        assert isinstance(run, PromptRun)
+        export = self.importer.export_in(self._own_model(label, run), key)
+        return [export] if export else []
 
     def _own_model(self, label: Label, run: PromptRun) -> LocatedModel | None:
         return locate_model(run.model, f"runs.{label.run}.model", self.resolver) if run.model else None
@@ -166,7 +190,8 @@ class Builder:
         when: Conditions,
         sampling: _Sampling,
         prompt: PromptRecipe | None = None,
-        imported: str | None = None,
+        imported: Imported | None = None,
+        seen: Seen | None = None,
     ) -> EvalStage:
         task = self.pipeline.tasks[label.task]
         recipe = EvalRecipe(
@@ -176,12 +201,15 @@ class Builder:
             tree=Tree(width=task.tree_width, temperature=task.pass_temperature) if task.tree_width > 1 else None,
             pass_at=PassAt(k=tuple(sorted(task.pass_at)), temperature=task.pass_temperature) if task.pass_at else None,
             prompt=prompt,
-            imported=imported,
+            imported=imported.content if imported else None,
+            merged_from=imported.merged_from if imported else None,
+            seen=digest(seen.plain()) if seen else None,
             **sampling.fields,
         )
         if not ("subject" in sampling.inputs or (prompt and prompt.shots and prompt.shots.seed is not None)):
             label = label.replace(seed=None)  # All seeds share an untrained model, unless they draw its shots.
-        return self._inference(EvalStage, recipe, label.replace(split=split), when, sampling)
+        stage = self._inference(EvalStage, recipe, label.replace(split=split), when, sampling)
+        return stage.replace(seen=seen) if seen else stage
 
     def _sampling(
         self,
@@ -192,12 +220,12 @@ class Builder:
         train: Stage | None = None,
         other_model: LocatedModel | None = None,
         prompted: PromptRun | None = None,
-        adapter: Path | None = None,
+        imported: Imported | None = None,
         unlabelled: str | None = None,
     ) -> _Sampling:
         """Place a stage that samples on a split. Without `rewards`, the task's grader scores it.
 
-        Its model has the adapter of `train`, or the imported `adapter`. It reads the split `unlabelled` too.
+        Its model has the adapter of `train`, or one that is `imported`. It reads the split `unlabelled` too.
         """
         code, splits, worker = self.code[label.task], self.splits[label.task], f"{WORKERS}.stages.{module}"
         model = other_model or self._model(label)
@@ -206,8 +234,9 @@ class Builder:
             prompting, decoding = as_prompted(code, f"runs.{label.run}", prompted, prompting)
         scorers = [*(rewards or [code.grader]), *code.responders]
         extras = libraries(scorers, bool(decoding.constraint))
+        weights, adapter = (imported.weights, imported.adapter) if imported else (None, None)
         runtime, placement = self.placer.inference(
-            label, code.located(*scorers).values(), extras, other_model, may_use_vllm=not adapter
+            label, code.located(*scorers).values(), extras, other_model, may_use_vllm=not imported, weights=weights
         )
         if decoding.constraint and runtime.sampler == "vllm":
             placement = placement.replace(vllm_needs=placement.vllm_needs.replace(has_constraint=True))

@@ -54,6 +54,9 @@ class Expansion:
         self._base = self._builder.evaluate(base, None, pipeline.evaluate_on, self.at_the_end)
         self.sequence.append(PlannedRun(label=base, method=BASE, eval=self._base))
         for name in pipeline.runs_on(label.task):
+            run = next(iter(variants[name].values()))
+            if isinstance(run, ImportRun) and not self._builder.importer.is_listed(label.replace(run=name), run):
+                continue
             self._add_outside_teacher(name)
             self._add_run(name)
 

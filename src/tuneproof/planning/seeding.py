@@ -41,7 +41,9 @@ class Seeder:
         """
         split: Split = "validation" if role == "candidate" else self.builder.pipeline.evaluate_on
         if isinstance(run, Competitor):
-            stage = self.builder.compete(label, run, split, when & scores_if)
+            stage = self.builder.compete(label, run, split, when & scores_if, is_candidate=role == "candidate")
+            if role == "ranked" and self.builder.trained_elsewhere(label, run):
+                role = "imported"
             label, prompted = label.replace(seed=stage.label.seed), run if isinstance(run, PromptRun) else None
             return PlannedRun(label=label, method=run.method, role=role, prompted=prompted, eval=stage)
         for planned in earlier.values():

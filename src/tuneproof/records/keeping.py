@@ -15,8 +15,9 @@ from tuneproof.records.concealing import concealed
 from tuneproof.records.files import Record, RecordStore, read_manifest, read_record
 from tuneproof.storage import digest
 
-OF_THE_MACHINE = ("runtime", "software", "engine")
-"""The fields of a recipe that the machine decides. Of a runtime, only the quantization is always the user's choice."""
+OF_THE_MACHINE = ("runtime", "software", "engine", "seen")
+"""The fields of a recipe that the machine decides. Of a runtime, only the quantization is always the user's choice.
+What an imported model has seen is known only where the stages of its training are."""
 LINKS = ("train", "parent", "demonstrations")
 """The fields that hold another stage's fingerprint."""
 

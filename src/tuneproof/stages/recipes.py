@@ -313,9 +313,13 @@ class EvalRecipe(Recipe):
     tree: Tree | None = None
     runtime: Runtime
     prompt: PromptRecipe | None = added_later(None)
-    """Only a run with `method = "prompt"` has this."""
+    """That of a prompted run, of a whole imported model, or of an adapter that is not asked as the task is."""
     imported: str | None = added_later(None)
     """The digest of the files of an adapter that was made elsewhere."""
+    merged_from: Model | None = added_later(None)
+    """The base of an imported model that `export` merged."""
+    seen: str | None = added_later(None)
+    """The digest of what is known of the items that a model from elsewhere trained on. See `Seen` in scores.py."""
     metric: str = added_later("mean")
 
     @property

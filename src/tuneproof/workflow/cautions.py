@@ -8,7 +8,7 @@ from tuneproof.planning.plan import Plan
 from tuneproof.runtime.devices import card_bytes
 from tuneproof.stages.freezing import SplitSource
 from tuneproof.stages.recipes import HELD_OUT
-from tuneproof.stages.stage import DataStage, Stage
+from tuneproof.stages.stage import DataStage, EvalStage, Stage
 from tuneproof.streams import harmless
 from tuneproof.workflow.rounds import Rounds
 
@@ -47,6 +47,9 @@ def warn_of_data(pending: Iterable[Stage]) -> None:
         if users:
             name = SplitSource.of(stage).name
             lines.append(f"note: {name}: only the runs that need no answers get these prompts: {', '.join(users)}.")
+    for scored in pending:
+        if isinstance(scored, EvalStage) and scored.seen and (count := len(scored.seen.items)):
+            lines.append(f"note: {scored.label}: held-out items that its training data held are left out: {count:,}.")
     for line in dict.fromkeys(lines):
         print(harmless(line), file=sys.stderr)
 

@@ -15,6 +15,8 @@ from typing import Any
 from tuneproof.data.formats.text import read_text
 from tuneproof.data.notes import read_note, write_note
 from tuneproof.errors import InputError
+from tuneproof.planning.resolve.foreign import read_foreign
+from tuneproof.planning.resolve.lineage import Lineages
 from tuneproof.records.folders import OWNERS
 from tuneproof.stages.store import STAGES, Store
 from tuneproof.storage import digest
@@ -33,13 +35,23 @@ def note_borrower(file: Path) -> None:
 
 
 def named_stages(results: Path) -> dict[Path, Path]:
-    """Return each stage that a pipeline file names, or names something in, with that file."""
-    stages = {folder.resolve(): folder for folder in Store(results)}
+    """Return each stage that a pipeline file names, or names something in, with that file.
+
+    A trained model brings the stages that tell what it learnt from, which an import of it must not be tested on.
+    """
+    store = Store(results)
+    stages, lineages = {folder.resolve(): folder for folder in store}, Lineages(store)
     named: dict[Path, Path] = {}
     for file in _pipeline_files(results):
         text = file.read_bytes()
         named |= {folder: file for folder in stages.values() if folder.name.encode() in text}
-        places = {place for path in _named_paths(file) for place in (path, *path.parents)}
+        paths = _named_paths(file)
+        for path in filter(Path.is_dir, paths):
+            with suppress(InputError, OSError):  # It holds no model.
+                if training := read_foreign(path, store).fingerprints.get("train"):
+                    lineage = lineages.of(training)
+                    named |= dict.fromkeys([*lineage.stages, *lineage.data], file)
+        places = {place for path in paths for place in (path, *path.parents)}
         named |= {stages[place]: file for place in places & stages.keys()}
     return named
 

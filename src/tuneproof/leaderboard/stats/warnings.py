@@ -54,7 +54,7 @@ PROMPT_REMEDIES = {
 """For the base model and prompted runs, local or served."""
 RERUN_REMEDY = "To score it like the others, run the pipeline without `--only`."
 TEACHER_REMEDY = "Say more in the task's prompt, or name another teacher, since its students may learn that too."
-IMPORT_REMEDY = "Check that the task's prompt and model are those that the adapter was trained with."
+IMPORT_REMEDY = "Check that the run's `model`, `system` and `template` are those that it was trained with."
 WORDS_REMEDIES = {
     "class_lost": "Check that such classes have training examples, with the same labels.",
     "below_guessing": "Check that training and test rows have the same labels. If so, the task needs more than words.",

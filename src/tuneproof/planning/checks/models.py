@@ -3,6 +3,8 @@
 from pathlib import Path
 
 from tuneproof.errors import InputError, suggest
+from tuneproof.planning.checks.adapters import misfit
+from tuneproof.proof.audit import find_adapter
 from tuneproof.runtime import locks
 from tuneproof.runtime.backends import BACKENDS
 from tuneproof.runtime.chat_templates import check_template
@@ -49,7 +51,14 @@ def _require_loadable(role: str, model: Model, stage: PlacedStage) -> None:
     name = model.id if isinstance(model, HubModel) else str(folder)
     is_teacher = role == "model" and isinstance(stage, SamplingStage) and stage.runs_a_teacher
     title = f"{'teacher' if is_teacher else role} {name}"
+    adapter = find_adapter(stage.files["adapter"]) if role == "model" and "adapter" in stage.files else None
+    title = f"runs.{stage.label.run}.model: {name}" if adapter else title
     check_model_files(folder, title, weights=bool(whole), generates=role != "scorer")
+    if adapter and (why := misfit(adapter, folder, has_weights=bool(whole))):
+        raise InputError(
+            f"runs.{stage.label.run}.adapter: it does not fit {name}: {why}. "
+            "Name the model that it was trained on as this run's `model`."
+        )
     if isinstance(stage, TrainStage) and not BACKENDS[stage.recipe.backend].shares_evaluation_venv:
         _require_known_type(read_config(folder)["model_type"], title, stage)
     if stored_quantization(read_config(folder)) != MXFP4 or role not in ("model", "teacher"):

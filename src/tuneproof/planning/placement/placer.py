@@ -1,9 +1,10 @@
 """Decides where a stage that loads a model runs: on which device, in which environment or image, with what software."""
 
 import shutil
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from functools import cache, partial
 from importlib import metadata
+from typing import Any
 
 from tuneproof.config.pipeline import Pipeline, Task
 from tuneproof.methods.spec import Run
@@ -62,12 +63,16 @@ class Placer:
         extras: list[str],
         teacher: LocatedModel | None = None,
         may_use_vllm: bool = True,
+        weights: Mapping[str, Any] | None = None,
     ) -> Placed:
+        """`weights` has the `precision` or `quantization` of a model that is not held as the pipeline's is."""
+        runtime = self._default.replace(**weights or {})
+
         def choose(image: Image | None) -> SamplerChoice:
-            return self._samplers.inference(label, self._default, image, teacher) if may_use_vllm else SamplerChoice()
+            return self._samplers.inference(label, runtime, image, teacher) if may_use_vllm else SamplerChoice()
 
         task, packages = self._pipeline.tasks[label.task], [*software.EVALUATION_PACKAGES, *extras]
-        return self._place(task, EVALUATING_BACKEND, self._default, packages, code, choose)
+        return self._place(task, EVALUATING_BACKEND, runtime, packages, code, choose)
 
     def training(self, label: Label, run: Run, lora: Lora, code: Iterable[UserCode], extras: list[str]) -> Placed:
         backend, layout, default = BACKENDS[run.backend], gpu_layout(run), self._default

@@ -11,8 +11,6 @@ from typing import NamedTuple
 from tuneproof.config.pipeline import BASE, Pipeline
 from tuneproof.errors import InputError, suggest
 from tuneproof.methods.sft import SELF
-from tuneproof.proof.audit import audited_content, find_adapter
-from tuneproof.proof.weights import CONFIG, TENSORS
 from tuneproof.runtime.models import resolve_model
 from tuneproof.stages.placement import Server
 from tuneproof.stages.receipts import Label
@@ -46,7 +44,7 @@ class Resolver:
     def public_names(self, models: list[str]) -> dict[str, str]:
         """Return what published files call each model, which is never a path."""
         folders = {name: self.model("model", name)[1] for name in models}
-        short = [_folder_name(folder) if folder else name.partition("@")[0] for name, folder in folders.items()]
+        short = [folder_name(folder) if folder else name.partition("@")[0] for name, folder in folders.items()]
         numbered = [f"{name} ({place})" if short.count(name) > 1 else name for place, name in enumerate(short, 1)]
         return dict(zip(models, numbered, strict=True))
 
@@ -64,7 +62,7 @@ class Resolver:
             raise self.error(key, f"{error} {hint}".strip()) from None
 
 
-def _folder_name(folder: Path) -> str:
+def folder_name(folder: Path) -> str:
     """Return a local model's name. In the hub's cache, its folder is named by a commit, and the name is further up."""
     repository = folder.parent.parent.name
     if folder.parent.name == "snapshots" and repository.startswith("models--"):
@@ -100,17 +98,6 @@ def locate_model(named: str | Served, key: str, resolver: Resolver, hint: str = 
         return locate_server(named, key, resolver)
     model, folder = resolver.model(key, named, hint)
     return LocatedModel(model, folder, name=folder.name if folder else named.partition("@")[0])
-
-
-def locate_adapter(name: str, key: str, resolver: Resolver) -> tuple[Path, str]:
-    """Return the folder of an adapter that was made elsewhere, and the digest of its files."""
-    folder = (resolver.folder / Path(name).expanduser()).resolve()
-    if not folder.is_dir():
-        raise resolver.error(key, f"there is no folder {folder}. Paths are relative to the pipeline file.")
-    adapter = find_adapter(folder)
-    if not (adapter and (adapter / CONFIG).is_file() and (adapter / TENSORS).is_file()):
-        raise resolver.error(key, f"{folder} lacks {CONFIG} or {TENSORS}. Save the adapter with peft, as safetensors.")
-    return folder, audited_content(folder, adapter)
 
 
 def locate_server(served: Served, key: str, resolver: Resolver, is_chat: bool = False) -> LocatedModel:

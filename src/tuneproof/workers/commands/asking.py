@@ -15,7 +15,7 @@ from tuneproof.streams import harmless, tolerate_any_locale
 from tuneproof.workers.models.reproduction import NotReproduced, require_reproduced
 from tuneproof.workers.rollouts.answering import AnyEngine, any_engine_for
 from tuneproof.workers.rollouts.engine import LocalEngine
-from tuneproof.workers.stages.imported import _put_on
+from tuneproof.workers.stages.imported import put_on
 
 
 def engine_here(stage: EvalStage) -> AnyEngine:
@@ -29,7 +29,7 @@ def engine_here(stage: EvalStage) -> AnyEngine:
         evidence = Evidence.read(training / EVIDENCE)
         require_reproduced(training, loaded_model_is_the_trained_one(evidence, engine.reload.trained))
     if (folder := stage.files.get("adapter")) and (adapter := find_adapter(folder)):
-        _put_on(engine, adapter, folder, stage.label.model)
+        put_on(engine, adapter, folder)
     return engine
 
 

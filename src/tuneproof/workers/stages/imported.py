@@ -32,7 +32,7 @@ def run(stage: EvalStage, progress: Reporter) -> Outputs:
         probe = TokenRow.ending(ids := engine.renderer.tokenizer(PROBE_TEXT)["input_ids"], len(ids) - 1)
         before = engine.sampler.score([probe])
         try:
-            _put_on(engine, adapter, folder, stage.label.model)
+            put_on(engine, adapter, folder)
         except InputError as error:
             raise InputError(f"runs.{stage.label.run}.adapter: {error}") from None
         effect = _effect(float(np.abs(np.subtract(engine.sampler.score([probe]), before)).max()))
@@ -45,7 +45,7 @@ def run(stage: EvalStage, progress: Reporter) -> Outputs:
     return outputs._replace(files=[*outputs.files, VERDICT])
 
 
-def _put_on(engine: LocalEngine, adapter: Path, folder: Path, model_name: str | None) -> None:
+def put_on(engine: LocalEngine, adapter: Path, folder: Path) -> None:
     """Make the engine run the adapter as its maker would. A checkpoint's tokenizer may lie in the output folder."""
     base, engine.renderer = engine.renderer, own_renderer(engine.renderer, engine.config, [adapter, folder])
     fit_embeddings(engine.sampler.model, adapter, base.tokenizer, engine.renderer.tokenizer)
@@ -56,7 +56,7 @@ def _put_on(engine: LocalEngine, adapter: Path, folder: Path, model_name: str | 
         if is_out_of_memory(error):
             raise
         why = textwrap.shorten(str(error), 400, placeholder=" ...")
-        raise InputError(f"it does not fit {model_name} ({why}). Name the model that it was trained on.") from None
+        raise InputError(f"it does not fit its base ({why}). Name the one that it was trained on as `model`.") from None
 
 
 def _effect(change: float) -> Claim:
