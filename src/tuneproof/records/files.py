@@ -187,7 +187,7 @@ class ManifestEntry(Frozen):
     """Its gate found no reward, or it had no reply of its own to learn from, or so had a run that it builds on."""
     has_own_reward: bool = added_later(False)
     """It trains on something besides the grader. Its record cannot tell that of two functions with one name."""
-    made_with: list[str] = added_later([])
+    made_with: tuple[str, ...] = added_later(())
     """If set, the run was not asked for, and keeps the record that it got with this other software or device."""
 
 
