@@ -2,6 +2,7 @@
 
 import shutil
 import time
+from importlib import metadata
 
 import pytest
 
@@ -28,11 +29,13 @@ def _committed(tmp_path_factory, model):
 
 @pytest.fixture
 def clone(_committed, tmp_path, monkeypatch):
-    real = software.installed_version
-    monkeypatch.setattr(software, "installed_version", lambda name: "99" if name == "jinja2" else real(name))
+    real = metadata.version
+    monkeypatch.setattr(metadata, "version", lambda name: "99" if name == "jinja2" else real(name))
+    software.installed_version.cache_clear()
     project = _committed[0].copy(tmp_path / "demo")
     project.runs["added"] = SFT | {"steps": 2}
-    return project
+    yield project
+    software.installed_version.cache_clear()
 
 
 def marked(board):
@@ -55,7 +58,8 @@ def test_the_runs_that_were_not_asked_for_stay_ranked_and_are_marked(_committed,
 def test_an_edit_supersedes_the_run_and_what_builds_on_it(clone):
     clone.runs["sft"]["steps"] += 1
     board = clone.run(only=["colours/added"])
-    assert marked(board).keys() == {"few"} and {run.run for run in board.unfinished} == {"sft", "pupil"}
+    assert marked(board).keys() == {"few"}
+    assert {run.run for run in board.unfinished} == {"sft", "pupil", "flat", "after"}
 
 
 def test_other_data_supersedes_all(clone):
