@@ -64,6 +64,14 @@ def assert_exports(project, run, target):
     assert (target / "adapter_model.safetensors").exists()
 
 
+def assert_imports(project, export, score):
+    with (project.folder / "test.csv").open("a") as test:
+        test.write((project.folder / "train.csv").read_text().splitlines()[1])
+    project.config["runs"] = {"production": {"method": "import", "adapter": str(export)}}
+    row = next(row for row in project.run().rows if row.run == "production")
+    assert (row.training_data, row.left_out, row.score) == ("known", 1, score)
+
+
 def source_of(release, folder):
     archive = subprocess.check_output(["git", "archive", release], cwd=ROOT)
     folder.mkdir()
@@ -95,6 +103,8 @@ def test_results_of_a_release_survive_upgrades(tmp_path, workers_here, release):
     scores = {
         row["run"]: row["score"] for row in json.loads((project.published / "leaderboard.json").read_text())["rows"]
     }
+
+    assert tuneproof(source, project, "export", "grpo", tmp_path / "released-export").returncode == 0
 
     # Today's code takes the release's records, evidence and adapters as they are, and with the records rewritten.
     for flags in ([], ["--upgrade"]):
@@ -128,6 +138,9 @@ def test_results_of_a_release_survive_upgrades(tmp_path, workers_here, release):
     assert [run["verdict"] for run in verify(released)[1]] == ["proved"]
     assert_exports(project, released, tmp_path / "superseded")
     assert released.name in invoke("clean", "--results", project.results).output
+
+    # What the release exported is imported, and its data stages tell what it has seen.
+    assert_imports(project.copy(tmp_path / "later"), tmp_path / "released-export", scores["grpo"])
 
     # The release's checkpoint still opens: put in the new stage's place, it ends where the run from the start did.
     today = project.stage("train", "stopped").folder

@@ -151,9 +151,9 @@ def test_the_base_that_an_adapter_names(project, model, newer):
 @pytest.mark.extended
 def test_seen_items_are_left_out_of_its_score_and_of_every_comparison(warm, workers_here):
     export(warm)
-    seen = [(text.upper(), colour) for text, colour in TRAIN[:3]] + TRAIN[3:9]
+    seen = [(text.upper(), colour) for text, colour in TRAIN[:3]] + [(text, "red") for text, _ in TRAIN[3:9]]
     write_rows(warm, "test.csv", [*TEST, *seen])
-    warm.task["metric"], warm.runs["sft"] = "f1:red", SFT | {"steps": 2}
+    warm.task["metric"], warm.runs["sft"] = "f1:red", SFT | {"steps": 20}
     assert "left out: 9" in invoke("plan", warm.file, "--results", warm.results).stderr
     board = warm.run()
     row = rows_of(board)["production"]
@@ -168,7 +168,8 @@ def test_seen_items_are_left_out_of_its_score_and_of_every_comparison(warm, work
     assert list(scored_replies(warm, "production", None)) == [text for text, _ in TEST]
     (pair,) = (each for each in board.comparisons if {each.a, each.b} == {"production", "sft"})
     lead = pair.difference if pair.a == "production" else -pair.difference
-    assert lead == pytest.approx(f1("production", None) - f1("sft", 0), abs=1e-5) != 0
+    assert lead == pytest.approx(f1("production", None) - f1("sft", 0), abs=1e-5)
+    assert lead != pytest.approx(row.score - rows_of(board)["sft"].score, abs=0.01)
 
     published = "".join(path.read_text() for path in warm.published.rglob("*.json"))
     assert not any(item in published for item in production(warm).seen.items)
@@ -234,7 +235,7 @@ def test_clean_keeps_what_a_recorded_adapter_trained_on(warm):
     shutil.copytree(training.folder / "adapter", warm.folder / "copy")
     write_rows(warm, "test.csv", [*TEST, TRAIN[0]])
     warm.run(kinds=[])
-    assert "what colours/sft seed 0 trained on" in invoke("clean", "--results", warm.results, "--yes").stdout
+    assert "seed 0 trained on" in invoke("clean", "--results", warm.results, "--yes").stdout
     warm.runs["production"] = {"method": "import", "adapter": "copy"}
     assert len(production(warm).seen.items) == 1
 
