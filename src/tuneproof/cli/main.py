@@ -42,6 +42,9 @@ OneSeed = Annotated[int | None, typer.Option(help="Only this seed. Default: all.
 Model = Annotated[str | None, typer.Option(help="Its model, as the leaderboard names it.")]
 Seed = Annotated[int | None, typer.Option(help="Its seed, if it has several.")]
 Base = Annotated[Path | None, typer.Option(metavar="DIR", help="Where a local base model is now.")]
+By = Annotated[
+    str | None, typer.Option(metavar="COLUMN", help="Score each value of this column, instead of listing items.")
+]
 RESULTS = Path("results")
 
 
@@ -59,7 +62,7 @@ def tuneproof(
 ) -> None:
     """Which post-training method helps on your task, and can the number be trusted?
 
-    Exit codes: 0 fine, 1 crash, 2 bad input, 3 a run was rejected or failed verification.
+    Exit codes: 0 fine, 1 crash, 2 bad input, 3 a run was rejected, or failed verification or `--require`.
     """
 
 
@@ -195,12 +198,13 @@ def leaderboard(
 
 @app.command()
 def show(
-    run: Annotated[str, typer.Argument(metavar="RUN", help="A run's name, or `base`, or a baseline's.")],
+    run: Annotated[str, typer.Argument(metavar="RUN", help="A name in the tables, or a train or eval stage's folder.")],
     results: Results = RESULTS,
     task: Task = None,
     model: Model = None,
     seed: OneSeed = None,
     trained_on: TrainedOn = None,
+    by: By = None,
     wrong: Annotated[bool, typer.Option("--wrong", help="Only the items with less than full marks.")] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON, a line for each item.")] = False,
     html: Annotated[Path | None, typer.Option(metavar="FILE", help="Write a page.")] = None,
@@ -209,30 +213,34 @@ def show(
     from tuneproof.cli.show import show_items
     from tuneproof.records.finding import Wanted
 
-    show_items(results, Wanted(run, task, model, seed, trained_on), wrong, as_json, html)
+    show_items(results, Wanted(run, task, model, seed, trained_on), wrong, as_json, html, by)
 
 
 @app.command()
 def compare(
-    a: Annotated[str, typer.Argument(metavar="A", help="A run's name, as for `show`.")],
+    a: Annotated[str, typer.Argument(metavar="A", help="A run's name or folder, as for `show`.")],
     b: Annotated[str, typer.Argument(metavar="B", help="The run to subtract from it.")],
     results: Results = RESULTS,
     task: Task = None,
     model: Annotated[list[str] | None, typer.Option(help="Their model. Given twice: A's, then B's.")] = None,
     seed: OneSeed = None,
     trained_on: TrainedOn = None,
+    by: By = None,
+    require: Annotated[
+        Literal["better", "no-worse"] | None,
+        typer.Option(help="Exit with 3 unless A is shown to be better, or at most the pipeline's `margin` worse."),
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Print the paired difference between two runs, and the items on which they differ."""
+    """Print the difference between two runs on the items that both have, and where they differ."""
     from tuneproof.cli.compare import compare_runs
     from tuneproof.records.finding import Wanted
 
     if model and len(model) > 2:
         raise InputError("--model: give it once for both runs, or twice: for A and then for B.")
     a_model, b_model = (model[0], model[-1]) if model else (None, None)
-    compare_runs(
-        results, Wanted(a, task, a_model, seed, trained_on), Wanted(b, task, b_model, seed, trained_on), as_json
-    )
+    first, second = Wanted(a, task, a_model, seed, trained_on), Wanted(b, task, b_model, seed, trained_on)
+    raise typer.Exit(compare_runs(results, first, second, as_json, by, require))
 
 
 @app.command()

@@ -1,20 +1,23 @@
-"""`tuneproof show` prints a run's test items with its replies and grades, and which classes it confuses."""
+"""`tuneproof show` prints a run's test items with its replies and grades, which classes it confuses, and where."""
 
 import sys
 from collections import Counter
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from tuneproof.config.pipeline import BASE
 from tuneproof.errors import InputError
-from tuneproof.leaderboard.items import Item, ScoredRun, read_items, scored_runs
+from tuneproof.leaderboard.items import Item, ScoredRun, read_items, rows_by_item, scored_runs
 from tuneproof.leaderboard.render.items import answer_text, item_block, reply_fields
 from tuneproof.leaderboard.render.page.render import render_items
 from tuneproof.leaderboard.render.tables import Cell, TextTable
 from tuneproof.leaderboard.render.terminal import console_for, print_table
+from tuneproof.leaderboard.rows import rounded
+from tuneproof.leaderboard.slices import Slice, is_measured, slices_note, slices_of
+from tuneproof.leaderboard.stats.statistics import score_interval
 from tuneproof.records.finding import Wanted, likeliest_scores
 from tuneproof.storage import write_atomically
 from tuneproof.streams import harmless, print_json_lines, print_lines
@@ -30,13 +33,27 @@ MOST_RIVALS = 6
 """The page holds the replies of this many other runs, to compare with."""
 
 
-def show_items(results: Path, wanted: Wanted, only_wrong: bool, as_json: bool, page: Path | None) -> None:
+class SliceScore(NamedTuple):
+    """It has no score if the metric means nothing on its items."""
+
+    of: Slice
+    score: float | None = None
+    interval: tuple[float, float] | None = None
+
+
+def show_items(
+    results: Path, wanted: Wanted, only_wrong: bool, as_json: bool, page: Path | None, by: str | None = None
+) -> None:
+    """With `by`, a score for each value of that column takes the items' place, except on the page."""
+    if by is not None and only_wrong and not page:
+        raise InputError("--by scores all items, and lists none. Leave out --wrong, or add --html.")
     if page and page.exists() and (page.is_dir() or page.suffix.lower() not in (".html", ".htm")):
         raise InputError(f"--html: {page} is there already, and is no HTML file. Name another.")
     runs = scored_runs(results, wanted)
     (chosen,) = likeliest_scores([(listed,) for listed in runs])
     found = runs[chosen]
     items, remark = read_items(found)
+    slices = [] if by is None else _slice_scores(found, by)
     if all(item.prompt is None for item in items):
         raise InputError(f"{found.title} scores {found.run.score:.1%}, but its items cannot be shown. {remark}")
     if remark:
@@ -44,27 +61,56 @@ def show_items(results: Path, wanted: Wanted, only_wrong: bool, as_json: bool, p
     shown = list(filter(found.is_wrong, items)) if only_wrong else items
     if only_wrong and any(0 < reply["score"] < 1 for item in items for reply in item.replies):
         shown.sort(key=lambda item: item.score)  # With partial credit nearly all are listed, so the worst come first.
-    summary, confusion = _summary(found, items), [*_confusion(found, items), *_by_class(found, items)]
+    summary, tables = _summary(found, items), [*_confusion(found, items), *_by_class(found, items)]
+    by_value = [] if by is None else [_slice_table(found, by, slices)]
     if page:
         rivals = _rivals(found, wanted.seed)
         table = _item_table(f"Items with {_shortfall(found)}" if only_wrong else "Items", found, shown, rivals)
-        write_atomically(page, render_items(found.title, f"{summary} {remark}".strip(), confusion, table, list(rivals)))
+        lead = f"{summary} {remark}".strip()
+        write_atomically(page, render_items(found.title, lead, [*by_value, *tables], table, list(rivals)))
         print(f"Wrote {page}", file=sys.stderr)
-    if as_json:
-        print_json_lines({"id": item.id, "prompt": item.prompt, "answer": item.answer} | item.outcome for item in shown)
+    if as_json and by_value:
+        print_json_lines(each.of.plain() | {"score": each.score, "interval": each.interval} for each in slices)
+    elif as_json:
+        rows = rows_by_item(found)
+        print_json_lines(item.plain(rows) | item.outcome for item in shown)
     elif not page:
-        print_lines(item_block(f"score {item.score:.3g}", item, reply_fields(item, "reply")) for item in shown)
+        if not by_value:
+            print_lines(item_block(f"score {item.score:.3g}", item, reply_fields(item, "reply")) for item in shown)
         console = console_for(sys.stdout)
-        for table in confusion:
-            console.print(table.title, style="bold")
+        for table in by_value or tables:
+            console.print(harmless(table.title), style="bold")
             print_table(console, table)
         print_lines([harmless(f"{found.title}. {summary}")])
+
+
+def _slice_scores(found: ScoredRun, column: str) -> list[SliceScore]:
+    """Return the score on each value of the column, the lowest first."""
+    scores = []
+    for each in slices_of(found, found.run.item_ids.split(), column):
+        run = found.run.on_items(set(each.ids))
+        low, high = map(rounded, score_interval(run.table, run.step))
+        scores.append(SliceScore(each, rounded(run.score), (low, high)) if is_measured(run) else SliceScore(each))
+    return sorted(scores, key=lambda each: (each.of.value is None, each.score is None, each.score))
+
+
+def _slice_table(found: ScoredRun, column: str, scores: list[SliceScore]) -> TextTable:
+    rows = []
+    for each, score, interval in scores:
+        figures = [Cell(""), Cell("")]
+        if interval:
+            figures = [Cell(f"{score:.1%}", score), Cell(f"{interval[0]:.1%} to {interval[1]:.1%}", interval[0])]
+        rows.append([Cell(each.name), Cell(f"{len(each.ids):,}", len(each.ids)), *figures])
+    note = slices_note(found.run, [each.of for each in scores])
+    return TextTable(f"By {column}", ["Value", "Items", "Score", "95% interval"], rows, note)
 
 
 def _summary(found: ScoredRun, items: list[Item]) -> str:
     run, wrong = found.run, sum(map(found.is_wrong, items))
     seeds = f", as the mean of {len(run.seeds)} seeds" if len(run.seeds) > 1 else ""
-    return f"It scores {run.score:.1%} ({run.measure}) on {len(items)} items{seeds}; {wrong} have {_shortfall(found)}."
+    text = f"It scores {run.score:.1%} ({run.measure}) on {len(items)} items{seeds}; {wrong} have {_shortfall(found)}."
+    seen = len(run.seen.items) if run.seen else 0
+    return f"{text} It trained on {seen:,} more, which are left out." if seen else text
 
 
 def _shortfall(found: ScoredRun) -> str:
@@ -94,14 +140,16 @@ def _rivals(found: ScoredRun, seed: int | None) -> dict[str, dict[str, Item]]:
 def _item_table(title: str, found: ScoredRun, items: list[Item], rivals: dict[str, dict[str, Item]]) -> TextTable:
     """Return the items, with two more columns for each rival. The page shows those of one rival at a time."""
 
-    def outcome(item: Item) -> list[Cell]:
+    def outcome(item: Item | None) -> list[Cell]:
+        if item is None:
+            return [Cell("(it trained on this item)"), Cell("")]
         fields = reply_fields(item, "Reply")
         replies = "\n".join(f"{name}: {text}" if len(fields) > 1 else text for name, text in fields)
         return [Cell(replies), Cell(f"{item.score:.3g}", item.score, kind="wrong" if found.is_wrong(item) else "")]
 
     rows = []
     for item in items:
-        others = [cell for rival in rivals.values() for cell in outcome(rival[item.id])]
+        others = [cell for rival in rivals.values() for cell in outcome(rival.get(item.id))]
         rows.append([Cell(item.prompt or ""), Cell(answer_text(item)), *outcome(item), *others])
     headings = [f"{heading} of {name}" for name in rivals for heading in ("Reply", "Score")]
     return TextTable(title, ["Prompt", "Answer", "Reply", "Score", *headings], rows)

@@ -144,6 +144,20 @@ def paired_lift(differences: np.ndarray) -> Lift:
     return Difference([differences], [np.zeros((1, differences.shape[1]))]).lift()
 
 
+def score_interval(scores: np.ndarray, step: float = 0) -> tuple[float, float]:
+    """Return the 95% interval of the mean of one run's [seeds, items] scores. `step` is as for a `Difference`.
+
+    It is Agresti and Coull's, with two imaginary items right and two wrong, and the seeds add what they add to a lift.
+    """
+    padded, z = np.append(scores.mean(axis=0), [0, 0, 1, 1]), ndtri(1 - ALPHA / 2)
+    squared = z**2 * (padded.var() / len(padded) + step**2)
+    if own := seed_variance([scores]):
+        variance, degrees = _seed_term([own], ())
+        squared += min(_quantile(degrees) ** 2 * variance, z**2 * max(variance, COLLAPSE_SD**2)) / len(scores)
+    centre, half_width = float(padded.mean()), math.sqrt(squared)
+    return max(centre - half_width, 0.0), min(centre + half_width, 1.0)
+
+
 def seed_variance(tasks: Scores, weights: Sequence[float] = (1,)) -> SeedVariance | None:
     """Return the variance between the seeds' weighted means, or None for one seed. One row counts for every seed."""
     if (seeds := max(map(len, tasks))) == 1:
