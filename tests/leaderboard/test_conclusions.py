@@ -99,8 +99,11 @@ def test_a_conclusion_claims_only_what_the_ranks_and_comparisons_show(runs):
     assert (conclusion.outcome == "uncontested") == (not rivals) == (conclusion.recommended is None)
     if rivals:
         assert (conclusion.outcome == "winner") == all((leader, name) in beats for name in rivals)
-        named = f"(Use|No run is shown to beat) (the baseline )?{conclusion.recommended} "
-        assert re.match(named if rows[leader].score else "No run scores", conclusion.text)
+        is_unbeaten = any(row.role == "imported" and (leader, name) not in beats for name, row in rows.items())
+        assert is_unbeaten or not conclusion.text.startswith("Against the imported")
+        use = "(Use|To replace it anyway, use|No (other )?run is shown to beat)"
+        named = f"{use} (the baseline )?{conclusion.recommended} " if rows[leader].score else "No (other )?run scores"
+        assert re.match(named, conclusion.text.splitlines()[2 * is_unbeaten])
     if rivals and recommended != leader:
         pair = pairs.get((leader, recommended))
         assert (pair.interval[1] if pair else -pairs[recommended, leader].interval[0]) <= board.margin

@@ -119,7 +119,7 @@ def test_untrained_rows_get_remedies_of_their_own_and_guesses_get_no_warning(tmp
         "majority": set(),
         "chance": set(),
     }
-    words = {"sft": "more steps", "base": "prompt", "big": "teacher", "old": "adapter", "words": "labels"}
+    words = {"sft": "more steps", "base": "prompt", "big": "teacher", "old": "trained with", "words": "labels"}
     assert all(word in found[run]["class_lost"] for run, word in words.items())
     assert all(lost_classes(run) == ["b"] for run in gather_runs(tmp_path).own_runs)
 
