@@ -80,6 +80,19 @@ def test_a_teacher_with_another_tokenizer_is_shown_the_images_through_its_own_pr
     assert first.alignment.coverage > 0.9 and first.alignment.teacher_tokens > first.all_tokens
 
 
+@pytest.mark.extended
+def test_new_rows_are_labelled_by_their_images(seeing, workers_here):
+    evaluation = seeing.stage("eval", "sft")
+    names = [example.row["image"] for example in read_examples(evaluation.inputs["data"])]
+    (file := seeing.folder / "new.csv").write_text(
+        "image,question\n" + "".join(f"{name},see a box\n" for name in names)
+    )
+    invoke("predict", "sft", file, "--output", output := seeing.folder / "out.csv", "--results", seeing.results)
+    scored = map(json.loads, (evaluation.folder / "completions.jsonl").read_text().splitlines())
+    replies = [line.rpartition(",")[2] for line in output.read_text().splitlines()[1:]]
+    assert replies == [line["completion"] for line in scored]
+
+
 def test_an_edited_image_retrains(seeing):
     assert seeing.todo() == set()
     Image.new("RGB", (8, 8)).save(seeing.folder / "0.png")
