@@ -86,6 +86,18 @@ def test_the_test_items_get_the_replies_that_were_scored(rivals, run):
     assert snapshot(evaluation(rivals, run).folder) == before and not list(rivals.folder.glob(".*.tuneproof"))
 
 
+@pytest.mark.extended
+@pytest.mark.parametrize("flags", [[], ["--merge"]])
+def test_an_imported_export_is_asked_as_it_was_scored(rivals, flags):
+    assert invoke("export", "sft", rivals.folder / "shipped", *flags, "--results", rivals.results).exit_code == 0
+    rivals.task["system"], rivals.config["runs"] = (
+        "drop a cup",
+        {"production": {"method": "import", "adapter": "shipped"}},
+    )
+    rivals.run()
+    assert replies(rivals, "production", items(rivals)) == scored(rivals, "production") != scored(rivals, "base")
+
+
 def test_every_row_comes_back_as_it_was(rivals):
     by_text = dict(zip((row["text"] for row in items(rivals)), scored(rivals, "sft"), strict=True))
     one, other = TEXTS[:2]
@@ -216,7 +228,7 @@ def test_a_changed_prepare_is_refused(project):
 
 
 @pytest.mark.extended
-@pytest.mark.parametrize("shape", ["alpaca", "chat", "options", "likelihood", "constraint"])
+@pytest.mark.parametrize("shape", ["alpaca", "chat", "call", "options", "likelihood", "constraint"])
 def test_each_kind_of_task_is_asked_as_it_was_scored(project, tmp_path, shape):
     def row(text, colour):
         if shape == "alpaca":
@@ -224,6 +236,10 @@ def test_each_kind_of_task_is_asked_as_it_was_scored(project, tmp_path, shape):
         if shape == "chat":
             turns = [("user", "see"), ("assistant", "a hat"), ("user", text)]
             return {"messages": [{"role": role, "content": said} for role, said in turns], "category": colour}
+        if shape == "call":
+            call = {"role": "assistant", "tool_calls": [{"name": "find", "arguments": {}}]}
+            turns = [{"role": "user", "content": "see"}, call, {"role": "tool", "content": text}]
+            return {"messages": turns, "category": colour}
         options = {"options": tiny.COLOURS} if shape in ("options", "likelihood") else {}
         return {"text": text, "category": colour, **options}
 
@@ -231,8 +247,9 @@ def test_each_kind_of_task_is_asked_as_it_was_scored(project, tmp_path, shape):
     project.config["tasks"]["colours"] = {"test": "test.jsonl", "answer": "category", "max_new_tokens": 4}
     if shape == "likelihood":
         project.task.update(grader="likelihood", choices="options")
-    if shape == "constraint":
+    if shape in ("constraint", "call"):
         project.config["model"] = str(tiny.make_byte_model(tmp_path / "bytes"))
+    if shape == "constraint":
         project.task["constraint"] = {"regex": "[a-z]+"}
     project.run()
     assert replies(project, "base", items(project)) == scored(project, "base")

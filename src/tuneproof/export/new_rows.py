@@ -3,7 +3,7 @@
 Nothing is detected in the new file. Its columns play the parts that they played in the rows that the run was scored on.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -92,6 +92,8 @@ class RowReader:
         layout = replace(self._layout, table=table, source=str(path), target=None, is_unlabelled=True)
         if layout.choices:  # An answer that names no option would be refused.
             layout = replace(layout, answer=None)
+        elif layout.prompt_holds_turns:
+            layout = replace(layout, answer=layout.answer or "the answer")
         if layout.images:
             layout = replace(layout, images=(copied := Images(path.parent)))
             copied.copy_to = images
@@ -105,7 +107,7 @@ class RowReader:
             if not row or (self._asked and all(_is_blank(cell(row, name)) for name in self._asked)):
                 yield None
             else:
-                yield layout.example(place, row).without_gold()
+                yield _unanswered(layout, place, row)
         yield from [None] * len(table.left_out)  # A row of totals, which is the last.
         if found and (missing := [name for name in self._needed if name not in found]):
             after = "after `prepare`, " if self._preparation else ""
@@ -113,6 +115,13 @@ class RowReader:
                 f"{path}: {after}it has no column {missing[0]!r}, of which the run's prompts are made, but only "
                 f"{list(found)[:20]}. Add or rename that column."
             )
+
+
+def _unanswered(layout: ColumnLayout, place: str, row: Row) -> Example:
+    if layout.prompt_holds_turns and layout.answer and _is_blank(cell(row, layout.answer)):
+        # Without an answer, the last tool call of a conversation would be taken for one, and cut off with its result.
+        return layout.example(place, row | {layout.answer: "?"}).without_gold().replace(row=row)
+    return layout.example(place, row).without_gold()
 
 
 def _is_blank(value: object) -> bool:
@@ -155,16 +164,18 @@ def _preparation_of(run: StoredRun, layout: ColumnLayout, scored: Iterable[Examp
             f"{label}: {function} no longer makes of {source.name} the prompt that was scored at {lost.place}. Run "
             "the pipeline again, or name the function that the run should get with --prepare."
         )
-    kept = (row for place, row in table.rows() if place in prompts)
-    first, others = next(kept), {}
-    for row in kept:
+    return bare._replace(stand_in=_answer_cells((row for place, row in table.rows() if place in prompts), examples))
+
+
+def _answer_cells(rows: Iterator[Row], examples: Callable[[Rows], Iterator[tuple[str, Example]]]) -> Row:
+    """Return the first row's cells in which another row's value changes the answer, and leaves the prompt alone."""
+    first, others, cells = next(rows), Row(), Row()
+    for row in rows:
         others = {name: value for name, value in row.items() if value != first.get(name)} | others
-    # Change one cell of a row at a time, and see what becomes of its example.
     ((_, usual),) = examples(iter([("a row", first)]))
-    stand_in = {}
     for name, value in others.items():
         with suppress(InputError):
             for _, changed in examples(iter([("a row", first | {name: value})])):
                 if changed.prompt_id == usual.prompt_id and changed.supervised_turns != usual.supervised_turns:
-                    stand_in[name] = first.get(name)
-    return bare._replace(stand_in=stand_in)
+                    cells[name] = first.get(name)
+    return cells
