@@ -1,6 +1,6 @@
 """The leaderboard's statistics on simulated scores whose truth is known. It prints the tables of benchmarks/README.md.
 
-    python benchmarks/simulations.py [verdicts] [classes] [power] [cheaper] [coverage] [collapse]
+    python benchmarks/simulations.py [verdicts] [classes] [power] [cheaper] [coverage] [collapse] [require]
 
 Everything is seeded, and tests/leaderboard/test_statistics.py repeats a part of each table with fewer trials.
 """
@@ -15,6 +15,7 @@ from scipy.special import expit, ndtr, ndtri
 
 from tuneproof.leaderboard.run_scores import RunScores
 from tuneproof.leaderboard.stats.comparisons import Contest
+from tuneproof.leaderboard.stats.requirements import Requirement, rule
 from tuneproof.leaderboard.stats.statistics import Difference, paired_lift, seeds_disagree
 from tuneproof.records.files import ManifestEntry
 from tuneproof.tasks.metrics import MACRO_F1, metric_value, one_items_reach, pseudo_values
@@ -215,6 +216,16 @@ def collapse(chance: float, items: int, trials: int = TRIALS) -> np.ndarray:
     return rate(trial, trials)
 
 
+def passes(requirement: Requirement, lost: float, gained: float, items: int, trials: int = 4 * TRIALS) -> float:
+    """Return how often `compare --require` passes an adapter that loses and gains an item with these chances."""
+
+    def trial(random: np.random.Generator) -> list[bool]:
+        drawn = random.choice([-1.0, 1.0, 0.0], (1, items), p=[lost, gained, 1 - lost - gained])
+        return [rule(Difference([drawn.clip(0)], [(-drawn).clip(0)]), requirement, 0.02).outcome == "met"]
+
+    return rate(trial, trials)[0]
+
+
 def table(headings: Sequence[object], rows: Iterable[Sequence[object]]) -> None:
     print("\n| " + " | ".join(map(str, headings)) + " |\n" + "|---" * len(headings) + "|")
     for row in rows:
@@ -292,8 +303,19 @@ def collapse_table() -> None:
     table(["Chance that a seed collapses", "Covered", "Some seeds collapse, but not all", "Flagged"], rows)
 
 
+def require_table() -> None:
+    cases: list[tuple[Requirement, float, float]] = [("better", 0.05, 0.05), ("better", 0.03, 0.08)]
+    cases += [("no-worse", *pair) for pair in [(0.07, 0.05), (0.02, 0), (0.04, 0), (0.05, 0.05), (0.03, 0.08)]]
+    sizes = (100, 200, 1000)
+    rows = (
+        [f"`{name}`", f"{lost:.0%}", f"{gained:.0%}", *(f"{passes(name, lost, gained, items):.1%}" for items in sizes)]
+        for name, lost, gained in cases
+    )
+    table(["`--require`", "A loses", "A gains", *(f"{items:,} items" for items in sizes)], rows)
+
+
 if __name__ == "__main__":
-    tables = [verdicts_table, classes_table, power_table, cheaper_table, coverage_table, collapse_table]
+    tables = [verdicts_table, classes_table, power_table, cheaper_table, coverage_table, collapse_table, require_table]
     for print_table in tables:
         if not sys.argv[1:] or print_table.__name__.removesuffix("_table") in sys.argv[1:]:
             print_table()

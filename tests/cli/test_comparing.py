@@ -11,6 +11,7 @@ from sklearn.metrics import f1_score
 import tiny
 from boards import Scored, leaderboard_of, right
 from harness import SFT, invoke
+from judges import serve_a_rule
 from tuneproof.errors import InputError
 from tuneproof.leaderboard import slices
 from tuneproof.records.files import MANIFEST, read_manifest
@@ -110,6 +111,19 @@ def test_a_grader_that_stored_replies_do_not_suffice_for_leaves_the_corrected_it
     assert (found["counts"]["ungraded"], found["counts"]["paired"], found["items"]) == (CORRECTED, KEPT - CORRECTED, [])
 
 
+@pytest.mark.extended
+def test_a_judge_is_not_asked_again(project, tmp_path):
+    with serve_a_rule(tmp_path / "judge") as server:
+        project.task.update(grader=server.table(), limit=8)
+        before = a_week_later(project, "base")
+        found = compare(project.results, "base", before)
+        assert (found["counts"]["ungraded"], found["counts"]["paired"]) == (CORRECTED, KEPT - CORRECTED)
+        project.task["grader"] = server.table("It names the right colour.")
+        project.run()
+    with pytest.raises(InputError, match=r"cannot grade stored replies.*import"):
+        compare(project.results, "base", before)
+
+
 def test_what_cannot_be_paired_is_refused_with_a_remedy_and_passes_no_gate(warm):
     before = a_week_later(warm)
     with pytest.raises(InputError, match="Name a train or an eval stage"):
@@ -190,8 +204,9 @@ def changed(lost, gained, of=1000):
         (10, 60, "better", "met", "Passed: sft is better than base."),
         (20, 20, "no-worse", "met", "Passed: sft is at most 2 points worse than base."),
         (0, 0, "better", "cannot tell", "no practical number of items"),
-        (50, 60, "better", "cannot tell", "shared items would settle it"),
-        (100, 100, "no-worse", "cannot tell", "shared items would settle it"),
+        (50, 60, "better", "cannot tell", "shared items would let it pass"),
+        (60, 50, "better", "cannot tell", "shared items would show that it falls short"),
+        (100, 100, "no-worse", "cannot tell", "shared items would let it pass"),
         (10, 0, "better", "worse", "Failed: sft is worse than base."),
         (10, 0, "no-worse", "met", "Passed"),
         (35, 10, "no-worse", "worse", "perhaps by more than 2 points"),

@@ -178,7 +178,8 @@ def _ruling(pair: Pair, require: Requirement, names: Names, unscored: list[RunRe
     if not (size := ruling.needed):
         return ruling, f"Failed: {text}. At this difference, no practical number of items would settle it."
     seeds = f" and {size.seeds} seeds" * (size.seeds > pair.difference.seeds)
-    return ruling, f"Failed: {text}. At this difference, about {size.items:,} shared items{seeds} would settle it."
+    result = "let it pass" if ruling.would_pass else "show that it falls short"
+    return ruling, f"Failed: {text}. At this difference, about {size.items:,} shared items{seeds} would {result}."
 
 
 def _ruling_as_json(require: Requirement, ruling: Ruling, text: str) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""Groups test items by their value in a column, and scores each group, for `show --by` and `compare --by`."""
+"""Groups test items by their value in a column, for `show --by` and `compare --by`."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
@@ -65,6 +65,8 @@ def slices_note(run: RunScores, slices: Sequence[Slice]) -> str:
     notes = ["Each row has its own 95% interval, so about one in twenty misses."]
     if run.class_rows:
         notes.append("A row's score counts only the classes that its own items have.")
+    if any(each.value is None for each in slices):
+        notes.append(f"The column has over {MOST_VALUES} values, so the rare ones are pooled.")
     if sum(len(each.ids) for each in slices) > len(run.item_ids.split()):
         notes.append("An item whose rows have several values counts for each.")
     return " ".join(notes)

@@ -13,6 +13,8 @@ class Ruling(NamedTuple):
     """False if more items could yet meet the requirement. A run that is worse may be so by less than the margin."""
     needed: SampleSize | None = None
     """The evaluation that would likely settle it, if the difference stayed as it is. None if none is practical."""
+    would_pass: bool = False
+    """That evaluation would settle it in the run's favour."""
 
 
 def rule(difference: Difference, requirement: Requirement, margin: float) -> Ruling:
@@ -23,4 +25,4 @@ def rule(difference: Difference, requirement: Requirement, margin: float) -> Rul
     if lift.high < bar:
         return Ruling("worse")
     needed = difference.sample_to_show(abs(lift.value - bar))
-    return Ruling("worse" if lift.high < 0 else "cannot tell", is_settled=False, needed=needed)
+    return Ruling("worse" if lift.high < 0 else "cannot tell", False, needed, would_pass=lift.value > bar)
