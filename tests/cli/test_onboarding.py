@@ -84,11 +84,14 @@ def test_init_writes_a_fair_comparison_and_says_how_long_it_takes(tmp_path, mode
     assert re.search(r"It should take about \d+ (s|min) here", said), said
     written = tomllib.loads((tmp_path / "new" / "pipeline.toml").read_text())
     task, runs = written["tasks"]["a"], written["runs"]
-    assert task["validation_size"] in ([validation] if validation else range(40, 501))
+    assert 0 < task["validation_size"] < 1 and 0 < task["test_size"] < 1
     assert task["baseline"] == ["majority", "words"]
     assert (runs["sft"], runs["grpo"]["start_from"], "dpo" in runs) == ({"method": "sft"}, "sft", False)
     assert runs["few_shot"] == {"method": "prompt", "constraint": {"choice": sorted(f"c{n}" for n in range(12))}}
     plan = Rounds(tmp_path / "new", tmp_path / "results").plan
+    sizes = {stage.label.split: stage.outline.size for stage in plan.data.values()}
+    assert sizes["test"] == pytest.approx(min(200, rows / 5), rel=0.2)
+    assert sizes["validation"] == pytest.approx(validation, rel=0.2) if validation else 36 <= sizes["validation"] <= 550
     assert 1.5 < plan.budget / plan.races[0].least_budget < 3
 
 

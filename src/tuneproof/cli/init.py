@@ -21,8 +21,8 @@ from tuneproof.data.shapes.description import describe
 from tuneproof.data.shapes.layout import ColumnLayout
 from tuneproof.data.shapes.rows.preferences import replies as pair_of
 from tuneproof.data.sketches import ANY_SHAPE
-from tuneproof.data.splits.drawing import usual_test_size
-from tuneproof.data.splits.index import count_items
+from tuneproof.data.splits.drawing import fitting_fraction, usual_test_size
+from tuneproof.data.splits.index import Index, index_of
 from tuneproof.durations import budget_text, seconds_of
 from tuneproof.errors import InputError
 from tuneproof.planning.checks.defaults import MOST_CUT_OFF
@@ -128,7 +128,8 @@ def write_pipeline(
     examples = _answered_examples(layout(data, as_written))
     thinks = any(THOUGHT_END in example.target for example in examples)  # A closed thought would drop the reasoning.
     settings = task | _settings_for(examples, grader, has_images) | {"images": has_images or None, "thinking": thinks}
-    prompts = count_items(examples)
+    index = index_of(layout(data, as_written.replace(images=has_images)).examples())
+    prompts = len(set(index.items))
     held_out = 0 if test else usual_test_size(prompts)
     validation = min(USUAL_VALIDATION_ITEMS, max(1, prompts // 10))
     if prompts - held_out - validation < 1:
@@ -151,7 +152,6 @@ def write_pipeline(
         f"model = {_toml(model)}",
         "seeds = [0]",
         f"\n[tasks.{_toml((Path(data.stem) if is_compressed(data) else data).stem)}]",
-        *(["# Without a `test` source, a fifth of the prompts, at most 200, are held out."] if not test else []),
         *(
             f"# {reasons[key]}\n{key} = {_toml(value)}" if key in reasons else f"{key} = {_toml(value)}"
             for key, value in settings.items()
@@ -169,7 +169,7 @@ def write_pipeline(
 
     def write(time: str, validation_size: int) -> None:
         head = [*lines[:2], "# The race ends in about this time. What the runs cannot use buys more seeds."]
-        body = [*lines[2:], f"validation_size = {validation_size}", ""]
+        body = [*lines[2:], *_size_lines(index, held_out, validation_size), ""]
         write_atomically(pipeline, "\n".join([*head, f"budget = {_toml(time)}", *body]) + "".join(runs))
 
     write(budget or USUAL_BUDGET, validation)
@@ -185,6 +185,17 @@ def write_pipeline(
     else:
         wrote = f"Wrote {pipeline}. {_duration(pipeline)} Next:"
     print(f"{wrote}\n  tuneproof check {name}\n  tuneproof run {name}")
+
+
+def _size_lines(index: Index, test: int, validation: int) -> list[str]:
+    """Return the keys that hold out about so many items: as fractions, unless those do not suit the data."""
+    counts = {split: size for split, size in {"test": test, "validation": validation}.items() if size}
+    fractions = {split: fitting_fraction(index, split, size) for split, size in counts.items()}
+    if all(fractions.values()):
+        comment = "# These shares of the prompts are held out. Each stays on its side when rows are added or corrected."
+        return [comment, *(f"{split}_size = {fraction}" for split, fraction in fractions.items())]
+    comment = "# The prompts are too few or too alike for fractions, so new rows will replace some held-out items."
+    return [comment, *(f"{split}_size = {size}" for split, size in counts.items())]
 
 
 def _require_new(path: Path) -> None:

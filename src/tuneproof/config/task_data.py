@@ -49,6 +49,18 @@ def _encodings(value: Any) -> Any:
     return known_encoding(value)
 
 
+def _size(given: Any) -> Any:
+    is_count = type(given) is int and given >= 1
+    if not (is_count or (type(given) is float and 0 < given < 1)):
+        raise ValueError(
+            "Write a fraction above 0 and below 1, as 0.2 for 20%, or a number of items without a point, as 200"
+        )
+    return given
+
+
+Size = Annotated[int | float, BeforeValidator(_size)]
+
+
 class TaskData(Settings):
     train: Source | None = None
     """Without this source and the next, nothing trains on the task, and it only measures."""
@@ -56,9 +68,9 @@ class TaskData(Settings):
     """Prompts without answers, for the runs that need none."""
     test: Source | None = None
     """Without this source, the test items are held out of `train`."""
-    test_size: Count | None = None
+    test_size: Size | None = None
     validation: Source | None = None
-    validation_size: Count | None = None
+    validation_size: Size | None = None
     split_seed: DataSeed = 0
     group: Name | None = None
     """Rows with one value in this column stay on one side of every split."""
@@ -100,6 +112,8 @@ class TaskData(Settings):
         for split in ("test", "validation"):
             if getattr(self, split) is not None and getattr(self, f"{split}_size") is not None:
                 return f"{split}_size: it holds items out of `train`, but `{split}` is given. Remove one of them."
+        if sum(size for size in (self.test_size, self.validation_size) if isinstance(size, float)) >= 1:
+            return "validation_size: with `test_size` it makes 1 or more, so nothing is left to train on. Lower one."
         if self.template is not None and self.prompt is not None:
             return "template: it makes the prompt, but `prompt` is given. Remove `prompt`; write its column in braces."
         if self.template is not None and not (template_fields(self.template) or self.images or self.choices):

@@ -105,6 +105,20 @@ class Index:
             for row, family in enumerate(families)
         ]
 
+    def anchor(self, row: int) -> str:
+        """Return the name by which a fraction draws the row: its `group`, or the first part of its prompt that ties.
+
+        Unlike `groups`, it is not taken from one of the related rows, so it stays when those come and go. For the same
+        reason, a stock opening is not measured against the size of the source, and numbered copies each have their
+        own name: only their answers tell them from the rows of a template, such as sums.
+        """
+        if group := self.named_groups[row]:
+            return group
+        subject, parts = self._subject(row), [*filter(None, self._openings.get(row, ())), self._dialogues[row]]
+        if subject:
+            return str(subject if self._counts[subject] <= LARGEST_CONVERSATION else subject ^ parts[0])
+        return str(next((part for part in parts if self._counts[part] <= LARGEST_CONVERSATION), parts[-1]))
+
     def has_items_in_system_messages(self, rows: Sequence[int]) -> bool:
         return 2 * sum(bool(self._subject(row)) for row in rows) > len(rows)
 
@@ -173,12 +187,13 @@ class Index:
         return bare if self._is_strict and bare and unicodedata.category(bare[-1])[0] in "LMN" else text
 
 
-def count_items(examples: Iterable[Example]) -> int:
+def index_of(examples: Iterable[Example]) -> Index:
+    """Index examples as planning does by default."""
     index = Index(Vocabulary(), has_own_system=False, is_strict=True)
     for example in examples:
         index.add(example)
     index.close()
-    return len(set(index.items))
+    return index
 
 
 def _attachments(turn: Message) -> str:

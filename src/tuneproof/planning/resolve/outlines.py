@@ -59,7 +59,7 @@ def _note_for(splits: Mapping[str, SplitSource]) -> Path:
 
 
 def _outline(chosen: Chosen) -> Outline:
-    split, source, rows, leaks, earlier, echoes = chosen
+    split, source, rows, leaks, earlier, echoes, _ = chosen
     index, examples = source.index, [source.examples[row] for row in rows]
     copies = _copies(index, rows) if split.label.split in HELD_OUT else {}
     repeats = {row: leak for row, leak in sorted(leaks.items()) if leak.why == "repeats"}

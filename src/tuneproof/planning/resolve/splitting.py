@@ -11,7 +11,7 @@ from tuneproof.data.shapes.description import cautions
 from tuneproof.data.shapes.header import Header
 from tuneproof.data.shapes.layout import ColumnLayout
 from tuneproof.data.shapes.mixture import Mixture
-from tuneproof.data.splits.drawing import hold_out, sample, sample_prompts
+from tuneproof.data.splits.drawing import hold_out, places, sample, sample_prompts
 from tuneproof.data.splits.index import Index
 from tuneproof.data.splits.leaks import Held, Leak, find_leaks
 from tuneproof.data.splits.words import Vocabulary
@@ -69,6 +69,8 @@ class Chosen(NamedTuple):
     earlier: list["Chosen"]
     echoes: int
     """So many more rows would be held out, if they were not among `Index.echoes`."""
+    claimed: list[int]
+    """The rows that no later split may have. A fraction also claims those that fall to it and that it does not use."""
 
 
 def choose_rows(splits: Mapping[str, SplitSource]) -> list[Chosen]:
@@ -81,6 +83,8 @@ def choose_rows(splits: Mapping[str, SplitSource]) -> list[Chosen]:
             sources[split.reading_key] = HashedSource(split, vocabulary)
         source, earlier = sources[split.reading_key], [chosen[other] for other in split.earlier.values()]
         rows, leaks = _remaining(split, source, earlier)
+        if side := _side(split, source, rows):
+            rows, leaks = [row for row in rows if row in side], {row: leaks[row] for row in leaks if row in side}
         echoes = source.index.echoes.intersection(rows) if split.label.split in HELD_OUT else set()
         if len(echoes) == len(rows):
             raise InputError(
@@ -88,28 +92,72 @@ def choose_rows(splits: Mapping[str, SplitSource]) -> list[Chosen]:
                 'need only copy. End each conversation at its first such reply, or set `near_duplicates = "keep"`.'
             )
         rows = _drawn(split.selection, source.index, [row for row in rows if row not in echoes])
-        if split.selection.held_out:
+        if split.selection.held_out and not side:
             groups = {source.index.groups[row] for row in rows}
             echoes = {row for row in echoes if source.index.groups[row] in groups}
-        chosen[name] = Chosen(split, source, rows, leaks, earlier, len(echoes))
+        claimed = sorted(side or rows) if split.selection.held_out else []
+        chosen[name] = Chosen(split, source, rows, leaks, earlier, len(echoes), claimed)
     return list(chosen.values())
+
+
+def _fraction(split: SplitSource) -> float | None:
+    size = split.selection.held_out_size
+    return size if isinstance(size, float) else None
+
+
+def _side(split: SplitSource, source: HashedSource, remaining: list[int]) -> set[int] | None:
+    """Return all rows that fall to the split, if its size is a fraction."""
+    if (fraction := _fraction(split)) is None:
+        return None
+    drawn = places(source.index, str(split.label.split), split.selection.split_seed)
+    side = {row for row, place in enumerate(drawn) if place < fraction}
+    if side.isdisjoint(remaining):
+        raise InputError(
+            f"{split.name}: `{split.label.split}_size = {fraction}` leaves the {split.label.split} split empty. "
+            f"{_by_chance(source)} Raise the fraction, add rows, or give a number of items."
+        )
+    return side
+
+
+def _by_chance(source: HashedSource) -> str:
+    rows = range(len(source.rows))
+    draws = len(set(map(source.index.anchor, rows)))
+    return f"Each prompt or group falls on a side by chance, and the {len(rows):,} rows have {draws:,}."
 
 
 def _remaining(split: SplitSource, source: HashedSource, earlier: list[Chosen]) -> tuple[list[int], dict[int, Leak]]:
     """Return the rows that the earlier splits leave, and the leaks that were found among the others."""
     # A row that was held out of this very file did not leak into it.
-    drawn = {other.source.examples[row] for other in earlier if other.split.selection.held_out for row in other.rows}
+    drawn = {other.source.examples[row] for other in earlier for row in other.claimed}
     offered = [row for row, example in enumerate(source.examples) if example not in drawn]
+    keys = [f"`{other.split.label.split}_size`" for other in earlier if _fraction(other.split)]
+    if keys and not offered:
+        raise InputError(
+            f"{split.name}: every row is held out, so none is left for {split.label.split}. {_by_chance(source)} "
+            f"Lower {' or '.join(dict.fromkeys(keys))}, add rows, or give a number of items."
+        )
     held = [
         Held(other.source.index, other.rows, other.source.rows, other.split.label.task == split.label.task)
         for other in earlier
     ]
     leaks = find_leaks(source.index, offered, source.rows, held) if held else {}
+    leaks = _parted_copies(source.index, offered, earlier) | leaks
     keeps_repeats = split.selection.near_duplicates == "keep"
     rows = [row for row in offered if row not in leaks or (keeps_repeats and leaks[row].why == "repeats")]
     if not rows or len(rows) < LEAST_LEFT * len(offered):
         raise _too_little_left(split, source, len(rows), leaks, earlier)
     return rows, leaks
+
+
+def _parted_copies(index: Index, rows: list[int], earlier: list[Chosen]) -> dict[int, Leak]:
+    """Return the rows that are one item with a row that a fraction holds out. A number of items never parts them."""
+    held = {
+        other.source.index.items[row]: Leak("repeats", number, row)
+        for number, other in enumerate(earlier)
+        if _fraction(other.split)
+        for row in other.rows
+    }
+    return {row: held[index.items[row]] for row in rows if index.items[row] in held}
 
 
 def _too_little_left(
@@ -125,6 +173,8 @@ def _too_little_left(
     row, leak = next(iter(leaks.items()))
     other = earlier[leak.split]
     if any(leak.why == "repeats" for leak in leaks.values()):
+        if _fraction(other.split):
+            remedy = "A fraction draws each copy of a text on its own, so hold out a number of items instead."
         remedy += (
             " If rows belong together, as those of one ticket do, name the column that says so with `group`."
             ' Only to reproduce a published split, set `near_duplicates = "keep"`.'
@@ -137,7 +187,7 @@ def _too_little_left(
 
 
 def _drawn(selection: Selection, index: Index, rows: list[int]) -> list[int]:
-    if selection.held_out:
+    if selection.held_out and not isinstance(selection.held_out_size, float):
         rows = hold_out(index, rows, selection.held_out_size, selection.split_seed)
     if not selection.limit:
         return rows
