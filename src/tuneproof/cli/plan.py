@@ -13,6 +13,8 @@ from tuneproof.planning.estimates import Estimate, Estimator
 from tuneproof.planning.jobs import threads_per_stage
 from tuneproof.planning.placement.fit import Fit
 from tuneproof.planning.plan import AN_ESTIMATE
+from tuneproof.records.turnover import Turnover, turnovers
+from tuneproof.stages.recipes import DataRecipe
 from tuneproof.stages.stage import PlacedStage, Stage, State
 from tuneproof.stages.store import Store
 from tuneproof.storage import Frozen
@@ -31,6 +33,7 @@ class PlanLine(NamedTuple):
     """If set, the stage runs again only because tuneproof's own code changed."""
     estimate: Estimate | None = None
     fit: Fit | None = None
+    turnover: Turnover | None = None
 
 
 class Total(Frozen):
@@ -55,6 +58,8 @@ def estimated_plan(file: Path, results: Path) -> tuple[list[PlanLine], Total]:
             )
         else:
             lines.append(PlanLine(stage, state, plan.is_estimate(stage)))
+    changed = turnovers(plan)
+    lines = [line._replace(turnover=changed.get(line.stage.folder)) for line in lines]
     expected = {line.stage.folder: line.estimate for line in lines if line.estimate}
     total = _total(list(expected.values()), cores // threads, plan.price_per_hour)
     if racing := [planned.race for planned in plan.races if planned.race.ordered]:  # It has yet to choose most stages.
@@ -70,7 +75,7 @@ def show_plan(file: Path, results: Path, as_json: bool) -> None:
         print(json.dumps({"format": 1, "stages": list(map(line_as_json, lines)), "estimate": total.plain()}, indent=1))
         return
     model, width = None, max(len(str(line.stage.label)) for line in lines)
-    for stage, state, is_estimate, changes, is_by_version, estimate, fit in lines:
+    for stage, state, is_estimate, changes, is_by_version, estimate, fit, _ in lines:
         if stage.label.model != model:
             print(f"\n{(model := stage.label.model)}")
         notes = [f"round {stage.round}"] if stage.round else []
@@ -81,6 +86,9 @@ def show_plan(file: Path, results: Path, as_json: bool) -> None:
         name = f"{state:<9}{stage.recipe.kind:<7}{stage.label!s:<{width}}"
         print(f"{name}  {stage.recipe.fingerprint[:SHOWN]}  {'; '.join(notes)}".rstrip())
     print("\n" + ", ".join(f"{count} {state}" for state, count in Counter(line.state for line in lines).items()))
+    for line in lines:
+        if line.turnover:
+            print(_came_and_went(line.stage, line.turnover))
     for reason, count in Counter(filter(None, (_why_no_vllm(line.stage) for line in lines))).items():
         print(f"{count} stages sample without vLLM: {reason}.")
     if outdated := sum(line.is_by_version for line in lines):
@@ -94,6 +102,18 @@ def show_plan(file: Path, results: Path, as_json: bool) -> None:
         cost = "" if total.cost is None else f", costing {total.cost:.2f}"
         unknown = " Time and memory are unknown without the model's config.json." if total.seconds is None else ""
         print(f"Estimate: {_amounts(total)}{cost}.{unknown}")
+
+
+def _came_and_went(stage: Stage, turnover: Turnover) -> str:
+    text = (
+        f"{stage.label} has {turnover.items:,} items. Since the last run, {turnover.came:,} came and "
+        f"{turnover.went:,} went, and the gold of {turnover.new_golds:,} changed."
+    )
+    recipe = stage.recipe
+    is_a_count = isinstance(recipe, DataRecipe) and recipe.held_out and not isinstance(recipe.held_out_size, float)
+    if is_a_count and turnover.came and turnover.went:
+        text += f" With a fraction as `{stage.label.split}_size`, later rows would replace none."
+    return text
 
 
 def _why_no_vllm(stage: Stage) -> str | None:
@@ -127,6 +147,7 @@ def line_as_json(line: PlanLine) -> dict[str, Any]:
         "because_of_version": line.is_by_version,
         "estimate": line.estimate and line.estimate.model_dump(),
         "fit": line.fit and line.fit.plain(),
+        "turnover": line.turnover and line.turnover.plain(),
     }
 
 
