@@ -6,7 +6,7 @@ from importlib import metadata
 
 import pytest
 
-from harness import GRPO, OPD, SFT, Project, verify
+from harness import GRPO, OPD, SFT, Project, invoke, verify
 from tuneproof.leaderboard.render import tables
 from tuneproof.runtime import software
 
@@ -65,6 +65,16 @@ def test_an_edit_supersedes_the_run_and_what_builds_on_it(clone):
 def test_other_data_supersedes_all(clone):
     clone.task["test_limit"] = 5
     assert {row.run for row in clone.run(only=["colours/added"]).rows} == {"base", "added"}
+
+
+def test_show_lists_the_earlier_scores_the_latest_first_with_the_folders_that_are_here(clone):
+    for limit in (7, 5):
+        clone.task["test_limit"] = limit
+        clone.run(only=["colours/few"])
+    lines = invoke("show", "few", "--results", clone.results).stdout.splitlines()
+    here, committed = (line for line in lines if line.startswith("Earlier: 20"))
+    assert " on 7 items" in here and "stages" not in committed
+    assert invoke("compare", "few", here.rpartition(", ")[2], "--results", clone.results).exit_code == 0
 
 
 def test_a_run_that_is_asked_for_is_scored_again_and_its_earlier_score_is_dated(clone):

@@ -2,6 +2,7 @@
 
 import sys
 from collections import Counter
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -18,9 +19,11 @@ from tuneproof.leaderboard.render.terminal import console_for, print_table
 from tuneproof.leaderboard.rows import rounded
 from tuneproof.leaderboard.slices import Slice, is_measured, slices_note, slices_of
 from tuneproof.leaderboard.stats.statistics import score_interval
+from tuneproof.records.files import superseded_records
 from tuneproof.records.finding import Wanted, likeliest_scores
+from tuneproof.records.measures import measure_of
 from tuneproof.storage import write_atomically
-from tuneproof.streams import harmless, print_json_lines, print_lines
+from tuneproof.streams import harmless, print_json_lines, print_lines, short_path
 from tuneproof.tasks.graders.grader import composed
 from tuneproof.tasks.metrics import BALANCED_ACCURACY, NO_CLASS, class_counts
 
@@ -81,7 +84,25 @@ def show_items(
         for table in by_value or tables:
             console.print(harmless(table.title), style="bold")
             print_table(console, table)
-        print_lines([harmless(f"{found.title}. {summary}")])
+        print_lines(map(harmless, [*_history(found), f"{found.title}. {summary}"]))
+
+
+def _history(found: ScoredRun) -> Iterator[str]:
+    """List the run's earlier scores, each with the folder by which `compare` takes it, if that is here."""
+    pipeline, store = found.pipeline, found.listed.store
+    label = found.run.entry.label.replace(split=found.record.label.split)
+    for _, record in superseded_records(pipeline.folder, pipeline.manifest):
+        old, stage = record.label, store.find(record.fingerprint("eval"))
+        is_same_run = old.replace(model=label.model, seed=label.seed, variant=label.variant) == label
+        if is_same_run and record.scores and record.fingerprint("eval") != found.run.entry.eval:
+            details = [
+                record.day or "undated",
+                f"{record.scores.score:.1%} ({measure_of(record)}) on {len(record.scores.items):,} items",
+                old.model if old.model != label.model else None,
+                None if old.seed is None else f"seed {old.seed}",
+                short_path(stage) if stage else None,
+            ]
+            yield f"Earlier: {', '.join(filter(None, details))}"
 
 
 def _slice_scores(found: ScoredRun, column: str) -> list[SliceScore]:

@@ -53,7 +53,7 @@ def _kept_records(plan: Plan, asked: Plan, folder: Path) -> dict[Path, Kept]:
         for run in plan.runs
         if run.eval.folder not in wanted
         and not run.eval.receipt()
-        and not records.find(run.prove and run.prove.recipe.fingerprint, run.eval.recipe.fingerprint)
+        and not records.find(run.prove.recipe.fingerprint if run.prove else None, run.eval.recipe.fingerprint)
     ]
     if not unasked:
         return {}
