@@ -66,7 +66,7 @@ def assert_exports(project, run, target):
 
 def assert_imports(project, export, score):
     with (project.folder / "test.csv").open("a") as test:
-        test.write((project.folder / "train.csv").read_text().splitlines()[1])
+        test.write(",".join((project.folder / "train.csv").read_text().splitlines()[1].split(",")[:2]))
     project.config["runs"] = {"production": {"method": "import", "adapter": str(export)}}
     row = next(row for row in project.run().rows if row.run == "production")
     assert (row.training_data, row.left_out, row.score) == ("known", 1, score)

@@ -7,12 +7,16 @@ import shutil
 import pytest
 from peft import LoraConfig, get_peft_model
 from sklearn.metrics import f1_score
+from transformers import AutoConfig
 
 import tiny
+from families import FAMILIES, make_family
 from handover import scored_replies
 from harness import SFT, invoke, verify
 from tuneproof.errors import InputError
+from tuneproof.planning.checks.adapters import misfit
 from tuneproof.stages.recipes import HubModel
+from tuneproof.workers.models.loading import model_class
 
 TEST, TRAIN = tiny.ROWS[::5], [row for place, row in enumerate(tiny.ROWS) if place % 5]
 LONG = "my {} parcel from Lisbon never reached the warehouse although the courier scanned its label twice on Tuesday"
@@ -128,6 +132,15 @@ def test_an_adapter_is_refused_on_other_shapes(project, model, tmp_path, other, 
 def test_an_adapter_on_some_layers_fits(project, model):
     foreign(project, model, layers_to_transform=[0])
     assert "eval production" in project.todo()
+
+
+@pytest.mark.extended
+@pytest.mark.parametrize("family", FAMILIES)
+def test_an_adapter_fits_its_own_base_in_every_family(tmp_path, family):
+    base = make_family(tmp_path / "base", family)
+    model = model_class(AutoConfig.from_pretrained(base), vision=False).from_pretrained(base)
+    get_peft_model(model, LoraConfig(r=2, target_modules="all-linear")).save_pretrained(tmp_path / "adapter")
+    assert misfit(tmp_path / "adapter", base, has_weights=True) is None
 
 
 def test_the_base_that_an_adapter_names(project, model, newer):

@@ -55,7 +55,8 @@ class Listed(NamedTuple):
     def title(self) -> str:
         """The words that tell the run from every other. All its seeds have the same."""
         label = self.entry.label
-        model = f" of {label.model}" if label.model else ""
+        # An imported run may have another base than the model that it is listed under.
+        model = f" {'beside' if self.entry.role == 'imported' else 'of'} {label.model}" if label.model else ""
         return f"{self.folder.resolve().name}: {label.replace(seed=None)}{model}"
 
     @property
