@@ -30,8 +30,8 @@ def test_a_run_on_the_bar_seldom_passes(items, gained):
 
 
 @pytest.mark.parametrize("items", [100, 200, 1000])
-def test_a_run_that_only_loses_items_seldom_passes_at_twice_the_margin(items):
-    assert share_met("no-worse", items, 2 * MARGIN, 0) <= 0.03
+def test_a_run_that_only_loses_items_seldom_passes_on_the_bar(items):
+    assert share_met("no-worse", items, MARGIN, 0) <= 0.05
 
 
 @pytest.mark.parametrize(("requirement", "lost", "gained"), [("better", 5, 9), ("no-worse", 8, 8)])
