@@ -261,3 +261,19 @@ def test_a_merged_export_that_is_prompted_is_not_called_untrained(warm, workers_
     row = rows_of(warm.run())["production"]
     assert (row.role, row.verdict, row.lift, row.left_out) == ("imported", "not proved", None, 1)
     assert "prompting, no training" not in (warm.published / "leaderboard.html").read_text()
+
+
+@pytest.mark.extended
+def test_an_export_keeps_its_4_bit_weights_and_is_searched_for_on_other_tasks_too(project, workers_here):
+    project.config["quantization"], project.runs["sft"] = "nf4", SFT
+    project.run()
+    replies = scored_replies(project, "sft")
+    export(project)
+    del project.config["quantization"], project.runs["sft"]
+    write_rows(project, "other.csv", [*TEST[:6], *TRAIN[:2]])
+    project.config["tasks"]["other"] = {"test": "other.csv", "max_new_tokens": 3}
+    project.task["also_test"] = ["other"]
+    assert [score.run for score in project.run().transfer] == ["production"]
+    assert scored_replies(project, "production", None) == replies
+    scored = [run.eval for run in project.plan().runs if run.label.run == "production"]
+    assert [(stage.recipe.runtime.quantization, len(stage.seen.items)) for stage in scored] == [("nf4", 0), ("nf4", 2)]
