@@ -66,11 +66,11 @@ def test_the_grid_grows_past_the_edge_that_wins(best):
     assert standing(state).leader.rate == best
 
 
-def test_losers_stop_early_and_tuning_takes_at_most_a_third():
+def test_losers_stop_early_and_tuning_takes_at_most_a_fifth():
     state, _ = race(3000, [trained(seeds=(0, 1, 2))], {"sft": peaked(1e-3, half=2000)})
     longest = {result.candidate.rate: result.candidate.steps for result in state.results}
     assert longest[1e-3] >= 8 * min(longest.values())
-    assert sum(result.seconds for result in state.results if not result.candidate.is_final) <= 1000
+    assert sum(result.seconds for result in state.results if not result.candidate.is_final) <= 600
     assert {result.candidate.seed for result in state.results if not result.candidate.is_final} == {1001}
     assert (standing(state).seeds, standing(state).ending) == ([0, 1, 2], "improving")
 

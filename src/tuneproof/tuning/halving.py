@@ -17,7 +17,7 @@ from tuneproof.tuning.rates import neighbours
 from tuneproof.tuning.scoreboard import Items, best_by_length, converged_at, is_near_the_top, ranking
 from tuneproof.tuning.sweeps import tuning_seed
 
-TUNING_SHARE = 1 / 3
+TUNING_SHARE = 1 / 5
 """Tuning takes at most this share of a run's time, less what setting up and scoring its final trainings takes."""
 FIRST_RUNG = 8
 """Rates are first compared after about one in so many of the final steps."""
