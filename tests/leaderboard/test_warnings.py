@@ -185,4 +185,4 @@ def test_the_quickstarts_sft_runs_earn_none():
 
 def test_the_docs_list_every_code():
     text = (ROOT / "docs" / "proof.md").read_text().partition("## Trained, but look")[2].partition("\n## ")[0]
-    assert re.findall(r"^\| `(\w+)` \|", text, re.MULTILINE) == list(REMEDIES)
+    assert re.findall(r"^\| `(\w+)` \|", text, re.MULTILINE) == [*REMEDIES, "other_software"]

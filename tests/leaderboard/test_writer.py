@@ -7,7 +7,7 @@ from harness import invoke
 from tuneproof.leaderboard.board import WRITER, writer_version
 from tuneproof.storage import digest
 
-OUTPUT_OF_WRITER = {1: "8df66b67b9d07ebc", 2: "c688486637b48d94"}
+OUTPUT_OF_WRITER = {1: "8df66b67b9d07ebc", 2: "c688486637b48d94", 3: "af21a2fa48b79ea6"}
 """Add a line for each new writer, and never edit one."""
 MEASURED = {
     "classes": {"red": {"items": 60, "score": 0.5}, "=blue": {"items": 40, "score": 0.0}},

@@ -27,7 +27,7 @@ from tuneproof.records.runs import RunResult
 from tuneproof.stages.receipts import Label
 from tuneproof.stages.scores import Overlap
 
-WRITER = 2
+WRITER = 3
 """Raise this whenever the same records give other tables. tests/leaderboard/test_writer.py fails until you do."""
 
 
