@@ -134,6 +134,13 @@ def test_a_run_without_signal_is_rejected_with_its_reason_and_blocks_what_builds
     )
 
 
+@pytest.mark.extended
+def test_a_run_whose_rewards_do_not_vary_is_no_failure_of_a_race(project):
+    flat = {"method": "grpo", "batch_size": 2, "group_size": 2, "reward": project.function("return 0.5")}
+    result = with_budget(project, "5m", flat=flat).command(inject=AT_AN_EVEN_PACE)
+    assert result.returncode == 0 and "no_reward_variance" in result.stdout
+
+
 def test_each_task_has_a_race_of_its_own_and_tuned_toml_a_case_for_it(project):
     with_budget(project, "4m", sft={"method": "sft", "learning_rate": 1e-2})
     project.config["tasks"]["few"] = project.task | {"limit": 8}

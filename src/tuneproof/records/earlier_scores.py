@@ -31,7 +31,7 @@ class Repeat(NamedTuple):
 def repeats_in(folder: Path, scored: Container[Path] | None = None) -> list[Repeat]:
     """Return each score that this machine has published in a pipeline's folder, if another evaluation had one before.
 
-    The earlier record is of the same recipe. Failing that, it is one of the same run whose evaluation is not on this
+    The earlier record is of the same recipe. Failing that, it is the run's latest whose evaluation is not on this
     machine: another device or version of a library makes another recipe of an unchanged pipeline file.
     `scored` narrows the result to these stages.
     """
@@ -44,7 +44,7 @@ def repeats_in(folder: Path, scored: Container[Path] | None = None) -> list[Repe
             continue
         stage = store.find(path.name)
         if not stage:
-            of_run[record.label] = record
+            of_run[record.label] = max(record, of_run.get(record.label, record), key=lambda each: each.date or "")
         # One evaluation gets a second record if its run is renamed, or if its data stage's recipe changes.
         elif (receipt := read_receipt(stage)) and receipt.cost != record.cost["eval"]:
             of_recipe[path.name[:PREFIX]] = record

@@ -23,6 +23,8 @@ from tuneproof.workflow.launch import Launch
 
 Failures = list[tuple[str, Failure]]
 """Each with the words that say where it happened."""
+NO_SIGNAL = {"no_reward_variance", "too_little_signal"}
+"""A race finds out whether a run has a signal, as a gate does. None is its answer, and nothing for the user to mend."""
 
 
 def finish(launch: Launch, is_whole: bool) -> Exit:
@@ -62,7 +64,7 @@ def _failure_in(note: Path) -> Failure:
 
 
 def _show_results(launch: Launch) -> bool:
-    """Publish and show the whole pipeline. Return whether a run that was asked for is rejected."""
+    """Publish and show the whole pipeline. Return whether a run that was asked for is rejected for a fault."""
     folder = publish(launch.rounds.plan, asked := launch.rounds.asked)
     write_tables(folder, leaderboard := build_leaderboard(folder))
     write_index(folder.parent)
@@ -85,7 +87,10 @@ def _show_results(launch: Launch) -> bool:
         print(harmless("\n" + describe(repeats)))
     sys.stdout.flush()
     names = {(run.label.task, run.label.run) for run in asked.runs}
-    return any((run.task, run.run) in names for run in leaderboard.board.rejected)
+    return any(
+        (run.task, run.run) in names and not (leaderboard.board.races and NO_SIGNAL.intersection(run.codes))
+        for run in leaderboard.board.rejected
+    )
 
 
 def _unpublished(plan: Plan) -> Failures:

@@ -24,6 +24,7 @@ from tuneproof.stages.scores import Overlap
 MOST_SENTENCES, MOST_NAMED = 5, 4
 """The text has at most so many sentences, and a sentence so many names. Further sentences become notes."""
 WHY_UNRANKED = {"imported": "is not proved", "control": "is a control", "reference": "is a teacher"}
+Outcome = Literal["winner", "tie", "undecided", "uncontested"]
 
 
 def conclude(
@@ -59,7 +60,7 @@ def conclude(
     return conclusion.replace(
         text="\n".join(sentences[:MOST_SENTENCES]),
         notes=[*sentences[MOST_SENTENCES:], *say.other_runs(task)],
-        outcome=choice.outcome,
+        outcome=choice.outcome_with_the_incumbent,
         detectable=rounded(choice.detectable),
         leader=rows[choice.leader].run,
         leader_model=rows[choice.leader].model,
@@ -102,7 +103,15 @@ class Choice:
         return self.incumbent if is_clean and not self.is_replaced else None
 
     @property
-    def outcome(self) -> Literal["winner", "tie", "undecided", "uncontested"]:
+    def outcome_with_the_incumbent(self) -> Outcome:
+        if not self.kept:
+            return self.outcome
+        return (
+            "winner" if all(self.contest.beats(self.kept, run) for run in (self.leader, *self.rivals)) else "undecided"
+        )
+
+    @property
+    def outcome(self) -> Outcome:
         if not self.rivals:
             return "uncontested"
         return "undecided" if self.unsettled else "tie" if self.unbeaten else "winner"
