@@ -1,4 +1,4 @@
-"""The commands of the tutorial and of the guide that follows it run as written, with SmolLM2, and so with the network."""
+"""The commands of the tutorial and of its sequel run as written, with SmolLM2, and so with the network."""
 
 import csv
 import json
