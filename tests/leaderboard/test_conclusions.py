@@ -312,6 +312,7 @@ def test_the_incumbent_stays_until_it_is_beaten_on_the_items_that_it_has_not_see
     (conclusion,), row = board.conclusions, next(row for row in board.rows if row.run == "theirs")
     assert (conclusion.recommended, conclusion.leader) == (recommended, "sft") and conclusion.text.startswith(start)
     assert f"at {count - 50:+.1f} points" in conclusion.text
+    assert conclusion.outcome == ("undecided" if count == 52 else "winner")
     assert (row.lift, row.gained, row.items, row.left_out) == (0.4, 40, 100, 100)
 
 
