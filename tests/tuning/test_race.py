@@ -17,7 +17,7 @@ from tuneproof.workflow.rounds import Rounds
 
 @pytest.fixture(scope="module")
 def _raced(tmp_path_factory, model):
-    project = with_budget(Project(tmp_path_factory.mktemp("raced") / "demo", model), "3m", **RUNS)
+    project = with_budget(Project(tmp_path_factory.mktemp("raced") / "demo", model), "4m", **RUNS)
     with even_pace():
         return project, project.run(), project.heard.lines
 
@@ -38,7 +38,7 @@ def test_each_run_is_tuned_proved_and_ranked_within_the_budget(_raced):
     project, board, _ = _raced
     race, rows = board.races[0].race, {row.run: row for row in board.rows}
     assert rows.keys() == {"base", "majority", *RUNS} and not (board.unfinished or board.rejected or race.ordered)
-    assert 0.8 * 180 <= race.spent <= 1.05 * 180
+    assert 0.8 * 240 <= race.spent <= 1.05 * 240
     for run in RUNS:
         assert len({result.candidate.line for result in race.results if result.candidate.run == run}) > 1
     assert rows["sft"].verdict == rows["grpo"].verdict == "proved" and rows["sft"].score > rows["base"].score
@@ -58,9 +58,9 @@ def test_no_test_score_exists_until_the_last_decision(_raced):
 
 def test_the_standings_the_conclusion_and_the_page_tell_of_the_race(_raced):
     project, board, lines = _raced
-    assert any(line.startswith("  grpo: waits") for line in lines) and any("of 3m spent" in line for line in lines)
+    assert any(line.startswith("  grpo: waits") for line in lines) and any("of 4m spent" in line for line in lines)
     said = "\n".join([board.conclusions[0].text, *board.conclusions[0].notes])
-    assert "The race for 3m gave few " in said and "steps" in said
+    assert "The race for 4m gave few " in said and "steps" in said
     page = (project.published / "leaderboard.html").read_text()
     assert "The race of sft" in page and "The candidates" in page
 
@@ -97,16 +97,19 @@ def test_a_race_that_is_over_stays_as_it_is_and_runs_can_be_named(raced):
     assert "0 unused stages" in invoke("clean", "--results", raced.results).stdout
 
 
-def test_a_larger_budget_goes_on_from_the_work_that_is_done(raced):
-    del raced.runs["grpo"], raced.runs["few"]
-    before = {folder: folder.stat().st_mtime_ns for folder in raced.results.glob("stages/train-*/receipt.json")}
-    raced.config["budget"] = "4m"
+def test_a_larger_budget_goes_on_from_the_work_that_is_done(project):
     with even_pace():
-        [race] = [published.race for published in raced.run().races]
-    assert before == {folder: folder.stat().st_mtime_ns for folder in before}
-    new = [folder.parent for folder in raced.results.glob("stages/train-*/receipt.json") if folder not in before]
-    assert 0 < len(new) < len(race.results) and race.standings[0].leader.steps > 32
-    assert f"resuming after step {race.results[-2].candidate.steps}" in raced.heard.lines
+        [smaller] = with_budget(project, "60s", sft={"method": "sft"}).run().races
+        before = {file: file.stat().st_mtime_ns for file in project.results.glob("stages/train-*/receipt.json")}
+        project.heard.lines.clear()
+        [larger] = with_budget(project, "4m").run().races
+    assert before == {file: file.stat().st_mtime_ns for file in before}
+    new = set(project.results.glob("stages/train-*/receipt.json")) - before.keys()
+    assert 0 < len(new) < len(larger.race.results)
+    assert larger.race.standings[0].leader.steps > smaller.race.standings[0].leader.steps
+    final = larger.race.standings[0].leader
+    shorter = [each.candidate.steps for each in larger.race.results[:-1] if each.candidate.line == final.line]
+    assert f"resuming after step {max(shorter)}" in project.heard.lines
 
 
 def test_the_pace_is_measured_and_stored_with_each_decision(project):
