@@ -235,6 +235,20 @@ def test_what_it_has_seen_includes_near_copies_groups_and_the_rows_of_its_parent
         project.plan()
 
 
+@pytest.mark.parametrize(
+    ("fixture", "template"), [("warm", "want {text}"), ("instructed", "want {text}"), ("instructed", None)]
+)
+def test_a_seen_row_is_found_under_another_template_although_it_was_edited(request, workers_here, fixture, template):
+    export(project := request.getfixturevalue(fixture))
+    project.runs.pop("shots", None)
+    rows = [(text, "red", "mail") for text, _ in [*TEST, *TRAIN[:5]]]
+    write_rows(project, "test.csv", rows, ("text", "category", "source"))
+    project.task.pop("template", None)
+    project.task.update({"template": template} if template else {"prompt": "text"}, answer="category")
+    project.runs["production"]["template"] = "{text}"
+    assert len(production(project).seen.items) == 5
+
+
 def test_without_its_stages_an_unchanged_test_set_is_known_to_be_unseen(warm, workers_here):
     export(warm)
     shutil.rmtree(warm.results)

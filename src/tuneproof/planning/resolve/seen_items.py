@@ -5,9 +5,11 @@ The rules are those by which a split loses rows, in data/splits/. But that train
 
 import json
 from collections.abc import Iterable, Iterator, Sequence
+from functools import cache
 from pathlib import Path
 from typing import Any
 
+from tuneproof.data.cells import template_fields
 from tuneproof.data.example import Example, read_examples
 from tuneproof.data.hashing import row_hash
 from tuneproof.data.notes import note_path, read_note, write_note
@@ -19,7 +21,8 @@ from tuneproof.stages.freezing import SplitSource
 from tuneproof.stages.receipts import RECIPE
 from tuneproof.stages.stage import DataStage
 from tuneproof.storage import read_object
-from tuneproof.tasks.prompting import field_text
+from tuneproof.tasks.prompt_recipe import PromptRecipe
+from tuneproof.tasks.prompting import Prompter, field_text
 
 NOTED_FROM = 10_000_000
 """The search of so many bytes of examples takes seconds, so its result is noted."""
@@ -49,14 +52,34 @@ def seen_items(split: DataStage, trained_on: Sequence[Path], group: str | None) 
         index.close()
         return index, hashes
 
-    held = indexed(examples, split.recipe.columns.plain())
+    today = split.recipe.columns
+    held = cache(lambda template: indexed((_worded(each, template) for each in examples), today.plain()))
     seen: set[int] = set()
     for stage in trained_on:
-        seen |= _given_away(*held, *indexed(read_examples(stage), read_object(stage / RECIPE)["columns"]), is_strict)
+        columns = read_object(stage / RECIPE)["columns"]
+        trained = indexed(read_examples(stage), columns)
+        for template in [None, *_earlier_wordings(columns.get("template"), today.template)]:
+            seen |= _given_away(*held(template), *trained, is_strict)
     ids = sorted({examples[row].id for row in seen})
     if sum(file.stat().st_size for stage in trained_on for file in stage.glob("*.jsonl")) >= NOTED_FROM:
         write_note(note, json.dumps(ids))
     return ids
+
+
+def _earlier_wordings(then: str | None, now: str | None) -> list[str]:
+    """Return the templates that may give today's items the prompts that they had in the training.
+
+    A row's fields do not find it once its label is corrected, or the file has another column.
+    """
+    if then == now:
+        return []
+    return [then] if then else [f"{{{field}}}" for field in template_fields(now or "")]
+
+
+def _worded(example: Example, template: str | None) -> Example:
+    if not template or any(field_text(example, field) is None for field in template_fields(template)):
+        return example
+    return example.replace(messages=tuple(Prompter(PromptRecipe(template=template)).messages(example)))
 
 
 def _given_away(
