@@ -229,6 +229,25 @@ def test_the_margin_is_the_pipelines(tmp_path):
     assert compare(tmp_path, "sft", "base", "--require", "no-worse")["code"] == 0
 
 
+def test_the_one_seed_that_both_runs_have_does_not_pass_the_gate_for_the_others(tmp_path):
+    runs = [Scored("t", "base", right(10)), Scored("t", "sft", right(90, 5, 5)), Scored("t", "old", right(60))]
+    leaderboard_of(tmp_path, *runs)
+    found = compare(tmp_path, "sft", "old", "--require", "better")
+    assert found["code"] == 3 and "seeds that the other run lacks" in found["require"]["text"]
+    assert compare(tmp_path, "sft", "old", "--require", "better", "--seed", 0)["code"] == 0
+
+
+def test_a_run_that_a_renamed_pipeline_left_behind_passes_no_gate(tmp_path):
+    results = tmp_path / "results"
+    for name, run in {"old": Scored("t", "sft", right(90)), "new": Scored("t", "renamed", right(0))}.items():
+        leaderboard_of(results / name, Scored("t", "base", right(10)), run)
+        read_manifest(results / name).replace(owner="../pipeline.toml").write(results / name / MANIFEST)
+    gate = ("sft", "base", "--require", "better")
+    assert compare(results, *gate)["code"] == 0, "results may be copied without their pipeline files"
+    (tmp_path / "pipeline.toml").write_text('name = "new"')
+    assert [compare(folder, *gate)["code"] for folder in (results, results / "old")] == [3, 0]
+
+
 def test_no_other_seed_or_model_passes_the_gate_for_one_without_a_score(tmp_path):
     runs = [Scored("t", "base", right(10), model="m")]
     runs += [

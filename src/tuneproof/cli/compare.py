@@ -17,9 +17,9 @@ from tuneproof.leaderboard.schema import Comparison
 from tuneproof.leaderboard.slices import Slice, slices_note, slices_of
 from tuneproof.leaderboard.stats.requirements import Requirement, Ruling, rule
 from tuneproof.leaderboard.stats.statistics import FEW_ITEMS, ROUNDING
+from tuneproof.records.files import pipeline_folders
 from tuneproof.records.finding import Wanted
-from tuneproof.records.folders import noted_owner
-from tuneproof.records.runs import RunResult
+from tuneproof.records.folders import is_abandoned, noted_owner
 from tuneproof.stages.recipes import CodeRecipe
 from tuneproof.stages.stage import BaselineStage, EvalStage
 from tuneproof.streams import harmless, print_json_lines, print_lines
@@ -65,12 +65,10 @@ def compare_runs(
     gained = sum(ours.score > theirs.score for ours, theirs in differing)
     slices = [] if by is None else _slice_differences(pair, by)
     ruling, verdict = Ruling("met"), ""
-    if require:
-        unscored = [
-            *unscored_namesakes(results, first, pair.found[0]),
-            *unscored_namesakes(results, second, pair.found[1]),
-        ]
-        ruling, verdict = _ruling(pair, require, names, unscored)
+    if require and (doubt := next(_doubts(results, pair, (first, second)), None)):
+        ruling, verdict = UNTOLD, f"Failed: cannot tell. {doubt}"
+    elif require:
+        ruling, verdict = _ruling(pair, require, names)
 
     if as_json:
         rows = rows_by_item(pair.today)
@@ -155,16 +153,25 @@ def _caveats(pair: Pair, names: Names) -> Iterator[str]:
             yield f"The shared items have only {paired} of today's {whole} classes, so the others do not count."
 
 
-def _ruling(pair: Pair, require: Requirement, names: Names, unscored: list[RunResult]) -> tuple[Ruling, str]:
-    """Return the ruling, and a line that says it."""
-    if unscored:
-        text = f"{unscored[0].entry.label} {'was rejected' if unscored[0].reasons else 'has no score'}"
-        remedy = "Mend it, or leave it out with --seed, --model, --task or --results."
-        return UNTOLD, f"Failed: cannot tell. {text}, and no other seed or run of its name can stand for it. {remedy}"
+def _doubts(results: Path, pair: Pair, named: tuple[Wanted, Wanted]) -> Iterator[str]:
+    """Yield the reasons why the pair may not stand for the runs that the gate is meant for."""
+    for wanted, found, graded in zip(named, pair.found, (pair.a, pair.b), strict=True):
+        for unscored in unscored_namesakes(results, wanted, found):
+            text = f"{unscored.entry.label} {'was rejected' if unscored.reasons else 'has no score'}"
+            remedy = "Mend it, or leave it out with --seed, --model, --task or --results."
+            yield f"{text}, and no other seed or run of its name can stand for it. {remedy}"
+        if len(graded.run.scores) < len(found.run.scores):
+            yield f"{found.title} has seeds that the other run lacks. Give both the same `seeds`, or name one --seed."
+        if found.listed.is_abandoned and not (found.is_by_folder or all(map(is_abandoned, pipeline_folders(results)))):
+            why = "is left over from a pipeline file that is gone, or goes by another name now"
+            yield f"{found.title} {why}. Name a current run, or that pipeline's folder with --results."
     paired, whole = pair.counts.paired, size_of_test_set(pair.today)
     if paired < min(FEW_ITEMS, whole / 2):
-        text = f"{paired} items cannot stand for today's {whole:,}. It takes {FEW_ITEMS}, or half of them."
-        return UNTOLD, f"Failed: cannot tell. {text}"
+        yield f"{paired} items cannot stand for today's {whole:,}. It takes {FEW_ITEMS}, or half of them."
+
+
+def _ruling(pair: Pair, require: Requirement, names: Names) -> tuple[Ruling, str]:
+    """Return the ruling, and a line that says it."""
     margin, (a, b) = pair.today.pipeline.manifest.margin, names
     ruling, points = rule(pair.difference, require, margin / 100), f"{margin:g} point{'s' * (margin != 1)}"
     claim = f"better than {b}" if require == "better" else f"at most {points} worse than {b}"
