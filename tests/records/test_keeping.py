@@ -62,6 +62,12 @@ def test_an_edit_supersedes_the_run_and_what_builds_on_it(clone):
     assert {run.run for run in board.unfinished} == {"sft", "pupil", "flat", "after"}
 
 
+def test_a_run_does_not_get_the_record_of_its_twin_on_the_fast_path(clone):
+    clone.runs["twin"] = clone.runs["pupil"] | {"fast_path": False}
+    board = clone.run(only=["colours/added"])
+    assert "pupil" in marked(board) and [run.run for run in board.unfinished] == ["twin"]
+
+
 def test_other_data_supersedes_all(clone):
     clone.task["test_limit"] = 5
     assert {row.run for row in clone.run(only=["colours/added"]).rows} == {"base", "added"}

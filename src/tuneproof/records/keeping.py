@@ -16,8 +16,10 @@ from tuneproof.records.files import Record, RecordStore, read_manifest, read_rec
 from tuneproof.storage import digest
 
 OF_THE_MACHINE = ("runtime", "software", "engine", "seen")
-"""The fields of a recipe that the machine decides. Of a runtime, only the quantization is always the user's choice.
-What an imported model has seen is known only where the stages of its training are."""
+"""The fields of a recipe that the machine decides. What an imported model has seen is known only where the stages of
+its training are."""
+CHOSEN = ("quantization", "fast_path")
+"""The fields of a runtime that are always the user's choice."""
 LINKS = ("train", "parent", "demonstrations")
 """The fields that hold another stage's fingerprint."""
 
@@ -65,8 +67,8 @@ class EarlierRecords:
         if not isinstance(part, dict):
             return part
         if "kind" in part:  # It is a recipe. The keys of its parts may be the user's own names.
-            quantization = (part.get("runtime") or {}).get("quantization")
-            part = {field: part[field] for field in part if field not in OF_THE_MACHINE} | {"weights": quantization}
+            chosen = {field: (part.get("runtime") or {}).get(field) for field in CHOSEN}
+            part = {field: part[field] for field in part if field not in OF_THE_MACHINE} | chosen
         linked = {field: self._recipes.get(str(part[field]), part[field]) for field in LINKS if field in part}
         return {field: self._design(value) for field, value in (part | linked).items()}
 
