@@ -98,6 +98,12 @@ def test_a_path_from_outside_the_project_is_not_published(project, write, publis
         published(write("y/task/pipeline.toml"), results)
 
 
+def test_the_users_home_is_not_published_from_results_beside_it(project, write, published, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(project.folder))
+    published(write("task/pipeline.toml"), results := tmp_path / "results")
+    assert read_manifest(results / "task").owner is None
+
+
 def test_a_renamed_project_takes_its_results_along_even_after_an_edit(trained, tmp_path):
     records = {path.name for path in trained.published.glob("records/*")}
     moved = trained.copy(tmp_path / "renamed")

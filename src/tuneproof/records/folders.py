@@ -63,7 +63,7 @@ def claim_folder(file: Path, folder: Path, stages: Collection[str]) -> str | Non
     is_in_one_project = common in (results, results.parent) or any(
         (above / ".git").exists() for above in (common, *common.parents)
     )
-    return path if is_in_one_project else None
+    return path if is_in_one_project and common not in Path.home().parents else None
 
 
 def noted_owner(folder: Path) -> Path | None:
