@@ -231,9 +231,11 @@ def test_the_margin_is_the_pipelines(tmp_path):
 
 def test_the_one_seed_that_both_runs_have_does_not_pass_the_gate_for_the_others(tmp_path):
     runs = [Scored("t", "base", right(10)), Scored("t", "sft", right(90, 5, 5)), Scored("t", "old", right(60))]
-    leaderboard_of(tmp_path, *runs)
-    found = compare(tmp_path, "sft", "old", "--require", "better")
-    assert found["code"] == 3 and "seeds that the other run lacks" in found["require"]["text"]
+    leaderboard_of(tmp_path, *runs, Scored("t", "steady", right(90, 91, 89)), Scored("t", "unlucky", right(5, 90, 90)))
+    for pair in (("sft", "old"), ("old", "unlucky")):
+        found = compare(tmp_path, *pair, "--require", "better")
+        assert found["code"] == 3 and "not on all their seeds" in found["require"]["text"]
+    assert compare(tmp_path, "steady", "old", "--require", "better")["code"] == 0
     assert compare(tmp_path, "sft", "old", "--require", "better", "--seed", 0)["code"] == 0
 
 

@@ -155,13 +155,11 @@ def _caveats(pair: Pair, names: Names) -> Iterator[str]:
 
 def _doubts(results: Path, pair: Pair, named: tuple[Wanted, Wanted]) -> Iterator[str]:
     """Yield the reasons why the pair may not stand for the runs that the gate is meant for."""
-    for wanted, found, graded in zip(named, pair.found, (pair.a, pair.b), strict=True):
+    for wanted, found in zip(named, pair.found, strict=True):
         for unscored in unscored_namesakes(results, wanted, found):
             text = f"{unscored.entry.label} {'was rejected' if unscored.reasons else 'has no score'}"
             remedy = "Mend it, or leave it out with --seed, --model, --task or --results."
             yield f"{text}, and no other seed or run of its name can stand for it. {remedy}"
-        if len(graded.run.scores) < len(found.run.scores):
-            yield f"{found.title} has seeds that the other run lacks. Give both the same `seeds`, or name one --seed."
         if found.listed.is_abandoned and not (found.is_by_folder or all(map(is_abandoned, pipeline_folders(results)))):
             why = "is left over from a pipeline file that is gone, or goes by another name now"
             yield f"{found.title} {why}. Name a current run, or that pipeline's folder with --results."
@@ -175,6 +173,9 @@ def _ruling(pair: Pair, require: Requirement, names: Names) -> tuple[Ruling, str
     margin, (a, b) = pair.today.pipeline.manifest.margin, names
     ruling, points = rule(pair.difference, require, margin / 100), f"{margin:g} point{'s' * (margin != 1)}"
     claim = f"better than {b}" if require == "better" else f"at most {points} worse than {b}"
+    if ruling.outcome == "met" and rule(pair.on_all_seeds(), require, margin / 100).outcome != "met":
+        text = f"{a} is {claim} on the seeds that both have, but not on all their seeds"
+        return UNTOLD, f"Failed: cannot tell. {text}. Give both the same `seeds`, or name one --seed."
     if ruling.outcome == "met":
         return ruling, f"Passed: {a} is {claim}."
     if ruling.is_settled:

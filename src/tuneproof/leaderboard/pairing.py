@@ -49,6 +49,14 @@ class Pair(NamedTuple):
         a, b = self.a.run.on_items(ids), self.b.run.on_items(ids)
         return a, b, comparison(a, b, _task_runs(self.today), Contest([a, b])) if is_measured(a) else None
 
+    def on_all_seeds(self) -> Difference:
+        """Return the difference with the seeds that only one run has. Each of A's is set against the mean of B's."""
+        a, b = (found.run for found in self.found)
+        if (len(a.scores), len(b.scores)) == (len(self.a.run.scores), len(self.b.run.scores)):
+            return self.difference
+        a, b = a.on_items(self.a.items), b.on_items(self.b.items)
+        return Difference([a.table], [b.table.mean(axis=0, keepdims=True)], steps=[max(a.step, b.step)])
+
 
 def pair_runs(results: Path, first: Wanted, second: Wanted, open_grader: OpenGrader) -> Pair:
     """Two current runs get the leaderboard's own interval."""
