@@ -257,6 +257,25 @@ def test_without_its_stages_an_unchanged_test_set_is_known_to_be_unseen(warm, wo
     assert production(warm).seen is None
 
 
+@pytest.mark.extended
+def test_a_score_is_kept_where_less_is_known_of_its_training_but_not_where_more_is(warm, workers_here, tmp_path):
+    def kept(project):
+        return {row.run: row.left_out for row in project.run(only=["colours/base"]).rows}.get("production")
+
+    export(warm)
+    del warm.runs["sft"]
+    write_rows(warm, "test.csv", [*TEST, *TRAIN[:3]])
+    clone, other = warm.copy(tmp_path / "clone" / "demo"), warm.copy(tmp_path / "other" / "demo")
+    shutil.rmtree(clone.results / "stages")
+    assert rows_of(clone.run())["production"].left_out == 0
+    shutil.copytree(clone.published, other.published, dirs_exist_ok=True)
+    assert kept(other) is None
+
+    warm.run()
+    shutil.rmtree(warm.results / "stages")
+    assert kept(warm) == 3
+
+
 def test_clean_keeps_what_a_recorded_adapter_trained_on(warm):
     training = warm.stage("train", "sft")
     shutil.copytree(training.folder / "adapter", warm.folder / "copy")

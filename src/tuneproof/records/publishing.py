@@ -22,7 +22,7 @@ from tuneproof.records.shared_items import shared_in_stages
 from tuneproof.stages.receipts import Label, read_receipt
 from tuneproof.stages.recipes import ChooseRecipe
 from tuneproof.stages.scores import SCORES
-from tuneproof.stages.stage import AnyStage, ChooseStage, ProveStage
+from tuneproof.stages.stage import AnyStage, ChooseStage, EvalStage, ProveStage
 from tuneproof.stages.store import STAGES
 from tuneproof.storage import write_atomically
 from tuneproof.tuning.sweeps import winner
@@ -64,11 +64,18 @@ def _kept_records(plan: Plan, asked: Plan, folder: Path) -> dict[Path, Kept]:
     trainings = (planned(run, dict(each).values()) for run in plan.runs for each in run.rounds())
     earlier, kept = EarlierRecords(folder, trainings), {}
     for run in unasked:
-        kept[run.eval.folder] = earlier.like(planned(run, [run.before, run.train, run.prove, run.eval]))
+        found = earlier.like(planned(run, [run.before, run.train, run.prove, run.eval]))
+        kept[run.eval.folder] = None if found and _counts_seen_items(found.record, run.eval) else found
         for each in run.rounds():
             if not (each.prove.receipt() or kept[run.eval.folder]):
                 kept[each.prove.folder] = earlier.like(planned(run, dict(each).values()))
     return {stage: found for stage, found in kept.items() if found}
+
+
+def _counts_seen_items(record: Record, stage: AnyStage) -> bool:
+    """Tell whether this machine knows of more items that an imported model trained on than its record leaves out."""
+    seen = stage.seen.items if isinstance(stage, EvalStage) and stage.seen else ()
+    return bool(record.scores and len(seen) > len(record.scores.left_out))
 
 
 def _dead_ends(plan: Plan, records: RecordStore, kept: Container[Path], skipped_before: set[str]) -> set[Path]:
