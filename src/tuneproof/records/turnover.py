@@ -10,8 +10,8 @@ from pathlib import Path
 from tuneproof.data.example import Example, read_examples
 from tuneproof.errors import InputError
 from tuneproof.planning.plan import Plan
+from tuneproof.planning.resolve.seen_items import held_out_examples
 from tuneproof.records.files import RecordStore, read_manifest
-from tuneproof.stages.freezing import SplitSource
 from tuneproof.stages.receipts import altered
 from tuneproof.stages.stage import DataStage
 from tuneproof.stages.store import Store
@@ -57,10 +57,7 @@ def _last_scored(plan: Plan) -> dict[str, Path]:
 
 def _turnover(earlier: Path, stage: DataStage) -> Turnover:
     outline = stage.outline
-    rows = list(outline.positions())
-    examples = SplitSource.of(stage).layout().examples(set(rows))
-    today = (example.replace(counts_as=outline.copies.get(row)) for row, example in zip(rows, examples, strict=False))
-    items, golds = _items(today, outline.has_items_in_system_messages)
+    items, golds = _items(held_out_examples(stage), outline.has_items_in_system_messages)
     old_items, old_golds = _items(read_examples(earlier), outline.has_items_in_system_messages)
     return Turnover(
         items=len(items),
