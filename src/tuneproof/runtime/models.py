@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
+from tuneproof.data.hub_refusals import refusal
 from tuneproof.data.notes import write_note
 from tuneproof.errors import InputError
 from tuneproof.stages.recipes import AnyModel, HubModel, LocalModel, Model
@@ -147,13 +148,7 @@ def fetch(model: HubModel, weights: bool = True) -> Path:
 
 
 def _unresolved(name: str, error: Exception) -> InputError:
-    status = getattr(getattr(error, "response", None), "status_code", None)
-    if status in (401, 403, 404):
-        return InputError(
-            f"unknown model {name!r}: it is no folder, and the hub answers {status}. "
-            "Correct the name, or run `hf auth login` if the model is gated."
-        )
-    return InputError(
+    return refusal("model", name, error) or InputError(
         f"model {name!r} is unresolved: it is no folder, is not cached, and could not be had from the hub "
         f"({type(error).__name__}). Check the name, the network and the free disk space."
     )

@@ -11,6 +11,7 @@ from typing import Any
 
 from tuneproof.data.formats.files import SUFFIXES, open_table, suffix_of
 from tuneproof.data.formats.table import IsHeader, Rows, Table
+from tuneproof.data.hub_refusals import refusal
 from tuneproof.data.notes import note_path, read_note, write_note
 from tuneproof.data.sources import Dataset
 from tuneproof.errors import InputError, suggest
@@ -105,17 +106,15 @@ def _is_plain_text(builder: Any, files: Any) -> bool:
 
 
 def _unresolved(source: Dataset, error: Exception) -> InputError:
-    status = getattr(getattr(error, "response", None), "status_code", None)
     cause = " ".join(str(error).split())[:300].rstrip(".")
-    if status in (401, 403, 404) or type(error).__name__ == "DatasetNotFoundError":
-        return InputError(
-            f"unknown {source}: it is no folder, and the hub has no such name and revision. "
-            "Correct them, or run `hf auth login` if the dataset is gated."
-        )
     if "scripts are no longer supported" in cause:
         return InputError(f"{source}: it is a Python script, and those are never run. Use a copy in Parquet.")
     if isinstance(error, ValueError) and "onfig" in cause:
         return InputError(f"{source}: {cause.partition(' Example of usage')[0]}. Set `config`.")
+    if refused := refusal("dataset", "@".join(filter(None, [source.dataset, source.revision])), error):
+        return refused
+    if type(error).__name__ == "DatasetNotFoundError":  # datasets 5.2 drops the hub's answer, and keeps its gist.
+        return InputError(f"unknown {source}: it is no folder. {cause}. Correct it, or run `hf auth login`.")
     if Path(source.dataset).is_absolute():
         return InputError(f"{source}: `datasets` cannot load it ({cause}). Name one of its files instead.")
     return InputError(
