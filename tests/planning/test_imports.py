@@ -249,6 +249,16 @@ def test_a_seen_row_is_found_under_another_template_although_it_was_edited(reque
     assert len(production(project).seen.items) == 5
 
 
+@pytest.mark.parametrize("wording", ["Ticket: {}", "{} What is the colour?", "[a] {} [b]"])
+def test_a_seen_row_is_found_although_prepare_now_words_it_otherwise(warm, workers_here, wording):
+    export(warm)
+    write_rows(warm, "test.csv", [*TEST, *TRAIN[:5]])
+    shape = f'def shape(row): return {{"text": {wording!r}.format(row["text"]), "category": row["category"]}}'
+    (warm.folder / "rows.py").write_text(shape)
+    warm.task["prepare"] = "rows.py:shape"
+    assert len(production(warm).seen.items) == 5
+
+
 def test_without_its_stages_an_unchanged_test_set_is_known_to_be_unseen(warm, workers_here):
     export(warm)
     shutil.rmtree(warm.results)

@@ -5,7 +5,7 @@ The rules are those by which a split loses rows, in data/splits/. But that train
 
 import json
 from collections.abc import Iterable, Iterator, Sequence
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,7 @@ from tuneproof.data.hashing import row_hash
 from tuneproof.data.notes import note_path, read_note, write_note
 from tuneproof.data.splits.index import Index
 from tuneproof.data.splits.leaks import Held, find_leaks
+from tuneproof.data.splits.rewording import Prompts, reworded
 from tuneproof.data.splits.words import Vocabulary
 from tuneproof.planning.resolve.own_source import package_digest
 from tuneproof.stages.freezing import SplitSource
@@ -60,6 +61,7 @@ def seen_items(split: DataStage, trained_on: Sequence[Path], group: str | None) 
         trained = indexed(read_examples(stage), columns)
         for template in [None, *_earlier_wordings(columns.get("template"), today.template)]:
             seen |= _given_away(*held(template), *trained, is_strict)
+        seen |= reworded(Prompts(lambda: examples, today.plain()), Prompts(partial(read_examples, stage), columns))
     ids = sorted({examples[row].id for row in seen})
     if sum(file.stat().st_size for stage in trained_on for file in stage.glob("*.jsonl")) >= NOTED_FROM:
         write_note(note, json.dumps(ids))
