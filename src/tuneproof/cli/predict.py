@@ -13,7 +13,7 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from tuneproof.config.pipeline import Task
+from tuneproof.config.pipeline import WORDS, Task
 from tuneproof.data.cells import named
 from tuneproof.data.example import IMAGES
 from tuneproof.data.formats import limits
@@ -21,7 +21,7 @@ from tuneproof.data.formats.copying import UserFile, copy_with_column
 from tuneproof.data.formats.files import WORKBOOKS, suffix_of
 from tuneproof.errors import Exit, InputError
 from tuneproof.export.new_rows import Preparation, RowReader
-from tuneproof.export.stored_run import WORDS, Rejected, StoredRun, find_run
+from tuneproof.export.stored_run import Rejected, StoredRun, find_run
 from tuneproof.planning.resolve.preparing import locate_function
 from tuneproof.records.finding import Wanted
 from tuneproof.runtime.locks import run_worker

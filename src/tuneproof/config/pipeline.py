@@ -41,6 +41,8 @@ BASE = "base"
 USUAL_TURNS = 5
 USUAL_MARGIN = 2.0
 Baseline = Literal["chance", "majority", "words"]
+WORDS = "words"
+"""The only baseline whose answer depends on the prompt: a linear model on words."""
 
 RUN_TABLES: dict[str, type[Run | Competitor]] = {name: spec.run_table for name, spec in METHODS.items()}
 RUN_TABLES |= COMPETITORS

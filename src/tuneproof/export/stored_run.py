@@ -35,8 +35,6 @@ from tuneproof.workflow.rounds import Rounds
 
 DEFAULT_NEW_TOKENS = 64
 """A task has this limit by default. It serves an adapter that never sampled and whose evaluation is gone."""
-WORDS = "words"
-"""The only baseline whose answer depends on the prompt."""
 
 
 class Rejected(Exception):

@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Literal, NamedTuple
 
-from tuneproof.config.pipeline import BASE
+from tuneproof.config.pipeline import BASE, WORDS
 from tuneproof.durations import time_text
 from tuneproof.leaderboard.schema import (
     Average,
@@ -24,8 +24,6 @@ from tuneproof.stages.scores import Probing
 UNSURE = "n.s."
 OUTCOMES = {"winner": "clear winner", "tie": "tie", "undecided": "undecided", "uncontested": "no rival"}
 """A conclusion's outcome, as people read it."""
-WORDS = "words"
-"""The baseline that does not guess: a linear model on words."""
 WORK = "Work is the core-seconds, or on GPUs the card-seconds, of the training steps alone, parents included."
 LIMIT = re.compile(r"(?:^|, )limit = (\d+)")
 """Finds the number of training examples among a sweep candidate's values."""
