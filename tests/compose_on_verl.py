@@ -21,7 +21,7 @@ for file in map(Path, sys.argv[1:]):
     stage = Job.read(file).stages[0]
     training = VerlTraining(stage, None, Environment())
     if (method := stage.recipe.settings.method) == "sft":
-        config = sft.VerlSFTTrainer.configure(training)
+        config = sft.VerlSFTTrainer.configure(stage.recipe, sft.write_inputs(training))
     else:
         config = TRAINERS[method].configure(stage.recipe, training.write_inputs(training.order))
     file.write_text(json.dumps(OmegaConf.to_container(config, resolve=True), default=str))

@@ -21,7 +21,7 @@ from tuneproof.workers.sampling.completions import Completion, DecodingRules
 from tuneproof.workers.sampling.samplers import follow
 from tuneproof.workers.training.plan import schedule
 from tuneproof.workers.trl.training import TrlTraining
-from tuneproof.workers.verl.card_shares import card_shares
+from tuneproof.workers.verl.card_shares import card_shares, micro_batch_tokens
 from tuneproof.workers.verl.translation import VerlInputs, on_policy_settings, sft_settings
 from tuneproof.workflow.rounds import Rounds
 
@@ -104,7 +104,8 @@ def test_vllms_share_on_verl_is_what_the_ranks_leave_of_the_card(project, tmp_pa
 
     def shares(run, gibibytes):
         project.runs["run"] = run
-        return list(card_shares(project.stage("train", "run").recipe, inputs, False, gibibytes * 2**30).values())
+        settings = card_shares(project.stage("train", "run").recipe, inputs, False, gibibytes * 2**30)
+        return [value for key, value in settings.items() if key.endswith("gpu_memory_utilization")]
 
     # The weights take 15 GiB and the adapter's state 0.8, of which a rank has its part. 3 GiB stay free.
     assert shares(GRPO | VERL, 80) == pytest.approx([(80 - 15.8 - 3) / 80], abs=0.005)
@@ -112,6 +113,25 @@ def test_vllms_share_on_verl_is_what_the_ranks_leave_of_the_card(project, tmp_pa
     assert shares(SAMPLED, 80) == pytest.approx([(80 - 15.8 - 3) / 80, 0.9], abs=0.005)
     with pytest.raises(InputError, match=r"gpus: vLLM needs 15\.1 GiB for the model .* 5\.3 GiB .*Raise `gpus`"):
         shares(GRPO | VERL, 24)
+
+
+def test_verls_micro_batch_and_its_sequences_with_a_state_grow_with_the_card(project, tmp_path):
+    sizes = {"hidden_size": 2560, "num_hidden_layers": 32, "num_attention_heads": 16, "num_key_value_heads": 4}
+    layers = ["linear_attention", "linear_attention", "linear_attention", "full_attention"] * 8
+    hybrid_4b = sizes | {"head_dim": 256, "intermediate_size": 9216, "vocab_size": 248320, "layer_types": layers}
+    (tmp_path / "config.json").write_text(json.dumps(hybrid_4b))
+    known = {"model": tmp_path, "teacher": tmp_path, "longest": 1024, "token_budget": 4096}
+    inputs = VerlInputs(**dict.fromkeys(VerlInputs._fields) | known)
+    project.config.update(CUDA, sampler="transformers", runs={"sft": SFT, "run": SAMPLED})
+    recipe, cards = project.stage("train", "run").recipe, [24 * 2**30, 141 * 2**30]
+
+    small, large = (micro_batch_tokens(recipe, inputs, False, card) for card in cards)
+    assert 1024 <= small < 4096 < large <= 16384 and micro_batch_tokens(recipe, inputs, False, None) == 4096
+    small, large = (card_shares(recipe, inputs, False, card) for card in cards)
+    assert [value for key, value in large.items() if key.endswith("max_num_seqs")] == [256, 256]
+    # vLLM keeps a state of 32 heads of 128 x 128 numbers in fp32 for each of 24 layers, beside 7.3 GiB of weights.
+    states = (small["actor_rollout_ref.rollout.gpu_memory_utilization"] * 24 - 7.3) * 2**30 / (24 * 32 * 128**2 * 4)
+    assert 8 <= small["actor_rollout_ref.rollout.max_num_seqs"] < states / 3 < 256
 
 
 def test_ranks_are_part_of_the_recipe_and_the_clusters_address_is_not(project):

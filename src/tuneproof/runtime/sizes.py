@@ -20,6 +20,8 @@ LOGIT_COPIES = 4
 """How many distributions over the vocabulary are held at once, for each token that is drawn or learnt."""
 NF4_BYTES = 0.5 + 4 / 64
 """A weight takes four bits, and each block of 64 has a scale in fp32."""
+STATE_BYTES_PER_WIDTH = 3 * 1024
+"""A layer with a recurrent state, such as Qwen3.5's, keeps up to three states of 1 KiB for each unit of its width."""
 TREE_LAYERS = ("full_attention", "sliding_attention")
 LAYERS_WITHOUT_CACHE = ("linear_attention", "mamba", "conv")
 
@@ -67,6 +69,11 @@ class ModelSizes(NamedTuple):
     def cache_bytes_per_token(self, precision: Precision) -> int:
         """A layer with a sliding window counts in full, which is exact up to the window's length."""
         return 2 * self.cached_layers * self.key_width * BYTES[precision]
+
+    @property
+    def state_bytes(self) -> int:
+        """What vLLM holds for a sequence of any length. It is 0 unless some layers keep a state, and no cache."""
+        return self.layers * self.width * STATE_BYTES_PER_WIDTH if self.cached_layers < self.layers else 0
 
     def layer_bytes_per_token(self, precision: Precision) -> int:
         """Return what one layer computes for a token, which is also about the peak of a pass without gradients."""

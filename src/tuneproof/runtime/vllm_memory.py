@@ -17,8 +17,6 @@ MOST_SEQUENCES, TOKENS_PER_PASS = 256, 4096
 """vLLM is told to run at most this many sequences at once, and to read at most this many tokens in one pass."""
 SPARE_TOKENS = 256
 """The cache comes in blocks, so a sequence may take this many tokens more than it has."""
-STATE_BYTES_PER_WIDTH = 3 * 1024
-"""A layer with a recurrent state, such as Qwen3.5's, keeps up to three states of 1 KiB for each unit of its width."""
 LEARNING_TOKENS = 2048
 """An update keeps the activations of this many tokens at once, or of one row if that is longer."""
 
@@ -57,7 +55,7 @@ def vllm_memory(sizes: ModelSizes, precision: Precision, work: Workload, card: i
     fixed = sizes.weight_bytes(precision) + adapter_parameters * BYTES[precision] + GRAPH_BYTES
     fixed += TOKENS_PER_PASS * sizes.layer_bytes_per_token(precision)
     fixed += sequences * LOGIT_COPIES * sizes.logit_bytes_per_token
-    state = sizes.layers * sizes.width * STATE_BYTES_PER_WIDTH if sizes.cached_layers < sizes.layers else 0
+    state = sizes.state_bytes
 
     def cache_for(tokens: int) -> int:
         return (tokens + SPARE_TOKENS) * sizes.cache_bytes_per_token(precision) + state

@@ -90,8 +90,8 @@ def usual_bytes(load: Load) -> int:
 
 
 def least_bytes(load: Load) -> int:
-    """Return the least that will do. A worker halves its token budget down to single rows, but verl's ranks do not."""
-    return usual_bytes(load) if load.is_sharded else _peak(load, budget=1)
+    """Return the least that will do. Where memory is short, a worker takes single rows."""
+    return _peak(load, budget=1)
 
 
 def _peak(load: Load, budget: int) -> int:

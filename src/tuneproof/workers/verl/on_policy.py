@@ -33,7 +33,7 @@ from tuneproof.workers.sampling.completions import Completion
 from tuneproof.workers.sampling.samplers import follow, vllm_request
 from tuneproof.workers.training.event_log import LoggedSample
 from tuneproof.workers.training.validation import train_and_validate
-from tuneproof.workers.verl.card_shares import card_shares
+from tuneproof.workers.verl.card_shares import card_shares, micro_batch_tokens
 from tuneproof.workers.verl.cluster import call_engines, cluster_card_bytes, ray_cluster
 from tuneproof.workers.verl.training import VerlTraining, compose_config, update_config
 from tuneproof.workers.verl.translation import ADVANTAGES, VerlInputs, VerlSettings, on_policy_settings
@@ -107,7 +107,10 @@ class VerlOnPolicyTrainer(PPOTrainerSync):
             config = cls.configure(stage.recipe, inputs)
             with ray_cluster(stage, progress):
                 if inputs.sampler == "vllm":
-                    update_config(config, card_shares(stage.recipe, inputs, need_critic(config), cluster_card_bytes()))
+                    card, has_critic = cluster_card_bytes(), need_critic(config)
+                    inputs = inputs._replace(token_budget=micro_batch_tokens(stage.recipe, inputs, has_critic, card))
+                    shares = card_shares(stage.recipe, inputs, has_critic, card)
+                    config = update_config(cls.configure(stage.recipe, inputs), shares)
                 transfer_queue.init(config.transfer_queue)
                 try:
                     trainer = cls(config, training, **arguments)

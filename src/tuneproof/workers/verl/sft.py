@@ -9,14 +9,16 @@ from verl.trainer.sft_trainer_ray import SFTTrainer
 from verl.utils import tensordict_utils
 from verl.utils.config import omega_conf_to_dataclass
 
+from tuneproof.stages.recipes import TrainRecipe
 from tuneproof.stages.stage import TrainStage
 from tuneproof.workers.contract import Outputs, Reporter
 from tuneproof.workers.models.rows import TokenRow
 from tuneproof.workers.rollouts.environments import environment_for
 from tuneproof.workers.training.validation import train_and_validate
-from tuneproof.workers.verl.cluster import ray_cluster
+from tuneproof.workers.verl.card_shares import micro_batch_tokens
+from tuneproof.workers.verl.cluster import cluster_card_bytes, ray_cluster
 from tuneproof.workers.verl.training import VerlTraining, compose_config
-from tuneproof.workers.verl.translation import sft_settings
+from tuneproof.workers.verl.translation import VerlInputs, sft_settings
 
 
 class VerlSFTTrainer(SFTTrainer):
@@ -29,10 +31,9 @@ class VerlSFTTrainer(SFTTrainer):
         self._save_checkpoint, self.ckpt_handler.save_checkpoint = self.ckpt_handler.save_checkpoint, self._save
 
     @staticmethod
-    def configure(training: VerlTraining) -> Any:
+    def configure(recipe: TrainRecipe, inputs: VerlInputs) -> Any:
         """Return verl's config, which verl has instantiated before anything starts."""
-        rows = [(training.rows[index].ids, training.rows[index].mask()) for index in training.order]
-        config = compose_config("sft_trainer_engine", sft_settings(training.recipe, training.write_inputs(rows)))
+        config = compose_config("sft_trainer_engine", sft_settings(recipe, inputs))
         for part in (config.model, config.engine, config.optim, config.checkpoint):
             omega_conf_to_dataclass(part)
         return config
@@ -63,6 +64,10 @@ class VerlSFTTrainer(SFTTrainer):
         self._training.after_saving(step)
 
 
+def write_inputs(training: VerlTraining) -> VerlInputs:
+    return training.write_inputs([(training.rows[index].ids, training.rows[index].mask()) for index in training.order])
+
+
 def run(stage: TrainStage, progress: Reporter) -> Outputs:
     return train_and_validate(stage, progress, partial(_take_all_steps, stage, progress))
 
@@ -70,7 +75,11 @@ def run(stage: TrainStage, progress: Reporter) -> Outputs:
 def _take_all_steps(stage: TrainStage, progress: Reporter) -> Outputs:
     with environment_for(stage) as environment:
         training = VerlTraining(stage, progress, environment)
-        config = VerlSFTTrainer.configure(training)
+        inputs = write_inputs(training)
+        config = VerlSFTTrainer.configure(stage.recipe, inputs)
     with ray_cluster(stage, progress):
+        if stage.recipe.runtime.device == "cuda":
+            tokens = micro_batch_tokens(stage.recipe, inputs, has_critic=False, card=cluster_card_bytes())
+            config = VerlSFTTrainer.configure(stage.recipe, inputs._replace(token_budget=tokens))
         trainer = VerlSFTTrainer(config, training)
         return training.train(trainer.training_client, trainer.fit)

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from tuneproof.methods.spec import SCHEDULES, SamplingSettings
+from tuneproof.runtime.vllm_memory import TOKENS_PER_PASS
 from tuneproof.stages.recipes import TrainRecipe
 
 VerlSettings = dict[str, Any]
@@ -146,7 +147,7 @@ def on_policy_settings(recipe: TrainRecipe, inputs: VerlInputs) -> VerlSettings:
         "tensor_model_parallel_size": 1,
         "load_format": "safetensors",
         "max_model_len": inputs.longest + 1,
-        "max_num_batched_tokens": 2 * inputs.token_budget,
+        "max_num_batched_tokens": TOKENS_PER_PASS,
         "calculate_log_probs": True,
         "logprobs_mode": "processed_logprobs",  # After the temperature, as the trainer's are.
         "checkpoint_engine.update_weights_bucket_megabytes": 256,  # verl's 2 GiB are meant for whole models.
