@@ -12,8 +12,10 @@ import torch
 from peft import PeftConfig, PeftModel, get_peft_model_state_dict
 from safetensors import safe_open
 from safetensors.torch import save_file
+from torch import Tensor
 from torch.nn import Embedding, Linear
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, GenerationConfig, Mxfp4Config
+from transformers.pytorch_utils import Conv1D
 
 from tuneproof.errors import InputError
 from tuneproof.proof.weights import LORA_KEY, TENSORS
@@ -25,6 +27,8 @@ from tuneproof.workers.models.rendering import Renderer
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
 DROPOUT_SUFFIXES = ("dropout", "pdrop", "layerdrop", "dropout_prob")
 TEXT_CLASS_LAYERS = "model.layers"
+EXPERTS = "experts"
+ROUTERS = {"router", "gate", "shared_expert_gate"}
 
 
 def load_base(folder: Path, runtime: Runtime, renderer: Renderer) -> Any:
@@ -58,6 +62,7 @@ def load_weights(folder: Path, config: Any, runtime: Runtime) -> Any:
 
 def load_whole(loader: Any, folder: Path, **options: Any) -> Any:
     """Call `loader.from_pretrained`, but refuse a model in which transformers would leave weights at random."""
+    avoid_cudnn_attention()
     model, report = loader.from_pretrained(
         folder,
         trust_remote_code=False,
@@ -76,6 +81,15 @@ def load_whole(loader: Any, folder: Path, **options: Any) -> Any:
     return model
 
 
+def avoid_cudnn_attention() -> None:
+    """Leave this process the flash, memory-efficient and plain kernels of attention.
+
+    torch 2.11 to 2.13 prefer cuDNN's on an H100 or later. With a mask, its gradient is NaN at some lengths
+    (pytorch 196678), and it plans again for each new length.
+    """
+    torch.backends.cuda.enable_cudnn_sdp(False)
+
+
 def dropouts(config: Any) -> list[str]:
     """Return the config keys to set to 0. With dropout, the trained policy would not be the one that sampled."""
     values = config.get_text_config().to_dict()
@@ -92,6 +106,26 @@ def model_class(config: Any, vision: bool) -> Any:
         return AutoModelForCausalLM
     reads_images = vision or type(config) in AutoModelForImageTextToText._model_mapping
     return AutoModelForImageTextToText if reads_images else AutoModelForCausalLM
+
+
+def has_experts(model: Any) -> bool:
+    return any(name.endswith(f".{EXPERTS}") for name, _ in model.named_modules())
+
+
+def linear_layers(base: Any) -> dict[str, Any]:
+    """Return the layers that peft's "all-linear" stands for."""
+    head = base.get_output_embeddings()
+    return {
+        name: layer for name, layer in base.named_modules() if isinstance(layer, Linear | Conv1D) and layer is not head
+    }
+
+
+def adaptable_layers(base: Any) -> list[str]:
+    """Return the layers that all text passes through. In a vision tower or an idle expert, LoRA could never move."""
+    decoder, frozen = set(base.get_decoder().modules()), {EXPERTS, *ROUTERS} if has_experts(base) else set()
+    return [
+        name for name, layer in linear_layers(base).items() if layer in decoder and frozen.isdisjoint(name.split("."))
+    ]
 
 
 def load_adapter(base: Any, folder: Path, trainable: bool = False) -> Any:
@@ -166,16 +200,25 @@ def evaluating(model: Any) -> Iterator[None]:
             vars(module)["training"] = True
 
 
-def save_adapter(model: Any, folder: Path) -> None:
+def save_adapter(model: Any, folder: Path, dtype: torch.dtype | None = None) -> None:
     """Save the active adapter alone, in PEFT's layout, with the same bytes for the same weights."""
     shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir(parents=True)
     name = model.active_adapter
     parameters = {key: value.detach() for key, value in model.named_parameters()}
     tensors = get_peft_model_state_dict(model, parameters, adapter_name=name, save_embedding_layers=False)
+    if dtype:
+        tensors = _on_the_host(tensors, dtype)
     save_file({key: value.contiguous() for key, value in tensors.items()}, folder / TENSORS, {"format": "pt"})
     config = copy.copy(model.peft_config[name])
     config.inference_mode = True
     if isinstance(config.target_modules, set):
         config.target_modules = sorted(config.target_modules)
     config.save_pretrained(folder)
+
+
+def _on_the_host(tensors: dict[str, Tensor], dtype: torch.dtype) -> dict[str, Tensor]:
+    """Copy them in one piece. safetensors would wait for the card once for each of hundreds."""
+    joined = torch.cat([tensor.flatten() for tensor in tensors.values()]).to(dtype).cpu()
+    pieces = joined.split([tensor.numel() for tensor in tensors.values()])
+    return {key: piece.view(tensor.shape) for (key, tensor), piece in zip(tensors.items(), pieces, strict=True)}

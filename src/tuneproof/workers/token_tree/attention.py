@@ -5,12 +5,10 @@ K keys, H query heads, G key-value heads, and D the width of a head.
 """
 
 from collections.abc import Callable
-from contextlib import nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
@@ -24,8 +22,6 @@ Attend = Callable[[Any, Tensor, Tensor, Tensor, float | None], Tensor]
 It returns the layer's output as [B, H, Q, D]."""
 KeysAndValues = dict[Any, tuple[Tensor, Tensor]]
 """Each attention layer's keys and values, as [B, G, K, D]."""
-CUDA_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
-"""cuDNN's kernel is left out, because it plans again for each new shape, and ours seldom repeat."""
 
 
 def hidden_states(
@@ -65,8 +61,7 @@ def _attention(
         return sdpa_attention_forward(layer, query, key, value, attention_mask, *args, **kwargs)
     if any(kwargs.get(name) is not None for name in ("position_bias", "softcap", "s_aux")):
         raise ValueError("this attention has a term that the tree does not compute")
-    with sdpa_kernel(CUDA_KERNELS) if query.is_cuda else nullcontext():
-        return attend(layer, query, key, value, kwargs.get("scaling")).transpose(1, 2).contiguous(), None
+    return attend(layer, query, key, value, kwargs.get("scaling")).transpose(1, 2).contiguous(), None
 
 
 def window_of(layer: Any) -> int | None:

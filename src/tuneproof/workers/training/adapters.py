@@ -3,26 +3,28 @@
 from typing import Any
 
 from peft import LoraConfig, get_peft_model
-from torch.nn import Linear
 from transformers import set_seed
-from transformers.pytorch_utils import Conv1D
 
 from tuneproof.errors import InputError, suggest
 from tuneproof.proof.evidence import ADAPTER
 from tuneproof.stages.recipes import HubModel
 from tuneproof.stages.stage import TrainStage
-from tuneproof.workers.models.loading import keeping_full_names, load_adapter
+from tuneproof.workers.models.loading import (
+    adaptable_layers,
+    has_experts,
+    keeping_full_names,
+    linear_layers,
+    load_adapter,
+)
 from tuneproof.workers.training.plan import TrainingPlan
 
-EXPERTS = "experts"
-ROUTERS = {"router", "gate", "shared_expert_gate"}
 FROZEN_EXPERTS = "the experts and their routers stay frozen: LoRA goes on the other linear layers"
 """peft 0.22 can adapt stacked experts, but vLLM 0.30 reads such an adapter rightly for a few families only."""
 
 
 def with_starting_adapter(training: TrainingPlan, base: Any) -> Any:
     stage = training.stage
-    if _has_experts(base):
+    if has_experts(base):
         training.notes["experts"] = "frozen"
         training.progress.say(FROZEN_EXPERTS)
     if parent := stage.inputs.get("parent"):
@@ -39,25 +41,14 @@ def with_starting_adapter(training: TrainingPlan, base: Any) -> Any:
     return model
 
 
-def _has_experts(model: Any) -> bool:
-    return any(name.endswith(f".{EXPERTS}") for name, _ in model.named_modules())
-
-
 def _target_modules(stage: TrainStage, base: Any) -> str | list[str]:
-    """Return layers that all text passes through. In a vision tower or an idle expert, LoRA could never move."""
-    decoder, head = set(base.get_decoder().modules()), base.get_output_embeddings()
-    linear = {
-        name: layer for name, layer in base.named_modules() if isinstance(layer, Linear | Conv1D) and layer is not head
-    }
-    frozen = {EXPERTS, *ROUTERS} if _has_experts(base) else set()
-    adaptable = [name for name, layer in linear.items() if layer in decoder and frozen.isdisjoint(name.split("."))]
-    asked = stage.recipe.lora.modules
+    adaptable, frozen, asked = adaptable_layers(base), has_experts(base), stage.recipe.lora.modules
     for wanted in asked or ():
         if not any(f".{name}".endswith(f".{wanted}") for name in adaptable):
             where = " outside its experts and routers, which stay frozen" if frozen else ""
             remedy = suggest(wanted, {name.rpartition(".")[2] for name in adaptable})
             key = f"runs.{stage.label.run}.lora_modules"
             raise InputError(f"{key}: the decoder has no linear layer {wanted!r}{where}. {remedy}")
-    if len(adaptable) == len(linear) and not frozen:
+    if len(adaptable) == len(linear_layers(base)) and not frozen:
         return list(asked) if asked else "all-linear"
     return [name for name in adaptable if not asked or any(f".{name}".endswith(f".{wanted}") for wanted in asked)]

@@ -29,7 +29,7 @@ from verl.workers.engine.fsdp.transformer_impl import FSDPEngineWithLMHead, FSDP
 from tuneproof.methods.spec import SCHEDULES
 from tuneproof.proof.evidence import Probed
 from tuneproof.runtime.verl_variables import VENDOR
-from tuneproof.workers.models.loading import dropouts, model_class
+from tuneproof.workers.models.loading import avoid_cudnn_attention, dropouts, model_class
 from tuneproof.workers.models.rows import TokenRow
 from tuneproof.workers.training.policy import base_checksum, rounding_otherwise
 from tuneproof.workers.training.schedules import scheduler_of
@@ -50,6 +50,7 @@ class RecipeEngine(FSDPEngineWithLMHead):
 
     def _build_module(self) -> Any:
         """Make verl 0.9.1 load the very model that trl trains and that the evaluation runs."""
+        avoid_cudnn_attention()
         config = self.model_config.hf_config
         for name in dropouts(config):
             setattr(config.get_text_config(), name, 0.0)
