@@ -5,6 +5,7 @@ A job pays for a start-up: seconds of imports, a minute for vLLM, and on a clust
 1. All data is frozen in one job.
 2. A training is followed in its job by its proof and its evaluations, if they need the same image and cards.
 3. Short work is added to a job that has made the same start-up, if that makes neither wait for anything further.
+   To share vLLM, the trainings come first, and one process then proves and evaluates all.
 4. A decision is a job of its own, because it is a checkpoint.
 """
 
@@ -68,6 +69,8 @@ class JobMaker:
             draft = _Draft(stages, after, sum(map(self._work_seconds, stages)))
             if host := next((other for other in drafts if _has_room(other, draft, take_turns)), None):
                 host.stages += stages
+                if _share_vllm(host.stages):
+                    host.stages.sort(key=lambda stage: not isinstance(stage, TrainStage))
                 host.seconds += draft.seconds
             else:
                 drafts.append(draft)
@@ -136,7 +139,7 @@ def _depends_on_others(stage: ScoringStage) -> bool:
 
 def _has_room(host: _Draft, guest: _Draft, take_turns: bool) -> bool:
     """Return whether rule 3 lets the guest's stages be added to the host. If jobs take turns anyway, any are short."""
-    runtime, seconds = guest.stages[0].runtime, host.seconds + guest.seconds
+    runtime, seconds = guest.stages[-1].runtime, host.seconds + guest.seconds
     if not runtime or seconds == math.inf or (seconds > MOST_SECONDS[runtime.sampler] and not take_turns):
         return False
     is_ready_in_time = guest.after == host.after or (host in guest.after and guest.after <= {host, *host.after})
@@ -148,9 +151,22 @@ def _share_a_start_up(stages: list[AnyStage]) -> bool:
     if len(set(map(_place, stages))) > 1:
         return False
     if any(isinstance(stage, TrainStage) for stage in stages):
-        return all(map(can_share_imports, stages))
+        return all(map(can_share_imports, stages)) or _share_vllm(stages)
+    return _share_a_model(stages)
+
+
+def _share_a_model(stages: list[AnyStage]) -> bool:
     first = stages[0].recipe.models, unused_libraries(stages[0])
     return all((stage.recipe.models, unused_libraries(stage)) == first for stage in stages)
+
+
+def _share_vllm(stages: list[AnyStage]) -> bool:
+    """Return whether the trainings can all go first, and one vLLM then serves the other stages."""
+    others = [stage for stage in stages if not isinstance(stage, TrainStage)]
+    if not (others and all(stage.runtime and stage.runtime.sampler == "vllm" for stage in others)):
+        return False
+    needed = {folder for stage in stages if isinstance(stage, TrainStage) for folder in stage.needs()}
+    return _share_a_model(others) and needed.isdisjoint(stage.folder for stage in others)
 
 
 def _rule(stages: list[AnyStage]) -> Rule:

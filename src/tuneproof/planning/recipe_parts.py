@@ -85,8 +85,9 @@ def settings_of(
 def validation_of(
     run: Run, steps: int, code: TaskCode, model: LocatedModel, data: DataStage, runtime: Runtime
 ) -> Validation:
-    if BACKENDS[run.backend].runs_on_ray:  # Its vLLM servers end with the training.
-        runtime = runtime.replace(sampler="transformers")
+    # verl's vLLM is in servers that end with the training.
+    has_vllm = "vllm" in runtime.software and not BACKENDS[run.backend].runs_on_ray
+    runtime = runtime.replace(sampler="vllm" if has_vllm else "transformers")
     evaluation = EvalRecipe(
         code=code_identity(SNAPSHOT_SCORER),
         model=model.model,

@@ -15,7 +15,7 @@ OPTIONAL_LIBRARIES = frozenset({"bitsandbytes", "vllm", "wandb"})
 def unused_libraries(stage: Stage) -> frozenset[str]:
     """Return the optional libraries that the stage has no use for. vLLM and verl get all that is installed."""
     runtime, unused = stage.runtime, OPTIONAL_LIBRARIES
-    if runtime and runtime.sampler == "vllm":
+    if runtime and "vllm" in runtime.software:
         return frozenset()
     if runtime and runtime.quantization:
         unused -= {"bitsandbytes"}

@@ -32,6 +32,8 @@ class Workload(NamedTuple):
     """The rank of its adapters, or 0 without any."""
     trains: bool = False
     """If set, a trainer's updates on the same card come between its batches."""
+    validates: bool = False
+    """If set, it goes on to score the training's snapshots."""
 
 
 class VllmMemory(NamedTuple):
@@ -50,6 +52,10 @@ def vllm_memory(sizes: ModelSizes, precision: Precision, work: Workload, card: i
     It gets a cache for the whole batch if there is room, and no more. Sleeping copies its weights to the host and back
     at every step, so it sleeps only where that at least doubles its cache.
     """
+    if work.validates:  # Validation is faster with full batches, but not by enough to sleep through each update.
+        roomy = vllm_memory(sizes, precision, work._replace(sequences=MOST_SEQUENCES, validates=False), card, taken)
+        if roomy and not roomy.sleeps:
+            return roomy
     sequences = min(work.sequences, MOST_SEQUENCES)
     adapter_parameters = sizes.adapter_parameters(work.lora_rank)
     fixed = sizes.weight_bytes(precision) + adapter_parameters * BYTES[precision] + GRAPH_BYTES

@@ -26,11 +26,13 @@ class Image(Frozen):
 
 
 class VllmNeeds(Frozen):
-    """What vLLM must know of a task when it starts. A proof starts it for the evaluation that follows."""
+    """What vLLM must know of a task when it starts. Whichever stage starts it, later ones go on with it."""
 
     has_constraint: bool = False
     reserved_bytes: int = 0
     """The task's target, classifier and judge are loaded later, and take this much of the card."""
+    lora_rank: int = 0
+    """The greatest rank of the adapters that are scored on the task. With room for it, one engine serves them all."""
 
 
 class Placement(Frozen):

@@ -109,8 +109,8 @@ class Placer:
         chosen = self._choose_image(backend, code)
         image, why_no_image = (None, chosen) if isinstance(chosen, str) else (chosen, None)
         choice = choose_sampler(image)
-        lock = image.lock if image else backend.venv(runtime.device, choice.sampler)
-        if choice.sampler == "vllm":
+        lock = image.lock if image else backend.venv(runtime.device, "vllm" if choice.loads_vllm else "transformers")
+        if choice.loads_vllm:
             packages.append("vllm")
         if runtime.quantization:
             if not software.has("bitsandbytes", lock):

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from tuneproof.config.pipeline import Pipeline, Task
 from tuneproof.methods.spec import RewardRun, Run
 from tuneproof.planning.placement.memory import LIBRARY_BYTES
+from tuneproof.planning.recipe_parts import DEFAULT_LORA_RANK
 from tuneproof.planning.resolve.resolver import LocatedModel, Resolver, locate_teacher
 from tuneproof.runtime import devices, software
 from tuneproof.runtime.backends import BACKENDS
@@ -30,6 +31,11 @@ class SamplerChoice(NamedTuple):
     sampler: SamplerName = "transformers"
     why_no_vllm: str | None = None
     vllm_needs: VllmNeeds = VllmNeeds()
+    validates_on_vllm: bool = False
+
+    @property
+    def loads_vllm(self) -> bool:
+        return self.sampler == "vllm" or self.validates_on_vllm
 
 
 class SamplerChooser:
@@ -49,11 +55,26 @@ class SamplerChooser:
         names = [name for name in self._pipeline.trainings if self._is_scored_on(name, label.task)]
         adapters = [(run.lora_rank, run.lora_modules) for name in names for run in self._variants[name].values()]
         config = self._config_of(teacher.model, teacher.folder) if teacher else self._config(str(label.model))
-        if teacher and teacher.name and _architecture(config) not in CONFIRMED:  # It is not the pipeline's model.
+        is_another_model = teacher and teacher.name
+        if is_another_model and _architecture(config) not in CONFIRMED:
             return SamplerChoice(why_no_vllm=f"no test has run a teacher of {_architecture(config)} on it")
-        return self._choose(label, runtime, image, config, adapters)
+        choice = self._choose(label, runtime, image, config, adapters)
+        if choice.sampler != "vllm" or is_another_model:
+            return choice
+        lora_rank = max((rank or DEFAULT_LORA_RANK for rank, _ in adapters), default=0)
+        return choice._replace(vllm_needs=choice.vllm_needs.replace(lora_rank=lora_rank))
 
     def training(self, label: Label, runtime: Runtime, image: Image | None, run: Run, lora: Lora) -> SamplerChoice:
+        """On trl, validation uses vLLM if evaluations do, even after a training that had no use or no room for it."""
+        choice = self._for_rollouts(label, runtime, image, run, lora)
+        if _is_on_ray(run) or not (run.evaluate_every or run.keep == "best"):
+            return choice
+        scoring = self.inference(label, runtime, image, None)
+        if scoring.sampler != "vllm":
+            return choice
+        return choice._replace(validates_on_vllm=True, vllm_needs=scoring.vllm_needs)
+
+    def _for_rollouts(self, label: Label, runtime: Runtime, image: Image | None, run: Run, lora: Lora) -> SamplerChoice:
         if not (run.samples and (runtime.device == "cuda" if _is_on_ray(run) else self._may_use_vllm(runtime))):
             return SamplerChoice()
         config, adapters = self._config(str(label.model)), [(lora.rank, lora.modules)]
@@ -66,8 +87,7 @@ class SamplerChooser:
         if choice.sampler == "vllm" and self._pipeline.sampler == "auto":
             why = self._lack_of_room(label, runtime, run, config, lora.rank)
             choice = SamplerChoice(why_no_vllm=why) if why else choice
-        # A training loads the task's other models before it starts vLLM, which then sees what they take.
-        return choice._replace(vllm_needs=VllmNeeds(has_constraint=choice.vllm_needs.has_constraint))
+        return choice
 
     def _is_scored_on(self, run: str, task: str) -> bool:
         own = self._pipeline.tasks_of(run)
