@@ -10,6 +10,7 @@ NVIDIA_SMI = """#!/bin/sh
 case "$1" in
   --query-gpu=compute_cap) printf '%s\\n' {capabilities} ;;
   --query-gpu=memory.total) printf '%s\\n' {memories} ;;
+  --query-gpu=memory.used,memory.total) printf '%s\\n' {uses} ;;
   --query-gpu=uuid) printf '%s\\n' {uuids} ;;
   --query-gpu=driver_version) echo {driver} ;;
   -L) echo 'GPU 0: A card (UUID: GPU-0a)' ;;
@@ -38,11 +39,12 @@ def qwen3_config(size):
     return QWEN3 | dict(zip(SIZE_KEYS, SIZES[size], strict=True))
 
 
-def plug_in(folder, monkeypatch, memories=("24564 MiB",), driver="580.65.06", cuda="13.0", capability="8.9"):
-    """Puts an nvidia-smi on PATH that lists a card for each memory. `capability` may name one for each card."""
+def plug_in(folder, monkeypatch, memories=("24564 MiB",), driver="580.65.06", cuda="13.0", capability="8.9", used=()):
+    """Puts an nvidia-smi on PATH that lists a card for each memory. `capability` and `used` may have one for each."""
     lists = {
         "capabilities": [capability] * len(memories) if isinstance(capability, str) else capability,
         "memories": [f"'{memory}'" for memory in memories],
+        "uses": [f"'{use} MiB, {memory}'" for use, memory in zip(used or [0] * len(memories), memories, strict=True)],
         "uuids": [f"GPU-{index}a" for index in range(len(memories))],
     }
     (folder / "bin").mkdir(exist_ok=True)
@@ -51,6 +53,15 @@ def plug_in(folder, monkeypatch, memories=("24564 MiB",), driver="580.65.06", cu
     script.chmod(0o755)
     monkeypatch.setenv("PATH", f"{script.parent}{os.pathsep}{os.environ['PATH']}")
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+
+
+def install_torch(folder, cuda):
+    """Leaves in `folder` what planning reads of a build of torch. An import still finds the real one."""
+    (folder / "torch").mkdir(parents=True)
+    (folder / "torch" / "version.py").write_text(f"__version__ = '2.13.0'\ncuda: Optional[str] = {cuda!r}\n")
+    (folder / "torch-2.13.0.dist-info").mkdir()
+    (folder / "torch-2.13.0.dist-info" / "METADATA").write_text("Name: torch\nVersion: 2.13.0\n")
+    return folder
 
 
 def on_the_hub(folder, monkeypatch, size):

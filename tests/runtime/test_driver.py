@@ -6,20 +6,12 @@ import sysconfig
 
 import pytest
 
-from cards import plug_in
+from cards import install_torch, plug_in
 from harness import ROOT, SFT, invoke
 from tuneproof.errors import InputError
 from tuneproof.runtime import devices, driver, locks
 
 OLD = {"driver": "570.133.20", "cuda": "12.8"}
-
-
-def install_torch(folder, cuda):
-    (folder / "torch").mkdir(parents=True)
-    (folder / "torch" / "version.py").write_text(f"__version__ = '2.13.0'\ncuda: Optional[str] = {cuda!r}\n")
-    (folder / "torch-2.13.0.dist-info").mkdir()
-    (folder / "torch-2.13.0.dist-info" / "METADATA").write_text("Name: torch\nVersion: 2.13.0\n")
-    return folder
 
 
 @pytest.fixture

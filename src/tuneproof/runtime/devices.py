@@ -6,6 +6,7 @@ import subprocess
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 from typing import Literal
 
@@ -15,11 +16,20 @@ from tuneproof.errors import InputError
 from tuneproof.settings import Precision
 
 FIRST_BF16_CAPABILITY = 8.0
+NO_DEVICES, NO_DRIVER = 6, 9
+"""Exit codes of nvidia-smi."""
+PCI_DEVICES, NVIDIA = Path("/sys/bus/pci/devices"), "0x10de"
 
 
 def choose_device(device: str, precision: str) -> tuple[Literal["cpu", "cuda"], Precision]:
-    """Resolve "auto". A named "cuda" is taken on trust, because a login node has no GPU."""
-    capabilities = [] if device == "cpu" else _gpu_capabilities()
+    """Resolve "auto". A named "cuda" is taken on trust."""
+    must_ask = device == "auto" or (device, precision) == ("cuda", "auto")
+    capabilities = _gpu_capabilities() if must_ask else []
+    if device == "auto" and not capabilities and (failure := _failure_of_nvidia_smi()):
+        raise InputError(
+            f'device: "auto" cannot tell whether there is a GPU, because nvidia-smi {failure}. '
+            'Mend that, or set `device` to "cuda" or "cpu".'
+        )
     on_gpu = device == "cuda" or bool(capabilities)
     has_bf16 = on_gpu and all(capability >= FIRST_BF16_CAPABILITY for capability in capabilities)
     return "cuda" if on_gpu else "cpu", "bf16" if precision == "bf16" or (precision == "auto" and has_bf16) else "fp32"
@@ -73,13 +83,17 @@ def _gpu_capabilities() -> list[float]:
 
 
 def _of_visible_cards(answers: list[str]) -> list[str]:
-    """Keep those of a query's answers whose cards CUDA_VISIBLE_DEVICES names, by index or by UUID."""
-    if (names := os.environ.get("CUDA_VISIBLE_DEVICES")) is None:
-        return answers
-    uuids = _query("uuid") if "GPU-" in names else []
-    chosen = [index for name in gpu_ids() for index, uuid in enumerate(uuids) if uuid.startswith(name)]
-    chosen += [int(name) for name in gpu_ids() if name.isdecimal()]
-    return [answer for index, answer in enumerate(answers) if index in chosen]
+    """Keep those of a query's answers whose cards CUDA_VISIBLE_DEVICES names."""
+    return list(_by_name(answers).values()) if "CUDA_VISIBLE_DEVICES" in os.environ else answers
+
+
+def _by_name(answers: list[str]) -> dict[str, str]:
+    """Return a query's answer for each of `gpu_ids` that is an index or a card's UUID."""
+    names = gpu_ids()
+    uuids = _query("uuid") if any(name.startswith("GPU-") for name in names) else []
+    indices = {name: index for name in names for index, uuid in enumerate(uuids) if uuid.startswith(name)}
+    indices |= {name: int(name) for name in names if name.isdecimal()}
+    return {name: answers[index] for name, index in indices.items() if index < len(answers)}
 
 
 def _query(field: str) -> list[str]:
@@ -89,15 +103,41 @@ def _query(field: str) -> list[str]:
 
 
 def _nvidia_smi(*arguments: str) -> str:
-    if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
-        return ""
     try:
-        return subprocess.run(["nvidia-smi", *arguments], capture_output=True, text=True, check=True, timeout=30).stdout
+        return _ask_nvidia_smi(*arguments)
     except (OSError, subprocess.SubprocessError):
         return ""
 
 
+def _ask_nvidia_smi(*arguments: str) -> str:
+    if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
+        return ""
+    return subprocess.run(["nvidia-smi", *arguments], capture_output=True, text=True, check=True, timeout=30).stdout
+
+
+def _failure_of_nvidia_smi() -> str | None:
+    """Say why it gave no card's capability, unless that is because there is no card."""
+    try:
+        answer = _ask_nvidia_smi("--query-gpu=compute_cap", "--format=csv,noheader").strip()
+    except FileNotFoundError:
+        return None
+    except subprocess.CalledProcessError as error:
+        has_a_card = any(file.read_text().strip() == NVIDIA for file in PCI_DEVICES.glob("*/vendor"))
+        if error.returncode == NO_DEVICES or (error.returncode == NO_DRIVER and not has_a_card):
+            return None
+        answer = f"{error.stdout}{error.stderr}".strip() or f"exit code {error.returncode}"
+    except subprocess.TimeoutExpired:
+        return "does not answer"
+    except OSError as error:
+        return f"cannot be started ({error.strerror})"
+    return f"says {' '.join(answer.split())!r}" if answer else None
+
+
 POLL_SECONDS = 0.5
+FILLED = 0.25
+"""A card is filled if more than this share of its memory is in use. A desktop takes less."""
+LOOKS_BEFORE_SHARING = 10
+"""A worker's lock is free a moment before its memory is."""
 _held: dict[str, BaseFileLock] = {}
 """Held until the process ends, because CUDA cannot be given another card once it has started."""
 
@@ -112,11 +152,36 @@ def lease_gpus(count: int, say: Callable[[str], None]) -> None:
     ids = gpu_ids() if count else []
     if len(ids) < count:
         raise InputError(f"this stage needs {count} GPUs, and {len(ids)} are visible. Lower `gpus`, or set `device`.")
-    if not _take(folder, ids, count):
-        say("waiting for a free GPU")
-        while not _take(folder, ids, count):
-            time.sleep(POLL_SECONDS)
+    _wait_for_cards(folder, ids, count, cache(say))
+    os.environ["CUDA_DEVICE_ORDER"] = "PCI_BUS_ID"  # That of nvidia-smi. CUDA's own puts the fastest card first.
     os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(_held)
+
+
+def _wait_for_cards(folder: Path, ids: list[str], count: int, say_once: Callable[[str], None]) -> None:
+    """Take the emptiest. Take one that another program has filled only if no worker is going to leave a better one."""
+    looks_in_vain = 0
+    while True:
+        shares = _shares_in_use(ids) if len(ids) > count else dict.fromkeys(ids, 0.0)
+        emptiest = sorted(ids, key=shares.__getitem__)
+        if _take(folder, [name for name in emptiest if shares[name] <= FILLED], count):
+            return
+        others = [name for name in ids if shares[name] > FILLED and not _is_leased(folder, name)]
+        looks_in_vain = looks_in_vain + 1 if len(ids) - len(others) < count else 0
+        if looks_in_vain > LOOKS_BEFORE_SHARING and _take(folder, emptiest, count):
+            shared = [f"{shares[name]:.0%} of GPU {name}" for name in _held if shares[name] > FILLED]
+            say_once(f"warning: other programs use {' and '.join(shared)}, and no emptier card is to be had")
+            return
+        say_once("waiting for a free GPU")
+        time.sleep(POLL_SECONDS)
+
+
+def _shares_in_use(ids: list[str]) -> dict[str, float]:
+    """Return how full each card is. One that nvidia-smi cannot tell of, such as a MIG slice, counts as empty."""
+    shares = dict.fromkeys(ids, 0.0)
+    for name, answer in _by_name(_query("memory.used,memory.total")).items():
+        if found := re.fullmatch(r"(\d+) MiB, (\d+) MiB", answer):
+            shares[name] = int(found[1]) / int(found[2])
+    return shares
 
 
 def _take(folder: Path, ids: list[str], count: int) -> bool:
@@ -124,7 +189,17 @@ def _take(folder: Path, ids: list[str], count: int) -> bool:
     for name in ids:
         if len(_held) < count:
             with suppress(Timeout):
-                _held[name] = FileLock(folder / name.replace("/", "_")).acquire(timeout=0).lock
+                _held[name] = _lock(folder, name).acquire().lock
     while 0 < len(_held) < count:
         _held.popitem()[1].release()
     return len(_held) == count
+
+
+def _is_leased(folder: Path, name: str) -> bool:
+    with suppress(Timeout), _lock(folder, name):
+        return False
+    return True
+
+
+def _lock(folder: Path, name: str) -> BaseFileLock:
+    return FileLock(folder / name.replace("/", "_"), timeout=0)
