@@ -30,6 +30,14 @@ def cards(wildcards):
     return launch.job(wildcards.job).gpus
 
 
+def memory(wildcards):
+    return launch.job(wildcards.job).memory_mb
+
+
+def minutes(wildcards, attempt):
+    return launch.job(wildcards.job).minutes_for(attempt)
+
+
 # A job that needs the trainers' libraries may have an image.
 container: lambda wildcards: launch.image(wildcards.get("job"))
 
@@ -96,6 +104,8 @@ rule train:
     threads: cores
     resources:
         gpu=cards,
+        mem_mb=memory,
+        runtime=minutes,
     params:
         worker=worker,
     shell:
@@ -113,6 +123,8 @@ rule prove_and_evaluate:
     threads: cores
     resources:
         gpu=cards,
+        mem_mb=memory,
+        runtime=minutes,
     params:
         worker=worker,
     shell:
@@ -128,6 +140,24 @@ rule evaluate_without_a_card:
     log:
         LOG,
     threads: cores
+    resources:
+        mem_mb=memory,
+        runtime=minutes,
+    params:
+        worker=worker,
+    shell:
+        RUN_WORKER
+
+
+# Does the same for a stage that calls a server, if the profile says that the compute nodes reach none.
+rule call_from_the_login_node:
+    input:
+        earlier_jobs,
+    output:
+        done("call_from_the_login_node"),
+    log:
+        LOG,
+    localrule: True
     params:
         worker=worker,
     shell:
@@ -146,6 +176,8 @@ checkpoint gate:
     threads: cores
     resources:
         gpu=cards,
+        mem_mb=memory,
+        runtime=minutes,
     params:
         worker=worker,
     shell:

@@ -1,10 +1,12 @@
 """Real Apptainer, podman, Slurm and Nix, as .ci/run sets them up."""
 
 import json
+import os
 import re
 import shutil
 import signal
 import subprocess
+import sys
 import time
 from collections import Counter
 from itertools import product
@@ -15,12 +17,16 @@ import yaml
 
 import chain
 import racing
+from cards import install_torch, plug_in
+from chat_server import serve_chat
 from harness import GRPO, LOOPBACK_ONLY, ROOT, RUNS, SFT, Project, finished, snakemake, verify
-from tuneproof.runtime import images
+from tuneproof.runtime import images, locks
 from tuneproof.runtime.containers import own_image
+from tuneproof.stages.job import Job
 from tuneproof.storage import file_digest
 
 pytestmark = pytest.mark.deployed
+JOB_FILES = ".snakemake/tuneproof/*/[et]*-colours-*.json"
 
 
 def environments(project):
@@ -64,14 +70,74 @@ def slurm_jobs(project, *flags):
     return [job[:3] for line in listing.splitlines() if (job := line.split("|"))[3] == str(project.folder)]
 
 
-def slurm_profile(folder, without=()):
+def slurm_profile(folder, without=(), threads=1, **changes):
     profile = shutil.copytree(ROOT / "profiles" / "slurm", folder / "slurm")
-    settings = yaml.safe_load((profile / "profile.yaml").read_text())
-    settings["default-resources"]["slurm_partition"] = "main"
-    settings |= {"set-threads": dict.fromkeys(settings["set-threads"], 1), "slurm-init-seconds-before-status-checks": 3}
-    settings["seconds-between-status-checks"] = 3
+    settings = yaml.safe_load((profile / "profile.yaml").read_text()) | changes
+    settings |= {"slurm-init-seconds-before-status-checks": 3, "seconds-between-status-checks": 3}
     (profile / "profile.yaml").write_text(yaml.safe_dump({key: settings[key] for key in settings.keys() - without}))
+    site = yaml.safe_load((profile / "site.yaml").read_text()) | {"threads": threads}
+    (profile / "site.yaml").write_text(yaml.safe_dump(site))
     return profile
+
+
+def requests_of(project):
+    """What each job has asked Slurm for, by its run."""
+    listing = subprocess.check_output(["scontrol", "--oneliner", "show", "job"], text=True).splitlines()
+    jobs = [dict(re.findall(r"(\S+?)=(\S+)", line)) for line in listing if f"WorkDir={project.folder} " in line]
+    return [(re.search(r"colours.([a-z]+).seed", job["Comment"])[1], job) for job in jobs]
+
+
+def test_a_cluster_is_planned_from_its_profile_and_only_jobs_with_a_model_ask_for_cards(project, tmp_path, monkeypatch):
+    """The jobs with cards wait in a partition that starts none. The others run."""
+    plug_in(tmp_path, monkeypatch, ["15360 MiB"], capability="7.5")
+    monkeypatch.setenv("PYTHONPATH", str(install_torch(tmp_path / "packages", "13.0")), prepend=os.pathsep)
+    monkeypatch.setenv(locks.FOLDER_VARIABLE, str(tmp_path / "envs"))
+    (environment := locks.python_of("verl-cuda").parents[1]).mkdir(parents=True)
+    (environment / locks.READY).touch()
+    on_cards = {rule: {"slurm_partition": "held"} for rule in ("train", "prove_and_evaluate")}
+    profile = slurm_profile(tmp_path, {"software-deployment-method"}, threads=2, **{"set-resources": on_cards})
+    project.config["device"] = "auto"
+    project.task.update(validation_size=12, baseline="majority", grader=project.function("return completion == answer"))
+    project.runs.update(sweep=SFT | {"learning_rate": [1e-4, 1e-2]}, wide=SFT | {"backend": "verl", "gpus": 4})
+    with serve_chat() as server:
+        project.runs["served"] = {"method": "prompt", "model": server.table()}
+        refused = project.command("--profile", profile, "--default-resources", "slurm_account=nobody")
+        assert refused.returncode == 2 and "error: slurm_account: Slurm does not confirm 'nobody'" in refused.stderr
+        assert not requests_of(project) and not project.results.exists()
+
+        process = project.start("--profile", profile)
+        try:
+            while process.poll() is None and not (
+                Counter(job["JobState"] for _, job in requests_of(project)) >= Counter(COMPLETED=2, PENDING=4)
+            ):
+                assert "FAILED" not in {job["JobState"] for _, job in requests_of(project)}
+                time.sleep(1)
+            assert process.poll() is None, finished(process).stderr
+            jobs = requests_of(project)
+            stages = [stage for file in project.folder.glob(JOB_FILES) for stage in Job.read(file).stages]
+        finally:
+            os.killpg(process.pid, signal.SIGKILL)
+            subprocess.run(["scancel", "--partition=held"], check=True)
+    assert {(stage.runtime.device, stage.runtime.precision) for stage in stages if stage.runtime} == {("cuda", "bf16")}
+    asked = [(run, job["Partition"], job.get("TresPerJob", "0")[-1], job["NumCPUs"]) for run, job in jobs]
+    assert sorted(asked) == [
+        ("base", "held", "1", "2"),
+        ("majority", "main", "0", "2"),
+        ("served", "main", "0", "2"),
+        ("sweep", "held", "1", "2"),
+        ("sweep", "held", "1", "2"),
+        ("wide", "held", "4", "8"),
+    ]
+    limits = {run: (job["MinMemoryNode"], job["TimeLimit"]) for run, job in jobs}
+    assert (limits["majority"], limits["wide"]) == (("8000M", "02:00:00"), ("80000M", "00:31:00"))
+
+    command = [sys.executable, "-m", "tuneproof", "status", project.file, "--profile", profile, "--json"]
+    shown = json.loads(subprocess.check_output(command, cwd=project.folder))["stages"]
+    assert {stage["path"] for stage in shown} >= {str(stage.folder) for stage in stages}
+    assert {stage["run"] for stage in shown if (stage["kind"], stage["state"]) == ("eval", "done")} == {
+        "majority",
+        "served",
+    }
 
 
 def test_a_chain_of_two_sweeps_and_a_gate_submits_no_idle_job(project, tmp_path):

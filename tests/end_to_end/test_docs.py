@@ -36,6 +36,11 @@ def validate(words):
                 get_argument_parser().parse_args(context.args)
         case ["make", *rest]:
             subprocess.run(["make", "--dry-run", *rest], cwd=ROOT, check=True, capture_output=True)
+        case ["python3", "-m", "venv", _]:
+            pass
+        case ["pip", "install", "--constraint", lock, wanted]:
+            extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
+            assert (ROOT / lock).exists() and set(re.findall(r"\w+", wanted)) <= extras.keys()
         case ["python" | "python3", script, *_]:
             assert (ROOT / script).exists()
         case ["unshare", *_, "-c", script]:

@@ -110,6 +110,16 @@ def test_a_profiles_device_holds_for_tuneproof_run(project, tmp_path):
     assert result.returncode == 0 and "gpu=1" in result.stdout, result.stderr
 
 
+@pytest.mark.extended
+def test_all_cores_are_those_of_a_containers_quota(project):
+    quota = 'mount -t tmpfs none /sys/fs/cgroup && echo 100000 100000 > /sys/fs/cgroup/cpu.max && exec "$@"'
+    container = ("unshare", "--map-root-user", "--mount", "sh", "-c", quota, "sh", sys.executable)
+    for flags, cores in {(): 1, ("--cores", "3"): 3}.items():
+        result = snakemake(project, "-n", *flags, python=container)
+        assert result.returncode == 0, result.stderr
+        assert max(map(int, re.findall(r"threads: (\d+)", result.stdout)), default=1) == cores
+
+
 def test_a_dry_run_does_not_make_the_results_folder(project):
     assert snakemake(project, "-n").returncode == 0
     assert not project.results.exists()

@@ -1,4 +1,4 @@
-"""`tuneproof doctor`: what this machine offers, and the remedy for what it lacks. It installs nothing."""
+"""`tuneproof doctor`: what this machine or a cluster offers, and the remedy for what it lacks. It installs nothing."""
 
 import os
 import shutil
@@ -9,6 +9,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import NamedTuple
 
+from tuneproof.config.site import Site
 from tuneproof.errors import InputError
 from tuneproof.runtime import containers, devices, driver, locks, software
 from tuneproof.runtime.backends import BACKENDS, EVALUATING_BACKEND, needed_locks
@@ -16,6 +17,7 @@ from tuneproof.runtime.models import cached_folder, fetch, resolve_model
 from tuneproof.shipped import shipped
 from tuneproof.stages.recipes import HubModel
 from tuneproof.tasks.user.sandbox import require_sandbox
+from tuneproof.workflow.profiles import Profile, read_profile, require_slurm
 
 
 class Diagnosis(NamedTuple):
@@ -24,13 +26,12 @@ class Diagnosis(NamedTuple):
     remedy: str = ""
 
 
-def examine(model: str) -> None:
-    device, precision = devices.choose_device("auto", "auto")
+def examine(model: str, profile_name: str | None) -> None:
+    site = (profile := read_profile(profile_name)).site
+    device, findings = _cluster(profile) if site.is_cluster else _this_machine(site)
     diagnoses = [
-        _device(device, precision),
-        *_driver(device),
-        *_compiler(device),
-        *_environments(device),
+        *findings,
+        *_environments(site, device),
         *_containers(device),
         *_extras(),
         _model(model),
@@ -41,12 +42,37 @@ def examine(model: str) -> None:
             print(f"{'':<16}{remedy}")
 
 
-def _device(device: str, precision: str) -> Diagnosis:
-    if device == "cuda":
-        memory = f" of at least {card / 2**30:.1f} GiB" if (card := devices.card_bytes()) else ""
-        return Diagnosis("devices", f"{devices.visible_cards()} GPUs{memory}, in {precision}")
-    remedy = "To use a GPU, make `nvidia-smi` list it, and check CUDA_VISIBLE_DEVICES."
-    return Diagnosis("devices", f"no GPU: runs use the CPU, in {precision}", remedy)
+def _this_machine(site: Site) -> tuple[str, list[Diagnosis]]:
+    """Return the device that "auto" means, and what is found of it."""
+    try:
+        device, precision = devices.choose_device(site.device, site.precision)
+    except InputError as error:
+        return "cpu", [Diagnosis("devices", "nvidia-smi fails, so a pipeline must name its device", str(error))]
+    if device == "cpu":
+        remedy = "To use a GPU, make `nvidia-smi` list it, and check CUDA_VISIBLE_DEVICES."
+        return device, [Diagnosis("devices", "no GPU: runs use the CPU, in fp32", remedy)]
+    memory = f" of at least {card / 2**30:.1f} GiB" if (card := site.card_bytes()) else ""
+    cards = Diagnosis("devices", f"{devices.visible_cards()} GPUs{memory}, in {precision}")
+    return device, [cards, *_driver(device), *_compiler(device)]
+
+
+def _cluster(profile: Profile) -> tuple[str, list[Diagnosis]]:
+    """Do the same from the profile. This node's cards and compiler say nothing of the compute nodes'."""
+    site = profile.site
+    if site.device == "cuda":
+        memory = f" of {site.card_gib:.1f} GiB" if site.card_gib else ""
+        finding = f"by the profile, GPUs{memory}, in {'bf16' if site.has_bf16() else 'fp32'}"
+        remedy = "" if memory else "For `plan` to tell what fits, set `card_gib` in its site.yaml."
+    elif site.device == "cpu":
+        finding, remedy = "by the profile, CPUs, in fp32", ""
+    else:
+        finding, remedy = "the profile names none", "Set `device` in its site.yaml, or in each pipeline."
+    findings = [Diagnosis("devices", finding, remedy)]
+    try:
+        require_slurm(profile.flags)
+    except InputError as error:
+        findings.append(Diagnosis("profile", "no job would be submitted", str(error)))
+    return "cuda" if site.device == "cuda" else "cpu", findings
 
 
 def _driver(device: str) -> Iterator[Diagnosis]:
@@ -76,8 +102,9 @@ def _compiler(device: str) -> Iterator[Diagnosis]:
         yield Diagnosis("compiler", "Triton finds no Python.h" if compiler else "Triton finds no C compiler", remedy)
 
 
-def _environments(device: str) -> Iterator[Diagnosis]:
-    for lock in needed_locks(device):
+def _environments(site: Site, device: str) -> Iterator[Diagnosis]:
+    all_locked = [backend.lock(device) for backend in BACKENDS.values()]
+    for lock in all_locked if site.needs_cuda_locks(device) else needed_locks(device):
         if lock is None:  # This is the environment of tuneproof itself.
             versions = ", ".join(
                 f"{name} {software.installed_version(name)}" for name in (EVALUATING_BACKEND.name, "torch")

@@ -45,6 +45,9 @@ Base = Annotated[Path | None, typer.Option(metavar="DIR", help="Where a local ba
 By = Annotated[
     str | None, typer.Option(metavar="COLUMN", help="Score each value of this column, instead of listing items.")
 ]
+Profile = Annotated[
+    str | None, typer.Option(metavar="DIR", envvar="SNAKEMAKE_PROFILE", help="The Snakemake profile that `run` gets.")
+]
 RESULTS = Path("results")
 
 
@@ -153,19 +156,19 @@ def run(
 
 
 @app.command()
-def status(file: File, results: Results = RESULTS, as_json: AsJson = False) -> None:
+def status(file: File, results: Results = RESULTS, as_json: AsJson = False, profile: Profile = None) -> None:
     """Show what is done, running, waiting or failed, and where each log is. Writes nothing."""
     from tuneproof.cli.status import show_status
 
-    show_status(file, results, as_json)
+    show_status(file, results, as_json, profile)
 
 
 @app.command()
-def plan(file: File, results: Results = RESULTS, as_json: AsJson = False) -> None:
+def plan(file: File, results: Results = RESULTS, as_json: AsJson = False, profile: Profile = None) -> None:
     """Show what would run, and which fields changed. Writes nothing."""
     from tuneproof.cli.plan import show_plan
 
-    show_plan(file, results, as_json)
+    show_plan(file, results, as_json, profile)
 
 
 @app.command()
@@ -347,12 +350,13 @@ def setup(
 @app.command()
 def doctor(
     model: Annotated[str | None, typer.Option(help="A hub id or a folder. Default: the quickstart's.")] = None,
+    profile: Profile = None,
 ) -> None:
     """Report devices, environments, containers and model access, with the remedy for what is missing."""
     from tuneproof.cli.doctor import examine
     from tuneproof.cli.init import SMALL_MODEL
 
-    examine(model or SMALL_MODEL)
+    examine(model or SMALL_MODEL, profile)
 
 
 def main() -> None:

@@ -1,13 +1,13 @@
 """`tuneproof plan` shows what would run, why, and what it would take."""
 
 import json
-import os
 import re
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from tuneproof.config.site import THIS_MACHINE, Site
 from tuneproof.planning.changes import Change, History
 from tuneproof.planning.estimates import Estimate, Estimator
 from tuneproof.planning.jobs import threads_per_stage
@@ -19,6 +19,7 @@ from tuneproof.stages.stage import PlacedStage, Stage, State
 from tuneproof.stages.store import Store
 from tuneproof.storage import Frozen
 from tuneproof.workflow.cautions import warn_of_data
+from tuneproof.workflow.profiles import read_profile
 from tuneproof.workflow.rounds import Rounds
 
 SHOWN = 12
@@ -44,11 +45,12 @@ class Total(Frozen):
     cost: float | None
 
 
-def estimated_plan(file: Path, results: Path) -> tuple[list[PlanLine], Total]:
-    rounds = Rounds(file, results)
+def estimated_plan(file: Path, results: Path, site: Site = THIS_MACHINE) -> tuple[list[PlanLine], Total]:
+    rounds = Rounds(file, results, site)
     plan, surveys = rounds.plan, rounds.surveys
-    threads = threads_per_stage(plan, cores := os.cpu_count() or 1)
-    history, estimator = History(Store(plan.results)), Estimator(surveys, threads)
+    cores = site.cores()
+    threads = cores if site.is_cluster else threads_per_stage(plan, cores)  # A queue promises no job side by side.
+    history, estimator = History(Store(plan.results)), Estimator(surveys, threads, site)
     lines = []
     for stage, state in plan.states():
         why = history.explain(stage)  # A finished stage may be the reason for a later one's change.
@@ -68,8 +70,8 @@ def estimated_plan(file: Path, results: Path) -> tuple[list[PlanLine], Total]:
     return lines, total
 
 
-def show_plan(file: Path, results: Path, as_json: bool) -> None:
-    lines, total = estimated_plan(file, results)
+def show_plan(file: Path, results: Path, as_json: bool, profile: str | None) -> None:
+    lines, total = estimated_plan(file, results, read_profile(profile).site)
     warn_of_data(line.stage for line in lines if line.state == "todo")
     if as_json:
         print(json.dumps({"format": 1, "stages": list(map(line_as_json, lines)), "estimate": total.plain()}, indent=1))

@@ -11,10 +11,11 @@ from tuneproof.stages.attempts import failure_note, is_running
 from tuneproof.stages.failure import LOG, Failure
 from tuneproof.stages.stage import Stage
 from tuneproof.streams import short_path
+from tuneproof.workflow.profiles import read_profile
 
 
-def show_status(file: Path, results: Path, as_json: bool) -> None:
-    plan = expand(file, results)
+def show_status(file: Path, results: Path, as_json: bool, profile: str | None) -> None:
+    plan = expand(file, results, read_profile(profile).site)
     lines = [(stage, _status(stage, state, plan.is_estimate(stage))) for stage, state in plan.states()]
     if as_json:
         print(json.dumps({"format": 1, "stages": [status for _, status in lines]}, indent=1))

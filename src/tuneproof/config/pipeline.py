@@ -212,13 +212,6 @@ class Task(TaskData):
         return None
 
 
-class Site(Settings):
-    """What a Snakemake profile says about the machines that will run the jobs."""
-
-    device: Literal["auto", "cpu", "cuda"] = "auto"
-    demands_images: bool = False
-
-
 class Pipeline(Settings):
     name: Name | None = None
     model: Names

@@ -6,11 +6,11 @@ from pathlib import Path
 from statistics import fmean
 from typing import NamedTuple
 
+from tuneproof.config.site import THIS_MACHINE, Site
 from tuneproof.methods.registry import METHODS
 from tuneproof.planning.placement.fit import Fit, fit_of
 from tuneproof.planning.placement.memory import MIB, QUESTION_TOKENS, Load, usual_bytes
 from tuneproof.planning.survey import Surveys
-from tuneproof.runtime import devices
 from tuneproof.runtime.backends import BACKENDS
 from tuneproof.runtime.models import cached_folder, config_folder, hub_parameters
 from tuneproof.runtime.sizes import ModelSizes, sizes_in
@@ -75,10 +75,10 @@ class Lengths(NamedTuple):
 
 
 class Estimator:
-    def __init__(self, surveys: Surveys, threads: int) -> None:
+    def __init__(self, surveys: Surveys, threads: int, site: Site = THIS_MACHINE) -> None:
         self.surveys, self._threads = surveys, threads
         self._lengths, self._sizes = cache(self._measure), cache(_sizes)
-        self._card = cache(lambda: (devices.card_bytes(), devices.choose_device("cuda", "auto")[1] == "bf16"))
+        self._card = cache(lambda: (site.card_bytes(), site.has_bf16()))
 
     def estimate(self, stage: Stage) -> Estimate | None:
         """Return None for a stage that takes no time to speak of."""
@@ -165,6 +165,12 @@ class Estimator:
 
     def sizes_of(self, stage: Stage) -> ModelSizes | None:
         return load.model if (load := self._load(stage)) else None
+
+    def weight_bytes(self, stage: Stage) -> int | None:
+        """Return what the weights of the stage's local models take, unquantised, or None if a size is unknown."""
+        if not (load := self._load(stage)):
+            return None
+        return sum(model.weight_bytes(load.precision) for model in (*load.models, load.judge) if model)
 
     def _load(self, stage: Stage) -> Load | None:
         local = {role: model for role, model in stage.recipe.models.items() if not isinstance(model, ServedModel)}

@@ -12,10 +12,13 @@ A job pays for a start-up: seconds of imports, a minute for vLLM, and on a clust
 import math
 import re
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from tuneproof.config.site import Site
+from tuneproof.errors import InputError
+from tuneproof.planning import requests
 from tuneproof.planning.estimates import START_SECONDS, Estimator
 from tuneproof.planning.plan import Plan
 from tuneproof.runtime.backends import BACKENDS
@@ -37,6 +40,7 @@ from tuneproof.stages.stage import (
 MOST_SECONDS = {"transformers": 30, "vllm": 180}
 """Short work is added to a job up to this estimate, which is three start-ups of that sampler."""
 MAX_SIDE_BY_SIDE = 4
+THREADS_WITHOUT_A_MODEL = 2
 MAX_NAME_BYTES = 32
 """Slurm's executor makes a job's whole name into that of one folder, which must fit in 255 bytes."""
 
@@ -54,8 +58,8 @@ class _Draft:
 class JobMaker:
     """It remembers the jobs of earlier rounds, so that later ones can wait for them."""
 
-    def __init__(self, estimator: Estimator, usual_threads: int, cores: int) -> None:
-        self._estimator, self._usual_threads, self._cores = estimator, usual_threads, cores
+    def __init__(self, estimator: Estimator, site: Site, usual_threads: int, cores: int) -> None:
+        self._estimator, self._site, self._usual_threads, self._cores = estimator, site, usual_threads, cores
         self._draft_of: dict[Path, _Draft] = {}
 
     def new_jobs(self, plan: Plan) -> list[Job]:
@@ -78,10 +82,9 @@ class JobMaker:
         return [self._job(draft, plan) for draft in drafts]
 
     def _work_seconds(self, stage: AnyStage) -> float:
-        """Users' code, servers and judges may take any time."""
         if isinstance(stage, ProveStage):
             return 1
-        if not isinstance(stage, TrainStage | EvalStage | TeachStage) or _depends_on_others(stage):
+        if not isinstance(stage, TrainStage | EvalStage | TeachStage) or requests.depends_on_others(stage):
             return float("inf")
         estimate = self._estimator.estimate(stage)
         return max(1, estimate.seconds - START_SECONDS) if estimate and estimate.seconds else float("inf")
@@ -90,13 +93,20 @@ class JobMaker:
         return Job(
             stages=[stage.replace(shown_model=plan.shown_model(stage)) for stage in draft.stages],
             name=_name(draft.stages, plan),
-            rule=_rule(draft.stages),
-            after=sorted(f"{_rule(other.stages)}/{_name(other.stages, plan)}" for other in draft.after),
+            rule=_rule(draft.stages, self._site),
+            after=sorted(f"{_rule(other.stages, self._site)}/{_name(other.stages, plan)}" for other in draft.after),
             threads=max(map(self._threads, draft.stages)),
+            memory_mb=max(requests.memory_mb(stage, self._estimator) for stage in draft.stages),
+            minutes=requests.minutes(draft.stages, self._estimator),
+            most_minutes=round(60 * self._site.max_hours),
         )
 
     def _threads(self, stage: AnyStage) -> int:
         """A training gets a share for each GPU. On a CPU, a backend on Ray takes the whole machine."""
+        if self._site.is_cluster:
+            ranks = stage.recipe.layout.ranks if isinstance(stage, TrainStage) and not stage.ray_address else 1
+            threads = self._site.threads
+            return threads * (stage.gpus or ranks) if stage.loads_a_model else min(threads, THREADS_WITHOUT_A_MODEL)
         if isinstance(stage, TrainStage) and stage.recipe.runtime.gpus:
             return self._usual_threads * stage.recipe.runtime.gpus
         is_on_ray = isinstance(stage, TrainStage) and BACKENDS[stage.recipe.backend].runs_on_ray
@@ -133,10 +143,6 @@ def _place(stage: AnyStage) -> tuple[object, ...]:
     return stage.image, stage.venv, stage.gpus
 
 
-def _depends_on_others(stage: ScoringStage) -> bool:
-    return bool(stage.code or stage.judges or stage.servers())
-
-
 def _has_room(host: _Draft, guest: _Draft, take_turns: bool) -> bool:
     """Return whether rule 3 lets the guest's stages be added to the host. If jobs take turns anyway, any are short."""
     runtime, seconds = guest.stages[-1].runtime, host.seconds + guest.seconds
@@ -155,7 +161,7 @@ def _share_a_start_up(stages: list[AnyStage]) -> bool:
     return _share_a_model(stages)
 
 
-def _share_a_model(stages: list[AnyStage]) -> bool:
+def _share_a_model(stages: Sequence[AnyStage]) -> bool:
     first = stages[0].recipe.models, unused_libraries(stages[0])
     return all((stage.recipe.models, unused_libraries(stage)) == first for stage in stages)
 
@@ -169,7 +175,7 @@ def _share_vllm(stages: list[AnyStage]) -> bool:
     return _share_a_model(others) and needed.isdisjoint(stage.folder for stage in others)
 
 
-def _rule(stages: list[AnyStage]) -> Rule:
+def _rule(stages: list[AnyStage], site: Site) -> Rule:
     match stages[0]:
         case DataStage():
             return "data"
@@ -179,7 +185,26 @@ def _rule(stages: list[AnyStage]) -> Rule:
             return "gate"
     if any(isinstance(stage, TrainStage) for stage in stages):
         return "train"
-    return "prove_and_evaluate" if stages[0].loads_a_model or stages[0].gpus else "evaluate_without_a_card"
+    if stages[0].loads_a_model or stages[0].gpus:
+        return "prove_and_evaluate"
+    return "call_from_the_login_node" if _is_cut_off(stages[0], site) else "evaluate_without_a_card"
+
+
+def _is_cut_off(stage: AnyStage, site: Site) -> bool:
+    return (
+        site.is_cluster and not site.nodes_reach_servers and isinstance(stage, ScoringStage) and bool(stage.servers())
+    )
+
+
+def require_servers_in_reach(plan: Plan, site: Site) -> None:
+    """Refuse a stage that needs both a compute node and a server that those cannot reach."""
+    for stage in plan.pending():
+        if _is_cut_off(stage, site) and stage.loads_a_model:
+            raise InputError(
+                f"{plan.title(stage)}: it loads a model and calls a server, but the profile says that compute nodes "
+                "reach none. Name a judge, teacher or target that runs on the node, or give the nodes a proxy and "
+                "remove `nodes_reach_servers`."
+            )
 
 
 def _name(stages: list[AnyStage], plan: Plan) -> str:

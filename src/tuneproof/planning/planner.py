@@ -4,7 +4,6 @@ planner = Planner.for_file(Path("pipeline.toml"), Path("results"))
 planner.plan().due()  # The stages up to the open decisions. Once one is made, the next plan holds what follows it.
 """
 
-import os
 from functools import cached_property, reduce
 from itertools import product
 from operator import and_
@@ -14,7 +13,8 @@ from tuneproof.config.cases import variants_on
 from tuneproof.config.competitors import ImportRun
 from tuneproof.config.consistency import Variants
 from tuneproof.config.loading import load_pipeline, pipeline_file
-from tuneproof.config.pipeline import Pipeline, Site
+from tuneproof.config.pipeline import Pipeline
+from tuneproof.config.site import THIS_MACHINE, Site
 from tuneproof.data.formats.text import read_text
 from tuneproof.errors import InputError
 from tuneproof.planning.estimates import Estimator
@@ -32,7 +32,7 @@ from tuneproof.stages.stage import AnyStage
 from tuneproof.stages.store import STAGES, Store
 
 
-def expand(file: Path, results: Path, site: Site | None = None) -> Plan:
+def expand(file: Path, results: Path, site: Site = THIS_MACHINE) -> Plan:
     """Return the plan as it stands now, unchecked."""
     return Planner.for_file(file, results, site).plan()
 
@@ -40,7 +40,9 @@ def expand(file: Path, results: Path, site: Site | None = None) -> Plan:
 class Planner:
     """It reads the pipeline file and the data once, so an edit in the middle of a run changes none of its plans."""
 
-    def __init__(self, file: Path, pipeline: Pipeline, variants: Variants, results: Path) -> None:
+    def __init__(
+        self, file: Path, pipeline: Pipeline, variants: Variants, results: Path, site: Site = THIS_MACHINE
+    ) -> None:
         self._file, self._pipeline, self._variants, self._results = file, pipeline, variants, results.resolve()
         store = Store(self._results)
         self._resolver = resolver = Resolver(file, store.salt, pipeline.relative_to)
@@ -48,26 +50,23 @@ class Planner:
         self.name = name = pipeline.name or file.resolve().parent.name
         if not name or name.casefold() == STAGES or name.startswith(".") or set(name) & set("/\\\0"):
             raise resolver.error("name", f"{name!r} cannot name a folder of results. Set another `name`.")
-        placer = Placer(pipeline, resolver, SamplerChooser(pipeline, resolver, variants))
+        placer = Placer(pipeline, resolver, SamplerChooser(pipeline, resolver, variants, site), site)
         self._builder = TrainingBuilder(pipeline, resolver, store, placer, variants)
         self._levels = [self._level(task, level) for task, table in pipeline.tasks.items() for level in table.baseline]
         self._expansions: dict[Label, Expansion] = {}
         self.surveys = Surveys(
             {stage.folder: stage for splits in self._builder.splits.values() for stage in splits.values()}
         )
-        self._estimator = Estimator(self.surveys, threads=os.cpu_count() or 1)
+        self._estimator = Estimator(self.surveys, site.cores(), site)
 
     @classmethod
-    def for_file(cls, file: Path, results: Path, site: Site | None = None) -> "Planner":
+    def for_file(cls, file: Path, results: Path, site: Site = THIS_MACHINE) -> "Planner":
         pipeline, variants = load_pipeline(file := pipeline_file(file))
-        if site and site.demands_images:
-            if pipeline.container == "none":
-                why = 'it is "none", but the profile demands an image. Change one of them.'
-                raise InputError(f"{file}: container: {why}")
-            pipeline = pipeline.replace(container="apptainer")
-        if site and pipeline.device == "auto":
-            pipeline = pipeline.replace(device=site.device)
-        return cls(file, pipeline, variants, results)
+        try:
+            pipeline = site.resolve(pipeline)
+        except InputError as error:
+            raise InputError(f"{file}: {error}") from None
+        return cls(file, pipeline, variants, results, site)
 
     def plan(self, likely_winner: LikelyWinner = lambda sweep, labels: 0) -> Plan:
         pipeline, builder = self._pipeline, self._builder

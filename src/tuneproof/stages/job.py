@@ -7,7 +7,9 @@ from pydantic import Field
 from tuneproof.stages.stage import AnyStage
 from tuneproof.storage import Frozen
 
-Rule = Literal["data", "train", "prove_and_evaluate", "evaluate_without_a_card", "gate", "choose"]
+Rule = Literal[
+    "data", "train", "prove_and_evaluate", "evaluate_without_a_card", "call_from_the_login_node", "gate", "choose"
+]
 """The Snakefile's rules that start a worker."""
 
 
@@ -21,6 +23,10 @@ class Job(Frozen):
     after: list[str] = Field(default_factory=list)
     """The ids of the jobs that it waits for."""
     threads: int = 1
+    memory_mb: int = 0
+    minutes: int = 0
+    """What its first attempt asks a cluster for."""
+    most_minutes: int = 0
 
     @property
     def id(self) -> str:
@@ -29,3 +35,7 @@ class Job(Frozen):
     @property
     def gpus(self) -> int:
         return self.stages[0].gpus
+
+    def minutes_for(self, attempt: int) -> int:
+        """A job that ran out of time resumes in its next attempt, which gets twice as long."""
+        return min(self.minutes * 2 ** (attempt - 1), self.most_minutes)

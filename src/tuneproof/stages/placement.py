@@ -43,6 +43,7 @@ class Placement(Frozen):
     vllm_needs: VllmNeeds = VllmNeeds()
     why_no_vllm: str | None = None
     """Why `sampler = "auto"` did not choose vLLM on a GPU."""
+    is_on_a_cluster: bool = False
 
 
 class Server(Frozen):

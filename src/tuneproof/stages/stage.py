@@ -231,8 +231,11 @@ class SamplingStage(ScoringStage):
 
     @property
     def gpus(self) -> int:
-        """Served models need no card. The user's own code may load a model, and so keeps it."""
-        return super().gpus if self.loads_a_model or self.code else 0
+        """Served models need no card.
+
+        The user's own code may load a model, and so keeps it. For a cluster, planning has run that code without one.
+        """
+        return super().gpus if self.loads_a_model or (self.code and not self.placement.is_on_a_cluster) else 0
 
     def environment_code(self) -> list[UserCode]:
         return [self.code[part.key] for part in self.recipe.prompting.world]

@@ -5,7 +5,6 @@ from collections import defaultdict
 from collections.abc import Iterable
 
 from tuneproof.planning.plan import Plan
-from tuneproof.runtime.devices import card_bytes
 from tuneproof.stages.freezing import SplitSource
 from tuneproof.stages.recipes import HELD_OUT
 from tuneproof.stages.stage import DataStage, EvalStage, Stage
@@ -18,7 +17,7 @@ def warn(rounds: Rounds) -> None:
     warn_of_data(pending := rounds.plan.pending())
     on_cards = [stage for stage in pending if stage.gpus]
     titles = defaultdict(list)
-    for stage in on_cards if on_cards and card_bytes() else ():
+    for stage in on_cards if on_cards and rounds.site.card_bytes() else ():
         if (fit := rounds.estimator.fit(stage)) and fit.fits is False:
             titles[str(fit)].append(rounds.plan.title(stage))
     for finding, (first, *others) in titles.items():

@@ -12,12 +12,12 @@ from functools import partial
 from pathlib import Path
 
 from tuneproof.config.loading import pipeline_file
-from tuneproof.config.pipeline import Site
+from tuneproof.config.site import THIS_MACHINE, Site
 from tuneproof.errors import InputError
 from tuneproof.planning.checks.budget import require_a_fair_budget
 from tuneproof.planning.checks.preflight import preflight
 from tuneproof.planning.estimates import Estimator
-from tuneproof.planning.jobs import JobMaker, threads_per_stage
+from tuneproof.planning.jobs import JobMaker, require_servers_in_reach, threads_per_stage
 from tuneproof.planning.planner import Planner
 from tuneproof.records.folders import folder_name, records_folder
 from tuneproof.records.publishing import recorded_winner
@@ -35,14 +35,14 @@ class Rounds:
         self,
         file: Path,
         results: Path,
-        site: Site | None = None,
+        site: Site = THIS_MACHINE,
         patterns: Collection[str] = (),
         methods: Collection[str] = (),
         cores: int = 1,
     ) -> None:
         if results.exists() and not results.is_dir():
             raise InputError(f"{results}: this is a file. Name a folder for the results.")
-        self._name = folder_name(pipeline_file(file), results)
+        self.site, self._name = site, folder_name(pipeline_file(file), results)
         self._planner = Planner.for_file(file, results, site)
         self._likely_winner = partial(recorded_winner, records_folder(pipeline_file(file), results, self._name))
         self._select = partial(select, patterns=patterns, methods=methods)
@@ -50,8 +50,9 @@ class Rounds:
         self.surveys = self._planner.surveys
         preflight(self.plan.replace(sequence=[*self.plan.sequence, *self.plan.alternatives]), self.surveys)
         require_a_fair_budget(self.plan)
-        self.estimator = Estimator(self.surveys, threads=1)
-        self._jobs = JobMaker(self.estimator, threads_per_stage(self.plan, cores), cores)
+        require_servers_in_reach(self.asked, site)
+        self.estimator = Estimator(self.surveys, threads=1, site=site)
+        self._jobs = JobMaker(self.estimator, site, threads_per_stage(self.plan, cores), cores)
 
     def replan(self) -> None:
         """Take in the decisions that have been made since the last plan."""

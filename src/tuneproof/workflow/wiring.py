@@ -1,11 +1,10 @@
 """Joins a launch to the Snakemake that runs it: what its targets, flags and profile ask for, and what it must be told.
 
-The Snakefile calls it. It is the only module that imports Snakemake, and it relies on the exact version that is pinned.
+The Snakefile calls it. Only this module and profiles.py import Snakemake, and they rely on its pinned version.
 """
 
 import atexit
 import gc
-import io
 import json
 import logging
 import os
@@ -13,17 +12,16 @@ import signal
 import sys
 import threading
 from argparse import Namespace
-from contextlib import redirect_stderr
 from functools import cache, partial
 from pathlib import Path
 from queue import SimpleQueue
 from typing import Any
 
-from snakemake.cli import parse_args
 from snakemake.logging import logger
 from snakemake.settings.types import DeploymentMethod
 
-from tuneproof.config.pipeline import RUN_TABLES, Site
+from tuneproof.config.pipeline import RUN_TABLES
+from tuneproof.config.site import Site
 from tuneproof.errors import Exit, InputError, is_out_of_room
 from tuneproof.records.files import MANIFEST
 from tuneproof.stages.failure import failure_of
@@ -32,10 +30,9 @@ from tuneproof.streams import tolerate_any_locale
 from tuneproof.workflow.cautions import warn, work_left
 from tuneproof.workflow.launch import JobFiles, Launch
 from tuneproof.workflow.mounts import apptainer_arguments
+from tuneproof.workflow.profiles import ALL_CORES, RUN_KEYS, parse_flags, require_slurm, site_of
 from tuneproof.workflow.rounds import Rounds
 
-DEFAULTS = {"pipeline": "pipelines/quickstart/pipeline.toml", "results": "results", "device": "auto", "only": []}
-"""The keys of `--config`."""
 REPORTED = Path(".snakemake", "report")
 
 
@@ -73,38 +70,43 @@ def launch_for(workflow: Any, config: dict[str, Any]) -> JobFiles:
 
 
 def _planned(workflow: Any, config: dict[str, Any]) -> Launch:
-    if unknown := config.keys() - DEFAULTS.keys():
-        raise InputError(f"--config: unknown key {min(unknown)!r}. Choose from: {', '.join(DEFAULTS)}.")
+    site, flags = site_of(_arguments(), config), _arguments()
     request = json.loads(os.environ.get(REQUEST_VARIABLE, "{}"))
-    config = DEFAULTS | config | request
-    if config["device"] not in ("auto", "cpu", "cuda"):
-        raise InputError(f"--config: unknown device {config['device']!r}. Choose from: auto, cpu, cuda.")
-    demands_images = DeploymentMethod.APPTAINER in workflow.deployment_settings.deployment_method
+    config = RUN_KEYS | config | request
     patterns = config["only"] if isinstance(config["only"], list) else [config["only"]]
-    targets = set(_arguments().targets)
+    targets = set(flags.targets)
     make_rounds = partial(
         Rounds,
         Path(str(config["pipeline"])),
         Path(str(config["results"])),
-        Site(device=config["device"], demands_images=demands_images),
+        site,
         patterns=list(map(str, patterns)),
         methods=set() if "all" in targets else targets & RUN_TABLES.keys(),
-        cores=workflow.global_resources["_cores"].value or 1,
+        cores=_settle_cores(workflow, site),
     )
     launch = Launch(_inherited_scratch() if request else Scratch.new(), make_rounds)
     folder = launch.rounds.plan.results / launch.rounds.plan.name
     if _is_a_report() and not (folder / MANIFEST).exists():
         raise InputError(f"{folder}: there is no leaderboard to report. Run the pipeline first.")
+    if launch.pending and not flags.dryrun:
+        require_slurm(flags)
     warn(launch.rounds)
     return launch
+
+
+def _settle_cores(workflow: Any, site: Site) -> int:
+    """Make `--cores all` mean what a container's quota allows, and on a cluster no limit: the login node's is none."""
+    if _arguments().cores == ALL_CORES:
+        cores = None if site.is_cluster else site.cores()
+        workflow.global_resources["_cores"] = workflow.resource_settings.cores = cores
+    return workflow.global_resources["_cores"].value or 1
 
 
 @cache
 def _arguments() -> Namespace:
     """Return Snakemake's command line. Snakemake 9.27 tells a workflow its targets only once the rules are fixed."""
     program = Path(sys.argv[0])  # Through Snakemake's Python API, the arguments are another program's.
-    with redirect_stderr(io.StringIO()):  # It would name the profiles a second time.
-        return parse_args(sys.argv[1:] if "snakemake" in (program.name, program.parent.name) else [])[1]
+    return parse_flags(sys.argv[1:] if "snakemake" in (program.name, program.parent.name) else [])
 
 
 def _is_a_report() -> bool:

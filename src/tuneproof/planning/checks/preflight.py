@@ -139,7 +139,8 @@ class _Checks:
             model, data = stage.files.get("model"), stage.inputs["data"]
             if model and not stage.has_other_model and self._is_new(model, data):
                 _try_template(model, self._surveys[data])
-        if stage.gpus and self._is_new("driver", stage.venv, stage.image):
+        uses_our_cards = stage.gpus and not stage.placement.is_on_a_cluster
+        if uses_our_cards and self._is_new("driver", stage.venv, stage.image):
             _check_driver(stage)
 
 

@@ -7,6 +7,7 @@ from importlib import metadata
 from typing import Any
 
 from tuneproof.config.pipeline import Pipeline, Task
+from tuneproof.config.site import Site
 from tuneproof.methods.spec import Run
 from tuneproof.planning.placement.refusals import refusals
 from tuneproof.planning.placement.samplers import SamplerChoice, SamplerChooser
@@ -43,10 +44,11 @@ def gpu_layout(run: Run) -> GpuLayout:
 class Placer:
     """Places one pipeline's stages. `code` is the user's code that a stage runs, and `extras` its further packages."""
 
-    def __init__(self, pipeline: Pipeline, resolver: Resolver, samplers: SamplerChooser) -> None:
+    def __init__(self, pipeline: Pipeline, resolver: Resolver, samplers: SamplerChooser, site: Site) -> None:
         self._pipeline, self._resolver, self._image_of = pipeline, resolver, cache(self._find_image)
-        self._samplers = samplers
+        self._samplers, self._site = samplers, site
         device, precision = choose_device(pipeline.device, pipeline.precision)
+        self._needs_cuda_locks = site.needs_cuda_locks(device)
         self._default = Runtime(
             device=device,
             precision=precision,
@@ -109,7 +111,8 @@ class Placer:
         chosen = self._choose_image(backend, code)
         image, why_no_image = (None, chosen) if isinstance(chosen, str) else (chosen, None)
         choice = choose_sampler(image)
-        lock = image.lock if image else backend.venv(runtime.device, "vllm" if choice.loads_vllm else "transformers")
+        venv = backend.venv(runtime.device, "vllm" if choice.loads_vllm else "transformers")
+        lock = backend.lock(runtime.device) if image or self._needs_cuda_locks else venv
         if choice.loads_vllm:
             packages.append("vllm")
         if runtime.quantization:
@@ -131,6 +134,7 @@ class Placer:
             why_no_image=why_no_image,
             vllm_needs=choice.vllm_needs,
             why_no_vllm=choice.why_no_vllm,
+            is_on_a_cluster=self._site.is_cluster,
         )
 
     def _choose_image(self, backend: BackendSpec, code: Iterable[UserCode]) -> Image | str:

@@ -6,11 +6,12 @@ from functools import cache
 from typing import Any, NamedTuple
 
 from tuneproof.config.pipeline import Pipeline, Task
+from tuneproof.config.site import Site
 from tuneproof.methods.spec import RewardRun, Run
 from tuneproof.planning.placement.memory import LIBRARY_BYTES
 from tuneproof.planning.recipe_parts import DEFAULT_LORA_RANK
 from tuneproof.planning.resolve.resolver import LocatedModel, Resolver, locate_teacher
-from tuneproof.runtime import devices, software
+from tuneproof.runtime import software
 from tuneproof.runtime.backends import BACKENDS
 from tuneproof.runtime.models import config_of
 from tuneproof.runtime.sizes import BYTES, model_sizes
@@ -41,10 +42,12 @@ class SamplerChoice(NamedTuple):
 class SamplerChooser:
     """Each method takes the stage's runtime and the image that it would run in. `variants` holds every sweep's runs."""
 
-    def __init__(self, pipeline: Pipeline, resolver: Resolver, variants: Mapping[str, Mapping[Any, Any]]) -> None:
+    def __init__(
+        self, pipeline: Pipeline, resolver: Resolver, variants: Mapping[str, Mapping[Any, Any]], site: Site
+    ) -> None:
         self._pipeline, self._resolver, self._variants = pipeline, resolver, variants
-        self._config_of, self._card_bytes = cache(config_of), cache(devices.card_bytes)
-        self._has_bf16 = cache(lambda: devices.choose_device("cuda", "auto")[1] == "bf16")
+        self._config_of, self._card_bytes = cache(config_of), cache(site.card_bytes)
+        self._has_bf16, self._needs_cuda_locks = cache(site.has_bf16), cache(site.needs_cuda_locks)
 
     def inference(
         self, label: Label, runtime: Runtime, image: Image | None, teacher: LocatedModel | None
@@ -138,14 +141,14 @@ class SamplerChooser:
         """Return why vLLM is used here only if the pipeline names it."""
         if config and _architecture(config) not in CONFIRMED:
             return f"no test has shown that vLLM applies an adapter rightly to {_architecture(config)}"
-        if image and BACKENDS["trl"].name in self._pipeline.container_images:
-            return "the image in `container_images` may lack it"
         if software.vllm_is_installed("cuda"):
             return None
         if (platform.system(), platform.machine()) != ("Linux", "x86_64"):
             return "it is not installed, and its lock is for Linux on x86-64"
-        if not image and software.trainers_are_installed():  # Such a machine may have no network to fetch it over.
-            return "it is not installed; `make setup` on this machine installs it, as does tuneproof's `vllm` extra"
+        if image or self._needs_cuda_locks("cuda"):
+            return None
+        if software.trainers_are_installed():  # Such a machine may have no network to fetch it over.
+            return "it is not installed; `make setup LOCK=setup-cuda` installs it, as does tuneproof's `vllm` extra"
         return None
 
     def _lack_of_room(
