@@ -1,13 +1,15 @@
 """Finds the items that two sources word differently, as "Where is it?" and "Ticket: Where is it?", for seen_items.py.
 
-A source's frame is the words that all its prompts have. Two items are one if they have the same answer, and the same
-words apart from those on which the frames disagree.
+Two items are one if they have the same answer, and the same words once each has lost those that its source adds to
+every prompt.
 """
 
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from tuneproof.data.example import Example, folded
 from tuneproof.data.splits.index import text_hash
@@ -20,34 +22,40 @@ class Prompts(NamedTuple):
     columns: dict[str, Any]
     """As a data stage's recipe has them."""
 
-    def words(self, example: Example) -> list[str]:
+    def words(self, example: Example) -> Counter[str]:
         """Leave out a system message that is the task's own, as the other rules do."""
         turns = [turn for turn in example.messages if turn.role != "system" or self.columns.get("system") is None]
-        return [word for turn in turns for word in [*turn.images, *WORD.findall(folded(turn.content))]]
+        return Counter(word for turn in turns for word in [*turn.images, *WORD.findall(folded(turn.content))])
 
     def frame(self) -> Counter[str]:
+        """Return the words that all prompts have."""
         shared: Counter[str] | None = None
         for example in self.examples():
-            words = Counter(self.words(example))
-            shared = words if shared is None else shared & words
+            shared = self.words(example) if shared is None else shared & self.words(example)
             if not shared:
                 break
         return shared or Counter()
 
+    def mean_counts(self, words: list[str]) -> np.ndarray:
+        return np.mean([[counts[word] for word in words] for counts in map(self.words, self.examples())], axis=0)
+
 
 def reworded(held: Prompts, trained: Prompts) -> set[int]:
-    """Return the positions of the `held` examples that `trained` has in another frame."""
+    """Return the positions of the `held` examples that `trained` has with other fixed words."""
     now, then = held.frame(), trained.frame()
-    if not (disputed := {word for word in now | then if now[word] != then[word]}):
+    if not (disputed := [word for word in now | then if now[word] != then[word]]):
         return set()
+    # A few prompts may all have a common word by chance. One that was added is also once more frequent on average.
+    shifts = np.rint(held.mean_counts(disputed) - trained.mean_counts(disputed)).astype(int)
+    shift = Counter(dict(zip(disputed, shifts.tolist(), strict=True)))
 
-    def core(side: Prompts, example: Example) -> int:
-        return text_hash(" ".join(word for word in side.words(example) if word not in disputed))
+    def items(side: Prompts, added: Counter[str]) -> Iterator[tuple[int, str]]:
+        for example in side.examples():
+            answer = "".join(filter(str.isalnum, folded(example.answer))) or example.answer
+            yield text_hash(" ".join(sorted((side.words(example) - added).elements()))), answer
 
-    def answer(example: Example) -> str:
-        return "".join(filter(str.isalnum, folded(example.answer))) or example.answer
-
-    seen = {(core(trained, example), answer(example)) for example in trained.examples()}
+    if not (shift & now or -shift & then):
+        return set()
+    seen = set(items(trained, -shift & then))
     # Without an answer to go by, as for unlabelled prompts, the words alone decide.
-    candidates = ((core(held, example), answer(example)) for example in held.examples())
-    return {row for row, (words, gold) in enumerate(candidates) if (words, gold) in seen or (words, "") in seen}
+    return {row for row, item in enumerate(items(held, shift & now)) if item in seen or (item[0], "") in seen}
