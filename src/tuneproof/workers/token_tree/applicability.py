@@ -22,7 +22,8 @@ from tuneproof.workers.token_tree.scoring import logits_of, tree_log_probs
 # Two branches, so that a layer which ignores the mask or the positions gives itself away.
 BRANCHES = [[5, 6, 7, 8, 9], [5, 6, 10, 11, 12]]
 SHORT_WINDOW = 3
-TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 0.5}
+TOLERANCE = {torch.float32: 0.02, torch.bfloat16: 0.5}
+"""BRANCHES may be tokens that a model has hardly seen. On those, rounding alone moved a trained SmolLM2 by 0.002."""
 HEAD_TOLERANCE = 0.01
 
 
