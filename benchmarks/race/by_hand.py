@@ -25,10 +25,13 @@ from tuneproof.tuning.rates import neighbours
 
 
 def trainings(race: Race, standing: Standing, table: dict[str, Any]) -> list[dict[str, Any]]:
-    [pace, *_] = [result.pace for result in race.results if result.candidate == standing.leader]
-    steps = round((standing.spent / len(standing.seeds) - standing.test_seconds - pace.setup) / pace.step)
+    own = [result for result in race.results if result.candidate.run == standing.run]
+    # A run that was rejected has no winner, so its first candidate stands in.
+    model = next((result for result in own if result.candidate == standing.leader), own[0])
+    seconds = standing.spent / max(1, len(standing.seeds)) - standing.test_seconds - model.pace.setup
+    steps = round(seconds / model.pace.step)
     usual = {key: value for key, value in table.items() if key != "schedule"} | {"steps": steps}
-    chosen = table["learning_rate"]
+    chosen = model.candidate.rate or table["learning_rate"]
     return [usual | {"learning_rate": rate} for rate in (chosen, neighbours(chosen)[0])]
 
 

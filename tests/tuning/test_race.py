@@ -130,7 +130,8 @@ def test_a_run_without_signal_is_rejected_with_its_reason_and_blocks_what_builds
         board = project.run()
     assert [(run.run, run.codes[0]) for run in board.rejected] == [("flat", "no_reward_variance")]
     assert [run.run for run in board.blocked] == ["child"] and not board.unfinished
-    assert [result.candidate.run for result in board.races[0].race.results] == ["flat", "sft", "flat"]
+    first, _, second = (result.candidate for result in board.races[0].race.results)
+    assert second == first.replace(steps=4 * first.steps) and first.run == "flat", "its rate was not at fault"
     assert tomllib.loads((project.published / "tuned.toml").read_text())["runs"]["sft"] == SFT
     assert (
         finals(Rounds(project.published / "tuned.toml", project.results).plan).keys() == finals(project.plan()).keys()

@@ -110,6 +110,7 @@ def test_what_builds_on_a_rejected_run_takes_no_time():
     truths = {"sft": lambda candidate: None, "child": peaked(1e-3)}
     state, _ = race(2000, [trained(), trained("child", ancestors=["sft"])], truths)
     assert [result.candidate.run for result in state.results] == ["sft", "sft"]
+    assert [result.candidate.rate for result in state.results] == [1e-3, 3e-4]
 
 
 def test_a_rate_that_is_rejected_as_it_trains_on_does_not_win():

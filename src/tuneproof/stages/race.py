@@ -10,7 +10,7 @@ from typing import Literal
 from pydantic import Field
 
 from tuneproof.stages.conditions import Conditions
-from tuneproof.storage import Frozen
+from tuneproof.storage import Frozen, added_later
 
 PACE, RACE = "pace.json", "race.json"
 
@@ -141,6 +141,8 @@ class Result(Timing):
     round: int
     score: float | None
     """On the validation split. None if the proof rejected it, or what it builds on."""
+    did_too_little: bool = added_later(False)
+    """It was rejected only for want of a signal or an effect, so its rate was not too high."""
 
 
 Ending = Literal["racing", "set", "converged", "longest", "improving", "out of time", "rejected"]

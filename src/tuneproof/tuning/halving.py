@@ -38,6 +38,7 @@ class Halving:
         self.final_scores: np.ndarray | None = np.mean(proved, axis=0) if proved else None
         """The winner's score on each validation item, averaged over the seeds that were proved."""
         self._tried = [result.candidate for result in results if not result.candidate.is_final]
+        self._first_did_too_little = bool(results) and results[0].did_too_little
         rejected = [candidate for candidate in self._tried if candidate not in items]
         # Values that were proved at first, and rejected when they trained on, are out.
         self._items = {
@@ -151,8 +152,10 @@ class Halving:
         """Return the candidates that are tried however short the time is: the listed values."""
         listed = [name for name, variant in self.entrant.variants.items() if not variant.is_optional]
         if self._tried and not self._items and not self.entrant.is_whole:
-            # The first was rejected. It may have been too short to show a signal, or its rate may have been too high.
-            rate = self.entrant.prior and neighbours(self.entrant.prior)[-1]
+            # The first was rejected. Unless it was only too short to show anything, its rate may have been too high.
+            rate = self.entrant.prior
+            if rate and not self._first_did_too_little:
+                rate = neighbours(rate)[-1]
             again = min(4 * self.entrant.shortest, self._set_steps or self.entrant.longest)
             tried_as_long = {each.line for each in self._tried if each.steps >= again}
             return [each for name in listed if (each := self._candidate(name, rate, again)).line not in tried_as_long]

@@ -7,6 +7,7 @@ from statistics import fmean
 from tuneproof.durations import budget_text, time_text
 from tuneproof.errors import InputError
 from tuneproof.proof.evidence import read_steps
+from tuneproof.proof.verdict import VERDICT, Verdict
 from tuneproof.stages.item_scores import item_scores
 from tuneproof.stages.race import PACE, RACE, Pace, Race, Result, Timing, Timings, Work
 from tuneproof.stages.receipts import read_receipt, require_intact
@@ -14,6 +15,11 @@ from tuneproof.stages.scores import SCORES, Scores
 from tuneproof.stages.stage import RaceStage
 from tuneproof.tuning.race import LEEWAY, decide, least_budget
 from tuneproof.workers.contract import Outputs, Reporter
+
+TOO_LITTLE = {
+    *("no_reward_variance", "too_little_signal", "no_gradient"),
+    *("weights_unchanged", "too_little_change", "no_effect", "inconclusive"),
+}
 
 
 def run(stage: RaceStage, progress: Reporter) -> Outputs:
@@ -24,7 +30,8 @@ def run(stage: RaceStage, progress: Reporter) -> Outputs:
     number = 1 + max((result.round for result in results), default=0)
     for work, timing in zip(stage.work, Timings.read(stage.folder / PACE).timings, strict=True):
         score = None if work.when.have_failed() else round(_scores(work.evaluation).score, 6)
-        results.append(Result(candidate=work.candidate, round=number, score=score, **dict(timing)))
+        ending = {"score": score, "did_too_little": _did_too_little(work)}
+        results.append(Result(candidate=work.candidate, round=number, **ending, **dict(timing)))
     evaluations = zip(results, [*stage.evaluations, *(work.evaluation for work in stage.work)], strict=True)
     items = {
         result.candidate: item_scores(_scores(folder)) for result, folder in evaluations if result.score is not None
@@ -40,6 +47,12 @@ def run(stage: RaceStage, progress: Reporter) -> Outputs:
     for line in _news(race):
         progress.say(line)
     return Outputs([PACE, RACE], chosen=0)
+
+
+def _did_too_little(work: Work) -> bool:
+    verdicts = [Verdict.read(proof / VERDICT) for _, proof in work.when.proofs if read_receipt(proof)]
+    codes = {reason.code for verdict in verdicts for reason in verdict.reasons}
+    return bool(codes) and codes <= TOO_LITTLE
 
 
 def _scores(evaluation: Path) -> Scores:
