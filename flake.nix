@@ -7,15 +7,18 @@
     let
       # Nix supplies Python and the tools; pip installs the packages from the same lock as everywhere else.
       pkgs = nixpkgs.legacyPackages.x86_64-linux;
-      tools = [ pkgs.python311 pkgs.gnumake pkgs.git pkgs.bubblewrap pkgs.coreutils ];
-      # What wheels expect of a system, and where NixOS keeps the GPU's driver.
-      libraries = "${pkgs.lib.makeLibraryPath [ pkgs.stdenv.cc.cc.lib pkgs.zlib ]}:/run/opengl-driver/lib";
+      # pip compiles pycosat, and Triton its launchers.
+      tools = [ pkgs.python311 pkgs.gcc pkgs.gnumake pkgs.git pkgs.bubblewrap pkgs.coreutils ];
+      # NixOS keeps the GPU's driver here. Triton would look for it with /sbin/ldconfig, which NixOS lacks.
+      driver = "/run/opengl-driver/lib";
+      # What wheels expect of a system.
+      libraries = "${pkgs.lib.makeLibraryPath [ pkgs.stdenv.cc.cc.lib pkgs.zlib ]}:${driver}";
 
       run = pkgs.writeShellApplication {
         name = "tuneproof-run";
         runtimeInputs = tools;
         text = ''
-          export LD_LIBRARY_PATH="${libraries}"
+          export LD_LIBRARY_PATH="${libraries}" TRITON_LIBCUDA_PATH="${driver}"
           venv="''${XDG_CACHE_HOME:-$HOME/.cache}/tuneproof/nix/$(basename "${self}")"
           if [ ! -e "$venv/ready" ]; then
             python3 -m venv --clear "$venv"
@@ -31,6 +34,7 @@
       devShells.x86_64-linux.default = pkgs.mkShell {
         packages = tools;
         LD_LIBRARY_PATH = libraries;
+        TRITON_LIBCUDA_PATH = driver;
       };
 
       apps.x86_64-linux.default = {

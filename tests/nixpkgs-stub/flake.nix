@@ -4,7 +4,7 @@
     let
       make = name: attributes: derivation ({ inherit name; system = "x86_64-linux"; builder = "none"; } // attributes);
       packages = builtins.listToAttrs (map (name: { inherit name; value = make name { }; })
-        [ "python311" "gnumake" "git" "bubblewrap" "coreutils" "zlib" ]);
+        [ "python311" "gcc" "gnumake" "git" "bubblewrap" "coreutils" "zlib" ]);
     in
     {
       legacyPackages.x86_64-linux = packages // {
