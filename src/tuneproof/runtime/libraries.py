@@ -8,8 +8,8 @@ import sys
 from tuneproof.runtime.backends import BACKENDS
 from tuneproof.stages.stage import Stage, TrainStage
 
-OPTIONAL_LIBRARIES = frozenset({"bitsandbytes", "vllm", "wandb"})
-"""trl 1.20 and peft 0.22 import these wherever they are installed, which takes seconds."""
+OPTIONAL_LIBRARIES = frozenset({"bitsandbytes", "fla", "vllm", "wandb"})
+"""trl 1.20, peft 0.22 and transformers 5.27 import these wherever they are installed, which takes seconds."""
 
 
 def unused_libraries(stage: Stage) -> frozenset[str]:
@@ -17,6 +17,8 @@ def unused_libraries(stage: Stage) -> frozenset[str]:
     runtime, unused = stage.runtime, OPTIONAL_LIBRARIES
     if runtime and "vllm" in runtime.software:
         return frozenset()
+    if runtime and (runtime.device, runtime.precision) == ("cuda", "bf16"):  # Its kernels would round fp32 to tf32.
+        unused -= {"fla"}
     if runtime and runtime.quantization:
         unused -= {"bitsandbytes"}
     if isinstance(stage, TrainStage) and BACKENDS[stage.recipe.backend].runs_on_ray:

@@ -14,6 +14,7 @@ from tuneproof.runtime.devices import lease_gpus
 from tuneproof.runtime.libraries import OPTIONAL_LIBRARIES, can_share_imports, unused_libraries
 from tuneproof.stages.code_lock import is_as_planned
 from tuneproof.stages.stage import Stage, TrainStage
+from tuneproof.workers import host_variables
 from tuneproof.workers.attempting import output_to
 from tuneproof.workers.contract import Reporter
 
@@ -27,6 +28,9 @@ VARIABLES = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "WANDB_ERROR_REPORTING": "false",
     "TOKENIZERS_PARALLELISM": "false",
+    # Both would compile kernels with nvcc. Triton's need none.
+    "VLLM_USE_FLASHINFER_SAMPLER": "0",
+    "FLA_TILELANG": "0",
 }
 FOR_TRAINING = {"OMP_WAIT_POLICY": "PASSIVE", "GOMP_SPINCOUNT": "5000"}
 """torch's idle threads would spin for milliseconds, which counts as work, and on a shared machine takes most of the
@@ -37,6 +41,8 @@ def settle_job(stages: Sequence[Stage], progress: Reporter) -> None:
     """Set up the process from which the job's children are forked. It may start again, with another Python."""
     if not (stages := [stage for stage in stages if stage.runtime and stage.state() == "todo"]):
         return
+    if stages[0].image:
+        host_variables.drop_those_that_fail_here()
     trainings = [stage for stage in stages if isinstance(stage, TrainStage)]
     for stage in trainings:
         os.environ.update(BACKENDS[stage.recipe.backend].variables(stage.recipe.runtime.device, not stage.ray_address))
@@ -72,5 +78,6 @@ def _import_for_the_children(stages: Sequence[Stage]) -> None:
 
 
 def _hide_unused_libraries(stages: Sequence[Stage]) -> None:
-    for name in OPTIONAL_LIBRARIES.intersection(*map(unused_libraries, stages)):
+    # FlashInfer needs nvcc, so the locks leave it out. pip brings it along with the extra `vllm`.
+    for name in {"flashinfer", *OPTIONAL_LIBRARIES.intersection(*map(unused_libraries, stages))}:
         sys.modules.setdefault(name, None)  # type: ignore[arg-type]  # Python then takes it for not installed.
