@@ -6,21 +6,23 @@ PYTEST := $(BIN)/pytest
 IN_PAIRS := $(PYTEST) -n 2 --dist worksteal
 COMPILE := uv pip compile --quiet --python-version 3.11 --no-header --no-annotate
 FOR_CPU := $(COMPILE) --python-platform x86_64-manylinux_2_34
-FOR_CUDA := $(COMPILE) --universal --project envs
+# FlashInfer compiles its kernels with nvcc, which few machines have. vLLM has others, and uses them where it is absent.
+FOR_CUDA := $(COMPILE) --universal --project envs --no-emit-package flashinfer-python --no-emit-package flashinfer-cubin
 # Where there is a card, `make setup` installs vLLM too. `make setup LOCK=trl` leaves it out.
 LOCK := $(if $(shell test "$$(uname -sm)" = "Linux x86_64" && nvidia-smi -L 2> /dev/null | grep ^GPU),setup-cuda,trl)
-TRAINERS := $(if $(filter trl,$(LOCK)),trl,vllm)
+# The lock for a CPU is a constraints file, so that pip is free to take the build of torch that suits the machine.
+PACKAGES_trl := --constraint envs/trl.lock --editable '.[trl,nf4,slurm,dev]'
+PACKAGES_setup-cuda := --no-deps --requirement envs/setup-cuda.lock --editable .
 EXTRAS := --extra nf4 --extra slurm --extra dev pyproject.toml
 
 .PHONY: setup run test test-extended test-vllm test-verl test-deployed test-all test-slow test-gpu lint lock library-locks code-lock
 
 setup: $(VENV)/installed-$(LOCK)
 
-# The lock is a constraints file, so that pip is free to take the build of torch that suits the machine.
 $(VENV)/installed-$(LOCK): pyproject.toml envs/$(LOCK).lock
 	$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "tuneproof needs Python 3.11 or newer: make PYTHON=python3.11")'
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --compile --constraint envs/$(LOCK).lock --editable '.[$(TRAINERS),nf4,slurm,dev]'
+	$(BIN)/pip install --compile $(PACKAGES_$(LOCK))
 	$(BIN)/python -m compileall -q src
 	touch $@
 
@@ -37,7 +39,7 @@ test-extended: setup
 test-vllm: setup
 	python=$$($(BIN)/python tests/vllm_on_cpu/environment.py) && \
 		tests/vllm_on_cpu/run "$$python" -m pytest -n 2 --dist loadfile -m vllm tests/real_vllm
-	$(if $(filter vllm,$(TRAINERS)),tests/vllm_on_cpu/offline $(PYTEST) -m vllm -k cuda tests/real_vllm)
+	$(if $(filter setup-cuda,$(LOCK)),tests/vllm_on_cpu/offline $(PYTEST) -m vllm -k cuda tests/real_vllm)
 
 test-verl: setup
 	$(PYTEST) -m 'verl and not slow'

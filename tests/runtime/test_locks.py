@@ -17,7 +17,7 @@ PYTHONS = ["3.11", "3.12", "3.13"]
 PACKAGE = ["pyproject.toml", "--extra=nf4", "--extra=slurm", "--extra=dev"]
 SOURCES = {
     "trl": [*PACKAGE, "--extra=trl", "envs/trl.in"],
-    "setup-cuda": [*PACKAGE, "--extra=vllm"],
+    "setup-cuda": [*PACKAGE, "--extra=vllm", "envs/trl-cuda.in"],
     **{name: [f"envs/{name}.in"] for name in ("trl-cuda", "verl", "verl-cuda")},
 }
 LEFT_TO_TORCH = ("nvidia-", "cuda-", "triton")
@@ -38,6 +38,11 @@ def test_a_pin_counts_only_where_its_marker_holds(monkeypatch, python, setuptool
     assert software.has("orjson", "verl-cuda") == has_orjson
 
 
+def test_a_box_with_a_card_gets_the_snakemake_and_the_plugins_that_are_tested():
+    tested = {name: version for name, version in software._locked_versions("trl").items() if "snakemake" in name}
+    assert "snakemake-executor-plugin-slurm" in tested and software.versions(tested, "setup-cuda") == tested
+
+
 def test_a_python_that_verl_does_not_exist_for_is_named(tmp_path, monkeypatch):
     monkeypatch.setenv(locks.FOLDER_VARIABLE, str(tmp_path))
     with monkeypatch.context() as patch, pytest.raises(InputError, match=r"needs Python 3\.12 or older"):
@@ -50,6 +55,7 @@ def resolved(lock, python):
     """What uv would install under the lock, by name. It reads the packages' metadata, and installs nothing."""
     target = [f"--python-version={python}", "--python-platform=x86_64-manylinux_2_34"]
     command = [shutil.which("uv") or "uv", "pip", "compile", "--quiet", "--format=pylock.toml", *target]
+    command += ["--project=envs"] if lock.endswith("cuda") else []
     result = subprocess.run(
         [*command, f"-c=envs/{lock}.lock", *SOURCES[lock]], cwd=ROOT, capture_output=True, text=True
     )
@@ -68,7 +74,8 @@ def test_a_lock_pins_all_that_each_python_needs_and_needs_no_more_compiling(lock
             packages = resolved(lock, python)
             pinned = {pin.name for pin in pins if not pin.marker or pin.marker.evaluate(as_python(python))}
             unpinned = packages.keys() - pinned
-            assert {name for name in unpinned if lock.endswith("cuda") or not name.startswith(LEFT_TO_TORCH)} == set()
+            left_out = "flashinfer-" if lock.endswith("cuda") else LEFT_TO_TORCH
+            assert {name for name in unpinned if not name.startswith(left_out)} == set()
             without_wheels[python] = {name for name, package in packages.items() if not package.get("wheels")}
     print(lock, without_wheels)
     assert all(names <= without_wheels["3.11"] for names in without_wheels.values())

@@ -17,7 +17,7 @@ from tuneproof.shipped import shipped
 from tuneproof.storage import digest, file_digest
 
 ONLY_FOR_CUDA = re.compile(
-    r"nvidia-|cuda-|triton=|flashinfer|tilelang|tokenspeed|quack|humming|numba=|llvmlite=|torchaudio=|torchcodec="
+    r"nvidia-|cuda-|triton=|fla-core=|tilelang|tokenspeed|quack|humming|numba=|llvmlite=|torchaudio=|torchcodec="
 )
 
 

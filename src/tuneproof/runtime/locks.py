@@ -53,6 +53,14 @@ def for_trainers() -> str | None:
     return None if trainers_are_installed() else "trl"
 
 
+def pip_arguments(name: str, envs: Path) -> list[str]:
+    """Return what `pip install` needs to install a lock that lies in the folder `envs`."""
+    if name.endswith("-cuda"):  # These are complete. pip's resolver would add FlashInfer: see the Makefile.
+        return ["--no-deps", "--requirement", f"{envs}/{name}.lock"]
+    # A lock for a CPU leaves it to pip whether torch needs CUDA's libraries.
+    return ["--constraint", f"{envs}/{name}.lock", "--requirement", f"{envs}/{name}.in"]
+
+
 def create(name: str, say: Callable[[str], None]) -> None:
     """Make the environment unless it is there. One that was cut short is made again."""
     folder = (python := python_of(name)).parents[1]
@@ -65,8 +73,7 @@ def create(name: str, say: Callable[[str], None]) -> None:
             return
         say(f"Creating the {name} environment in {folder}. This takes some minutes, once.")
         shutil.rmtree(folder, ignore_errors=True)
-        # As constraints, because a lock for a CPU leaves it to pip whether torch needs CUDA's libraries.
-        wanted = ["-c", shipped(f"envs/{name}.lock"), "-r", shipped(f"envs/{name}.in")]
+        wanted = pip_arguments(name, shipped("envs"))
         steps = [[sys.executable, "-m", "venv", folder], [python, "-m", "pip", "install", "--compile", *wanted]]
         with (log := folder.with_suffix(".log")).open("w") as output:
             if any(subprocess.run(list(map(str, step)), stdout=output, stderr=output).returncode for step in steps):
