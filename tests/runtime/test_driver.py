@@ -100,7 +100,7 @@ def test_setup_installs_vllm_only_beside_a_card(tmp_path, monkeypatch):
         return subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=True).stdout
 
     plug_in(tmp_path, monkeypatch)
-    assert "envs/setup-cuda.lock --editable '.[vllm,nf4," in installation()
+    assert "--no-deps --requirement envs/setup-cuda.lock --editable ." in installation()
     assert "envs/trl.lock --editable '.[trl,nf4," in installation("LOCK=trl")
     (tmp_path / "bin" / "nvidia-smi").write_text("#!/bin/sh\necho No devices were found\nexit 6\n")
     assert "envs/trl.lock --editable '.[trl,nf4," in installation()
