@@ -38,9 +38,11 @@ def loss_mask(inputs: dict[str, Any]) -> Tensor:
 def _rows(ids: Tensor, attention_mask: Tensor, loss_mask: Tensor, starts: list[int] | None = None) -> list[TokenRow]:
     """`loss_mask` covers the last columns of `ids`. Without `starts`, a prompt ends where the loss begins."""
     has_loss = torch.nn.functional.pad(loss_mask.bool(), (ids.shape[1] - loss_mask.shape[1], 0))
+    # Each copy from a card waits for it, so the whole batch comes in one.
+    by_row = torch.stack([ids, attention_mask, has_loss], dim=1).cpu().numpy()
     rows = []
-    for place, is_real in enumerate(attention_mask.bool()):
-        tokens, scored = ids[place][is_real].tolist(), has_loss[place][is_real].nonzero()[:, 0].tolist()
+    for place, (padded, is_real, is_scored) in enumerate(by_row):
+        tokens, scored = padded[is_real > 0].tolist(), is_scored[is_real > 0].nonzero()[0].tolist()
         start = starts[place] if starts else min(scored, default=len(tokens))
         rows.append(TokenRow(tokens, scored, start, place=place))
     return rows
