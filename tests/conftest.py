@@ -2,6 +2,7 @@ import os
 
 # Before torch or huggingface_hub is imported. The tests need no network, and two run side by side.
 os.environ.update(HF_HUB_OFFLINE="1", HF_HUB_DISABLE_TELEMETRY="1", OMP_NUM_THREADS="1", TOKENIZERS_PARALLELISM="false")
+os.environ.setdefault("VLLM_LOGGING_LEVEL", "INFO")  # Importing trl would silence vLLM, in the tests' workers too.
 
 import subprocess
 import sys

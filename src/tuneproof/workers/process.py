@@ -56,6 +56,8 @@ def settle_job(stages: Sequence[Stage], progress: Reporter) -> None:
 
 def settle_child(stages: Sequence[Stage], progress: Reporter) -> None:
     """Set up the process that is about to run these stages."""
+    # trl 1.20 would silence vLLM, which tells the stage's log what its start took and how it used the card.
+    os.environ.setdefault("VLLM_LOGGING_LEVEL", "INFO")
     lease_gpus(stages[0].gpus, progress.say)
     _hide_unused_libraries(stages)
 
