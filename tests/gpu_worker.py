@@ -74,6 +74,17 @@ def run_short_of_memory(stage, budget, most_tokens):
         return TOKEN_BUDGET[device]
 
 
+def has_finite_attention_gradients(device):
+    """cuDNN's kernel gives NaN here on an H100: a mask, a length of 64 modulo 128, and scores far below zero."""
+    import torch
+
+    query, key = torch.zeros(2, 1, 2, 192, 64, dtype=torch.bfloat16, device=device)
+    query[..., 0], key[..., 0] = 32, -32
+    mask = torch.ones(192, 192, dtype=torch.bool, device=device).tril()
+    output = torch.nn.functional.scaled_dot_product_attention(query.requires_grad_(), key, torch.randn_like(key), mask)
+    return bool(torch.autograd.grad(output.sum(), query)[0].isfinite().all())
+
+
 def agreement(stage):
     """Compares the probes that a proved training's own engine and its evaluator took with a third, taken here."""
     from tuneproof.workers.models.loading import load_adapter, load_base

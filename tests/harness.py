@@ -180,6 +180,11 @@ def run_in_a_worker(stages, prefix=LOOPBACK_ONLY, **environment):
     assert result.returncode == 0, result.stderr
 
 
+def vllm_starts_in(folder):
+    """Counts by the logs that workers keep of their stages, and so for all processes."""
+    return sum(log.read_text().count("Initializing a V1 LLM engine") for log in folder.rglob("log.txt"))
+
+
 def run_export_worker(project, run, destination, form):
     """Runs it in this process, and returns its exit code."""
     from tuneproof.workers.commands import export

@@ -21,7 +21,7 @@ import pytest
 import gpu_worker
 import tiny
 from gpu_report import AGREEMENT, DEVICE, NO_CARD, SPEED, path_name
-from harness import GRPO, LOOPBACK_ONLY, OPD, SFT, Project, injection, run_in_a_worker
+from harness import GRPO, LOOPBACK_ONLY, OPD, SFT, Project, injection, run_in_a_worker, vllm_starts_in
 from parity import each_step
 from tuneproof.methods.registry import METHODS
 from tuneproof.planning.estimates import Estimator
@@ -109,7 +109,7 @@ def prove(project, on_the_card, record_property, request):
             if backend_of(together[0]) == "verl":  # With several seeds, their clusters run side by side.
                 with ThreadPoolExecutor() as threads:
                     list(threads.map(lambda stage: run_in_a_worker([stage], isolation()), together))
-            elif sampler_of(together[0]) == "vllm":
+            elif loads_vllm(together[0]):
                 run_in_a_worker(together, isolation(), **environment)
             else:
                 on_the_card(gpu_worker.run, *together)
@@ -148,11 +148,15 @@ def sampler_of(stage):
     return stage.recipe.runtime.sampler if hasattr(stage.recipe, "runtime") else None
 
 
+def loads_vllm(stage):
+    return bool(stage.runtime) and "vllm" in stage.runtime.software
+
+
 def next_together(stages):
     """The first stages that start together: a run's seeds on verl, or stages with vLLM, which share a process."""
 
     def group(stage):
-        return stage.label.run if backend_of(stage) == "verl" else sampler_of(stage) == "vllm" or id(stage)
+        return stage.label.run if backend_of(stage) == "verl" else loads_vllm(stage) or id(stage)
 
     return next(list(members) for _, members in groupby(stages, group))
 
@@ -184,13 +188,14 @@ def require(backend, sampler, cards=1):
     [{}, {"fast_path": False}, {"precision": "fp32"}, {"quantization": "nf4"}],
     ids=["bf16", "bf16 without the fast path", "fp32", "NF4"],
 )
-def test_every_method_on_trl(project, prove, keys):
+def test_every_method_on_trl(project, prove, on_the_card, keys):
     assert set(RUNS) == {name for name, method in METHODS.items() if "trl" in method.backends}
     if "quantization" in keys and not installed_version("bitsandbytes"):
         pytest.skip("bitsandbytes is not installed; `make setup` installs it")
     project.config.update(keys, runs=RUNS)
     prove()
     assert project.evidence("grpo").probe.on_tree == keys.get("fast_path", True)
+    assert on_the_card(gpu_worker.has_finite_attention_gradients, DEVICE)
 
 
 def test_a_resume(project, prove, on_the_card):
@@ -237,6 +242,34 @@ def test_vllm_with_sleep_and_a_constraint(project, prove):
     assert "to fall asleep" in (project.stage("train", "grpo").folder / "log.txt").read_text()
     lines = (project.stage("eval", "grpo").folder / "completions.jsonl").read_text().splitlines()
     assert lines and {json.loads(line)["completion"].strip() for line in lines} <= set(tiny.COLOURS)
+
+
+def test_one_vllm_for_validation_and_for_all_scores_which_repeat_in_a_second(project, prove):
+    """The run with a constraint needs an engine of another kind, which is thus the second in its process."""
+    require("trl", "vllm")
+    project.config["sampler"] = "vllm"
+    project.task.update(validation_size=6, max_new_tokens=8)
+    project.runs.update(sft=SFT | {"evaluate_every": 4}, narrow=SFT | {"lora_rank": 4, "lora_modules": ["v_proj"]})
+    prove(kinds=["train"])
+    prove()
+    assert list(project.evidence("sft").validation_scores) == [0, 4, 8]
+    assert vllm_starts_in(project.results) == len(["SFT's validation", "the base model and both adapters"])
+
+    training, (proof, scoring) = (
+        project.stage("train", "sft"),
+        (project.stage(kind, "sft") for kind in ("prove", "eval")),
+    )
+    files = [*training.folder.glob("reload-*.json"), scoring.folder / "completions.jsonl"]
+    first = [file.read_text() for file in files]
+    for folder in (proof.folder, scoring.folder):
+        shutil.rmtree(folder)
+    files[0].unlink()
+    project.runs["forced"] = {"method": "prompt", "constraint": {"choice": tiny.COLOURS}}
+    forced, narrow = project.stage("eval", "forced", None), project.stage("eval", "narrow")
+    shutil.rmtree(narrow.folder)
+    run_in_a_worker([proof, scoring, forced, narrow], isolation())
+    assert [file.read_text() for file in files] == first
+    assert [vllm_starts_in(stage.folder) for stage in (proof, scoring, forced, narrow)] == [1, 0, 1, 0]
 
 
 @pytest.mark.parametrize(

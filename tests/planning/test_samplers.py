@@ -11,9 +11,11 @@ from harness import GRPO, OPD, SFT, invoke
 from tuneproof.errors import InputError
 from tuneproof.planning.planner import expand
 from tuneproof.runtime import devices, software
+from tuneproof.runtime.libraries import unused_libraries
 from tuneproof.runtime.sizes import model_sizes
 from tuneproof.runtime.vllm_memory import GIB, HEADROOM, MOST_SEQUENCES, Workload, vllm_memory
 from tuneproof.workers.sampling import vllm_sampler
+from tuneproof.workflow.rounds import Rounds
 from vllm_tier import runtime_of
 
 QWEN3 = {"num_key_value_heads": 8, "head_dim": 128, "vocab_size": 151_936, "max_position_embeddings": 40_960}
@@ -154,6 +156,35 @@ def test_a_proofs_engine_leaves_room_for_the_target_of_its_evaluation(box):
     assert 1.1e9 < stages["eval"].placement.vllm_needs.reserved_bytes < 1.6e9
 
 
+def test_validation_is_on_vllm_wherever_evaluations_are_and_every_engine_has_room_for_the_widest_adapter(box):
+    box.task["validation_size"] = 6
+    box.runs.update(
+        sft=SFT | {"keep": "best"}, wide=SFT | {"lora_rank": 40}, verl=SFT | {"backend": "verl", "keep": "best"}
+    )
+    training = box.stage("train", "sft")
+    assert (training.recipe.runtime.sampler, training.validation.recipe.runtime.sampler) == ("transformers", "vllm")
+    assert "vllm" not in unused_libraries(training) and "vllm" in unused_libraries(box.stage("train", "wide"))
+    assert box.stage("train", "verl").validation.recipe.runtime.sampler == "transformers"
+    scoring = [training.validation, box.stage("eval", "base"), box.stage("prove", "grpo")]
+    assert {stage.placement.vllm_needs.lora_rank for stage in scoring} == {40}
+    box.config["sampler"] = "transformers"
+    assert box.stage("train", "sft").validation.recipe.runtime.sampler == "transformers"
+
+
+def test_short_trainings_go_first_in_a_job_so_that_one_vllm_scores_all_but_a_child_waits_for_its_parents_proof(box):
+    box.runs.update(
+        other=SFT | {"steps": 2},
+        long=GRPO | {"start_from": "base", "steps": 10**4},
+        shots={"method": "prompt", "shots": 1},
+    )
+    jobs = Rounds(box.file, box.results).next()[1:]
+    assert [", ".join(f"{stage.recipe.kind} {stage.label.run}" for stage in job.stages) for job in jobs] == [
+        "train sft, train other, eval base, eval shots, prove sft, eval sft, prove other, eval other",
+        "train grpo, prove grpo, eval grpo",
+        "train long, prove long, eval long",
+    ]
+
+
 def memory(name, card, work=TRAINING, others=0):
     sizes = model_sizes(CONFIGS[name])
     taken = int(others * GIB) + (sizes.weight_bytes("bf16") if work.trains else 0)
@@ -174,6 +205,12 @@ def test_it_sleeps_only_where_the_update_needs_its_memory():
     assert memory("4B", 24).sleeps and not memory("4B", 80).sleeps
     assert memory("4B", 80, others=40).sleeps
     assert memory("4B", 24, others=8) is None and memory("8B", 24) is None
+
+
+def test_a_trainings_engine_takes_full_batches_for_its_validation_unless_it_would_then_sleep():
+    validating = TRAINING._replace(sequences=16, validates=True)
+    assert memory("4B", 80, validating).sequences == MOST_SEQUENCES
+    assert memory("4B", 40, validating) == memory("4B", 40, validating._replace(validates=False))
 
 
 def test_an_evaluation_gets_the_card_and_needs_no_room_for_the_whole_context():

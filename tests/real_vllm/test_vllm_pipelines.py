@@ -5,11 +5,15 @@ import shutil
 
 import numpy as np
 import pytest
+import torch
 
 import tiny
-from harness import GRPO, OPD, RUNS, SFT
+from counting import count_starts, count_waits
+from harness import GRPO, OPD, RUNS, SFT, vllm_starts_in
 from parity import each_step
+from tuneproof.runtime.sizes import sizes_in
 from tuneproof.runtime.vllm_memory import vllm_memory
+from tuneproof.workers.models.budget import TOKEN_BUDGET
 from tuneproof.workers.sampling import vllm_sampler
 from tuneproof.workers.sampling.vllm_sampler import VllmSampler
 from tuneproof.workers.training.event_log import EventLog
@@ -60,7 +64,7 @@ def test_each_method_that_samples_is_proved_and_learns(healthy):
 
 
 @everywhere
-def test_validation_and_likelihood(healthy):
+def test_validation_and_likelihood(healthy, monkeypatch):
     rows = "".join(
         f"see {colour} {noun},red,green,blue,{colour}\n" for colour in ("red", "blue") for noun in ("a", "a a")
     )
@@ -68,7 +72,11 @@ def test_validation_and_likelihood(healthy):
     healthy.config["tasks"]["quiz"] = {"test": "quiz.csv", "choices": ["a", "b", "c"], "grader": "likelihood"}
     healthy.task.update(also_test=["quiz"], validation_size=6)
     healthy.config["runs"] = {"sft": SFT, "grpo": GRPO | {"steps": 2, "evaluate_every": 2, "keep": "best"}}
+    healthy.runs["sft"] = SFT | {"evaluate_every": 4}
+    starts = count_starts(monkeypatch)
     board = healthy.run()
+    # Each run has one vLLM in its training, and one for all that follows. Only the trainers load a model otherwise.
+    assert starts == {"vLLM": 2 * 2, "transformers": 2}
     assert board.rejected == [] and len(board.transfer) == 2
     assert [point.step for point in next(row for row in board.rows if row.run == "grpo").curve] == [0, 2]
 
@@ -83,18 +91,16 @@ def test_it_scores_as_our_own_sampler_does(healthy, place):
     assert differences <= (0 if place[1] == "fp32" else 2)
 
 
-def count_engines(monkeypatch):
-    opened, start = [], VllmSampler.__init__
-    monkeypatch.setattr(VllmSampler, "__init__", lambda self, *rest: opened.append(rest) or start(self, *rest))
-    return opened
-
-
-def test_adapters_of_one_shape_share_an_engine_and_score_as_they_do_alone(tmp_path, model, monkeypatch):
-    project = vllm_project(tmp_path, model, sft=SFT, short=SFT | {"steps": 3}, narrow=SFT | {"lora_rank": 4})
-    opened = count_engines(monkeypatch)
+def test_one_engine_serves_the_base_a_prompt_and_any_adapters_which_score_as_they_do_alone(
+    tmp_path, model, monkeypatch
+):
+    narrow, wide = SFT | {"lora_rank": 4, "lora_modules": ["v_proj"]}, SFT | {"lora_rank": 24}
+    prompted = {"method": "prompt", "shots": 1}
+    project = vllm_project(tmp_path, model, narrow=narrow, sft=wide, shots=prompted, short=SFT | {"steps": 3})
     project.run(["data", "train"])
+    starts = count_starts(monkeypatch)
     assert project.run().rejected == []
-    assert len(opened) == len(["base", "sft and short", "narrow"])
+    assert starts == {"vLLM": 1}
     shared = project.verdict("short"), replies(project, "short")
     assert shared[1] != replies(project, "sft")
 
@@ -102,9 +108,63 @@ def test_adapters_of_one_shape_share_an_engine_and_score_as_they_do_alone(tmp_pa
         shutil.rmtree(project.stage(kind, "short").folder)
     for probe in project.stage("train", "short").folder.glob("reload-*.json"):
         probe.unlink()
+    VllmSampler.close()
     project.run()
-    assert len(opened) == 4
+    assert starts == {"vLLM": 2}
     assert (project.verdict("short"), replies(project, "short")) == shared
+
+    of_the_base = replies(project, "base")
+    shutil.rmtree(project.stage("eval", "base").folder)
+    project.run()
+    assert starts == {"vLLM": 2} and replies(project, "base") == of_the_base != shared[1]
+
+
+def test_validation_starts_another_engine_if_the_trainings_context_is_too_short(tmp_path, monkeypatch):
+    model = tiny.make_model(tmp_path / "model", max_position_embeddings=1024)
+    project = vllm_project(tmp_path, model, grpo=GRPO | {"start_from": "base", "steps": 1, "keep": "best"})
+    (project.folder / "long.csv").write_text(f"text,category\n{'see a ' * 200}red cup,red\nsee see blue,blue\n")
+    project.task["validation"] = "long.csv"
+    short = {"cache_bytes": 256 * sizes_in(model).cache_bytes_per_token("fp32")}
+    monkeypatch.setattr(
+        vllm_sampler, "vllm_memory", lambda *given: vllm_memory(*given)._replace(**short if given[2].trains else {})
+    )
+    starts = count_starts(monkeypatch)
+    project.run(["data", "train"])
+    assert starts["vLLM"] == 2 and list(project.evidence("grpo").validation_scores) == [0, 1]
+
+
+def test_a_step_waits_for_the_card_no_more_often_with_more_rows_and_writes_no_adapter_among_the_results(
+    tmp_path, model, monkeypatch
+):
+    grpo = GRPO | {"start_from": "base", "steps": 3, "mask_truncated": False}
+    project = vllm_project(tmp_path, model, few=grpo | {"batch_size": 2}, many=grpo | {"batch_size": 16})
+    project.task["reward"] = project.function("return random.random()")
+    monkeypatch.setitem(TOKEN_BUDGET, "cpu", 4096)
+    waits, given, use = count_waits(monkeypatch), [], VllmSampler.use
+    monkeypatch.setattr(VllmSampler, "use", lambda self, adapter: given.append(adapter) or use(self, adapter))
+    project.run(["data", "train"])
+    assert waits[1] == waits[4] < 100, "the first step and the last take probes too"
+    assert len(given) == 6 and not any(path.exists() or path.is_relative_to(project.results) for path in given)
+
+
+@pytest.mark.parametrize("failing", ["one backward pass", "vLLM"])
+def test_running_out_of_memory_never_starts_vllm_again(tmp_path, model, monkeypatch, failing):
+    grpo = GRPO | {"start_from": "base", "steps": 2, "fast_path": False, "mask_truncated": False}
+    project = vllm_project(tmp_path, model, run=grpo | {"batch_size": 2})
+    project.task["reward"] = project.function("return sum(completion.encode()) % 7")
+    monkeypatch.setitem(TOKEN_BUDGET, "cpu", 512)
+    starts, backward = count_starts(monkeypatch), torch.Tensor.backward
+    if failing == "vLLM":
+        monkeypatch.setattr("vllm.LLMEngine.step", lambda _: torch.empty(2**58))
+        with pytest.raises(RuntimeError, match="allocate memory"):
+            project.run(["data", "train"])
+        assert starts == {"vLLM": 1, "transformers": 1}
+        return
+    monkeypatch.setattr(
+        torch.Tensor, "backward", lambda loss: backward(loss) if TOKEN_BUDGET["cpu"] < 512 else torch.empty(2**58)
+    )
+    project.run(["data", "train"])
+    assert starts == {"vLLM": 1, "transformers": 2} and project.codes("run") == set()
 
 
 def keep_the_first_adapter(monkeypatch):
@@ -217,8 +277,10 @@ def test_a_constrained_run_is_the_run_of_our_own_sampler(tmp_path):
 
 def test_the_command_runs_a_pipeline_with_workers_of_its_own(tmp_path, model):
     project = vllm_project(tmp_path, model, sft=SFT)
+    project.task["validation_size"] = 6
     project.run()
-    project.runs["grpo"] = GRPO
+    project.runs["grpo"] = GRPO | {"keep": "best"}
     result = project.command()
     assert result.returncode == 0, result.stderr
     assert project.todo() == set() and project.verdict("grpo").outcome == "proved"
+    assert vllm_starts_in(project.results) == len(["the training and its validation", "the proof and the evaluation"])

@@ -191,3 +191,20 @@ def test_a_context_that_is_shorter_than_a_trainings_rows_is_an_error(tmp_path, m
     monkeypatch.setattr(vllm_sampler, "CACHE_ON_A_CPU", 512 * sizes_in(model).cache_bytes_per_token("fp32"))
     with pytest.raises(InputError, match=r"sampler: vLLM has room for \d{3} tokens, not for 600"):
         open_sampler(model, work=Workload(tokens=600))
+
+
+def test_an_engine_inherits_no_graph_pool_and_no_addresses_and_only_a_trainings_splits_loras_sums(model):
+    from vllm.lora.ops.triton_ops import utils
+    from vllm.platforms import current_platform
+
+    def parts_of_a_sum():
+        return utils.get_lora_op_configs("shrink", 1, 8, 64, 16, 1)["split_k"]
+
+    open_sampler(model, work=Workload(trains=True))
+    assert parts_of_a_sum() > 1
+    # What an engine on a card would leave behind.
+    type(current_platform)._global_graph_pool, matrices = (0, 1), [torch.zeros(1, 1, 8, 16)]
+    assert utils._get_lora_a_ptr(matrices, "cpu") and utils._get_lora_b_ptr(matrices, 0, "cpu")
+    open_sampler(model)
+    assert parts_of_a_sum() == 1
+    assert not (current_platform._global_graph_pool or utils._LORA_A_PTR_DICT or utils._LORA_B_PTR_DICT)

@@ -41,7 +41,6 @@ from tuneproof.workers.token_tree.scoring import tree_log_probs
 from tuneproof.workers.token_tree.tree import TokenTree, split_by_budget
 from tuneproof.workers.token_tree.update import update_in_parts
 from tuneproof.workers.trl.rows import sampled_rows
-from tuneproof.workers.trl.training import TrlTraining
 
 RUNTIME = Runtime(device="cpu", precision="fp32", gpus=0, fast_path=True, software={})
 LINEAR_ATTENTION = {"layer_types": ["linear_attention", "full_attention"], "head_dim": 32} | {
@@ -438,11 +437,11 @@ def test_a_model_with_a_vision_tower_samples_the_same_from_shared_prompts(tmp_pa
     assert shared == decoded(model, copies, 6, temperature=1.0, decode=decode_plainly)
 
 
-def test_what_a_gpu_would_use_works_on_a_cpu(project, monkeypatch):
+def test_what_a_gpu_would_use_works_on_a_cpu(project, monkeypatch, capsys):
     """bf16 weights under autocast, with activation checkpointing."""
-    arguments = TrlTraining.arguments
-    monkeypatch.setattr(TrlTraining, "arguments", lambda *args: arguments(*args) | {"activation_checkpointing": True})
+    monkeypatch.setattr("tuneproof.workers.models.budget.free_bytes", lambda model: 2**22)
     project.config["precision"] = "bf16"
     project.runs.update(RUNS)
     assert project.run().rejected == []
+    assert capsys.readouterr().out.count("checkpointing activations") == len(RUNS)
     assert {str(tensor.dtype) for tensor in project.adapter("grpo").values()} == {"float32"}

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import torch
 
 from tuneproof.errors import is_out_of_memory
-from tuneproof.runtime.budgets import STARTING_TOKEN_BUDGET, Budgets, budgets_for
+from tuneproof.runtime.budgets import STARTING_TOKEN_BUDGET, Budgets, activations_fit, budgets_for
 from tuneproof.runtime.sizes import model_sizes
 from tuneproof.settings import Precision
 
@@ -25,12 +25,42 @@ def token_budget(model: Any) -> int:
 
 def budgets(model: Any) -> Budgets:
     """Return how many tokens a tree and a sampler's cache may hold now."""
-    free_bytes = None
-    if model.device.type == "cuda":  # What torch has reserved and does not use is free too.
-        free_bytes = torch.cuda.mem_get_info()[0] + torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
-    precision: Precision = "fp32" if model.get_input_embeddings().weight.dtype == torch.float32 else "bf16"
-    sizes = model_sizes(model.config.to_dict())
-    return budgets_for(sizes, precision, model.device.type, token_budget(model), free_bytes)
+    sizes, free = model_sizes(model.config.to_dict()), free_bytes(model)
+    keeps_activations = free is not None and torch.is_grad_enabled() and not model.is_activation_checkpointing
+    return budgets_for(sizes, _precision(model), model.device.type, token_budget(model), free, keeps_activations)
+
+
+def free_bytes(model: Any) -> int | None:
+    """Return what is free on the model's card, with what torch has reserved and does not use. A CPU gives None."""
+    if model.device.type != "cuda":
+        return None
+    return torch.cuda.mem_get_info()[0] + torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
+
+
+def _precision(model: Any) -> Precision:
+    return "fp32" if model.get_input_embeddings().weight.dtype == torch.float32 else "bf16"
+
+
+def can_start_checkpointing(model: Any) -> bool:
+    is_on_a_card = free_bytes(model) is not None
+    return is_on_a_card and model.supports_gradient_checkpointing and not model.is_activation_checkpointing
+
+
+def checkpoint_if_needed(model: Any, tokens: int, on_tree: bool) -> None:
+    """Turn activation checkpointing on for good if a pass over `tokens` may not fit the card, or memory has run out."""
+    if not can_start_checkpointing(model):
+        return
+    sizes, has_run_out = (
+        model_sizes(model.config.to_dict()),
+        token_budget(model) < STARTING_TOKEN_BUDGET[model.device.type],
+    )
+    if (
+        has_run_out
+        or not sizes
+        or not activations_fit(sizes, _precision(model), tokens, on_tree, free_bytes(model) or 0)
+    ):
+        print("Memory is short: checkpointing activations from now on.", flush=True)
+        model.activation_checkpointing_enable()
 
 
 def within_memory(device: str, work: Callable[[], T], undo: Callable[[], None] = lambda: None) -> T:
@@ -39,11 +69,23 @@ def within_memory(device: str, work: Callable[[], T], undo: Callable[[], None] =
         try:
             return work()
         except (MemoryError, RuntimeError) as error:
-            if not is_out_of_memory(error) or TOKEN_BUDGET[device] <= SMALLEST_BUDGET:
+            if not (is_out_of_memory(error) and halve_budget(device)):
                 raise
         # Out here, the traceback no longer holds the failed attempt's tensors.
-        TOKEN_BUDGET[device] //= 2
-        print("Out of memory: trying again with half as many tokens at a time.", flush=True)
         undo()
-        gc.collect()
-        torch.cuda.empty_cache()
+        release_memory()
+
+
+def halve_budget(device: str) -> bool:
+    """Return False if the budget is the smallest already."""
+    if TOKEN_BUDGET[device] <= SMALLEST_BUDGET:
+        return False
+    TOKEN_BUDGET[device] //= 2
+    print("Out of memory: trying again with half as many tokens at a time.", flush=True)
+    return True
+
+
+def release_memory() -> None:
+    """A model has cycles, and the collector does not know that a card is full."""
+    gc.collect()
+    torch.cuda.empty_cache()

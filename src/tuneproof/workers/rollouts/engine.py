@@ -1,6 +1,5 @@
 """The evaluation engine: a model loaded from its saved files, for every stage that samples but does not train."""
 
-import gc
 import json
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,11 +13,11 @@ from tuneproof.proof.evidence import ADAPTER, EVIDENCE, START, Evidence, Probe, 
 from tuneproof.proof.thresholds import Thresholds
 from tuneproof.proof.verdict import Claim
 from tuneproof.proof.weights import adapter_digest, read_adapter
-from tuneproof.runtime.vllm_memory import Workload
 from tuneproof.stages.placement import VllmNeeds
 from tuneproof.stages.recipes import Runtime
 from tuneproof.stages.stage import InferenceStage, ProveStage, SamplingStage
 from tuneproof.tasks.contract import Environment
+from tuneproof.workers.models.budget import release_memory
 from tuneproof.workers.models.loading import load_adapter, load_base
 from tuneproof.workers.models.log_probs import probe_rows, take_probe
 from tuneproof.workers.models.rendering import Renderer
@@ -78,21 +77,18 @@ class LocalEngine(Engine):
 
 
 class VllmEngine(Engine):
+    """Samples with vLLM. One running vLLM serves the base model and each adapter in turn, so this is cheap to make."""
+
     sampler: VllmSampler
 
     def __init__(self, model: Path, runtime: Runtime, training: Path | None, needs: VllmNeeds) -> None:
         renderer, config = Renderer.load(model), AutoConfig.from_pretrained(model, trust_remote_code=False)
-        sampler = VllmSampler(model, runtime, Workload(), training and training / ADAPTER, needs)
+        sampler = VllmSampler.for_evaluation(model, runtime, training and training / ADAPTER, needs)
         super().__init__(renderer, config, sampler)
-        self._subject: tuple[Path, str] | None = None
         if training:
-            self.switch_to(training)
-
-    def switch_to(self, training: Path) -> None:
-        """Load and probe this run's adapter, which must have the shape of the first, unless it is the one in use."""
-        if (subject := _subject(training)) != self._subject:
-            self._subject = None  # If the probe fails, no one knows which adapter is in use.
-            self.reload, self._subject = self._reload(training), subject
+            self.reload = self._reload(training)
+        else:
+            sampler.use(None)
 
     def _reload(self, training: Path) -> Reload:
         probe = Evidence.read(training / EVIDENCE).probe
@@ -132,42 +128,28 @@ _kept: dict[tuple[object, ...], Engine] = {}
 
 
 def open_engine(stage: InferenceStage | ProveStage) -> Engine:
-    """Reuse the last engine if it will do: for a proof's evaluation, and on vLLM for any adapter of the same shape."""
+    """Reuse the last engine if it has the same model and adapter, as it does for a proof's evaluation."""
     model, runtime, training = stage.files["model"], stage.recipe.runtime, stage.inputs.get("subject")
-    on_vllm = runtime.sampler == "vllm"
-    adapter = training and (_lora_shape(training / ADAPTER) if on_vllm else _subject(training))
+    needs, subject = stage.placement.vllm_needs, training and (training, adapter_digest(training / ADAPTER))
     # The lists of software differ by what only an evaluation uses.
-    key = (model, json.dumps(runtime.plain() | {"software": {}}), stage.placement.vllm_needs, adapter)
+    key = (model, json.dumps(runtime.plain() | {"software": {}}), needs, subject)
     engine = _kept.get(key)
-    # vLLM is closed if it has failed, or if a training has opened another.
+    # vLLM is closed if it has failed, or if a training has run since.
     if engine is None or (isinstance(engine, VllmEngine) and not engine.sampler.is_open):
-        close_engine()
-        engine = (
-            VllmEngine(model, runtime, training, stage.placement.vllm_needs)
-            if on_vllm
-            else LocalEngine(model, runtime, training)
-        )
+        on_vllm = runtime.sampler == "vllm"
+        close_engine(keeps_vllm=on_vllm)
+        engine = VllmEngine(model, runtime, training, needs) if on_vllm else LocalEngine(model, runtime, training)
         _kept[key] = engine
-    elif isinstance(engine, VllmEngine) and training:
-        engine.switch_to(training)
     return engine
 
 
-def close_engine() -> None:
+def close_engine(keeps_vllm: bool = False) -> None:
     """Make the last engine give its memory back, before another takes any."""
     _kept.clear()
-    VllmSampler.close()
-    if torch.cuda.is_initialized():  # A model has cycles, and the collector does not know that a card is full.
-        gc.collect()
-
-
-def _subject(training: Path) -> tuple[Path, str]:
-    return training, adapter_digest(training / ADAPTER)
-
-
-def _lora_shape(adapter: Path) -> frozenset[tuple[str, int]]:
-    """Return the rank on each layer, which is what vLLM makes room for when it starts."""
-    return frozenset((name, len(layer.a)) for name, layer in read_adapter(adapter).items())
+    if not keeps_vllm:
+        VllmSampler.close()
+    if torch.cuda.is_initialized():
+        release_memory()
 
 
 def collector_for(stage: SamplingStage, engine: Engine, environment: Environment) -> RolloutCollector:

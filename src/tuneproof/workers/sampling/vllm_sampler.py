@@ -21,7 +21,7 @@ from tuneproof.runtime.vllm_memory import GIB, HEADROOM, TOKENS_PER_PASS, Worklo
 from tuneproof.runtime.vllm_support import LORA_RANKS
 from tuneproof.stages.placement import VllmNeeds
 from tuneproof.stages.recipes import Runtime
-from tuneproof.workers.models.loading import DTYPES
+from tuneproof.workers.models.loading import DTYPES, adaptable_layers, model_class
 from tuneproof.workers.models.rows import TokenRow
 from tuneproof.workers.sampling.completions import Completion
 from tuneproof.workers.sampling.samplers import vllm_request
@@ -34,10 +34,11 @@ NO_ROOM = 'Set `sampler = "transformers"`, which needs no second copy of the wei
 class VllmSampler:
     """vLLM keeps global state, so a process has one engine at a time: opening a sampler closes the one before.
 
-    It makes room for adapters of the shape of `adapter`, and samples from the base model until `use` names one.
+    It makes room for `adapter`, and for any adapter up to the rank in `needs`. It samples from the base model until
+    `use` names one.
     """
 
-    _running: ClassVar["VllmSampler | None"] = None
+    running: ClassVar["VllmSampler | None"] = None
 
     def __init__(self, model: Path, runtime: Runtime, work: Workload, adapter: Path | None, needs: VllmNeeds) -> None:
         os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
@@ -45,14 +46,16 @@ class VllmSampler:
         from vllm import LLM
 
         VllmSampler.close()
-        layers = read_adapter(adapter) if adapter else {}
-        lora_rank = max((len(layer.a) for layer in layers.values()), default=0)
+        _reset_globals(is_repeatable=not work.trains)
+        self.work, self._model, self._needs = work, (model, runtime.device, runtime.precision), needs
+        lora_rank, self._endings = _shape_of(adapter)
+        if needs.lora_rank:
+            lora_rank, self._endings = max(lora_rank, needs.lora_rank), self._endings | _adaptable_endings(model)
         options = _memory_options(model, runtime, work._replace(lora_rank=lora_rank), needs.reserved_bytes)
-        if layers:
-            lora_rank = min(size for size in LORA_RANKS if size >= lora_rank)
-            # vLLM would otherwise keep room for LoRA on every layer, each expert's included.
-            endings = sorted({layer.rpartition(".")[2] for layer in layers})
-            options |= {"enable_lora": True, "max_lora_rank": lora_rank, "lora_target_modules": endings}
+        self._lora_rank = lora_rank and min(size for size in LORA_RANKS if size >= lora_rank)
+        if lora_rank:  # Without a list, vLLM would keep room for LoRA on every layer, each expert's included.
+            endings = sorted(self._endings)
+            options |= {"enable_lora": True, "max_lora_rank": self._lora_rank, "lora_target_modules": endings}
         if needs.has_constraint:  # The grammar must have seen one token before the next is chosen.
             from tuneproof.workers.sampling.vllm_constraint import ConstraintProcessor
 
@@ -69,7 +72,9 @@ class VllmSampler:
                 logprobs_mode="processed_logprobs",  # After the temperature, as the trainer's are.
                 **options,
             ).llm_engine
-        VllmSampler._running = self
+        # vLLM 0.30 hides all that exists by now from the garbage collector. It outlives the trainer, which must go.
+        gc.unfreeze()
+        VllmSampler.running = self
         self.context: float = self._engine.model_config.max_model_len
         self._sleeps = options["enable_sleep_mode"]
         self._numbers = count(1)
@@ -78,19 +83,38 @@ class VllmSampler:
             VllmSampler.close()
             raise InputError(f"sampler: vLLM has room for {self.context} tokens, not for {work.tokens}. {NO_ROOM}")
 
+    @classmethod
+    def for_evaluation(cls, model: Path, runtime: Runtime, adapter: Path | None, needs: VllmNeeds) -> "VllmSampler":
+        """Return the running engine if it can serve, even if a training started it. Otherwise start one."""
+        if cls.running and cls.running._can_serve(model, runtime, adapter, needs):
+            return cls.running
+        return cls(model, runtime, Workload(), adapter, needs)
+
+    def _can_serve(self, model: Path, runtime: Runtime, adapter: Path | None, needs: VllmNeeds) -> bool:
+        if (
+            self._model != (model, runtime.device, runtime.precision)
+            or needs.has_constraint > self._needs.has_constraint
+        ):
+            return False
+        lora_rank, endings = _shape_of(adapter)
+        if lora_rank > self._lora_rank or not endings <= self._endings:
+            return False
+        self._wake()
+        free, total = device_memory(runtime.device)
+        return needs.reserved_bytes <= max(self._needs.reserved_bytes, free - HEADROOM * total)
+
     @property
     def is_open(self) -> bool:
-        return VllmSampler._running is self
+        return VllmSampler.running is self
 
     @staticmethod
     def close() -> None:
         """Give back the memory of the engine that is running, if one is."""
-        if sampler := VllmSampler._running:
-            VllmSampler._running = None
+        if sampler := VllmSampler.running:
+            VllmSampler.running = None
             # On CUDA, vLLM 0.30 would release a sleeping engine's memory a second time.
             with suppress(RuntimeError):  # There may be no room to wake it, and that must not hide an earlier error.
                 sampler._wake()
-            # vLLM 0.30 hides its objects from the garbage collector with `gc.freeze`, and only this call undoes that.
             sampler._engine.engine_core.shutdown()
             del sampler._engine
             gc.collect()
@@ -175,6 +199,36 @@ class VllmSampler:
         except Exception:
             VllmSampler.close()  # A step that failed halfway leaves the engine unfit for more.
             raise
+
+
+def _shape_of(adapter: Path | None) -> tuple[int, set[str]]:
+    """Return an adapter's greatest rank, and the last parts of its layers' names."""
+    layers = read_adapter(adapter) if adapter else {}
+    return max((len(layer.a) for layer in layers.values()), default=0), {name.rpartition(".")[2] for name in layers}
+
+
+def _adaptable_endings(model: Path) -> set[str]:
+    """Return the last parts of the names of all layers that a training can adapt. No weights are made."""
+    config = AutoConfig.from_pretrained(model, trust_remote_code=False)
+    with torch.device("meta"):
+        skeleton = model_class(config, vision=False).from_config(config)
+    return {name.rpartition(".")[2] for name in adaptable_layers(skeleton)}
+
+
+def _reset_globals(is_repeatable: bool) -> None:
+    """Set what vLLM 0.30 keeps for the whole process, as if this engine were its first."""
+    from vllm.lora.ops.triton_ops import utils as lora_kernels
+    from vllm.platforms import current_platform
+
+    # A pool dies with the last of its CUDA graphs, and torch then refuses to capture into it.
+    type(current_platform)._global_graph_pool = None
+    # These hold the strides of LoRA's matrices by their addresses, which other matrices may now get.
+    lora_kernels._LORA_A_PTR_DICT.clear()
+    lora_kernels._LORA_B_PTR_DICT.clear()
+    # LoRA's kernel otherwise splits each sum, and adds the parts in the order in which they finish. That is faster, so
+    # a training keeps it. `VLLM_BATCH_INVARIANT` sets this too, but refuses Qwen3.5 and replaces torch's operations.
+    lora_kernels.is_batch_invariant = is_repeatable
+    lora_kernels.get_lora_op_configs.cache_clear()
 
 
 @contextmanager

@@ -12,8 +12,8 @@ from tuneproof.proof.thresholds import Thresholds
 from tuneproof.stages.scores import SCORES, Scores
 from tuneproof.stages.stage import EvalStage
 from tuneproof.workers.contract import Reporter
-from tuneproof.workers.rollouts.engine import close_engine, open_engine
-from tuneproof.workers.stages.evaluate import evaluate
+from tuneproof.workers.rollouts.engine import VllmEngine, close_engine, open_engine
+from tuneproof.workers.stages.evaluate import PromptTooLong, evaluate
 
 NOT_LOADED_AS_TRAINED = ("adapter_unreadable", "prompt_mismatch", "probe_mismatch", "files_altered")
 """With these reasons, a score would be another model's. A snapshot that has merely not moved yet gets its score."""
@@ -29,7 +29,13 @@ def score_and_judge(
         if fault := next((reason for reason in verdict.reasons if reason.code in NOT_LOADED_AS_TRAINED), None):
             progress.say(f"no score. {fault.code}: {fault.message}")
             return None, False
-        evaluate(stage, engine, evidence.adapter, progress)
+        try:
+            evaluate(stage, engine, evidence.adapter, progress)
+        except PromptTooLong:
+            if not (isinstance(engine, VllmEngine) and engine.sampler.work.trains):
+                raise
+            close_engine()  # It shared the card with the trainer, so one of its own may have a longer context.
+            evaluate(stage, open_engine(stage), evidence.adapter, progress)
     finally:
-        close_engine()
+        close_engine(keeps_vllm=True)  # The training closes it after the last snapshot.
     return Scores.read(stage.folder / SCORES).score, verdict.outcome == "proved"

@@ -4,7 +4,6 @@ Training only saves snapshots. They are scored once it has ended, so that valida
 needs no memory beside the trainer's. Both backends' `run` call `train_and_validate`.
 """
 
-import gc
 import importlib
 import math
 import os
@@ -15,8 +14,6 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-import torch
-
 from tuneproof.errors import Interrupted
 from tuneproof.proof.evidence import ADAPTER, EVIDENCE, START, Evidence, Step, read_steps
 from tuneproof.proof.weights import adapter_digest, measure_change
@@ -24,6 +21,7 @@ from tuneproof.stages.stage import SNAPSHOT_SCORER, TrainStage
 from tuneproof.storage import CHECKPOINTS, Frozen
 from tuneproof.workers import interruption
 from tuneproof.workers.contract import Outputs, Reporter
+from tuneproof.workers.models.budget import release_memory
 from tuneproof.workers.training.checkpoints import damaged_files, seal, snapshots, writing_snapshot
 from tuneproof.workers.training.event_log import EventLog
 
@@ -102,8 +100,7 @@ def _validate(stage: TrainStage, progress: Reporter, last: Evidence) -> float:
             results[step] = SnapshotResult.read(folder / RESULT)
             earlier_seconds += results[step].seconds
         if step not in results:
-            gc.collect()  # The trainer, or the last snapshot's model, gives its memory back.
-            torch.cuda.empty_cache()
+            release_memory()  # The trainer's, or that of the last snapshot's model.
             evidence = _evidence_of(folder, stage.folder / START, last, step)
             results[step] = _score(stage, _ValidationProgress(progress, step), folder, evidence, steps)
             results[step].write(folder / RESULT)

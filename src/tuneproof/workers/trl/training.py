@@ -1,9 +1,10 @@
 """Runs a training stage on trl. Each method's `run(stage, progress)` is `train` with its trainer's class."""
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import cached_property, partial
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 from datasets import Dataset
@@ -13,13 +14,14 @@ from tuneproof.errors import Interrupted
 from tuneproof.methods.spec import SamplingSettings
 from tuneproof.runtime.budgets import REPLAYED_TREES
 from tuneproof.runtime.vllm_memory import Workload
+from tuneproof.stages.placement import VllmNeeds
 from tuneproof.stages.stage import TrainStage
 from tuneproof.storage import CHECKPOINTS
 from tuneproof.tasks.contract import Environment
 from tuneproof.workers import interruption
 from tuneproof.workers.contract import Outputs, Reporter
-from tuneproof.workers.models.budget import budgets, token_budget, within_memory
-from tuneproof.workers.models.loading import context_length, load_base, save_adapter
+from tuneproof.workers.models.budget import budgets, can_start_checkpointing, halve_budget, release_memory, token_budget
+from tuneproof.workers.models.loading import DTYPES, context_length, load_base, save_adapter
 from tuneproof.workers.models.log_probs import take_probe
 from tuneproof.workers.rollouts.collector import Rollout, RolloutCollector
 from tuneproof.workers.rollouts.environments import environment_for
@@ -41,9 +43,20 @@ BUDGETS_PER_MICRO_BATCH = 1.5
 """One of trl's own micro-batches holds this many token budgets of padded tokens."""
 
 
+class MicroBatchTooLarge(Exception):
+    """One of trl's own passes ran out of memory, and the next trainer's will need less."""
+
+
 def train(stage: TrainStage, progress: Reporter, trainer_class: Callable[["TrlTraining"], Any]) -> Outputs:
-    """Train from the last good checkpoint, or from the start, and leave the adapter and its evidence."""
-    return train_and_validate(stage, progress, partial(_take_all_steps, stage, progress, trainer_class))
+    """Train from the last good checkpoint, or from the start, and leave the adapter and its evidence.
+
+    vLLM starts at most once, and then serves every attempt and the validation.
+    """
+    VllmSampler.close()
+    try:
+        return train_and_validate(stage, progress, partial(_take_all_steps, stage, progress, trainer_class))
+    finally:
+        VllmSampler.close()
 
 
 def _take_all_steps(stage: TrainStage, progress: Reporter, trainer_class: Callable[["TrlTraining"], Any]) -> Outputs:
@@ -54,7 +67,9 @@ def _take_all_steps(stage: TrainStage, progress: Reporter, trainer_class: Callab
             trainer = trainer_class(training)
             checkpoint, done = last_good(stage, progress)
             progress.advance("step", done, stage.recipe.settings.steps)
-            with training.running_vllm(), interruption.deferred():
+            if training.has_separate_sampler:  # It starts once all models are loaded, and resets the random state.
+                _ = training.sampler
+            with interruption.deferred():
                 try:
                     trainer.train(resume_from_checkpoint=checkpoint and str(checkpoint))
                 except ServerFailed:  # It comes before a step's first backward pass, so the last step's state is whole.
@@ -64,7 +79,10 @@ def _take_all_steps(stage: TrainStage, progress: Reporter, trainer_class: Callab
             return training.outputs(trainer.recorder.event_log.steps, done)
 
         # Our forward passes retry a batch that does not fit. With trl's, the run resumes with smaller micro-batches.
-        return within_memory(stage.recipe.runtime.device, attempt)
+        while True:
+            with suppress(MicroBatchTooLarge):
+                return attempt()
+            release_memory()
 
 
 class TrlTraining(TrainingPlan):
@@ -81,6 +99,8 @@ class TrlTraining(TrainingPlan):
         # trl 1.20 would round the adapter of a 4-bit model to bf16, which loses small updates. peft asks `base`.
         self.model.is_loaded_in_4bit = False
         self.activations = ActivationCache()
+        self._micro_batch: int | None = None
+        """The rows of one of trl's own micro-batches, if it runs any."""
 
     @property
     def on_tree(self) -> bool:
@@ -107,9 +127,12 @@ class TrlTraining(TrainingPlan):
             # An environment's answers are given as much room as the model's turns.
             tokens = self.longest + 2 * (self.most_sampled - (self.recipe.max_new_tokens or 0))
             rows, context = self.recipe.settings.batch_size * self.group_size, context_length(self.config)
-            work = Workload(rows, int(min(tokens, context)), trains=True)
-            model, needs = self.stage.files["model"], self.stage.placement.vllm_needs
-            return VllmSampler(model, self.recipe.runtime, work, self._save_for_vllm(), needs)
+            work = Workload(rows, int(min(tokens, context)), trains=True, validates=bool(self.recipe.validation))
+            # The task's other models are loaded by now, and vLLM sees what they take.
+            needs = VllmNeeds(has_constraint=self.stage.placement.vllm_needs.has_constraint)
+            with self._saved_for_vllm() as adapter:
+                model = self.stage.files["model"]
+                return VllmSampler.running or VllmSampler(model, self.recipe.runtime, work, adapter, needs)
         if self.on_tree:
             return LocalSampler(self.model, partial(decode_on_tree, activations=self.activations))
         return LocalSampler(self.model, partial(decode_plainly, shares_prompts=self.recipe.runtime.fast_path))
@@ -119,18 +142,11 @@ class TrlTraining(TrainingPlan):
         return self.collector_with(self.sampler)
 
     @contextmanager
-    def running_vllm(self) -> Iterator[None]:
-        """Start vLLM, if it samples, once the trainer's models are loaded. Starting it resets the random state."""
-        try:
-            if self.has_separate_sampler:
-                _ = self.sampler
-            yield
-        finally:
-            VllmSampler.close()
-
-    def _save_for_vllm(self) -> Path:
-        save_adapter(self.model, folder := self.stage.folder / CHECKPOINTS / "sampled")
-        return folder
+    def _saved_for_vllm(self) -> Iterator[Path]:
+        """vLLM reads an adapter only from files. They go to a local disk, rounded as vLLM would round them."""
+        with TemporaryDirectory(prefix="tuneproof-") as scratch:
+            save_adapter(self.model, folder := Path(scratch, "adapter"), DTYPES[self.recipe.runtime.precision])
+            yield folder
 
     def sample(self, indices: list[int], done: int, width: int = 1, draw: int = 0) -> list[Rollout]:
         """Return rollouts of the adapter as it is now. On the tree, their activations are kept for the loss."""
@@ -139,7 +155,7 @@ class TrlTraining(TrainingPlan):
         with ExitStack() as stack:
             if isinstance(self.sampler, VllmSampler):
                 stack.enter_context(self.sampler.awake())
-                self.sampler.use(self._save_for_vllm())
+                self.sampler.use(stack.enter_context(self._saved_for_vllm()))
             rollouts = self.collect_rollouts(self.collector, indices, done, width, draw)
         self.activations.stop_recording()
         return rollouts
@@ -153,8 +169,7 @@ class TrlTraining(TrainingPlan):
         settings, runtime = self.recipe.settings, self.recipe.runtime
         rows = micro_batch = settings.batch_size * self.group_size
         if not (as_one_batch or self.replaces_forward_pass):
-            most = max(1, int(BUDGETS_PER_MICRO_BATCH * token_budget(self.model) / self.longest))
-            micro_batch = max(size for size in range(1, most + 1) if rows % size == 0)
+            micro_batch = self._micro_batch = self._rows_within_budget()
         scheduler, of_the_scheduler = scheduler_of(settings.schedule, settings.steps, settings.warmup_steps)
         return {
             "output_dir": str(self.stage.folder / CHECKPOINTS),
@@ -170,7 +185,7 @@ class TrlTraining(TrainingPlan):
             "seed": self.recipe.seed,
             "use_cpu": runtime.device == "cpu",
             "bf16": runtime.precision == "bf16",
-            "activation_checkpointing": runtime.device == "cuda",
+            "activation_checkpointing": False,  # Until `checkpoint_if_needed` turns it on.
             "dataloader_pin_memory": False,
             "pad_to_multiple_of": None,
             "save_steps": self.stage.save_every,
@@ -180,6 +195,23 @@ class TrlTraining(TrainingPlan):
             "report_to": self.stage.report_to or "none",
             "run_name": str(self.stage.label),
         }
+
+    def _rows_within_budget(self) -> int:
+        rows = self.recipe.settings.batch_size * self.group_size
+        most = max(1, int(BUDGETS_PER_MICRO_BATCH * token_budget(self.model) / self.longest))
+        return max(size for size in range(1, most + 1) if rows % size == 0)
+
+    def shrink_micro_batches(self) -> bool:
+        """After a step ran out of memory, halve the budget until trl's passes need less. Return whether they do."""
+        if not self._micro_batch or (self.has_separate_sampler and not VllmSampler.running):
+            return False  # trl runs no passes of its own, or it was vLLM that failed.
+        device = self.recipe.runtime.device
+        if can_start_checkpointing(self.model):
+            return halve_budget(device)
+        while self._micro_batch > 1 and halve_budget(device):
+            if self._rows_within_budget() < self._micro_batch:
+                return True
+        return False
 
     def sampling_arguments(self) -> dict[str, Any]:
         """Return the arguments for a trainer of trl's that would sample by itself."""

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 from transformers import PrinterCallback
 
-from tuneproof.workers.models.budget import within_memory
+from tuneproof.errors import is_out_of_memory
+from tuneproof.workers.models.budget import checkpoint_if_needed, within_memory
 from tuneproof.workers.models.log_probs import plain_log_probs
 from tuneproof.workers.models.rows import TokenRow
 from tuneproof.workers.rollouts.collector import Rollout
@@ -18,7 +19,7 @@ from tuneproof.workers.token_tree.tree import NO_PREFIX, Prefix
 from tuneproof.workers.token_tree.update import update_in_parts
 from tuneproof.workers.trl.recorder import EvidenceRecorder, RecordedTrainer
 from tuneproof.workers.trl.rows import EXAMPLE, sampled_rows
-from tuneproof.workers.trl.training import StageCallback, TrlTraining
+from tuneproof.workers.trl.training import MicroBatchTooLarge, StageCallback, TrlTraining
 
 
 class TreeTrainer(RecordedTrainer):
@@ -61,9 +62,19 @@ class TreeTrainer(RecordedTrainer):
             samples = [(rollout.row, rollout.log_probs) for rollout in self.rollouts]
             self.recorder.check_sampler(samples, self.settings.temperature)
 
+    def training_step(self, *args: Any, **kwargs: Any) -> Tensor:
+        try:
+            return super().training_step(*args, **kwargs)
+        except (MemoryError, RuntimeError) as error:
+            if is_out_of_memory(error) and self.training.shrink_micro_batches():
+                raise MicroBatchTooLarge from error
+            raise
+
     def compute_loss(self, model: Any, inputs: dict[str, Any], *args: Any, **kwargs: Any) -> Tensor:
         self.recorder.record_batch(inputs)
         if not self.training.replaces_forward_pass:
+            padded = sum(inputs[key].numel() for key in ("input_ids", "prompt_ids", "completion_ids") if key in inputs)
+            checkpoint_if_needed(self.model, padded, on_tree=False)
             return super().compute_loss(model, inputs, *args, **kwargs)
         examples = inputs[EXAMPLE].tolist()
         rows = [
@@ -82,6 +93,7 @@ class TreeTrainer(RecordedTrainer):
         recorded = copy.copy(self.recorder.step)
 
         def accumulate() -> Tensor | float:
+            checkpoint_if_needed(self.model, max((len(row.ids) for row in rows), default=0), self.training.on_tree)
             total: Tensor | float = 0.0
             parts: Iterable[tuple[list[TokenRow], Prefix]] = [([row], NO_PREFIX) for row in rows]
             if self.training.on_tree:
