@@ -12,6 +12,7 @@ import random
 import shutil
 import socket
 import subprocess
+import sys
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from functools import cache
 from itertools import groupby
@@ -222,6 +223,24 @@ def test_halving_when_memory_runs_out(project, prove, on_the_card, fast_path):
     assert on_the_card(gpu_worker.run_short_of_memory, stage, 1024, 64) < 1024
     assert each_step(project, "sft", "loss") == pytest.approx(roomy, rel=0.05)
     prove(kinds=["prove"])
+
+
+LEASE = """
+import os, sys
+from tuneproof.runtime.devices import lease_gpus
+lease_gpus(int(sys.argv[1]), lambda text: None)
+import torch
+uuids = [f"GPU-{torch.cuda.get_device_properties(card).uuid}" for card in range(torch.cuda.device_count())]
+print(os.environ["CUDA_VISIBLE_DEVICES"], *uuids)
+"""
+
+
+def test_a_lease_gives_torch_the_card_that_nvidia_smi_means():
+    leased = subprocess.check_output([sys.executable, "-c", LEASE, str(int(ON_A_CARD))], text=True).split()
+    assert len(leased) == 2 * ON_A_CARD
+    if leased and not leased[0].startswith("MIG-"):
+        query = ["nvidia-smi", f"--id={leased[0]}", "--query-gpu=uuid", "--format=csv,noheader"]
+        assert subprocess.check_output(query, text=True).strip() == leased[1]
 
 
 def test_the_workflow(project, prove):

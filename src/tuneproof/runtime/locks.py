@@ -99,7 +99,7 @@ def variables() -> dict[str, str]:
 
 def run_worker(module: str, *arguments: object, needs_trainers: bool = True) -> int:
     """Run a worker's module for a command that works outside the workflow, and return its exit code."""
-    python, passed = sys.executable, dict(os.environ)
+    python, passed = sys.executable, os.environ | {"CUDA_DEVICE_ORDER": "PCI_BUS_ID"}  # As in a run.
     if needs_trainers:  # Its models are fetched already. Online, bitsandbytes 0.50 fetches code as peft imports it.
         passed["HF_HUB_OFFLINE"] = "1"
     if needs_trainers and (name := for_trainers()):

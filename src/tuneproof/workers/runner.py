@@ -143,10 +143,11 @@ def _checked_software(stage: Stage) -> dict[str, str]:
     for package, planned in _planned_software(stage).items():
         version = installed_version(package)
         if version is None or public_version(version) != planned:
-            raise InputError(
-                f"this stage needs {package} {planned}, but {sys.executable} has {version or 'none'}. "
-                "Run `make setup`, or install tuneproof with its `trl` extra."
-            )
+            lack = f"this stage needs {package} {planned}, but {sys.executable} has {version or 'none'}."
+            if not stage.image:
+                raise InputError(f"{lack} Run `make setup`, or install tuneproof with its `trl` extra.")
+            or_do_without = ', or set `sampler = "transformers"`' * (package == "vllm")
+            raise InputError(f"{lack} Name an image with the versions of envs/{stage.image.lock}.lock{or_do_without}.")
         versions[package] = version
     return versions
 
