@@ -216,4 +216,6 @@ def test_the_cuda_configs_compose_against_verl(both, tmp_path):
     assert (grpo["trainer"]["nnodes"], grpo["trainer"]["n_gpus_per_node"], grpo["trainer"]["device"]) == (2, 8, "cuda")
     teacher = opd["distillation"]["teacher_models"]["teacher_model"]["inference"]
     assert grpo["actor_rollout_ref"]["rollout"]["name"] == teacher["name"] == "vllm"
+    for engine in (grpo["actor_rollout_ref"]["rollout"], teacher):
+        assert engine["engine_kwargs"]["vllm"]["gdn_prefill_backend"] == "triton"
     assert (ppo["critic"]["enable"], ppo["critic"]["fsdp"]["dtype"]) == (True, "bfloat16")

@@ -4,6 +4,7 @@ That environment takes 10 GB, and each start some minutes.
 """
 
 import os
+import re
 
 import pytest
 
@@ -56,7 +57,8 @@ def train_on_verl(project, run):
     assert project.verdict("run").outcome == "proved"
     assert stage.receipt().cost.software["vllm"] == "0.24.0"
     assert max(each_step(project, "run", "sampler_gap")) < 0.05
-    assert "'0.875'" in (stage.folder / "log.txt").read_text()  # The card's share, among `vllm serve`'s arguments.
+    log = (stage.folder / "log.txt").read_text()  # It has `vllm serve`'s arguments, and the card's share among them.
+    assert "'0.875'" in log and re.search(r"'--gdn.prefill.backend',\s+'triton'", log)
 
 
 def test_grpo_with_a_kl_term(project):

@@ -2,12 +2,11 @@
 
 import json
 import logging
-import os
-import sysconfig
 import weakref
 from dataclasses import replace
 from itertools import product
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -160,11 +159,13 @@ def test_a_sleeping_engine_wakes_before_it_is_closed(model, place, monkeypatch):
     assert was_asleep == [True, False]
 
 
-def test_flashinfer_finds_ninja_though_the_environment_is_not_activated(model, monkeypatch):
-    scripts = sysconfig.get_path("scripts")
-    monkeypatch.setenv("PATH", os.defpath)
-    open_sampler(model)
-    assert os.get_exec_path() == [*os.defpath.split(os.pathsep), scripts]
+def test_linear_attention_needs_no_flashinfer_on_an_h100(model, monkeypatch):
+    from vllm.model_executor.layers.mamba.gdn import qwen_gdn_linear_attn as layer
+
+    config = open_sampler(model)._engine.vllm_config
+    h100 = SimpleNamespace(is_cuda=lambda: True, is_device_capability=lambda capability: capability == 90)
+    monkeypatch.setattr(layer, "current_platform", h100)
+    assert layer._resolve_gdn_prefill_backend(config)[1] == "triton"
 
 
 def with_cache_for(monkeypatch, model, tokens):

@@ -2,7 +2,6 @@
 
 import gc
 import os
-import sysconfig
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from itertools import count
@@ -42,7 +41,6 @@ class VllmSampler:
 
     def __init__(self, model: Path, runtime: Runtime, work: Workload, adapter: Path | None, needs: VllmNeeds) -> None:
         os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
-        _put_ninja_on_the_path()
         from vllm import LLM
 
         VllmSampler.close()
@@ -68,6 +66,7 @@ class VllmSampler:
                 max_num_batched_tokens=TOKENS_PER_PASS,
                 skip_tokenizer_init=True,
                 language_model_only=True,  # No vision tower is loaded, and no memory is kept for images.
+                gdn_prefill_backend="triton",  # On an H100, vLLM 0.30 takes FlashInfer, whether it is there or not.
                 generation_config="vllm",  # Not the model's own top-k or penalties.
                 logprobs_mode="processed_logprobs",  # After the temperature, as the trainer's are.
                 **options,
@@ -242,12 +241,6 @@ def _on_loopback() -> Iterator[None]:
         for name in ON_LOOPBACK:
             del os.environ[name]
         os.environ.update(before)
-
-
-def _put_ninja_on_the_path() -> None:
-    """On some cards FlashInfer compiles kernels with this environment's `ninja`, but no one has activated it."""
-    folders = [*os.get_exec_path(), sysconfig.get_path("scripts")]
-    os.environ["PATH"] = os.pathsep.join(dict.fromkeys(folders))
 
 
 @contextmanager

@@ -16,7 +16,14 @@ from tuneproof.workers.training.teacher import may_be_the_student_rounded, open_
 from tuneproof.workers.verl import on_policy
 from tuneproof.workers.verl.on_policy import StoredTrajectory, Trajectory, VerlOnPolicyTrainer
 from tuneproof.workers.verl.training import VerlTraining
-from tuneproof.workers.verl.translation import TEACHER, TEACHER_CHUNK_TOKENS, TEXT_ONLY, VerlInputs, VerlSettings, under
+from tuneproof.workers.verl.translation import (
+    TEACHER,
+    TEACHER_CHUNK_TOKENS,
+    VLLM_OPTIONS,
+    VerlInputs,
+    VerlSettings,
+    under,
+)
 
 
 class VerlOPDTrainer(VerlOnPolicyTrainer):
@@ -42,7 +49,7 @@ class VerlOPDTrainer(VerlOnPolicyTrainer):
             "response_length": 1,
             "max_num_batched_tokens": TEACHER_CHUNK_TOKENS,
             "temperature": 1.0,
-            **TEXT_ONLY,
+            **VLLM_OPTIONS,
         }
         return {
             **under("distillation", {"enabled": True, "nnodes": 1, "n_gpus_per_node": 1}),

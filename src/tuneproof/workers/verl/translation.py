@@ -18,8 +18,12 @@ DTYPES = {"fp32": "float32", "bf16": "bfloat16"}
 TEACHER = "distillation.teacher_models.teacher_model"
 TEACHER_CHUNK_TOKENS = 2048
 """A teacher reads this many tokens at once. With verl's 8,192, their logits alone would take 14 GiB for Qwen3."""
-TEXT_ONLY = {"+engine_kwargs.vllm.language_model_only": True}
-"""Or vLLM would load a model's vision tower, keep memory for its largest input, and ask for its processor's files."""
+VLLM_OPTIONS = {
+    # Or vLLM would load a model's vision tower, keep memory for its largest input, and ask for its processor's files.
+    "+engine_kwargs.vllm.language_model_only": True,
+    # On an H100, vLLM 0.24 takes FlashInfer for linear attention, without looking whether it is there.
+    "+engine_kwargs.vllm.gdn_prefill_backend": "triton",
+}
 
 
 class VerlInputs(NamedTuple):
@@ -151,7 +155,7 @@ def on_policy_settings(recipe: TrainRecipe, inputs: VerlInputs) -> VerlSettings:
         "calculate_log_probs": True,
         "logprobs_mode": "processed_logprobs",  # After the temperature, as the trainer's are.
         "checkpoint_engine.update_weights_bucket_megabytes": 256,  # verl's 2 GiB are meant for whole models.
-        **TEXT_ONLY,
+        **VLLM_OPTIONS,
     }
     return {
         **_common_settings(recipe, inputs, "PromptDataset"),
