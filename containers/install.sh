@@ -1,12 +1,8 @@
 #!/bin/sh
-# Makes /opt/env from the lock named by $1. tuneproof itself is not in the image: the workflow mounts its own copy.
+# Runs inside a base image, and gives its arguments to the pip of a new /opt/env. See runtime/images.py.
+# tuneproof itself is not in the image: the workflow mounts its own copy.
 set -eu
-case "$1" in *-cuda) compiler="gcc python3-dev" ;; *) compiler="" ;; esac # Triton compiles its launchers at run time.
-if [ -n "$compiler" ] || ! python3 -c 'import ensurepip' 2>/dev/null; then
-  apt-get update
-  # shellcheck disable=SC2086
-  apt-get install --yes --no-install-recommends ca-certificates python3 python3-venv $compiler
-  rm -rf /var/lib/apt/lists/*
-fi
+umask 022
 python3 -m venv /opt/env
-/opt/env/bin/pip install --no-cache-dir --compile --constraint "/opt/envs/$1.lock" --requirement "/opt/envs/$1.in"
+PIP_CONFIG_FILE=/tmp/pip.conf /opt/env/bin/pip install --no-cache-dir --compile "$@"
+chmod 755 /opt/env

@@ -7,7 +7,7 @@ import pytest
 from harness import invoke
 from tuneproof.errors import InputError
 from tuneproof.runtime import locks
-from tuneproof.runtime.containers import own_image
+from tuneproof.runtime.containers import BASE_VARIABLE, base_image, own_image
 from tuneproof.runtime.images import NotMade
 
 
@@ -19,9 +19,8 @@ def bare_machine(tmp_path, monkeypatch):
 
 @pytest.fixture
 def failing_builders(tmp_path):
-    for name in ("apptainer", "podman"):
-        (tmp_path / name).write_text("#!/bin/sh\necho no room\nexit 1\n")
-        (tmp_path / name).chmod(0o755)
+    (tmp_path / "apptainer").write_text("#!/bin/sh\necho no room\nexit 1\n")
+    (tmp_path / "apptainer").chmod(0o755)
 
 
 def built_environment(name):
@@ -54,8 +53,8 @@ def test_a_name_gets_both_kinds_or_the_one_asked_for(failing_builders):
     assert printed("trl-cuda", "--only", "environments") == [environment]
 
 
-def test_images_are_refused_without_the_programs_that_build_them():
-    with pytest.raises(InputError, match="Apptainer and podman"):
+def test_images_are_refused_without_apptainer():
+    with pytest.raises(InputError, match=r"needs Apptainer.*conda-forge"):
         invoke("setup", "--only", "images")
 
 
@@ -63,6 +62,22 @@ def test_a_failed_build_names_its_log(failing_builders):
     with pytest.raises(NotMade, match=r"See .*\.log"):
         invoke("setup", "trl")
     assert own_image("trl").file.with_suffix(".log").read_text() == "no room\n"
+
+
+@pytest.mark.parametrize(
+    ("base", "prefix"),
+    [
+        ("mirror.example:5000/debian:12", "docker://"),
+        ("debian:12", "docker://"),
+        ("docker://debian:12", ""),
+        ("docker-daemon:mine:1", ""),
+        ("oci-archive:base.tar", ""),
+        ("./base.sif", ""),
+    ],
+)
+def test_a_base_image_is_named_as_for_docker_or_as_for_apptainer(monkeypatch, base, prefix):
+    monkeypatch.setenv(BASE_VARIABLE, base)
+    assert base_image() == prefix + base
 
 
 def test_an_environment_for_another_python_is_an_error_only_if_it_was_named(monkeypatch):

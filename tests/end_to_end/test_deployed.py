@@ -1,4 +1,4 @@
-"""Real Apptainer, podman, Slurm and Nix, as .ci/run sets them up."""
+"""Real Apptainer, Slurm and Nix, as .ci/run sets them up."""
 
 import json
 import os
@@ -7,10 +7,12 @@ import shutil
 import signal
 import subprocess
 import sys
+import tempfile
 import time
 from collections import Counter
 from itertools import product
 
+import certifi
 import numpy as np
 import pytest
 import yaml
@@ -27,6 +29,15 @@ from tuneproof.storage import file_digest
 
 pytestmark = pytest.mark.deployed
 JOB_FILES = ".snakemake/tuneproof/*/[et]*-colours-*.json"
+REWARD_THAT_TRIES_THE_ENVIRONMENT = """
+import os, ssl
+
+def score(completion, answer):
+    if "APPTAINER_CONTAINER" in os.environ:
+        assert os.environ["A_KEY"] == "/is/no/path" and not {"CC", "XDG_CACHE_HOME"} & os.environ.keys()
+        assert ssl.create_default_context(cafile=os.environ["SSL_CERT_FILE"]).get_ca_certs()
+    return completion == answer
+"""
 
 
 def environments(project):
@@ -36,13 +47,17 @@ def environments(project):
 
 def test_plain_snakemake_builds_the_image_and_trains_in_it_as_outside(tmp_path, model):
     (tmp_path / "elsewhere, too").mkdir()
-    (tmp_path / "elsewhere, too" / "reward.py").write_text("def score(completion, answer): return completion == answer")
+    (tmp_path / "elsewhere, too" / "reward.py").write_text(REWARD_THAT_TRIES_THE_ENVIRONMENT)
     outside, inside = (Project(tmp_path / name / "demo", model) for name in ("outside", "with spaces and é"))
     for project in (outside, inside):
         project.runs.update(RUNS, grpo=GRPO | {"reward": "../../elsewhere, too/reward.py:score"})
     outside.run()
+    locks.root().mkdir(parents=True, exist_ok=True)
     inside.config["container"] = "auto"
-    result = snakemake(inside)
+    with tempfile.TemporaryDirectory(dir=locks.root()) as unseen:  # The image mounts nothing there.
+        host = {"CC": shutil.copy("/bin/true", unseen), "SSL_CERT_FILE": shutil.copy(certifi.where(), unseen)}
+        host |= {"XDG_CACHE_HOME": unseen, "TUNEPROOF_ENVS": str(locks.root()), "A_KEY": "/is/no/path"}
+        result = snakemake(inside, **host)
     assert result.returncode == 0, result.stderr
     assert environments(inside) == {f"image sha256:{file_digest(own_image('trl').file)}"}
     assert [run["verdict"] for run in verify(inside.results)[1]] == ["proved"] * 3

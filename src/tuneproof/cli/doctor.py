@@ -121,9 +121,9 @@ def _environments(site: Site, device: str) -> Iterator[Diagnosis]:
 
 def _containers(device: str) -> Iterator[Diagnosis]:
     if not containers.has_apptainer():
-        yield Diagnosis("apptainer", "not installed: runs use virtual environments", "For images, install Apptainer.")
+        yield Diagnosis("apptainer", "not installed: runs use virtual environments", f"{containers.INSTALL_APPTAINER}.")
         return
-    yield Diagnosis("apptainer", str(shutil.which("apptainer") or shutil.which("singularity")))
+    yield Diagnosis("apptainer", str(containers.find_apptainer()))
     for backend in BACKENDS.values():
         image = containers.own_image(backend.lock(device))
         subject = f"{backend.name} image"
@@ -131,11 +131,9 @@ def _containers(device: str) -> Iterator[Diagnosis]:
             yield Diagnosis(subject, str(image.file))
         elif (mark := containers.failure_mark(image)).exists():
             yield Diagnosis(subject, "its build failed", f"See {mark.with_suffix('.log')}, then remove {mark}.")
-        elif shutil.which("podman"):
+        else:
             remedy = f"The first run that needs it builds it. To do so now: tuneproof setup {image.lock}"
             yield Diagnosis(subject, "not built yet", remedy)
-        else:
-            yield Diagnosis(subject, "cannot be built here", "Install podman, or name an image in `container_images`.")
 
 
 def _extras() -> Iterator[Diagnosis]:

@@ -1,6 +1,5 @@
 """`tuneproof setup`: builds the virtual environments and images that a first run would otherwise wait for."""
 
-import shutil
 import sys
 from typing import Literal
 
@@ -17,10 +16,9 @@ def set_up(names: list[str], only: Literal["environments", "images"] | None) -> 
     for name in names:
         if name not in NAMES:
             raise InputError(f"there is no {name!r} to set up. Name any of {', '.join(NAMES)}, or leave names out.")
-    can_build_images = containers.has_apptainer() and shutil.which("podman") is not None
-    if only == "images" and not can_build_images:
-        raise InputError("--only images: building one needs Apptainer and podman. Install both, or build it elsewhere.")
-    builds_images = can_build_images and only != "environments"
+    if only == "images" and not containers.has_apptainer():
+        raise InputError(f"--only images: building one needs Apptainer. {containers.INSTALL_APPTAINER}.")
+    builds_images = containers.has_apptainer() and only != "environments"
     device, _ = choose_device("auto", "auto")
 
     if builds_images:

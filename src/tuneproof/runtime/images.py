@@ -1,25 +1,28 @@
 """Builds or pulls a container image. The workflow calls it before a run's first job, and `tuneproof setup` earlier."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
-import tempfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable
 from configparser import RawConfigParser
 from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import IO
 from urllib.parse import unquote
 
 from filelock import FileLock
 
 from tuneproof.errors import InputError
-from tuneproof.runtime.containers import BASE_VARIABLE, containerfile, failure_mark
+from tuneproof.runtime import locks
+from tuneproof.runtime.containers import base_image, failure_mark, find_apptainer, mount
 from tuneproof.shipped import shipped
 from tuneproof.stages.placement import Image
 
 PIP_PLACES = ("cert", "client-cert", "find-links", "index-url", "extra-index-url")
 PIP_SETTINGS = (*PIP_PLACES, "no-index", "proxy", "trusted-host", "default-timeout", "timeout")
-Command = Sequence[str | Path]
+SITE_BINDS = re.compile(r"(APPTAINER|SINGULARITY)_(BIND|BINDPATH|MOUNT)")
 
 
 class NotMade(InputError):
@@ -34,33 +37,55 @@ def create(image: Image, say: Callable[[str], None]) -> None:
         if image.file.exists():
             return
         say(f"Making the image {image.file}. This takes some minutes, once.")
-        log = image.file.with_suffix(".log")
-        with tempfile.TemporaryDirectory(dir=image.file.parent) as scratch, log.open("w") as output:
-            unfinished = Path(scratch, "image.sif")
-            for step in _steps(image, unfinished):
-                if subprocess.run(list(map(str, step)), stdout=output, stderr=output).returncode:
-                    failure_mark(image).touch()
-                    raise NotMade(f"the image for {image.lock} could not be made. See {log}.")
+        log, unfinished = image.file.with_suffix(".log"), image.file.with_suffix(".unfinished")
+        # A CUDA image is too large for many a /tmp.
+        room = os.environ.get("APPTAINER_TMPDIR") or image.file.parent
+        try:
+            with TemporaryDirectory(dir=room, ignore_cleanup_errors=True) as scratch, log.open("w") as output:
+                builder = _Builder(Path(scratch), output)
+                builder.run("build", "--force", unfinished, image.address or builder.installed(image.lock))
             unfinished.replace(image.file)
+        except subprocess.CalledProcessError:
+            failure_mark(image).touch()
+            raise NotMade(f"the image for {image.lock} could not be made. See {log}.") from None
+        finally:
+            unfinished.unlink(missing_ok=True)
         failure_mark(image).unlink(missing_ok=True)
 
 
-def _steps(image: Image, unfinished: Path) -> Iterator[Command]:
-    apptainer = shutil.which("apptainer") or "singularity"
-    if image.address:
-        yield [apptainer, "build", unfinished, image.address]
-        return
-    tag = f"localhost/tuneproof:{image.file.stem}"
-    archive = unfinished.with_suffix(".tar")
-    secret = unfinished.with_name("pip")
-    arguments = {"LOCK": image.lock, "BASE_IMAGE": os.environ.get(BASE_VARIABLE)}
-    options = [f"--build-arg={name}={value}" for name, value in arguments.items() if value]
-    options += [f"--volume={place}:{place}:ro" for place in _lend_pip_settings(secret)]
-    options += [f"--secret=id=pip,src={secret}", "--isolation=chroot", "--network=host", "--layers=false"]
-    yield ["podman", "build", *options, "--tag", tag, "--file", containerfile(image.lock), shipped("envs").parent]
-    yield ["podman", "save", "--output", archive, tag]
-    yield ["podman", "rmi", tag]
-    yield [apptainer, "build", unfinished, f"docker-archive:{archive}"]
+class _Builder:
+    """Installs into an unpacked base image. A definition file's `%post` would need root, or its imitation."""
+
+    def __init__(self, scratch: Path, log: IO[str]) -> None:
+        self._scratch, self._log = scratch, log
+
+    def run(self, *arguments: str | Path) -> None:
+        # What a site binds into every container has no place to go in a writable one.
+        variables = {name: value for name, value in os.environ.items() if not SITE_BINDS.fullmatch(name)}
+        variables["APPTAINER_TMPDIR"] = str(self._scratch)
+        command = [find_apptainer() or "apptainer", *map(str, arguments)]
+        subprocess.run(command, env=variables, stdout=self._log, stderr=self._log, check=True)
+
+    def installed(self, lock: str) -> Path:
+        """Return a folder that holds the base image, with the lock's packages in /opt/env."""
+        root, work = self._scratch / "root", self._scratch / "work"
+        for name in ("containers", "envs"):  # `work/tmp` is the build's /tmp.
+            shutil.copytree(shipped(name), work / "tmp" / name, copy_function=shutil.copyfile)
+        self.run("build", "--sandbox", "--fix-perms", root, base_image())
+        inside = ["exec", "--contain", "--cleanenv", "--pwd", "/", "--workdir", str(work)]
+        try:
+            self.run(*inside, root, "sh", "/tmp/containers/tools.sh", "check", lock)
+        except subprocess.CalledProcessError:  # Only a base of the user's own can lack them.
+            as_root = ["--fakeroot"] if os.getuid() else []
+            self.run(*inside, *as_root, "--writable", root, "sh", "/tmp/containers/tools.sh", "add", lock)
+
+        (root / "opt/env").mkdir(parents=True)
+        inside += mount(root / "opt/env", "/opt/env", is_writable=True)
+        for place in sorted(_lend_pip_settings(work / "tmp/pip.conf")):
+            inside += mount(place, place)
+        self.run(*inside, root, "sh", "/tmp/containers/install.sh", *locks.pip_arguments(lock, Path("/tmp/envs")))
+        shutil.copy(shipped("containers/environment.sh"), root / ".singularity.d/env/91-tuneproof.sh")
+        return root
 
 
 def _lend_pip_settings(secret: Path) -> set[Path]:

@@ -1,15 +1,17 @@
 """Says what a job in an image must see of the host. The wiring hands that to Apptainer."""
 
-import csv
-import io
+import os
 import shlex
 from collections.abc import Sequence
 from pathlib import Path
 
+from tuneproof.runtime.containers import mount
 from tuneproof.shipped import PACKAGE
 from tuneproof.stages.stage import ScoringStage, Stage
 
 SOURCE = "/opt/tuneproof"
+CERTIFICATES = ("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE")
+"""A server that the host trusts through one of these must be trusted in the image too."""
 
 
 def apptainer_arguments(stages: Sequence[Stage]) -> str:
@@ -24,18 +26,14 @@ def apptainer_arguments(stages: Sequence[Stage]) -> str:
     readable |= models | {path.resolve().parent for folder in models for path in folder.iterdir() if path.is_symlink()}
     if any(stage.hub_models() for stage in stages):
         readable.add(Path(HF_HUB_CACHE).absolute())
-    words = ["--env", f"PYTHONPATH={SOURCE}", *_mount(PACKAGE, f"{SOURCE}/{PACKAGE.name}", is_writable=False)]
+    words = ["--env", f"PYTHONPATH={SOURCE}", *mount(PACKAGE, f"{SOURCE}/{PACKAGE.name}")]
+    for name in CERTIFICATES:
+        if (bundle := Path(os.environ.get(name, ""))).is_file():
+            words += ["--env", f"{name}=/opt/{name}.pem", *mount(bundle.resolve(), f"/opt/{name}.pem")]
     # Parents first. The working folder is Snakemake's to mount, and must stay writable.
     for path in sorted(readable | results):
         if not (Path.cwd().is_relative_to(path) or (path in files and path.parent == Path.cwd())):
-            words += _mount(path, str(path), is_writable=path in results)
+            words += mount(path, path, is_writable=path in results)
     if any(stage.gpus for stage in stages):
         words.append("--nv")
     return shlex.join(words)
-
-
-def _mount(source: Path, target: str, is_writable: bool) -> list[str]:
-    """Return a `--mount` flag. It is CSV, which unlike `--bind` can hold commas and colons."""
-    fields = ["type=bind", f"src={source}", f"dst={target}"]
-    csv.writer(text := io.StringIO(), lineterminator="").writerow(fields if is_writable else [*fields, "ro"])
-    return ["--mount", text.getvalue()]

@@ -1,6 +1,5 @@
 """Decides where a stage that loads a model runs: on which device, in which environment or image, with what software."""
 
-import shutil
 from collections.abc import Callable, Iterable, Mapping
 from functools import cache, partial
 from importlib import metadata
@@ -143,8 +142,7 @@ class Placer:
             return '`container` is "none"'
         image, is_demanded = self._image_of(backend), self._pipeline.container == "apptainer"
         if isinstance(image, str) and is_demanded:
-            remedy = REMEDIES.get(image, "Name one in `container_images`")
-            raise self._resolver.error("container", f"an image is demanded, but {image}. {remedy}.")
+            raise self._resolver.error("container", f"an image is demanded, but {image}. {REMEDIES[image]}.")
         if isinstance(image, str) or is_demanded:
             return image
         if not image.file.exists() and failure_mark(image).exists():
@@ -162,8 +160,7 @@ class Placer:
         if (self._pipeline.sampler, self._default.device) == ("vllm", "cpu"):
             return NO_VLLM_IMAGE
         if named is None:
-            image = own_image(lock)
-            return image if image.file.exists() or shutil.which("podman") else "there is no podman to build one with"
+            return own_image(lock)
         if "://" in named:
             file = locks.root() / f"pulled-{digest(named)[:12]}.sif"
             return Image(lock=lock, definition=digest(named), file=file, address=named)
