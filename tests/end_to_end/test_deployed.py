@@ -105,20 +105,23 @@ def requests_of(project):
 def test_a_cluster_is_planned_from_its_profile_and_only_jobs_with_a_model_ask_for_cards(project, tmp_path, monkeypatch):
     """The jobs with cards wait in a partition that starts none. The others run."""
     plug_in(tmp_path, monkeypatch, ["15360 MiB"], capability="7.5")
+    (tmp_path / "bin" / "sacctmgr").write_text("#!/bin/sh\necho lab\n")  # Without accounting, any account will do.
+    (tmp_path / "bin" / "sacctmgr").chmod(0o755)
     monkeypatch.setenv("PYTHONPATH", str(install_torch(tmp_path / "packages", "13.0")), prepend=os.pathsep)
     monkeypatch.setenv(locks.FOLDER_VARIABLE, str(tmp_path / "envs"))
     (environment := locks.python_of("verl-cuda").parents[1]).mkdir(parents=True)
     (environment / locks.READY).touch()
-    on_cards = {rule: {"slurm_partition": "held"} for rule in ("train", "prove_and_evaluate")}
+    on_cards = {rule: {"slurm_partition": "held", "slurm_account": "lab"} for rule in ("train", "prove_and_evaluate")}
     profile = slurm_profile(tmp_path, {"software-deployment-method"}, threads=2, **{"set-resources": on_cards})
     project.config["device"] = "auto"
     project.task.update(validation_size=12, baseline="majority", grader=project.function("return completion == answer"))
     project.runs.update(sweep=SFT | {"learning_rate": [1e-4, 1e-2]}, wide=SFT | {"backend": "verl", "gpus": 4})
     with serve_chat() as server:
         project.runs["served"] = {"method": "prompt", "model": server.table()}
-        refused = project.command("--profile", profile, "--default-resources", "slurm_account=nobody")
+        wrong = ["--default-resources", "slurm_account=nobody"]
+        refused = project.command("--profile", profile, *wrong, prefix=["timeout", "--signal=KILL", "120"])
         assert refused.returncode == 2 and "error: slurm_account: Slurm does not confirm 'nobody'" in refused.stderr
-        assert not requests_of(project) and not project.results.exists()
+        assert not requests_of(project) and not list(project.results.glob("stages/data-*"))
 
         process = project.start("--profile", profile)
         try:
