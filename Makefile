@@ -6,8 +6,9 @@ PYTEST := $(BIN)/pytest
 IN_PAIRS := $(PYTEST) -n 2 --dist worksteal
 COMPILE := uv pip compile --quiet --python-version 3.11 --no-header --no-annotate
 FOR_CPU := $(COMPILE) --python-platform x86_64-manylinux_2_34
-# FlashInfer compiles its kernels with nvcc, which few machines have. vLLM has others, and uses them where it is absent.
-FOR_CUDA := $(COMPILE) --universal --project envs --no-emit-package flashinfer-python --no-emit-package flashinfer-cubin
+FOR_CUDA := $(COMPILE) --universal --project envs
+# FlashInfer compiles with nvcc, which few machines have, so workers go without it. `make setup` keeps it for `vllm serve`.
+FOR_WORKERS := $(FOR_CUDA) --no-emit-package flashinfer-python --no-emit-package flashinfer-cubin
 # Where there is a card, `make setup` installs vLLM too. `make setup LOCK=trl` leaves it out.
 LOCK := $(if $(shell test "$$(uname -sm)" = "Linux x86_64" && nvidia-smi -L 2> /dev/null | grep ^GPU),setup-cuda,trl)
 # The lock for a CPU is a constraints file, so that pip is free to take the build of torch that suits the machine.
@@ -71,7 +72,7 @@ lock:
 	$(FOR_CPU) --extra trl $(EXTRAS) envs/trl.in --output-file envs/trl.lock > /dev/null
 	$(FOR_CPU) envs/verl.in --output-file envs/verl.lock > /dev/null
 	sed -i -E '/^(nvidia-|cuda-|triton)/d' envs/trl.lock envs/verl.lock
-	for name in trl-cuda verl-cuda; do $(FOR_CUDA) envs/$$name.in --output-file envs/$$name.lock > /dev/null || exit; done
+	for name in trl-cuda verl-cuda; do $(FOR_WORKERS) envs/$$name.in --output-file envs/$$name.lock > /dev/null || exit; done
 	$(FOR_CUDA) --extra vllm $(EXTRAS) envs/trl-cuda.in --output-file envs/setup-cuda.lock > /dev/null
 	sed -i -E "s/ ; (python_full_version \S+ '3\.1[123](\.\*)?')?.*/ ; \1/; s/ ; $$//" envs/*-cuda.lock
 

@@ -80,6 +80,6 @@ def _import_for_the_children(stages: Sequence[Stage]) -> None:
 
 
 def _hide_unused_libraries(stages: Sequence[Stage]) -> None:
-    # FlashInfer needs nvcc, so the locks leave it out. pip brings it along with the extra `vllm`.
+    # FlashInfer needs nvcc, so the workers' locks leave it out. tuneproof's own environment may have it.
     for name in {"flashinfer", *OPTIONAL_LIBRARIES.intersection(*map(unused_libraries, stages))}:
         sys.modules.setdefault(name, None)  # type: ignore[arg-type]  # Python then takes it for not installed.
