@@ -138,11 +138,13 @@ def test_snakemake_hands_on_the_requests_unless_the_profile_or_a_flag_overrules_
         result = cluster.command("-n", *flags)
         assert result.returncode == 0, result.stderr
         [job] = re.findall(r"rule train:.*?resources:.*?\n", result.stdout, re.DOTALL)
+        assert ("rule call_from_the_login_node" in result.stdout) == ("nodes_reach_servers=False" in flags)
         return [int(re.search(rf"\b{key}\W+(\d+)", job)[1]) for key in ("threads", "gpu", "mem_mb", "runtime")]
 
     cluster.config["runs"] = {"wide": SFT | {"backend": "verl", "gpus": 4}}
+    cluster.runs["served"] = {"method": "prompt", "model": HOSTED}
     assert asked("--profile", profile(threads=100)) == [400, 4, 80_000, 31]
-    assert asked("--profile", profile(), "--cores", "6")[0] == 6
+    assert asked("--profile", profile(), "--cores", "6", "--config", "nodes_reach_servers=False")[0] == 6
     assert asked("--profile", profile(RELEASED, precision=None, threads=None)) == [8, 4, 64_000, 480]
 
 

@@ -62,7 +62,8 @@ def read_profile(profile: str | None) -> Profile:
     try:
         config = ConfigSettings(config=parse_config(flags.config), configfiles=flags.configfile or ()).overwrite_config
     except (WorkflowError, ValueError, OSError) as error:
-        raise InputError(f"--profile: its `configfile` cannot be read: {error} Correct it.") from None
+        files, why = ", ".join(map(str, flags.configfile or ["its `config`"])), str(error).rstrip(".")
+        raise InputError(f"--profile: {files}: {why}. Write it in UTF-8, with lines like `device: cuda`.") from None
     return Profile(site_of(flags, config), flags)
 
 
