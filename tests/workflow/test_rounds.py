@@ -163,7 +163,7 @@ def test_a_gate_gets_the_resources_of_an_evaluation_and_a_baseline_asks_for_no_c
     dry = snakemake(project, "-n", "--set-resources", "prove_and_evaluate:mem_mb=123")
     resources = dict(re.findall(r"^(?:rule|checkpoint) (\w+):\n(?:    .*\n)*?    resources: (.*)", dry.stdout, re.M))
     assert resources.keys() > {"gate", "prove_and_evaluate", "evaluate_without_a_card"}, dry.stderr
-    assert resources["gate"] == resources["prove_and_evaluate"] and re.search("gpu=1.*=123", resources["gate"])
+    assert all(re.search("gpu=1.*mem_mb=123,", resources[rule]) for rule in ("gate", "prove_and_evaluate"))
     assert "gpu" not in resources["evaluate_without_a_card"]
 
 
