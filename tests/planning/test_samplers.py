@@ -179,9 +179,9 @@ def test_short_trainings_go_first_in_a_job_so_that_one_vllm_scores_all_but_a_chi
     )
     jobs = Rounds(box.file, box.results).next()[1:]
     assert [", ".join(f"{stage.recipe.kind} {stage.label.run}" for stage in job.stages) for job in jobs] == [
-        "train sft, train other, eval base, eval shots, prove sft, eval sft, prove other, eval other",
-        "train grpo, prove grpo, eval grpo",
+        "train sft, train other, eval base, prove sft, eval sft, prove other, eval other, eval shots",
         "train long, prove long, eval long",
+        "train grpo, prove grpo, eval grpo",
     ]
 
 
