@@ -21,6 +21,7 @@ import pytest
 
 import gpu_worker
 import tiny
+from families import make_family
 from gpu_report import AGREEMENT, DEVICE, NO_CARD, SPEED, path_name
 from harness import GRPO, LOOPBACK_ONLY, OPD, SFT, Project, injection, run_in_a_worker, vllm_starts_in
 from parity import each_step
@@ -289,6 +290,20 @@ def test_one_vllm_for_validation_and_for_all_scores_which_repeat_in_a_second(pro
     run_in_a_worker([proof, scoring, forced, narrow], isolation())
     assert [file.read_text() for file in files] == first
     assert [vllm_starts_in(stage.folder) for stage in (proof, scoring, forced, narrow)] == [1, 0, 1, 0]
+
+
+@pytest.mark.parametrize("backend", ["trl", "verl"])
+def test_linear_attention_with_vllm(project, prove, tmp_path, backend):
+    """Qwen3.5's heads, for which vLLM would take FlashInfer, and transformers takes flash-linear-attention."""
+    require(backend, "vllm")
+    heads = {"head_dim": 32, "linear_key_head_dim": 128, "linear_value_head_dim": 128}
+    project.config["model"] = str(make_family(tmp_path / "model", "qwen3_5", **heads, initializer_range=0.05))
+    project.config["sampler"] = "vllm" if backend == "trl" else "transformers"
+    project.runs.update(sft=SFT, grpo=RUNS["grpo"] | {"backend": backend})
+    prove(kinds=["train", "prove"])
+    if backend == "trl":
+        log = (project.stage("train", "grpo").folder / "log.txt").read_text()
+        assert ("`chunk_gated_delta_rule` is falling back" not in log) == ON_A_CARD
 
 
 @pytest.mark.parametrize(
