@@ -13,6 +13,7 @@ from snakemake.cli import get_argument_parser
 from harness import ROOT
 from tuneproof.cli.main import app
 from tuneproof.config.loading import load_pipeline
+from tuneproof.runtime.containers import INSTALL_APPTAINER
 
 PATTERNS = ["README.md", "CONTRIBUTING.md", "docs/**/*.md", "pipelines/*/README.md", "benchmarks/**/README.md"]
 PAGES = [page for pattern in PATTERNS for page in sorted(ROOT.glob(pattern))]
@@ -45,6 +46,8 @@ def validate(words):
             assert (ROOT / script).exists()
         case ["unshare", *_, "-c", script]:
             validate(shlex.split(script.rpartition("&&")[2]))
+        case ["conda", *_]:
+            assert f"`{' '.join(words)}`" in INSTALL_APPTAINER
         case _:
             pytest.fail("no check knows this command")
     for word in words:

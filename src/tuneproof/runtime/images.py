@@ -44,6 +44,8 @@ def create(image: Image, say: Callable[[str], None]) -> None:
             with TemporaryDirectory(dir=room, ignore_cleanup_errors=True) as scratch, log.open("w") as output:
                 builder = _Builder(Path(scratch), output)
                 builder.run("build", "--force", unfinished, image.address or builder.installed(image.lock))
+                if not image.address:  # Without FUSE, a user can build an image and yet not start it.
+                    builder.run("exec", "--contain", unfinished, "true")
             unfinished.replace(image.file)
         except subprocess.CalledProcessError:
             failure_mark(image).touch()
