@@ -11,7 +11,7 @@ def refusal(kind: Literal["model", "dataset"], name: str, error: BaseException |
 
     while error and not isinstance(error, HfHubHTTPError):
         error = error.__cause__ or error.__context__
-    if error is None:
+    if not isinstance(error, HfHubHTTPError):
         return None
     status, what = error.response.status_code, f"{kind} {name!r}"
     page = "huggingface.co/" + "datasets/" * (kind == "dataset") + name.partition("@")[0]
