@@ -14,6 +14,7 @@ from tuneproof.leaderboard.board import build_leaderboard
 from tuneproof.leaderboard.schema import ScoreRow
 from tuneproof.planning.estimates import Estimate
 from tuneproof.records.files import MANIFEST, pipeline_folders
+from tuneproof.workflow.profiles import usual_site
 
 AnyPath = str | os.PathLike[str]
 ERROR = "error: "
@@ -60,7 +61,7 @@ def _echo(command: "subprocess.Popen[str]") -> list[str]:
 
 def plan(file: AnyPath, results: AnyPath = "results") -> pd.DataFrame:
     """Return a row for each stage, with the fields of `tuneproof plan --json`. Its estimate has columns of its own."""
-    lines, _ = estimated_plan(Path(file), Path(results))
+    lines, _ = estimated_plan(Path(file), Path(results), usual_site())
     stages = list(map(line_as_json, lines))
     estimates = pd.DataFrame([stage.pop("estimate") or {} for stage in stages], columns=list(Estimate.model_fields))
     return pd.DataFrame(stages).join(estimates).astype({"seed": "Int64"})

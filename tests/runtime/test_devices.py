@@ -88,6 +88,7 @@ NO_DRIVER = "echo It cannot communicate with the NVIDIA driver; exit 9"
         (NO_DRIVER, "0x10de", "cannot communicate"),
         ("echo [N/A]", "0x10de", "N/A"),
         (NO_DRIVER, "0x8086", None),
+        ("echo It could not find libnvidia-ml.so; exit 12", "0x8086", None),
         ("echo No devices were found; exit 6", "0x8086", None),
     ],
 )

@@ -55,6 +55,16 @@ def test_the_need_is_that_of_the_torch_which_the_stage_uses(on_gpu, tmp_path, mo
     assert "the installed torch is built for CUDA 12, which needs NVIDIA driver 525" in driver.driver_problem(None)
 
 
+def test_an_old_driver_keeps_a_stage_out_of_the_image_and_on_the_users_own_torch(on_gpu, tmp_path, monkeypatch):
+    monkeypatch.setattr("tuneproof.planning.placement.placer.has_apptainer", lambda: True)
+    monkeypatch.setattr(sys, "path", [str(install_torch(tmp_path / "own", "12.8")), *sys.path])
+    on_gpu.config["container"], on_gpu.runs["sft"] = "auto", SFT
+    plug_in(tmp_path, monkeypatch)
+    assert on_gpu.stage("train", "sft").image
+    plug_in(tmp_path, monkeypatch, **OLD)
+    assert "too old" in on_gpu.stage("train", "sft").placement.why_no_image
+
+
 def test_a_card_that_cuda_13_dropped_is_refused_unless_torch_is_built_for_12(on_gpu, tmp_path, monkeypatch):
     plug_in(tmp_path, monkeypatch, capability="7.0")
     with pytest.raises(InputError, match=r"device: .* CUDA 13, .* capability 7\.5 or more, and one here has 7\.0"):

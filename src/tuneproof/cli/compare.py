@@ -91,10 +91,11 @@ def _open_grader(today: ScoredRun, grader: CodeRecipe) -> AbstractContextManager
     """The user's own grader runs as the pipeline runs it, in a container if it executes the replies."""
     if not grader.content:
         return open_scorer(grader.name, BUILT_IN_SECONDS)
+    from tuneproof.workflow.profiles import usual_site
     from tuneproof.workflow.rounds import Rounds
 
     folder = today.pipeline.folder.resolve()
-    for stage in Rounds(file, folder.parent).plan.stages() if (file := noted_owner(folder)) else ():
+    for stage in Rounds(file, folder.parent, usual_site()).plan.stages() if (file := noted_owner(folder)) else ():
         if isinstance(stage, EvalStage | BaselineStage) and stage.recipe.grader == grader:
             return open_scorer(stage.locate(grader), stage.time_limit)
     raise InputError(

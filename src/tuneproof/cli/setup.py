@@ -19,7 +19,7 @@ def set_up(names: list[str], only: Literal["environments", "images"] | None) -> 
     if only == "images" and not containers.has_apptainer():
         raise InputError(f"--only images: building one needs Apptainer. {containers.INSTALL_APPTAINER}.")
     builds_images = containers.has_apptainer() and only != "environments"
-    device, _ = choose_device("auto", "auto")
+    device, _ = choose_device("cpu" if names else "auto", "fp32")  # Names say which device they are for.
 
     if builds_images:
         for name in names or [backend.lock(device) for backend in BACKENDS.values()]:

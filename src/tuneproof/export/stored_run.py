@@ -31,6 +31,7 @@ from tuneproof.stages.stage import EVALUATOR, BaselineStage, EvalStage
 from tuneproof.stages.store import Store
 from tuneproof.storage import digest
 from tuneproof.tasks.metrics import F1_OF
+from tuneproof.workflow.profiles import usual_site
 from tuneproof.workflow.rounds import Rounds
 
 DEFAULT_NEW_TOKENS = 64
@@ -135,7 +136,7 @@ class StoredRun(NamedTuple):
 
     def _planned(self, recipe: EvalRecipe) -> EvalStage:
         if file := self.pipeline_file():
-            for stage in Rounds(file, self.store.root.parent).plan.stages():
+            for stage in Rounds(file, self.store.root.parent, usual_site()).plan.stages():
                 if isinstance(stage, EvalStage) and (
                     stage.recipe.fingerprint == self.record.fingerprint("eval")
                     or _located_parts(stage.recipe) == _located_parts(recipe)

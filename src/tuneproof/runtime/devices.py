@@ -16,8 +16,8 @@ from tuneproof.errors import InputError
 from tuneproof.settings import Precision
 
 FIRST_BF16_CAPABILITY = 8.0
-NO_DEVICES, NO_DRIVER = 6, 9
-"""Exit codes of nvidia-smi."""
+NO_DEVICES, NO_DRIVER = 6, (9, 12)
+"""Exit codes of nvidia-smi. With the last two, the kernel's module or the driver's library is missing."""
 PCI_DEVICES, NVIDIA = Path("/sys/bus/pci/devices"), "0x10de"
 
 
@@ -123,7 +123,7 @@ def _failure_of_nvidia_smi() -> str | None:
         return None
     except subprocess.CalledProcessError as error:
         has_a_card = any(file.read_text().strip() == NVIDIA for file in PCI_DEVICES.glob("*/vendor"))
-        if error.returncode == NO_DEVICES or (error.returncode == NO_DRIVER and not has_a_card):
+        if error.returncode == NO_DEVICES or (error.returncode in NO_DRIVER and not has_a_card):
             return None
         answer = f"{error.stdout}{error.stderr}".strip() or f"exit code {error.returncode}"
     except subprocess.TimeoutExpired:

@@ -8,7 +8,6 @@ import sys
 from collections.abc import Callable
 from configparser import RawConfigParser
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import IO
 from urllib.parse import unquote
 
@@ -19,6 +18,7 @@ from tuneproof.runtime import locks
 from tuneproof.runtime.containers import base_image, failure_mark, find_apptainer, mount
 from tuneproof.shipped import shipped
 from tuneproof.stages.placement import Image
+from tuneproof.storage import digest
 
 PIP_PLACES = ("cert", "client-cert", "find-links", "index-url", "extra-index-url")
 PIP_SETTINGS = (*PIP_PLACES, "no-index", "proxy", "trusted-host", "default-timeout", "timeout")
@@ -39,10 +39,12 @@ def create(image: Image, say: Callable[[str], None]) -> None:
         say(f"Making the image {image.file}. This takes some minutes, once.")
         log, unfinished = image.file.with_suffix(".log"), image.file.with_suffix(".unfinished")
         # A CUDA image is too large for many a /tmp.
-        room = os.environ.get("APPTAINER_TMPDIR") or image.file.parent
+        room = Path(os.environ.get("APPTAINER_TMPDIR") or image.file.parent, f"building-{digest(str(image.file))[:12]}")
         try:
-            with TemporaryDirectory(dir=room, ignore_cleanup_errors=True) as scratch, log.open("w") as output:
-                builder = _Builder(Path(scratch), output)
+            shutil.rmtree(room, ignore_errors=True)  # A build that was killed has left gigabytes there.
+            room.mkdir(mode=0o700, parents=True)
+            with log.open("w") as output:
+                builder = _Builder(room, output)
                 builder.run("build", "--force", unfinished, image.address or builder.installed(image.lock))
                 if not image.address:  # Without FUSE, a user can build an image and yet not start it.
                     builder.run("exec", "--contain", unfinished, "true")
@@ -50,7 +52,11 @@ def create(image: Image, say: Callable[[str], None]) -> None:
         except subprocess.CalledProcessError:
             failure_mark(image).touch()
             raise NotMade(f"the image for {image.lock} could not be made. See {log}.") from None
+        except OSError as error:
+            failure_mark(image).touch()
+            raise NotMade(f"the image for {image.lock} could not be made in {room}: {error.strerror}.") from None
         finally:
+            shutil.rmtree(room, ignore_errors=True)
             unfinished.unlink(missing_ok=True)
         failure_mark(image).unlink(missing_ok=True)
 

@@ -5,6 +5,7 @@ Like wiring.py, it relies on the exact version of Snakemake that is pinned. With
 
 import io
 import logging
+import os
 import re
 from argparse import Namespace
 from contextlib import redirect_stderr
@@ -65,6 +66,11 @@ def read_profile(profile: str | None) -> Profile:
         files, why = ", ".join(map(str, flags.configfile or ["its `config`"])), str(error).rstrip(".")
         raise InputError(f"--profile: {files}: {why}. Write it in UTF-8, with lines like `device: cuda`.") from None
     return Profile(site_of(flags, config), flags)
+
+
+def usual_site() -> Site:
+    """Return the site that a run without `--profile` has, for the callers that take no such flag."""
+    return read_profile(os.environ.get("SNAKEMAKE_PROFILE") or None).site
 
 
 def site_of(flags: Namespace, config: dict[str, Any]) -> Site:

@@ -15,6 +15,7 @@ from tuneproof.runtime import locks, software
 from tuneproof.runtime.backends import BACKENDS, EVALUATING_BACKEND, TOKEN_TREE, BackendSpec
 from tuneproof.runtime.containers import failure_mark, has_apptainer, own_image
 from tuneproof.runtime.devices import choose_device
+from tuneproof.runtime.driver import driver_problem
 from tuneproof.stages.imports import imported_packages
 from tuneproof.stages.placement import Image, Placement
 from tuneproof.stages.receipts import Label
@@ -46,6 +47,7 @@ class Placer:
     def __init__(self, pipeline: Pipeline, resolver: Resolver, samplers: SamplerChooser, site: Site) -> None:
         self._pipeline, self._resolver, self._image_of = pipeline, resolver, cache(self._find_image)
         self._samplers, self._site = samplers, site
+        self._is_too_new = cache(partial(driver_problem, in_image=True))
         device, precision = choose_device(pipeline.device, pipeline.precision)
         self._needs_cuda_locks = site.needs_cuda_locks(device)
         self._default = Runtime(
@@ -151,6 +153,9 @@ class Placer:
             return "the Ray cluster runs outside the image"
         if backend.name not in self._pipeline.container_images and (why := _needs_the_host(code, image.lock)):
             return why
+        uses_our_cards = self._default.device == "cuda" and not self._site.is_cluster
+        if uses_our_cards and backend.name not in self._pipeline.container_images and self._is_too_new(image.lock):
+            return "the driver or a card is too old for the image's torch"
         return image.replace(is_optional=True)
 
     def _find_image(self, backend: BackendSpec) -> Image | str:
