@@ -6,7 +6,7 @@ its rounding, and a score should be the same on a machine with more memory.
 
 from typing import NamedTuple
 
-from tuneproof.runtime.sizes import LOGIT_COPIES, ModelSizes
+from tuneproof.runtime.sizes import LOGIT_COPIES, STATES_IN_VLLM, ModelSizes
 from tuneproof.settings import Precision
 
 STARTING_TOKEN_BUDGET = {"cpu": 512, "cuda": 4096}
@@ -15,6 +15,8 @@ TREE_BUDGETS, CACHE_BUDGETS = {"cpu": 1, "cuda": 4}, 1024
 """However much memory there is, a pass over a token tree and a sampler's cache hold at most this many budgets."""
 MOST_ROWS = {"cpu": 64, "cuda": 512}
 """Our sampler decodes at most this many rows at once. More would add memory, and hardly any speed."""
+WORTH_A_SHELF = 1024
+"""To attend to what rows share apart takes about as long as to read the keys of this many tokens."""
 SLICES_PER_TREE, SLICE_COPIES = 4, 6
 """A tree's distributions over the vocabulary are made in slices, of which a loss holds up to six copies."""
 REPLAYED_TREES = 2
@@ -29,6 +31,50 @@ class Budgets(NamedTuple):
     """One pass over a tree has about this many tokens. Their activations are where a training's memory goes."""
     cache: int
     """A sampler holds the keys and values of at most this many tokens."""
+    state: int = 0
+    """A sequence's recurrent states take as much room as this many tokens."""
+
+
+class Decoding(NamedTuple):
+    """What our sampler is asked for at once."""
+
+    rows: int
+    prompts: int
+    """So many of the rows' prompts differ."""
+    shared: int
+    """All prompts start with the same so many tokens."""
+    longest_prompt: int
+    max_new_tokens: int
+
+
+class LanePlan(NamedTuple):
+    """The sizes of the three shelves of workers/token_tree/lanes.py. A shelf of 0 tokens is not used."""
+
+    shared: int
+    prompts: int
+    prompt_tokens: int
+    lanes: int
+    lane_tokens: int
+
+    @property
+    def tokens(self) -> int:
+        return self.shared + self.prompts * self.prompt_tokens + self.lanes * self.lane_tokens
+
+
+def plan_lanes(work: Decoding, budgets: Budgets, device: str) -> LanePlan:
+    """Return the most lanes that fit the cache. What they share gets a shelf of its own, where that saves enough."""
+    most, group = min(work.rows, MOST_ROWS[device]), work.rows // work.prompts
+    shared = work.shared if work.shared * (most - 1) >= WORTH_A_SHELF else 0
+    own = work.longest_prompt - shared
+    prompt_tokens = own if own * (most - most // group) >= WORTH_A_SHELF else 0
+
+    def with_lanes(lanes: int) -> LanePlan:
+        # A prompt stays until the last of its rows is done, so twice as many may be running as have all theirs.
+        prompts = min(lanes, -(-2 * lanes // group), work.prompts) if prompt_tokens else lanes
+        return LanePlan(shared, prompts, prompt_tokens, lanes, own - prompt_tokens + work.max_new_tokens)
+
+    plans = map(with_lanes, range(most, 0, -1))
+    return next((plan for plan in plans if plan.tokens + plan.lanes * budgets.state <= budgets.cache), with_lanes(1))
 
 
 def budgets_for(
@@ -51,9 +97,11 @@ def budgets_for(
         precision, is_checkpointed=device == "cuda" and not keeps_activations
     )
     logits = SLICE_COPIES * sizes.logit_bytes_per_token / SLICES_PER_TREE
+    per_token = max(1, sizes.cache_bytes_per_token(precision))
     return Budgets(
         tree=min(TREE_BUDGETS[device] * budget, _rounded(room / (activations + logits))),
-        cache=min(CACHE_BUDGETS * budget, _rounded(room / max(1, sizes.cache_bytes_per_token(precision)))),
+        cache=min(CACHE_BUDGETS * budget, _rounded(room / per_token)),
+        state=sizes.state_bytes // STATES_IN_VLLM // per_token,
     )
 
 

@@ -20,9 +20,9 @@ LOGIT_COPIES = 4
 """How many distributions over the vocabulary are held at once, for each token that is drawn or learnt."""
 NF4_BYTES = 0.5 + 4 / 64
 """A weight takes four bits, and each block of 64 has a scale in fp32."""
-STATE_BYTES_PER_WIDTH = 3 * 1024
-"""A layer with a recurrent state, such as Qwen3.5's, keeps up to three states of 1 KiB for each unit of its width."""
-TREE_LAYERS = ("full_attention", "sliding_attention")
+STATE_BYTES_PER_WIDTH, STATES_IN_VLLM = 1024, 3
+"""A layer with a recurrent state, such as Qwen3.5's, keeps up to 1 KiB for each unit of its width. vLLM has copies."""
+TREE_LAYERS = ("full_attention", "sliding_attention", "linear_attention", "conv")
 LAYERS_WITHOUT_CACHE = ("linear_attention", "mamba", "conv")
 
 
@@ -73,7 +73,7 @@ class ModelSizes(NamedTuple):
     @property
     def state_bytes(self) -> int:
         """What vLLM holds for a sequence of any length. It is 0 unless some layers keep a state, and no cache."""
-        return self.layers * self.width * STATE_BYTES_PER_WIDTH if self.cached_layers < self.layers else 0
+        return STATES_IN_VLLM * STATE_BYTES_PER_WIDTH * self.layers * self.width * (self.cached_layers < self.layers)
 
     def layer_bytes_per_token(self, precision: Precision) -> int:
         """Return what one layer computes for a token, which is also about the peak of a pass without gradients."""

@@ -1,6 +1,7 @@
 """Decides, from its config and a short comparison, whether the token tree is right for a model that was just loaded."""
 
 import inspect
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -17,6 +18,7 @@ from tuneproof.workers.sampling.completions import Completion, DecodingRules
 from tuneproof.workers.token_tree.activations import ActivationCache
 from tuneproof.workers.token_tree.attention import observed_pass, window_of
 from tuneproof.workers.token_tree.decoding import decode_on_tree
+from tuneproof.workers.token_tree.recurrence import CONVOLUTION, RULE
 from tuneproof.workers.token_tree.scoring import logits_of, tree_log_probs
 
 # Two branches, so that a layer which ignores the mask or the positions gives itself away.
@@ -75,9 +77,14 @@ def _obstacle_in_structure(model: Any) -> str | None:
     if "position_ids" not in inspect.signature(without_peft(model).base_model.forward).parameters:
         return "it takes no positions"
     output, calls = observed_pass(model, BRANCHES[0])
-    if not len(calls) == len(dict(calls)) == model.config.get_text_config().num_hidden_layers:
+    config, counts = model.config.get_text_config(), Counter(layer for layer, _ in calls)
+    kinds = Counter(getattr(config, "layer_types", None) or [])
+    recurrent = kinds["linear_attention"] + kinds["conv"]
+    if (counts.pop(CONVOLUTION, 0), counts.pop(RULE, 0)) != (recurrent, kinds["linear_attention"]):
+        return "its recurrent layers are not a convolution with or without the gated delta rule"
+    if list(counts.values()) != [1] * (config.num_hidden_layers - recurrent):
         return "its layers do not each call transformers' attention once"
-    if not all(_is_causal(layer, mask) for layer, mask in calls):
+    if not all(_is_causal(layer, mask) for layer, mask in calls if layer in counts):
         return "its attention has a mask of its own"
     logits = output.logits.float()
     if (logits_of(model, output.hidden_states[-1]) - logits).norm() > HEAD_TOLERANCE * logits.norm():

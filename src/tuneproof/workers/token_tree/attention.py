@@ -16,39 +16,58 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from tuneproof.workers.models.loading import autocast, without_peft
 from tuneproof.workers.token_tree.activations import CachedPass
 from tuneproof.workers.token_tree.layers import fused_linear_layers
+from tuneproof.workers.token_tree.recurrence import Recurrence, offer_recurrence
 
 Attend = Callable[[Any, Tensor, Tensor, Tensor, float | None], Tensor]
 """Takes an attention layer, its queries as [B, H, Q, D], their keys and values as [B, G, Q, D], and the scale.
 It returns the layer's output as [B, H, Q, D]."""
-KeysAndValues = dict[Any, tuple[Tensor, Tensor]]
-"""Each attention layer's keys and values, as [B, G, K, D]."""
+LayerMemory = dict[Any, tuple[Tensor, ...]]
+"""What each layer keeps of earlier tokens: attention its keys and values as [B, G, K, D], and a recurrence a state."""
 
 
 def hidden_states(
-    model: Any, tokens: list[list[int]], positions: list[list[int]], attend: Attend, cached_pass: CachedPass | None
+    model: Any,
+    tokens: list[list[int]],
+    positions: list[list[int]],
+    attend: Attend,
+    recurrence: Recurrence,
+    cached_pass: CachedPass | None,
 ) -> Tensor:
-    """Return the model's last hidden states for these tokens, with `attend` in place of each layer's attention."""
-    # This holds for the whole process, so an import must not do it. It is not undone after the pass, because
-    # activation checkpointing runs the attention again during the backward pass.
-    AttentionInterface.register("sdpa", _attention)
+    """Return the model's last hidden states for these tokens. Its layers look back by `attend` and `recurrence`."""
+    _take_over(model)
     ids_BQ, positions_BQ = torch.tensor([tokens, positions], device=model.device)
     # transformers builds no mask where it is given one. A model that used this one would fail `tree_obstacle`.
     unused_mask = ids_BQ.new_zeros((), dtype=torch.bool).expand(len(tokens), 1, len(tokens[0]), len(tokens[0]))
     with autocast(model), fused_linear_layers(model, cached_pass):
         output = without_peft(model).base_model(
-            input_ids=ids_BQ, position_ids=positions_BQ, attention_mask=unused_mask, use_cache=False, attend=attend
+            input_ids=ids_BQ,
+            position_ids=positions_BQ,
+            attention_mask=unused_mask,
+            use_cache=False,
+            attend=attend,
+            recurrence=recurrence,
         )
     return output.last_hidden_state
 
 
 def observed_pass(model: Any, tokens: list[int]) -> tuple[Any, list[tuple[Any, Tensor | None]]]:
-    """Return an ordinary pass's output, and the layer and mask of each call that `attend` would have replaced."""
-    AttentionInterface.register("sdpa", _attention)
+    """Return an ordinary pass's output, and the layer and mask of each call that `attend` would have replaced.
+
+    A call that `recurrence` would have replaced has its function's name in place of a layer.
+    """
+    _take_over(model)
     calls: list[tuple[Any, Tensor | None]] = []
     ids_BQ = torch.tensor([tokens], device=model.device)
     with autocast(model):
         output = without_peft(model)(input_ids=ids_BQ, use_cache=False, output_hidden_states=True, observe=calls.append)
     return output, calls
+
+
+def _take_over(model: Any) -> None:
+    # This holds for the whole process, so an import must not do it. It is not undone after the pass, because
+    # activation checkpointing runs the layers again during the backward pass.
+    AttentionInterface.register("sdpa", _attention)
+    offer_recurrence(without_peft(model).get_decoder())
 
 
 def _attention(

@@ -12,13 +12,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from tuneproof.runtime.budgets import MOST_ROWS
+from tuneproof.runtime.budgets import Decoding, plan_lanes
 from tuneproof.workers.models.budget import budgets
 from tuneproof.workers.models.rows import TokenRow, common_length
 from tuneproof.workers.sampling.completions import Completion, add_next_tokens
 from tuneproof.workers.token_tree.activations import ActivationCache
-from tuneproof.workers.token_tree.attention import KeysAndValues, hidden_states
-from tuneproof.workers.token_tree.lanes import LaneCache
+from tuneproof.workers.token_tree.attention import LayerMemory, hidden_states
+from tuneproof.workers.token_tree.lanes import LaneCache, compacted
 from tuneproof.workers.token_tree.layers import fused_linear_layers
 from tuneproof.workers.token_tree.scoring import logits_of
 from tuneproof.workers.token_tree.tree import NO_PREFIX, Prefix, TokenTree, split_by_budget
@@ -60,48 +60,49 @@ class _Decoder:
         activations: ActivationCache | None,
     ) -> None:
         self._model, self._prompts, self._completions, self._activations = model, prompts, completions, activations
-        capacity = max(map(len, prompts)) + completions[0].rules.max_new_tokens
-        self._most_rows = max(1, min(len(prompts), MOST_ROWS[model.device.type], budgets(model).cache // capacity))
-        self._cache = LaneCache(self._most_rows, capacity)
+        order = sorted(range(len(prompts)), key=prompts.__getitem__)
+        groups = [list(members) for _, members in groupby(order, prompts.__getitem__)]
+        # What all prompts start with, such as a system message, is read once.
+        self._shared = min(common_length(min(prompts), max(prompts)), min(map(len, prompts)) - 1)
+        work = Decoding(
+            len(prompts), len(groups), self._shared, max(map(len, prompts)), completions[0].rules.max_new_tokens
+        )
+        self._plan = plan_lanes(work, budgets(model), model.device.type)
+        self._cache = LaneCache(self._plan)
         self.lanes: list[_Lane] = []
         self._hidden: list[Tensor] = []  # Joined, these have each lane's last hidden state.
         self.waiting: deque[list[int]] = deque()
         """Groups of rows with one prompt. A group starts together, unless it is larger than the batch."""
-        for _, members in groupby(sorted(range(len(prompts)), key=prompts.__getitem__), prompts.__getitem__):
-            rows = list(members)
-            self.waiting += [rows[start : start + self._most_rows] for start in range(0, len(rows), self._most_rows)]
-        # What all prompts start with, such as a system message, is read once.
-        self._shared_length = min(common_length(min(prompts), max(prompts)), min(map(len, prompts)) - 1)
+        for rows in groups:
+            self.waiting += [rows[start : start + self._plan.lanes] for start in range(0, len(rows), self._plan.lanes)]
         self._prefix = NO_PREFIX
 
     def refill(self) -> None:
         """Read as many of the waiting prompts as there is room for."""
         running = sum(len(lane.rows) for lane in self.lanes)
-        if running > REFILL_AT * self._most_rows:
+        if running > REFILL_AT * self._plan.lanes or not self.waiting:
             return
-        groups = []
-        while self.waiting and running + len(self.waiting[0]) <= self._most_rows:
+        groups: list[list[int]] = []
+        free_prompts = self._plan.prompts - self._cache.prompt_count
+        while self.waiting and running + len(self.waiting[0]) <= self._plan.lanes and len(groups) < free_prompts:
             groups.append(self.waiting.popleft())
             running += len(groups[-1])
-        if groups:
-            own_tokens = [self._prompts[rows[0]][self._shared_length :] for rows in groups]
-            for batch in split_by_budget(own_tokens, budgets(self._model).tree):
-                self._read_prompts([groups[index] for index in batch])
+        own_tokens = [self._prompts[rows[0]][self._shared :] for rows in groups]
+        batches = list(split_by_budget(own_tokens, budgets(self._model).tree))
+        if self._prefix.length < self._shared and (self.waiting or len(batches) > 1):
+            self._prefix = Prefix(self._shared, computed := LayerMemory())
+            TokenTree([self._prompts[0][: self._shared]]).forward(self._model, NO_PREFIX, self._activations, computed)
+        for batch in batches:
+            self._read_prompts([groups[index] for index in batch])
 
     def _read_prompts(self, groups: list[list[int]]) -> None:
         prompts = [self._prompts[rows[0]] for rows in groups]
-        tree, computed = TokenTree(prompts), KeysAndValues()
+        tree, computed = TokenTree(prompts), LayerMemory()
         hidden = tree.forward(self._model, self._prefix, self._activations, computed)
         self._hidden.append(hidden[[path[-1] - self._prefix.length for path in tree.paths]])
         self._cache.add(computed, tree.paths)
         for rows, prompt in zip(groups, prompts, strict=True):
             self.lanes.append(_Lane(rows, self._activations.slots_of(prompt)[-1] if self._activations else None))
-        if self._prefix.length != (length := self._shared_length):
-            shared = {
-                layer: (keys[:, :, :length].clone(), values[:, :, :length].clone())
-                for layer, (keys, values) in computed.items()
-            }
-            self._prefix = Prefix(length, shared)
 
     def step(self) -> list[int]:
         """Add a token to each running completion, and return the indices of those that are then done."""
@@ -119,9 +120,7 @@ class _Decoder:
     def _extend(self, branches: dict[tuple[int, int], list[int]]) -> None:
         """Give each branch a lane, and run the model on its new token."""
         # A lane's first branch stays in it, and the other branches are copied into the lanes that are left.
-        staying = {lane: (lane, token) for lane, token in reversed(branches) if lane < len(branches)}
-        moving = (branch for branch in branches if staying.get(branch[0]) != branch)
-        order = [staying.get(lane) or next(moving) for lane in range(len(branches))]
+        order = compacted(list(branches), lambda branch: branch[0])
         sources, tokens = [lane for lane, _ in order], [token for _, token in order]
         self._cache.rearrange(sources)
         if not order:
@@ -133,4 +132,5 @@ class _Decoder:
         self.lanes = [_Lane(branches[branch], slot) for branch, slot in zip(order, new_slots, strict=True)]
         positions = [[length] for length in self._cache.lengths]
         attend = self._cache.next_token_attention(self._model.device)
-        self._hidden = [hidden_states(self._model, [[token] for token in tokens], positions, attend, cached_pass)[:, 0]]
+        ids = [[token] for token in tokens]
+        self._hidden = [hidden_states(self._model, ids, positions, attend, self._cache.states, cached_pass)[:, 0]]

@@ -1,78 +1,87 @@
-"""The key-value cache of decoding, in which each unfinished sequence has a lane of its own.
+"""The cache of decoding, in which each unfinished sequence has a lane, and what lanes have in common is stored once.
 
-So a new token reads only its own sequence, and the cost of a step is linear in the batch. The lanes in use are always
-the first ones. A layer with a sliding window keeps a ring of that many tokens. Shapes are as in attention.py.
+A sequence lies on up to three shelves: the start that all prompts share, the rest of its prompt, and its own tokens.
+A new token attends to each part apart, and the results are joined by their softmaxes' sums, which is exact (Hydragen,
+arXiv 2402.05099). So a step reads 16 shots once, and not once for each lane. Shapes are as in attention.py.
 """
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
-from tuneproof.workers.token_tree.attention import Attend, KeysAndValues, as_bias, attend_with_bias, window_of
+from tuneproof.runtime.budgets import LanePlan
+from tuneproof.workers.token_tree.attention import Attend, LayerMemory
+from tuneproof.workers.token_tree.lane_states import LaneStates
+from tuneproof.workers.token_tree.shelves import Reading, Shelf, moves_to
+
+T = TypeVar("T")
 
 
 class LaneCache:
-    """It is written in place, where transformers' own cache copies all of itself for each token."""
+    """The lanes in use are always the first ones."""
 
-    def __init__(self, lanes: int, capacity: int) -> None:
-        self._lanes, self._capacity = lanes, capacity
-        self._buffers: KeysAndValues = {}
-        self.lengths: list[int] = []
-        """Each lane in use holds a sequence of this many tokens."""
+    def __init__(self, plan: LanePlan) -> None:
+        self._plan = plan
+        self._shared, self._prompts = Shelf(1, plan.shared), Shelf(plan.prompts, plan.prompt_tokens)
+        self._own = Shelf(plan.lanes, plan.lane_tokens)
+        self._prompt_of_lane: list[int] = []
+        self.states = LaneStates(plan.lanes)
 
-    def add(self, computed: KeysAndValues, paths: Sequence[list[int]]) -> None:
-        """Start a lane for each path through a tree, given the keys and values of that tree's nodes."""
-        first, longest = len(self.lengths), max(map(len, paths))
-        nodes_by_size: dict[int, Tensor] = {}
-        for layer, (keys, values) in computed.items():
-            size = min(self._capacity, window_of(layer) or self._capacity)
-            if layer not in self._buffers:  # Zeros, because a mask does not hide a NaN.
-                shape = self._lanes, keys.shape[1], size
-                self._buffers[layer] = keys.new_zeros(*shape, keys.shape[3]), values.new_zeros(*shape, values.shape[3])
-            if size not in nodes_by_size:
-                rings = [_as_ring(path, min(size, longest)) for path in paths]
-                nodes_by_size[size] = torch.tensor(rings, device=keys.device)
-            nodes_BK = nodes_by_size[size]
-            for buffer, states in zip(self._buffers[layer], (keys, values), strict=True):
-                gathered_GBKD = states[0].index_select(1, nodes_BK.flatten()).unflatten(1, nodes_BK.shape)
-                buffer[first : first + len(paths), :, : nodes_BK.shape[1]] = gathered_GBKD.transpose(0, 1)
-        self.lengths += map(len, paths)
+    @property
+    def lengths(self) -> list[int]:
+        return [span.stop for span in self._own.spans]
+
+    @property
+    def prompt_count(self) -> int:
+        return len(set(self._prompt_of_lane))
+
+    def add(self, computed: LayerMemory, paths: Sequence[list[int]]) -> None:
+        """Start a lane for each path through a tree, given what that tree's pass kept."""
+        keys = {layer: parts for layer, parts in computed.items() if len(parts) == 2}
+        self.states.add({name: parts for name, parts in computed.items() if name not in keys}, len(self._own.spans))
+        if self._plan.shared and not self._shared.spans:
+            self._shared.add(keys, paths[:1], [range(self._plan.shared)])
+        spans = [range(self._plan.shared, len(path)) for path in paths]
+        self._prompt_of_lane += range(self.prompt_count, self.prompt_count + len(paths))
+        if self._plan.prompt_tokens:
+            self._prompts.add(keys, paths, spans)
+            spans = [range(span.stop, span.stop) for span in spans]
+        self._own.add(keys, paths, spans)
 
     def rearrange(self, sources: list[int]) -> None:
-        """Make lane i a copy of lane `sources[i]`, and free the rest. A lane that stays where it is costs nothing."""
-        if moves := [(lane, source) for lane, source in enumerate(sources) if lane != source]:
-            buffers = [buffer for pair in self._buffers.values() for buffer in pair]
-            lanes, moved = torch.tensor(moves, device=buffers[0].device).T
-            longest = max(self.lengths[source] for _, source in moves)
-            for buffer in buffers:
-                filled = buffer[:, :, :longest]
-                filled[lanes] = filled[moved]
-        self.lengths = [self.lengths[source] for source in sources]
+        """Make lane i a copy of lane `sources[i]`, and free the other lanes and the prompts that only they had."""
+        self._own.rearrange(sources)
+        self.states.move(moves_to(sources))
+        prompts = [self._prompt_of_lane[source] for source in sources]
+        order = compacted(sorted(set(prompts)), lambda prompt: prompt)
+        if self._plan.prompt_tokens:
+            self._prompts.rearrange(order)
+        rows = {prompt: row for row, prompt in enumerate(order)}
+        self._prompt_of_lane = [rows[prompt] for prompt in prompts]
 
     def next_token_attention(self, device: torch.device) -> Attend:
         """Make room for one more token in each lane, and return the attention of the pass over those tokens."""
-        positions_B, lanes_B = torch.tensor([self.lengths, range(len(self.lengths))], device=device)
-        self.lengths = [length + 1 for length in self.lengths]
-        longest = max(self.lengths)
-        places_and_biases: dict[int, tuple[Tensor, Tensor]] = {}
+        positions_B, lanes = torch.tensor(self.lengths, device=device), range(len(self._own.spans))
+        self._own.spans = [range(span.start, span.stop + 1) for span in self._own.spans]
+        owners = (self._own, lanes), (self._prompts, self._prompt_of_lane), (self._shared, [0] * len(lanes))
+        readings = [Reading(shelf, rows, positions_B) for shelf, rows in owners if shelf.spans]
 
         def attend(layer: Any, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
-            keys, values = (buffer[: len(query), :, :longest] for buffer in self._buffers[layer])
-            if (size := keys.shape[2]) not in places_and_biases:
-                visible_BK = torch.arange(size, device=device) <= positions_B[:, None]
-                places_and_biases[size] = positions_B % size, as_bias(visible_BK, keys.dtype)[:, None, None]
-            places_B, bias = places_and_biases[size]
-            keys[lanes_B, :, places_B], values[lanes_B, :, places_B] = key[:, :, 0], value[:, :, 0]
-            return attend_with_bias(query, keys, values, bias, scale)
+            readings[0].write(layer, key, value)
+            parts = (reading.attend(layer, query[:, :, 0], scale) for reading in readings)
+            output, log_sum = next(parts)
+            for other, other_log_sum in parts:
+                output = output.lerp(other, (other_log_sum - log_sum).sigmoid().to(output.dtype))
+                log_sum = log_sum.logaddexp(other_log_sum)
+            return output[:, :, None]
 
         return attend
 
 
-def _as_ring(path: list[int], size: int) -> list[int]:
-    """Return a path's last nodes, each at its position modulo `size`. Unused places get node 0, which a mask hides."""
-    if len(path) <= size:
-        return path + [0] * (size - len(path))
-    wrapped = len(path) - len(path) % size
-    return path[wrapped:] + path[-size:wrapped]
+def compacted(items: Sequence[T], home: Callable[[T], int]) -> list[T]:
+    """Order the items so that as many as can be are in their home rows, and the others fill the gaps."""
+    staying = {home(item): item for item in reversed(items) if home(item) < len(items)}
+    moving = (item for item in items if staying.get(home(item)) != item)
+    return [staying[row] if row in staying else next(moving) for row in range(len(items))]

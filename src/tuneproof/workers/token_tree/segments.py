@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.nn.functional import pad, scaled_dot_product_attention
 
 from tuneproof.workers.token_tree.activations import ROOT
-from tuneproof.workers.token_tree.attention import KeysAndValues, as_bias, attend_with_bias, window_of
+from tuneproof.workers.token_tree.attention import LayerMemory, as_bias, attend_with_bias, window_of
 
 SEGMENT = {"cpu": 128, "cuda": 512}
 """A segment with a mask has about this many nodes, or more if they have many ancestors."""
@@ -35,7 +35,7 @@ class TreeAttention:
     """
 
     def __init__(
-        self, parents: list[int], depths: list[int], first: int, earlier: KeysAndValues, kept: KeysAndValues | None
+        self, parents: list[int], depths: list[int], first: int, earlier: LayerMemory, kept: LayerMemory | None
     ) -> None:
         self._parents, self._depths, self._first, self._earlier, self._kept = parents, depths, first, earlier, kept
         self._layouts: dict[tuple[int | None, int], tuple[list[Segment], Tensor]] = {}

@@ -12,15 +12,16 @@ from torch import Tensor
 
 from tuneproof.workers.models.rows import common_length
 from tuneproof.workers.token_tree.activations import ROOT, ActivationCache
-from tuneproof.workers.token_tree.attention import KeysAndValues, hidden_states
+from tuneproof.workers.token_tree.attention import LayerMemory, hidden_states
 from tuneproof.workers.token_tree.segments import TreeAttention
+from tuneproof.workers.token_tree.stretches import TreeRecurrence
 
 
 class Prefix(NamedTuple):
     """An earlier pass has computed this many tokens, with which all of a tree's sequences start."""
 
     length: int
-    keys_and_values: KeysAndValues
+    memory: LayerMemory
 
 
 NO_PREFIX = Prefix(0, {})
@@ -56,15 +57,19 @@ class TokenTree:
         model: Any,
         prefix: Prefix = NO_PREFIX,
         activations: ActivationCache | None = None,
-        kept: KeysAndValues | None = None,
+        kept: LayerMemory | None = None,
     ) -> Tensor:
-        """Return the last hidden states of the nodes after the prefix. `kept` gets the keys and values of all nodes."""
+        """Return the last hidden states of the nodes after the prefix.
+
+        `kept` gets the keys and values of all nodes, and the recurrent states at the end of each sequence.
+        """
         first, cached_pass = prefix.length, None
         if activations:
             slots = activations.slots_of(self.tokens[:first])
             cached_pass = activations.start_pass(self.tokens[first:], self.parents[first:], slots)
-        attention = TreeAttention(self.parents, self.depths, first, prefix.keys_and_values, kept)
-        return hidden_states(model, [self.tokens[first:]], [self.depths[first:]], attention, cached_pass)[0]
+        attention = TreeAttention(self.parents, self.depths, first, prefix.memory, kept)
+        recurrence = TreeRecurrence(self.parents, first, [path[-1] for path in self.paths], prefix.memory, kept)
+        return hidden_states(model, [self.tokens[first:]], [self.depths[first:]], attention, recurrence, cached_pass)[0]
 
 
 def _sorted_indices(sequences: Sequence[Sequence[int]]) -> list[int]:

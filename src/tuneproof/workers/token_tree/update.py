@@ -1,8 +1,8 @@
 """Cuts the rows of an update into parts that fit the budget, so that each prompt is still computed only once.
 
 Small groups share a part. A group that is too large gets several. Its prompt then has a forward pass before them and
-a backward pass after them, and in between they read its keys and values and add up the gradients of those. A long start
-that all prompts have in common, such as a system message, is computed once in the same way.
+a backward pass after them, and in between they read its keys, values and states, and add up the gradients of those.
+A long start that all prompts have in common, such as a system message, is computed once in the same way.
 """
 
 from collections.abc import Iterator, Sequence
@@ -15,7 +15,7 @@ import torch
 from tuneproof.workers.models.budget import budgets
 from tuneproof.workers.models.rows import TokenRow, common_length
 from tuneproof.workers.token_tree.activations import ActivationCache
-from tuneproof.workers.token_tree.attention import KeysAndValues
+from tuneproof.workers.token_tree.attention import LayerMemory
 from tuneproof.workers.token_tree.tree import NO_PREFIX, Prefix, TokenTree, split_by_budget
 
 
@@ -75,12 +75,9 @@ def _computed_once(
     if len(tokens) <= earlier.length:
         yield earlier
         return
-    computed: KeysAndValues = {}
+    computed: LayerMemory = {}
     TokenTree([tokens]).forward(model, earlier, activations, computed)
-    detached = {
-        layer: (keys.detach().requires_grad_(), values.detach().requires_grad_())
-        for layer, (keys, values) in computed.items()
-    }
+    detached = {layer: tuple(part.detach().requires_grad_() for part in parts) for layer, parts in computed.items()}
     yield Prefix(len(tokens), detached)
     pairs = [pair for layer in computed for pair in zip(computed[layer], detached[layer], strict=True)]
     trained = [(states, copy.grad) for states, copy in pairs if states.requires_grad and copy.grad is not None]
