@@ -10,6 +10,7 @@ from trl.trainer.utils import use_adapter
 
 import tiny
 from batches import loss_and_gradient, sampled_batch, taking_one_batch, trainer_for
+from families import LINEAR_ATTENTION
 from harness import GRPO, OPD, SFT, Project
 from tuneproof.workers.models.budget import TOKEN_BUDGET
 from tuneproof.workers.trl.grpo import TreeGRPOTrainer
@@ -67,12 +68,17 @@ def test_grpo(warm, tmp_path, loss, kl_coef):
     assert_parity_of_grpo(warm, tmp_path, loss, kl_coef)
 
 
-def test_grpo_with_sliding_windows_and_groups_in_several_parts(tmp_path, monkeypatch):
-    project = Project(tmp_path / "demo", tiny.make_model(tmp_path / "model", "mistral", sliding_window=4))
+@pytest.mark.parametrize(
+    ("architecture", "settings"), [("mistral", {"sliding_window": 4}), ("qwen3_5_text", LINEAR_ATTENTION)]
+)
+def test_windows_and_linear_attention_with_groups_in_several_parts(tmp_path, monkeypatch, architecture, settings):
+    project = Project(tmp_path / "demo", tiny.make_model(tmp_path / "model", architecture, **settings))
     project.runs["sft"] = SFT
     project.run(kinds=["data", "train", "prove"])
     monkeypatch.setitem(TOKEN_BUDGET, "cpu", 4)
     assert_parity_of_grpo(project, tmp_path, "dr_grpo", 0.1)
+    test_sft(project, tmp_path)
+    test_distillation(project, tmp_path)
 
 
 def assert_parity_of_grpo(warm, tmp_path, loss, kl_coef):

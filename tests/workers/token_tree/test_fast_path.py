@@ -18,10 +18,11 @@ from transformers.models.llama.modeling_llama import LlamaMLP
 
 import tiny
 from batches import loss_and_gradient, sampled_batch, trainer_for
-from families import make_family
+from families import LINEAR_ATTENTION, make_family
 from harness import GRPO, OPD, RUNS, SFT, Project
 from tuneproof.proof.evidence import read_steps
-from tuneproof.runtime.budgets import MOST_ROWS, STARTING_TOKEN_BUDGET, budgets_for
+from tuneproof.runtime import budgets
+from tuneproof.runtime.budgets import MOST_ROWS, STARTING_TOKEN_BUDGET, Budgets, Decoding, budgets_for, plan_lanes
 from tuneproof.runtime.sizes import model_sizes
 from tuneproof.stages.recipes import Runtime
 from tuneproof.workers.models.budget import TOKEN_BUDGET
@@ -33,7 +34,7 @@ from tuneproof.workers.progress import Progress
 from tuneproof.workers.runner import run_stage
 from tuneproof.workers.sampling.completions import Completion, DecodingRules
 from tuneproof.workers.sampling.samplers import decode_plainly
-from tuneproof.workers.token_tree import layers, segments
+from tuneproof.workers.token_tree import layers, segments, shelves, stretches
 from tuneproof.workers.token_tree.activations import ActivationCache
 from tuneproof.workers.token_tree.applicability import tree_obstacle
 from tuneproof.workers.token_tree.decoding import decode_on_tree
@@ -43,10 +44,6 @@ from tuneproof.workers.token_tree.update import update_in_parts
 from tuneproof.workers.trl.rows import sampled_rows
 
 RUNTIME = Runtime(device="cpu", precision="fp32", gpus=0, fast_path=True, software={})
-LINEAR_ATTENTION = {"layer_types": ["linear_attention", "full_attention"], "head_dim": 32} | {
-    f"linear_{name}": size
-    for name, size in [("key_head_dim", 8), ("value_head_dim", 8), ("num_key_heads", 2), ("num_value_heads", 2)]
-}
 ALTERNATING = {"sliding_window": 3, "layer_types": ["sliding_attention", "full_attention"], "head_dim": 8}
 GEMMA4 = ALTERNATING | {
     "num_hidden_layers": 4,
@@ -59,6 +56,8 @@ GEMMA4 = ALTERNATING | {
 }
 ON_TREE = {"llama": {}, "qwen3": {}, "gpt2": {}, "mistral": {"sliding_window": 4}}
 ON_TREE |= {"gemma3_text": ALTERNATING, "gemma4_text": GEMMA4}
+ON_TREE |= {"qwen3_5_text": LINEAR_ATTENTION, "lfm2": {"layer_types": ["conv", "full_attention"]}}
+KINDS = ["llama", "gemma3_text", "qwen3_5_text"]
 SEQUENCES = st.lists(st.lists(st.integers(3, 5), min_size=2, max_size=7), min_size=1, max_size=6)
 
 
@@ -80,8 +79,8 @@ def base(model):
 
 
 @pytest.fixture(scope="module")
-def windowed(tmp_path_factory):
-    return load(tiny.make_model(tmp_path_factory.mktemp("windowed"), "gemma3_text", **ALTERNATING))
+def kinds(tmp_path_factory):
+    return {name: load(tiny.make_model(tmp_path_factory.mktemp(name), name, **ON_TREE[name])) for name in KINDS}
 
 
 def with_adapter(base):
@@ -104,6 +103,9 @@ def layout(request, monkeypatch):
     elif request.param != "one tree":
         monkeypatch.setitem(segments.SEGMENT, "cpu", 3)
         monkeypatch.setattr(layers, "LARGE_WEIGHT", 0)
+        monkeypatch.setattr(stretches, "SHORTEST_SHARED", 2)
+        monkeypatch.setattr(budgets, "WORTH_A_SHELF", 1)
+        monkeypatch.setattr(shelves, "_attention_and_log_sum", shelves.plain_attention_and_log_sum)  # As on a card.
 
 
 @pytest.mark.parametrize(
@@ -149,21 +151,24 @@ def test_stock_trl_is_proved_too(warm, method):
     assert warm.steps("stock")[-1].sampler_gap < 1e-5
 
 
-@given(SEQUENCES, st.booleans(), st.integers(1, 9))
-def test_log_probs_on_a_tree_equal_a_plain_pass(base, windowed, sequences, has_window, segment):
-    model = windowed if has_window else base
+@given(SEQUENCES, st.sampled_from(KINDS), st.integers(1, 9))
+def test_log_probs_on_a_tree_equal_a_plain_pass(kinds, sequences, kind, segment):
+    model = kinds[kind]
     rows = [TokenRow(sequence, range(1, len(sequence), 1 + sequence[0] % 2)) for sequence in sequences]
-    with patch.dict(segments.SEGMENT, cpu=segment):
+    with patch.dict(segments.SEGMENT, cpu=segment), patch.object(stretches, "SHORTEST_SHARED", segment):
         on_tree, plain = (f(model, rows, 0.7) for f in (tree_log_probs, plain_log_probs))
     assert torch.allclose(on_tree, plain, atol=1e-5)
 
 
-@given(SEQUENCES, st.booleans(), st.sampled_from([0, 1.3]), st.integers(1, 12))
-def test_decoding_on_a_tree_equals_generate(base, windowed, prompts, has_window, temperature, most_rows):
+@given(
+    SEQUENCES, st.sampled_from(KINDS), st.sampled_from([0, 1.3]), st.integers(1, 12), st.integers(0, 5), st.booleans()
+)
+def test_decoding_on_a_tree_equals_generate(kinds, prompts, kind, temperature, most_rows, shared, has_shelves):
     """The activation cache, which it fills, then gives the plain log-probs too."""
-    model, prompts, activations = windowed if has_window else base, prompts * 2, ActivationCache()
+    model, activations = kinds[kind], ActivationCache()
+    prompts = [[*range(8, 8 + shared), *prompt] for prompt in prompts] * 3
     activations.clear(capacity=24)
-    with patch.dict(MOST_ROWS, cpu=most_rows):
+    with patch.dict(MOST_ROWS, cpu=most_rows), patch.object(budgets, "WORTH_A_SHELF", 1 if has_shelves else 1000):
         on_tree = decoded(model, prompts, 4, [2, 7], temperature, partial(decode_on_tree, activations=activations))
     assert on_tree == decoded(model, prompts, 4, [2, 7], temperature, decode_plainly)
     activations.stop_recording()
@@ -217,7 +222,7 @@ SEVERAL_PROMPTS = [[*LONG_START, *[own] * 3, 7, 2] for own in range(7, 11)]
 
 
 @pytest.mark.parametrize("is_checkpointed", [False, True])
-@pytest.mark.parametrize("architecture", ["llama", "gemma4_text"])
+@pytest.mark.parametrize("architecture", ["llama", "gemma4_text", "qwen3_5_text"])
 @pytest.mark.parametrize(
     ("sequences", "answer_length", "passes"),
     [(ONE_GROUP, 5, [6, 9, 9, 9]), (TWO_GROUPS, 5, [7, 2, 9, 9, 2, 9, 9]), (SEVERAL_PROMPTS, 2, [7, 8, 8])],
@@ -269,6 +274,16 @@ def test_masks_grow_no_faster_than_the_batch_and_long_answers_need_none(base, mo
     assert masked(8, 40) == 0
 
 
+def test_what_rows_share_is_stored_once_so_that_many_more_fit():
+    room = Budgets(tree=512, cache=16_000)
+    behind_shots = plan_lanes(Decoding(240, 240, shared=3000, longest_prompt=3040, max_new_tokens=8), room, "cpu")
+    groups = plan_lanes(Decoding(32, 4, shared=0, longest_prompt=3000, max_new_tokens=100), room, "cpu")
+    apart = plan_lanes(Decoding(32, 32, shared=0, longest_prompt=3000, max_new_tokens=100), room, "cpu")
+    assert (behind_shots.lanes, groups.lanes, apart.lanes) == (MOST_ROWS["cpu"], 32, 5)
+    assert max(plan.tokens for plan in (behind_shots, groups, apart)) <= room.cache
+    assert plan_lanes(Decoding(240, 240, 0, 40, 8), room._replace(state=952), "cpu").lanes == 16
+
+
 def test_a_card_decodes_hundreds_of_long_rows_and_halving_halves_them():
     config = {"hidden_size": 576, "num_hidden_layers": 30, "num_attention_heads": 9, "num_key_value_heads": 3}
     sizes, budget = model_sizes(config | {"vocab_size": 49152}), STARTING_TOKEN_BUDGET["cuda"]
@@ -277,10 +292,11 @@ def test_a_card_decodes_hundreds_of_long_rows_and_halving_halves_them():
         for tokens, gib in [(budget, 76), (budget // 2, 76), (budget, 4)]
     )
     assert whole.cache // 8200 > 200 and whole.cache * sizes.cache_bytes_per_token("bf16") < 76 * 2**30
-    assert halved == (whole.tree // 2, whole.cache // 2)
+    assert (halved.tree, halved.cache) == (whole.tree // 2, whole.cache // 2)
     assert small.tree < whole.tree and small.cache * sizes.cache_bytes_per_token("bf16") < 4 * 2**30
 
 
+MAMBA = {"layer_types": ["linear_attention", "full_attention"], "mamba_n_heads": 2, "mamba_d_state": 4}
 GROWING_ROPE = {
     "full_attention": {"rope_type": "dynamic", "factor": 4.0, "rope_theta": 1e4},
     "sliding_attention": {"rope_type": "default", "rope_theta": 1e4},
@@ -292,6 +308,7 @@ GROWING_ROPE = {
     ("architecture", "settings", "obstacle"),
     [
         ("gpt_neox", {"sliding_window": 64}, "a mask of its own"),  # It does not apply that window.
+        ("granitemoehybrid", MAMBA, "recurrent layers"),
         ("doge", {}, "a mask of its own"),
         ("stablelm", {}, "call transformers' attention once"),
         ("granite", {"logits_scaling": 1.1}, "transforms its logits"),
@@ -406,8 +423,8 @@ def test_samples_do_not_depend_on_the_budget(base, monkeypatch):
         ("gpt2", {}, None),
         ("mistral", {"sliding_window": 4}, None),
         ("granite", {"logits_scaling": 4.0}, "transforms its logits"),
-        ("qwen3_5_text", LINEAR_ATTENTION, "linear_attention layers"),
-        ("lfm2", {"layer_types": ["conv", "full_attention"]}, "conv layers"),
+        ("qwen3_5_text", LINEAR_ATTENTION, None),
+        ("gemma2", {"head_dim": 8}, "scaled dot-product"),
     ],
 )
 def test_other_architectures_train_by_whichever_path_is_right(tmp_path, architecture, settings, obstacle):
@@ -432,9 +449,11 @@ def test_other_architectures_train_by_whichever_path_is_right(tmp_path, architec
 
 def test_a_model_with_a_vision_tower_samples_the_same_from_shared_prompts(tmp_path):
     model = load(make_family(tmp_path, "qwen3_5"))
+    assert tree_obstacle(model) is None
     copies = [[11, 14, 18]] * 3 + [[11, 14, 19, 20, 21, 22]] * 3
     shared = decoded(model, copies, 6, temperature=1.0, decode=partial(decode_plainly, shares_prompts=True))
     assert shared == decoded(model, copies, 6, temperature=1.0, decode=decode_plainly)
+    assert shared == decoded(model, copies, 6, temperature=1.0)
 
 
 def test_what_a_gpu_would_use_works_on_a_cpu(project, monkeypatch, capsys):
