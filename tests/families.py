@@ -15,6 +15,11 @@ MARKER = re.compile(r"<\|\"\|>|<[|｜/]?[\w▁/:]+[|｜]?>|\[/?(?:[A-Z_]{4,}|gMA
 """What looks like a token of its own in a template."""
 ORDINARY_MARKERS = re.compile(r"</?(think|tools|tool_call|tool_response|arg_key|arg_value|function|parameter)>")
 """Those that real tokenizers do not call special, so that decoding never leaves them out."""
+LINEAR_ATTENTION = {"layer_types": ["linear_attention", "full_attention"], "head_dim": 32} | {
+    f"linear_{name}": size
+    for name, size in [("key_head_dim", 8), ("value_head_dim", 4), ("num_key_heads", 2), ("num_value_heads", 4)]
+}
+"""The settings of a tiny qwen3_5_text."""
 
 
 @dataclass(frozen=True)
