@@ -2,6 +2,7 @@
 
 Each side is a process of its own, and they take their steps in turn. Stock trl first takes one step with each of its
 candidate settings, and the fastest goes on. That step, and tuneproof's first, are warm-ups and are not counted.
+In scoring they take a fifth of the items.
 """
 
 import argparse
@@ -48,13 +49,14 @@ class Contender:
                 text=True,
             )
 
-    def step(self) -> dict[str, float]:
+    def step(self) -> dict[str, Any]:
         assert self._process.stdout
         print(file=self._process.stdin, flush=True)
         if not (line := self._process.stdout.readline()):
             sys.exit(f"A contender failed:\n{self._log.read_text()[-3000:]}")
-        print(f"  {self.settings or 'tuneproof'}: {line.strip()}", file=sys.stderr)
-        return json.loads(line)
+        step = json.loads(line)
+        print(f"  {self.settings or 'tuneproof'}: {step['seconds']:.2f} s", file=sys.stderr)
+        return step
 
     def close(self) -> None:
         self._process.kill()
@@ -64,15 +66,16 @@ class Contender:
 def timed_job(workload: Workload, arguments: Any, folder: Path) -> Path:
     """Run the stages that the timed one builds on."""
     plan = Rounds(write_pipeline(workload, arguments.data, folder, arguments.model), folder).plan
-    wanted = ("train", "timed") if workload.run else ("eval", "base")
+    wanted = "train" if workload.trains else "eval", "timed" if workload.run else "base"
     stages = [Prepared().fetch_models(stage) for stage in plan.pending()]
     earlier = [
         stage
         for stage in stages
         if stage.recipe.kind == "data" or (stage.recipe.kind, stage.label.run) == ("train", "warmup")
     ]
-    Job(stages=earlier).write(folder / "earlier.json")
-    subprocess.run([sys.executable, "-m", "tuneproof.workers", folder / "earlier.json"], check=True)
+    if earlier:
+        Job(stages=earlier).write(folder / "earlier.json")
+        subprocess.run([sys.executable, "-m", "tuneproof.workers", folder / "earlier.json"], check=True)
     timed = next(stage for stage in stages if (stage.recipe.kind, stage.label.run) == wanted)
     Job(stages=[timed]).write(folder / "timed.json")
     return folder / "timed.json"
@@ -114,6 +117,9 @@ def line(title: str, best: dict[str, Any], stock: list[Any], ours: list[Any], ra
     def total(steps: list[Any], key: str) -> float:
         return sum(step[key] for step in steps)
 
+    if replies := ours[-1]["replies"]:
+        same = sum(reply == other for reply, other in zip(replies, stock[-1]["replies"], strict=True))
+        title += f" ({same} replies are the same)"
     return [
         title,
         *(f"{median(step['seconds'] for step in side):.1f}" for side in (stock, ours)),

@@ -11,13 +11,16 @@ import sys
 import time
 from contextlib import ExitStack
 from io import StringIO
+from itertools import chain, repeat
 from pathlib import Path
 from typing import Any
 
 import torch
 from transformers import TrainerCallback
 
+from tuneproof.data.example import read_examples
 from tuneproof.stages.job import Job
+from tuneproof.workers.rollouts.prompted import prompter_for
 from tuneproof.workers.token_tree.tree import TokenTree
 from tuneproof.workers.trl.rows import labelled_rows, sampled_rows
 
@@ -35,8 +38,7 @@ class Meter(TrainerCallback):
         self.head = models[0].get_output_embeddings().weight.numel()
         self.body = sum(layer.weight.numel() for layer in layers) - self.head
         self.computed = self.needed = self.predictions = 0
-        self.sampled: list[list[int]] = []
-        self.learning: list[Any] = []
+        self.replies: list[list[int]] = []
 
     def _count(self, layer: Any, ids: Any, output: Any) -> None:
         self.computed += ids[0].numel() * (1 + torch.is_grad_enabled())
@@ -68,6 +70,7 @@ class Meter(TrainerCallback):
             "computed": self.computed,
             "needed": self.needed,
             "flops": flops,
+            "replies": self.replies,
         }
         print(json.dumps(answer), file=self.answers, flush=True)
 
@@ -128,12 +131,13 @@ def time_training(trainer: Any, method: str, answers: Any, is_ours: bool) -> Non
     trainer.train()
 
 
-def time_evaluation(model: Any, evaluate: Any, answers: Any) -> None:
-    meter = Meter(answers, [model])
+def time_evaluation(stage: Any, model: Any, evaluate: Any, answers: Any) -> None:
+    meter, examples, prompter = Meter(answers, [model]), list(read_examples(stage.inputs["data"])), prompter_for(stage)
     meter.settle = lambda: meter.need([(p + c, len(p)) for p, c in generated], 1)  # type: ignore[method-assign]
-    while True:
+    for items in chain([examples[::5]], repeat(examples)):
         meter.on_step_begin()
-        generated = evaluate()
+        generated = evaluate([(example, prompter.messages(example)) for example in items])
+        meter.replies = [completion for _, completion in sorted(generated)]
         meter.on_step_end()
 
 
@@ -147,26 +151,21 @@ def our_trainer(stage: Any, stack: ExitStack) -> Any:
     from tuneproof.workers.trl.training import TrlTraining
 
     training = TrlTraining(stage, Progress(stage, StringIO()), Environment(), stack.enter_context(open_reward(stage)))
-    # Only linear attention is meant to leave the tree. Any other fallback would be timed unnoticed.
-    assert training.on_tree or "linear_attention" in training.notes["fast_path"], training.notes
+    assert training.on_tree, training.notes  # A fallback would be timed unnoticed.
     trainers = {"sft": TreeSFTTrainer, "grpo": TreeGRPOTrainer, "opd": TreeDistillationTrainer}
     return trainers[stage.recipe.settings.method](training)
 
 
 def our_evaluator(stage: Any) -> tuple[Any, Any]:
-    from tuneproof.data.example import read_examples
     from tuneproof.tasks.contract import Environment
     from tuneproof.workers.rollouts.engine import LocalEngine, collector_for
     from tuneproof.workers.stages.evaluate import roll_out
 
-    engine, examples = (
-        LocalEngine(stage.files["model"], stage.recipe.runtime, None),
-        list(read_examples(stage.inputs["data"])),
-    )
+    engine = LocalEngine(stage.files["model"], stage.recipe.runtime, None)
 
-    def evaluate() -> list[tuple[list[int], list[int]]]:
+    def evaluate(items: list[Any]) -> list[tuple[list[int], list[int]]]:
         collector = collector_for(stage, engine, Environment())
-        prompts = [(example, collector.prompt_builder.prompt(example)) for example in examples]
+        prompts = [(example, collector.prompt(example, messages, "")) for example, messages in items]
         return [(greedy.row.prompt, greedy.episode.ids) for (greedy,) in roll_out(collector, prompts, [0.0])]
 
     return engine.sampler.model, evaluate
@@ -180,7 +179,8 @@ def main(stage: Any, settings: dict[str, Any] | None) -> None:
 
     with ExitStack() as stack:
         if stage.recipe.kind == "eval":
-            time_evaluation(*(stock.evaluator(stage, **settings) if settings else our_evaluator(stage)), answers)
+            model, evaluate = stock.evaluator(stage, **settings) if settings else our_evaluator(stage)
+            time_evaluation(stage, model, evaluate, answers)
         else:
             trainer = stock.trainer(stage, **settings) if settings else our_trainer(stage, stack)
             time_training(trainer, stage.recipe.settings.method, answers, is_ours=not settings)

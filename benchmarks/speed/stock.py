@@ -78,12 +78,12 @@ def trainer(stage: Any, batch: int, **options: Any) -> Any:
     return GRPOTrainer(**given, reward_funcs=reward, args=config)
 
 
-def evaluator(stage: Any, batch: int) -> tuple[Any, Callable[[], list[tuple[list[int], list[int]]]]]:
+def evaluator(stage: Any, batch: int) -> tuple[Any, Callable[[list[Any]], list[tuple[list[int], list[int]]]]]:
     """Return the model, and a function that gives each item's prompt and completion. Batches are sorted by length."""
-    (model, tokenizer), examples = load(stage), list(read_examples(stage.inputs["data"]))
+    model, tokenizer = load(stage)
 
-    def evaluate() -> list[tuple[list[int], list[int]]]:
-        chats = [[turn.as_chat() for turn in example.messages] for example in examples]
+    def evaluate(items: list[Any]) -> list[tuple[list[int], list[int]]]:
+        chats = [[turn.as_chat() for turn in messages] for _, messages in items]
         prompts = sorted(tokenizer.apply_chat_template(chats, add_generation_prompt=True)["input_ids"], key=len)
         generated = []
         for batched in (prompts[start : start + batch] for start in range(0, len(prompts), batch)):

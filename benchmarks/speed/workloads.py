@@ -19,13 +19,17 @@ class Workload(NamedTuple):
     title: str
     data: str
     run: dict[str, Any] | None
-    """None is the base model's evaluation."""
+    """None is the base model's evaluation, and a prompt has only an evaluation."""
     settings: list[dict[str, Any]]
     """These are the settings that stock trl is tried with."""
     like: str | None = None
     """If this workload has the same shapes and was timed first, trl's best settings there are taken."""
     make_model: Callable[[Path, Path], None] | None = None
     max_new_tokens: int = 8
+
+    @property
+    def trains(self) -> bool:
+        return self.run is not None and self.run["method"] != "prompt"
 
 
 def batches(*sizes: int, **more: Any) -> list[dict[str, Any]]:
@@ -73,7 +77,8 @@ WORKLOADS = {
         {"method": "opd", "batch_size": 8, "teacher": "warmup"},
         batches(1, 2, 4),
     ),
-    "evaluation": Workload("Evaluation of 240 items", "banking77", None, batches(12, 24, 80)),
+    "evaluation": Workload("Scoring 240 items, with a short prompt", "banking77", None, batches(12, 24, 48)),
+    "shots": Workload("The same behind 16 shots", "banking77", {"method": "prompt", "shots": 16}, batches(2, 6, 24)),
     "windows": Workload(
         "GRPO step as in the first row, with sliding windows",
         "banking77",
@@ -82,13 +87,16 @@ WORKLOADS = {
         like="grpo-banking",
         make_model=models.with_windows,
     ),
-    "linear-attention": Workload(
-        "The same with linear attention",
-        "banking77",
-        INFORMATIVE | {"batch_size": 4},
-        batches(2, 8),
-        make_model=models.with_linear_attention,
-    ),
+}
+WORKLOADS |= {
+    f"linear-{key}": WORKLOADS[key]._replace(
+        title=f"Linear attention: {title}", settings=batches(*sizes), make_model=models.with_linear_attention
+    )
+    for key, title, sizes in [
+        ("grpo-banking", "GRPO step as in the first row", (2, 4, 8)),
+        ("sft", "SFT step", (1, 2, 8)),
+        ("evaluation", "scoring, with a short prompt", (12, 24, 48)),
+    ]
 }
 WORKLOADS |= {
     f"narrow-{prompts}x{tokens}": Workload(
@@ -123,7 +131,7 @@ def write_pipeline(workload: Workload, data: Path, folder: Path, model: str) -> 
     task |= {split: str((data / workload.data / str(task[split])).resolve()) for split in ("train", "test")}
     runs: dict[str, Any] = {"warmup": WARM_UP} if "warmup" in (workload.run or {}).values() else {}
     if workload.run:  # More steps than are taken, so that none is the last, which checks the sampler.
-        runs["timed"] = workload.run | {"steps": 50, "save_every": 50}
+        runs["timed"] = workload.run | ({"steps": 50, "save_every": 50} if workload.trains else {})
     (folder / "noise.py").write_text(NOISE)
     pipeline = {"model": model, "container": "none", "tasks": {"t": task}, "runs": runs}
     (file := folder / "pipeline.toml").write_text(tomli_w.dumps(pipeline))

@@ -6,7 +6,14 @@ It follows what the workers hold at once. benchmarks/memory.py compares it with 
 from bisect import bisect_left
 from typing import NamedTuple
 
-from tuneproof.runtime.budgets import MOST_ROWS, REPLAYED_TREES, SLICES_PER_TREE, STARTING_TOKEN_BUDGET, budgets_for
+from tuneproof.runtime.budgets import (
+    REPLAYED_TREES,
+    SLICES_PER_TREE,
+    STARTING_TOKEN_BUDGET,
+    Decoding,
+    budgets_for,
+    plan_lanes,
+)
 from tuneproof.runtime.sizes import BYTES, LOGIT_COPIES, ModelSizes
 from tuneproof.runtime.vllm_memory import GIB, Workload, vllm_memory
 from tuneproof.settings import Precision
@@ -148,11 +155,13 @@ def _update(load: Load, model: ModelSizes, budget: int) -> int:
 
 
 def _sampling(load: Load, model: ModelSizes, budget: int) -> int:
-    """Return what our own sampler takes. Each row has room for the longest sequence."""
+    """Return what our own sampler takes. Off the tree, rows share nothing."""
     budgets = budgets_for(model, load.precision, load.device, budget)
-    rows = max(1, min(load.rows, MOST_ROWS[load.device], budgets.cache // load.longest))
-    cached = rows * load.longest
-    prompts = max(load.longest - load.max_new_tokens, min(rows * load.prompt_tokens, budgets.tree))
+    longest_prompt = max(1, load.longest - load.max_new_tokens)
+    distinct, shared = (load.prompts, min(load.shared_tokens, longest_prompt)) if load.is_on_tree else (load.rows, 0)
+    plan = plan_lanes(Decoding(load.rows, distinct, shared, longest_prompt, load.max_new_tokens), budgets, load.device)
+    rows, cached = plan.lanes, plan.tokens + plan.lanes * budgets.state
+    prompts = max(longest_prompt, min(rows * load.prompt_tokens, budgets.tree))
     reading = prompts * (model.layer_bytes_per_token(load.precision) + model.cache_bytes_per_token(load.precision))
     choosing = rows * LOGIT_COPIES * model.logit_bytes_per_token
     return cached * model.cache_bytes_per_token(load.precision) + max(reading, choosing)
