@@ -15,7 +15,7 @@ from tuneproof.cli.main import app
 from tuneproof.config.loading import load_pipeline
 from tuneproof.runtime.containers import INSTALL_APPTAINER
 
-PATTERNS = ["README.md", "CONTRIBUTING.md", "docs/**/*.md", "pipelines/*/README.md", "benchmarks/**/README.md"]
+PATTERNS = ["README.md", "CONTRIBUTING.md", "docs/**/*.md", "pipelines/*/README.md", "benchmarks/**/*.md"]
 PAGES = [page for pattern in PATTERNS for page in sorted(ROOT.glob(pattern))]
 EXAMPLES = [text for page in PAGES for text in re.findall(r"```toml\n(.*?)```", page.read_text(), re.DOTALL)]
 SHIPPED = [path.read_text() for path in sorted(ROOT.glob("pipelines/*/*.toml"))]
