@@ -1,4 +1,4 @@
-"""Public API: the proof for your own trl script. See docs/own-script.md."""
+"""Public API: the proof for your own trl script. See docs/proof.md."""
 
 from tuneproof.workers.trl.own_script import with_proof
 
