@@ -97,5 +97,6 @@ def workers_here(monkeypatch):
     """Has `export`, `chat` and `predict` call their workers in this process, which has imported torch already."""
     for caller in ("export.folder", "cli.chat", "cli.predict"):
         monkeypatch.setattr(
-            f"tuneproof.{caller}.run_worker", lambda module, *words, **_: import_module(module).main(*map(str, words))
+            f"tuneproof.{caller}.run_worker",
+            lambda name, *words, **_: import_module(f"tuneproof.workers.commands.{name}").main(*map(str, words)),
         )

@@ -20,7 +20,7 @@ from typing import Any
 from workloads import MODEL, WORKLOADS, Workload, write_pipeline
 
 from tuneproof.stages.job import Job
-from tuneproof.workers.process import FOR_TRAINING, VARIABLES
+from tuneproof.workers.process import IDLE_THREADS, VARIABLES
 from tuneproof.workflow.prepare import Prepared
 from tuneproof.workflow.rounds import Rounds
 
@@ -42,7 +42,7 @@ class Contender:
         with self._log.open("a") as log:
             self._process = subprocess.Popen(
                 [sys.executable, Path(__file__).with_name("contender.py"), job, json.dumps(settings)],
-                env=os.environ | VARIABLES | ({} if settings else FOR_TRAINING),
+                env=os.environ | VARIABLES | ({} if settings else IDLE_THREADS),
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=log,

@@ -27,5 +27,5 @@ def chat_with(
         evaluation = run.evaluation(base, Path(scratch), is_graded=False)
         options = {"message": message, "keeps_history": keeps_history, "as_json": as_json}
         ChatOrder(evaluation=evaluation, usage=run.usage(), **options).write(order := Path(scratch, "order.json"))
-        code = run_worker("tuneproof.workers.commands.chat", order)
+        code = run_worker("chat", order)
     return code if code in (Exit.FINE, Exit.BAD_INPUT, Exit.REJECTED) else Exit.CRASH

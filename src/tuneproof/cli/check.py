@@ -3,6 +3,7 @@
 import sys
 import tempfile
 from contextlib import ExitStack
+from itertools import islice
 from pathlib import Path
 from textwrap import indent
 
@@ -153,7 +154,7 @@ def _rehearse(
     with ExitStack() as stack:
         environment = stack.enter_context(open_environment(evaluation.environment_code(), evaluation.time_limit))
         scorers = {name: stack.enter_context(open_scorer(code, evaluation.time_limit)) for name, code in codes.items()}
-        rehearsals = list(rehearse(examples[:rows] if rows else examples, environment, scorers))
+        rehearsals = list(rehearse(islice(examples, rows), environment, scorers))
     golds = [each for each in rehearsals if each.example.target]
     is_packaged = codes.get(GRADER) == ENVIRONMENT and any(code.packaged for code in evaluation.environment_code())
     if codes.get(GRADER) == "regex" or is_packaged:  # The answer is then no reply: a pattern, or what a parser finds.
@@ -202,18 +203,18 @@ def _render_and_sample(
         stages.append(stage.replace(files=stage.files | files))
         check_models(stages[-1])
     all_turns = any(stage.recipe.settings.teaches_all_turns for stage in trainings)
-    return _run_worker("tuneproof.workers.commands.check", stages, scratch, str(sample), "all" if all_turns else "last")
+    return _run_worker("check", stages, scratch, str(sample), "all" if all_turns else "last")
 
 
 def _freeze(splits: list[AnyStage], scratch: Path) -> int:
     """A data stage is planned for the packages beside tuneproof, and so must run there."""
-    return _run_worker("tuneproof.workers", splits, scratch, needs_trainers=False)
+    return _run_worker(None, splits, scratch, needs_trainers=False)
 
 
 def _run_worker(
-    module: str, stages: list[AnyStage], scratch: Path, *arguments: str, needs_trainers: bool = True
+    command: str | None, stages: list[AnyStage], scratch: Path, *arguments: str, needs_trainers: bool = True
 ) -> int:
     Job(stages=stages).write(file := scratch / "job.json")
     sys.stdout.flush()
-    code = run_worker(module, *arguments, file, needs_trainers=needs_trainers)
+    code = run_worker(command, *arguments, file, needs_trainers=needs_trainers)
     return code if code in (Exit.FINE, Exit.BAD_INPUT) else Exit.CRASH

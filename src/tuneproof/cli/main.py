@@ -40,7 +40,7 @@ TrainedOn = Annotated[
 ]
 OneSeed = Annotated[int | None, typer.Option(help="Only this seed. Default: all.")]
 Model = Annotated[str | None, typer.Option(help="Its model, as the leaderboard names it.")]
-Seed = Annotated[int | None, typer.Option(help="Its seed, if it has several.")]
+Seed = Annotated[int | None, typer.Option(help="Its seed. Default: the first.")]
 Base = Annotated[Path | None, typer.Option(metavar="DIR", help="Where a local base model is now.")]
 By = Annotated[
     str | None, typer.Option(metavar="COLUMN", help="Score each value of this column, instead of listing items.")
@@ -110,7 +110,7 @@ def grade(
     file: Annotated[Path, typer.Argument(metavar="FILE", help="A data file with `completion` and `answer`.")],
     grader: Annotated[str | None, typer.Option(metavar="NAME", help="As in a pipeline file. Default: exact.")] = None,
     time_limit: Annotated[float, typer.Option(metavar="SECONDS", help="For one completion.")] = 30.0,
-    executes_output: Annotated[bool | None, typer.Option(help="Run the grader in a container.")] = None,
+    executes_output: Annotated[bool | None, typer.Option(help="Run the grader in the sandbox.")] = None,
     thinking: Annotated[bool, typer.Option("--thinking", help="Hide the reasoning from your own grader.")] = False,
     answer_file: Annotated[str | None, typer.Option(metavar="NAME", help="Where a command finds the answer.")] = None,
     reward_input: Annotated[
@@ -157,7 +157,7 @@ def run(
 
 @app.command()
 def status(file: File, results: Results = RESULTS, as_json: AsJson = False, profile: Profile = None) -> None:
-    """Show what is done, running, waiting or failed, and where each log is. Writes nothing."""
+    """Show what is done, running, waiting or failed, and where each log is. Changes no result."""
     from tuneproof.cli.status import show_status
 
     show_status(file, results, as_json, profile)
@@ -165,7 +165,7 @@ def status(file: File, results: Results = RESULTS, as_json: AsJson = False, prof
 
 @app.command()
 def plan(file: File, results: Results = RESULTS, as_json: AsJson = False, profile: Profile = None) -> None:
-    """Show what would run, and which fields changed. Writes nothing."""
+    """Show what would run, and which fields changed. Changes no result."""
     from tuneproof.cli.plan import show_plan
 
     show_plan(file, results, as_json, profile)

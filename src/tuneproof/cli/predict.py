@@ -150,8 +150,8 @@ def _stage(run: StoredRun, base: Path | None, folder: Path) -> EvalStage | Basel
 def _answer(order: PredictOrder) -> int:
     order.write(file := order.stage.folder / "order.json")
     if isinstance(order.stage, BaselineStage):
-        return run_worker("tuneproof.workers.commands.predict_words", file, needs_trainers=False)
-    code = run_worker("tuneproof.workers.commands.predict", file)
+        return run_worker("predict_words", file, needs_trainers=False)
+    code = run_worker("predict", file)
     for paid in read_ledger(order.stage.folder / LEDGER):
         print(paid, file=sys.stderr)
     return code

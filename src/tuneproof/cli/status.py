@@ -1,4 +1,4 @@
-"""`tuneproof status` shows where each stage of a pipeline stands, and where its log is. It writes nothing."""
+"""`tuneproof status` shows where each stage of a pipeline stands, and where its log is. It changes no result."""
 
 import json
 from collections import Counter

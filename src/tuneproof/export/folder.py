@@ -35,7 +35,7 @@ def write_export(
         ExportOrder(usage=usage, gguf=gguf).write(order)
         form = "merged" if merge else "adapter"
         arguments = [run.result.training, model, unfinished, run.max_new_tokens, form, order]
-        if code := run_worker("tuneproof.workers.commands.export", *arguments):
+        if code := run_worker("export", *arguments):
             raise NotExported(code)
 
         row, conclusion = _standing(run)

@@ -97,12 +97,13 @@ def variables() -> dict[str, str]:
     return {"PYTHONPATH": path, **code.handed_on()}
 
 
-def run_worker(module: str, *arguments: object, needs_trainers: bool = True) -> int:
-    """Run a worker's module for a command that works outside the workflow, and return its exit code."""
+def run_worker(command: str | None, *arguments: object, needs_trainers: bool = True) -> int:
+    """Run a module of workers/commands/, or with None a job, outside the workflow. Return its exit code."""
     python, passed = sys.executable, os.environ | {"CUDA_DEVICE_ORDER": "PCI_BUS_ID"}  # As in a run.
     if needs_trainers:  # Its models are fetched already. Online, bitsandbytes 0.50 fetches code as peft imports it.
         passed["HF_HUB_OFFLINE"] = "1"
     if needs_trainers and (name := for_trainers()):
         create(name, lambda text: print(text, file=sys.stderr))
         python, passed = str(python_of(name)), passed | variables()
-    return subprocess.run([python, "-P", "-m", module, *map(str, arguments)], env=passed).returncode
+    module = ["tuneproof.workers.commands", command] if command else ["tuneproof.workers"]
+    return subprocess.run([python, "-P", "-m", *module, *map(str, arguments)], env=passed).returncode

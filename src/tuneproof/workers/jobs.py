@@ -21,7 +21,7 @@ from tuneproof.stages.scratch import Scratch
 from tuneproof.stages.stage import Stage, TrainStage
 from tuneproof.workers import interruption
 from tuneproof.workers.attempting import KILLED, attempt, logging_to_its_folder
-from tuneproof.workers.process import VARIABLES, settle_child, settle_job
+from tuneproof.workers.process import settle_child, settle_job
 from tuneproof.workers.progress import Progress
 from tuneproof.workers.runner import run_stage
 
@@ -31,7 +31,6 @@ LOOK_SECONDS = 2
 
 def run_job(job_file: Path) -> int:
     """Return 0 if every stage had its turn and none failed."""
-    os.environ.update(VARIABLES)
     for number in SIGNALS:
         signal.signal(number, interruption.handle)
     waiting: list[Stage] = list(Job.read(job_file).stages)

@@ -4,8 +4,8 @@ import gc
 import importlib
 import os
 import sys
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from tuneproof.runtime import locks
@@ -32,9 +32,21 @@ VARIABLES = {
     "VLLM_USE_FLASHINFER_SAMPLER": "0",
     "FLA_TILELANG": "0",
 }
-FOR_TRAINING = {"OMP_WAIT_POLICY": "PASSIVE", "GOMP_SPINCOUNT": "5000"}
+IDLE_THREADS = {"OMP_WAIT_POLICY": "PASSIVE", "GOMP_SPINCOUNT": "5000"}
 """torch's idle threads would spin for milliseconds, which counts as work, and on a shared machine takes most of the
 time. With these they spin just long enough to catch the next operation, because waking them for each one is slow."""
+
+
+@contextmanager
+def as_a_worker() -> Iterator[None]:
+    """Enclose all that a worker's process does, with its import of torch."""
+    os.environ.update(IDLE_THREADS | os.environ | VARIABLES)
+    # The libraries' imports make millions of objects that last. Looking for cycles among them costs seconds.
+    gc.set_threshold(100_000, 20, 100)
+    try:
+        yield
+    finally:
+        gc.freeze()  # So does the last collection, at exit.
 
 
 def settle_job(stages: Sequence[Stage], progress: Reporter) -> None:
@@ -46,7 +58,6 @@ def settle_job(stages: Sequence[Stage], progress: Reporter) -> None:
     trainings = [stage for stage in stages if isinstance(stage, TrainStage)]
     for stage in trainings:
         os.environ.update(BACKENDS[stage.recipe.backend].variables(stage.recipe.runtime.device, not stage.ray_address))
-        os.environ.update(FOR_TRAINING | os.environ)
     lock = None if stages[0].image else stages[0].venv
     if lock not in (None, os.environ.get(MOVED)):
         _start_again_in(str(lock), progress)

@@ -1,6 +1,7 @@
 """Tries a grader on the golds and on an empty answer: on a sample for planning, and on every row for `check`."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import islice
 from statistics import fmean
 from typing import NamedTuple
 
@@ -89,10 +90,10 @@ class Rehearsal(NamedTuple):
     """What a tool really said, where the demonstration has it say something else."""
 
 
-def rehearse(examples: Sequence[Example], environment: Environment, scorers: dict[str, Scorer]) -> Iterator[Rehearsal]:
+def rehearse(examples: Iterable[Example], environment: Environment, scorers: dict[str, Scorer]) -> Iterator[Rehearsal]:
     """Put each example's gold and an empty answer through the environment and the scorers, without a model."""
-    for start in range(0, len(examples), BATCH):
-        batch = examples[start : start + BATCH]
+    remaining = iter(examples)
+    while batch := list(islice(remaining, BATCH)):
         golds = [_replay(example, Episode.gold(example).turns, environment) for example in batch]
         empties = [_replay(example, [Message(role="assistant", content="")], environment) for example in batch]
         gold_scores = {name: score(golds, StepInfo()) for name, score in scorers.items()}

@@ -40,6 +40,7 @@ def note(text: str) -> None:
 def exit_code_of(work: Callable[[], None]) -> Exit:
     tolerate_any_locale()
     logging.disable_progress_bar()
+    logging.set_verbosity_error()
     try:
         work()
     except (InputError, NotReproduced) as error:

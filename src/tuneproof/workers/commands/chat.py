@@ -8,8 +8,6 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from transformers.utils import logging
-
 from tuneproof.data.cells import as_text, cell, fill
 from tuneproof.data.example import Example, Message
 from tuneproof.errors import Exit, InputError
@@ -21,7 +19,6 @@ from tuneproof.tasks.prompting import PROMPT
 from tuneproof.tasks.replies import written
 from tuneproof.tasks.user.environment import open_environment
 from tuneproof.workers.commands.asking import engine_here, exit_code_of, note
-from tuneproof.workers.process import VARIABLES
 from tuneproof.workers.rollouts.answering import any_collector_for
 from tuneproof.workers.rollouts.collector import Collector
 from tuneproof.workers.rollouts.prompted import prompter_for
@@ -151,9 +148,3 @@ def chat(order: ChatOrder) -> None:
 
 def main(order_file: str) -> Exit:
     return exit_code_of(lambda: chat(ChatOrder.read(Path(order_file))))
-
-
-if __name__ == "__main__":
-    os.environ.update(VARIABLES)
-    logging.set_verbosity_error()
-    sys.exit(main(*sys.argv[1:]))

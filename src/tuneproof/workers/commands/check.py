@@ -1,11 +1,10 @@
 """The part of `tuneproof check` that needs the tokenizer or the model. Arguments: PROMPTS TURNS JOB_FILE
 
 For an evaluation's stage it shows how the task is rendered. For a GRPO run's, it samples PROMPTS groups. A judge
-has its trial.
+has its trial. Only those two import what loads a model, which takes seconds.
 """
 
 import math
-import os
 import re
 import sys
 from itertools import groupby
@@ -27,15 +26,9 @@ from tuneproof.tasks.user.environment import open_environment
 from tuneproof.workers.models.call_format import RESULT
 from tuneproof.workers.models.chat_template import QUESTION
 from tuneproof.workers.models.rendering import Renderer
-from tuneproof.workers.models.reproduction import require_reproduced
 from tuneproof.workers.models.rows import TokenRow
-from tuneproof.workers.process import VARIABLES
-from tuneproof.workers.rollouts.engine import LocalEngine, reload_claim
 from tuneproof.workers.rollouts.prompts import PromptBuilder
 from tuneproof.workers.sampling.completions import matcher_for
-from tuneproof.workers.stages.gate import sample_groups
-from tuneproof.workers.stages.trial import hold_trial
-from tuneproof.workers.training.event_log import consecutive, reward_groups
 
 MEASURED, SHOWN_SAMPLES, SHOWN_END = 200, 3, 100
 REPEATED = re.compile(r"(<[^<>]+>)\1{3,}")
@@ -102,6 +95,11 @@ def show_rendering(stage: EvalStage, all_turns: bool) -> None:
 
 def show_signal(stage: TrainStage, count: int) -> None:
     """Sample `count` groups, and judge them as the proof would judge a training of that one step."""
+    from tuneproof.workers.models.reproduction import require_reproduced
+    from tuneproof.workers.rollouts.engine import LocalEngine, reload_claim
+    from tuneproof.workers.stages.gate import sample_groups
+    from tuneproof.workers.training.event_log import consecutive, reward_groups
+
     settings = stage.recipe.settings
     assert isinstance(settings, Grpo)
     engine = LocalEngine(stage.files["model"], stage.recipe.runtime, parent := stage.inputs.get("parent"))
@@ -126,7 +124,6 @@ def show_signal(stage: TrainStage, count: int) -> None:
 
 
 def main(count: str, turns: str, job_file: str) -> Exit:
-    os.environ.update(VARIABLES)
     tolerate_any_locale()
     logging.disable_progress_bar()
     logging.set_verbosity_error()
@@ -135,6 +132,8 @@ def main(count: str, turns: str, job_file: str) -> Exit:
             if isinstance(stage, EvalStage):
                 show_rendering(stage, all_turns=turns == "all")
             elif isinstance(stage, TrialStage):
+                from tuneproof.workers.stages.trial import hold_trial
+
                 say(f"{stage.judges[GRADING].key}: the judge passed its trial: {hold_trial(stage)}.")
             elif isinstance(stage, TrainStage):
                 show_signal(stage, int(count))
@@ -142,7 +141,3 @@ def main(count: str, turns: str, job_file: str) -> Exit:
         print(f"error: {harmless(str(error))}", file=sys.stderr)
         return Exit.BAD_INPUT
     return Exit.FINE
-
-
-if __name__ == "__main__":
-    sys.exit(main(*sys.argv[1:]))

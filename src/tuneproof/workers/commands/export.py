@@ -4,8 +4,6 @@ Arguments: TRAINING MODEL DESTINATION TOKENS FORM ORDER, of which the last is th
 """
 
 import json
-import os
-import signal
 import sys
 from pathlib import Path
 from typing import Any
@@ -32,7 +30,6 @@ from tuneproof.workers.models.loading import load_adapter, load_weights, model_c
 from tuneproof.workers.models.log_probs import probe_rows, take_probe
 from tuneproof.workers.models.nf4 import compute_in_fp32, dequantize_into
 from tuneproof.workers.models.rendering import Renderer
-from tuneproof.workers.process import VARIABLES
 from tuneproof.workers.rollouts.engine import probe_start, rendered_again
 
 
@@ -136,9 +133,3 @@ def main(training_folder: str, base_folder: str, folder: str, max_new_tokens: st
         return Exit.BAD_INPUT
     _loading(base, destination, _runtime(training).vision).write(Path(order_file).with_name(LOADING))
     return Exit.FINE
-
-
-if __name__ == "__main__":
-    os.environ.update(VARIABLES)
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(Exit.CRASH))  # Leaving in this way stops llama-server too.
-    sys.exit(main(*sys.argv[1:]))

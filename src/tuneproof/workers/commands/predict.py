@@ -3,13 +3,9 @@
 It asks the model with the prompts, the collector and the batches of workers/stages/evaluate.py, and grades nothing.
 """
 
-import os
-import sys
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
-
-from transformers.utils import logging
 
 from tuneproof.data.example import Example
 from tuneproof.errors import Exit
@@ -20,7 +16,6 @@ from tuneproof.tasks.graders.built_in import LIKELIHOOD
 from tuneproof.tasks.prompting import Prompter
 from tuneproof.workers.commands.asking import engine_here, exit_code_of
 from tuneproof.workers.commands.rows import answer_rows
-from tuneproof.workers.process import VARIABLES
 from tuneproof.workers.rollouts.answering import any_collector_for
 from tuneproof.workers.rollouts.batches import prompts_per_batch
 from tuneproof.workers.rollouts.collector import Collector
@@ -77,9 +72,3 @@ def _chosen(engine: Engine, prompter: Prompter, examples: Sequence[Example], _: 
 
 def main(order_file: str) -> Exit:
     return exit_code_of(lambda: predict(PredictOrder.read(Path(order_file))))
-
-
-if __name__ == "__main__":
-    os.environ.update(VARIABLES)
-    logging.set_verbosity_error()
-    sys.exit(main(*sys.argv[1:]))

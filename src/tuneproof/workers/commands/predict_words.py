@@ -1,6 +1,5 @@
 """The part of `tuneproof predict` that runs the baseline `words`, without torch. Its argument is a `PredictOrder`."""
 
-import sys
 from pathlib import Path
 
 from tuneproof.data.example import read_examples
@@ -22,7 +21,3 @@ def main(order_file: str) -> Exit:
     except KeyboardInterrupt:
         return Exit.CRASH
     return Exit.FINE
-
-
-if __name__ == "__main__":
-    sys.exit(main(*sys.argv[1:]))
