@@ -161,7 +161,7 @@ def our_evaluator(stage: Any) -> tuple[Any, Any]:
     from tuneproof.workers.rollouts.engine import LocalEngine, collector_for
     from tuneproof.workers.stages.evaluate import roll_out
 
-    engine = LocalEngine(stage.files["model"], stage.recipe.runtime, None)
+    engine = LocalEngine(stage.files["model"], stage.recipe.runtime, stage.inputs.get("subject"))
 
     def evaluate(items: list[Any]) -> list[tuple[list[int], list[int]]]:
         collector = collector_for(stage, engine, Environment())

@@ -16,24 +16,39 @@ from tuneproof.tasks.graders.built_in import GRADERS
 from tuneproof.workers.training.plan import schedule
 
 
+def dtype_of(stage: Any) -> torch.dtype:
+    return torch.bfloat16 if stage.recipe.runtime.precision == "bf16" else torch.float32
+
+
 def load(stage: Any) -> tuple[Any, Any]:
-    runtime = stage.recipe.runtime
-    dtype = torch.bfloat16 if runtime.precision == "bf16" else torch.float32
-    model = AutoModelForCausalLM.from_pretrained(stage.files["model"], dtype=dtype).to(runtime.device)
-    return model, AutoTokenizer.from_pretrained(stage.files["model"], padding_side="left")
+    model = AutoModelForCausalLM.from_pretrained(stage.files["model"], dtype=dtype_of(stage))
+    tokenizer = AutoTokenizer.from_pretrained(stage.files["model"], padding_side="left")
+    return model.to(stage.recipe.runtime.device), tokenizer
+
+
+def rows_of(stage: Any) -> list[dict[str, Any]]:
+    settings, examples = stage.recipe.settings, read_examples(stage.inputs["data"])
+    order, _ = schedule(len(examples), settings.steps * settings.batch_size, stage.recipe.seed, lambda index: True)
+    rows = [{"prompt": [turn.as_chat() for turn in examples[index].messages], "index": index} for index in order]
+    if settings.method != "sft":
+        return rows
+    return [row | {"completion": [{"role": "assistant", "content": examples[row["index"]].target}]} for row in rows]
 
 
 def trainer(stage: Any, batch: int, **options: Any) -> Any:
-    recipe, settings, (model, tokenizer) = stage.recipe, stage.recipe.settings, load(stage)
+    model, tokenizer = load(stage)
     if parent := stage.inputs.get("parent"):
         model = PeftModel.from_pretrained(model, parent / "adapter", is_trainable=True)
     else:
         model = get_peft_model(
             model, LoraConfig(r=16, lora_alpha=32, target_modules="all-linear", task_type="CAUSAL_LM")
         )
-    examples = read_examples(stage.inputs["data"])
-    order, _ = schedule(len(examples), settings.steps * settings.batch_size, recipe.seed, lambda index: True)
-    rows = [{"prompt": [turn.as_chat() for turn in examples[index].messages], "index": index} for index in order]
+    return trainer_of(stage, model, tokenizer, batch, activation_checkpointing=False, **options)
+
+
+def trainer_of(stage: Any, model: Any, tokenizer: Any, batch: int, **options: Any) -> Any:
+    recipe, settings = stage.recipe, stage.recipe.settings
+    examples, rows = read_examples(stage.inputs["data"]), rows_of(stage)
     common = {
         "output_dir": str(stage.folder.with_name("stock")),
         "max_steps": settings.steps,
@@ -43,7 +58,6 @@ def trainer(stage: Any, batch: int, **options: Any) -> Any:
         "lr_scheduler_type": settings.schedule,
         "use_cpu": recipe.runtime.device == "cpu",
         "bf16": recipe.runtime.precision == "bf16",
-        "activation_checkpointing": False,
         "shuffle_dataset": False,
         "save_strategy": "no",
         "report_to": "none",
@@ -51,7 +65,6 @@ def trainer(stage: Any, batch: int, **options: Any) -> Any:
         **options,
     }
     if settings.method == "sft":
-        rows = [row | {"completion": [{"role": "assistant", "content": examples[row["index"]].target}]} for row in rows]
         config = SFTConfig(**common, train_sampling_strategy="sequential", max_length=None)
         return SFTTrainer(model, config, train_dataset=Dataset.from_list(rows), processing_class=tokenizer)
     given = {"model": model, "train_dataset": Dataset.from_list(rows), "processing_class": tokenizer}
@@ -81,6 +94,8 @@ def trainer(stage: Any, batch: int, **options: Any) -> Any:
 def evaluator(stage: Any, batch: int) -> tuple[Any, Callable[[list[Any]], list[tuple[list[int], list[int]]]]]:
     """Return the model, and a function that gives each item's prompt and completion. Batches are sorted by length."""
     model, tokenizer = load(stage)
+    if training := stage.inputs.get("subject"):
+        model = PeftModel.from_pretrained(model, training / "adapter").merge_and_unload()
 
     def evaluate(items: list[Any]) -> list[tuple[list[int], list[int]]]:
         chats = [[turn.as_chat() for turn in messages] for _, messages in items]

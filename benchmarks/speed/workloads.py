@@ -19,13 +19,17 @@ class Workload(NamedTuple):
     title: str
     data: str
     run: dict[str, Any] | None
-    """None is the base model's evaluation, and a prompt has only an evaluation."""
+    """None is the evaluation of `scored`, and a prompt has only an evaluation."""
     settings: list[dict[str, Any]]
     """These are the settings that stock trl is tried with."""
     like: str | None = None
     """If this workload has the same shapes and was timed first, trl's best settings there are taken."""
     make_model: Callable[[Path, Path], None] | None = None
     max_new_tokens: int = 8
+    scored: str = "base"
+    task: dict[str, Any] | None = None
+    """These keys replace the task's."""
+    warm_up: dict[str, Any] = WARM_UP
 
     @property
     def trains(self) -> bool:
@@ -127,9 +131,9 @@ def write_pipeline(workload: Workload, data: Path, folder: Path, model: str) -> 
             "system": f"Classify the bank customer's message as one of: {', '.join(INTENTS)}.",
             "filter": {"category": INTENTS},
         }
-    task["max_new_tokens"] = workload.max_new_tokens
+    task |= {"max_new_tokens": workload.max_new_tokens} | (workload.task or {})
     task |= {split: str((data / workload.data / str(task[split])).resolve()) for split in ("train", "test")}
-    runs: dict[str, Any] = {"warmup": WARM_UP} if "warmup" in (workload.run or {}).values() else {}
+    runs = {"warmup": workload.warm_up} if "warmup" in [workload.scored, *(workload.run or {}).values()] else {}
     if workload.run:  # More steps than are taken, so that none is the last, which checks the sampler.
         runs["timed"] = workload.run | ({"steps": 50, "save_every": 50} if workload.trains else {})
     (folder / "noise.py").write_text(NOISE)

@@ -118,7 +118,8 @@ def next_tokens(completions: Sequence[Completion], logits: Tensor, logit_rows: S
         by_distribution.setdefault((row, completion.temperature), []).append(completion)
     groups = list(by_distribution.values())
     temperatures = torch.tensor([[temperature or 1.0] for _, temperature in by_distribution], device=device)
-    log_probs = constrained = logits[[row for row, _ in by_distribution]].div_(temperatures).log_softmax(-1)
+    rows = torch.tensor([row for row, _ in by_distribution], device=device)
+    log_probs = constrained = logits.index_select(0, rows).div_(temperatures).log_softmax(-1)
     are_free = [True] * len(groups)
     if rules.banned:
         constrained = constrained.index_fill(1, torch.tensor(rules.banned, device=device), -torch.inf)
@@ -148,7 +149,7 @@ def _choose(log_probs: Tensor, groups: list[list[Completion]]) -> Tensor:
         points = torch.from_numpy(draws).to(chosen.device) * cumulative[:, -1:]
         chosen = torch.searchsorted(cumulative, points, right=True).clamp(max=cumulative.shape[1] - 1)
     if greedy := [row for row, group in enumerate(groups) if not group[0].temperature]:
-        chosen[greedy] = log_probs[greedy].argmax(-1, keepdim=True)
+        chosen[greedy] = log_probs.argmax(-1, keepdim=True)[greedy]
     return chosen
 
 

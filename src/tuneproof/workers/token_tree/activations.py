@@ -81,8 +81,9 @@ class CachedPass:
             output = computed = cache.tables[key].index_select(0, self._hit_slots)
         else:
             output = inputs.new_empty(len(inputs), len(weight))
-            output[self._hit_rows] = cache.tables[key][self._hit_slots]
-            output[self._miss_rows] = computed = compute(inputs[self._miss_rows])
+            computed = compute(inputs.index_select(0, self._miss_rows))
+            output.index_copy_(0, self._hit_rows, cache.tables[key].index_select(0, self._hit_slots))
+            output.index_copy_(0, self._miss_rows, computed)
         if len(self._misses_to_store):
             if key not in cache.tables:
                 cache.tables[key] = inputs.new_empty(cache.capacity, len(weight))

@@ -31,7 +31,7 @@ class LaneStates:
         if moves and (buffers := list(self._buffers.values())):
             lanes, sources = torch.tensor(moves, device=buffers[0].device).T
             for buffer in buffers:
-                buffer[lanes] = buffer[sources]
+                buffer.index_copy_(0, lanes, buffer.index_select(0, sources))
 
     def convolve(self, convolution: nn.Conv1d, inputs_BQC: Tensor) -> Tensor:
         self._layer, before = convolution, self._buffers[convolution][: len(inputs_BQC)]

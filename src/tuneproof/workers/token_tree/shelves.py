@@ -52,7 +52,7 @@ class Shelf:
             longest = max(len(self.spans[source]) for _, source in moves)
             for buffer in buffers:
                 filled = buffer[:, :, :longest]
-                filled[rows] = filled[moved]
+                filled.index_copy_(0, rows, filled.index_select(0, moved))
         self.spans = [self.spans[source] for source in sources]
 
 
