@@ -116,3 +116,18 @@ def test_ctrl_c_ends_the_command_quietly(instructed):
         os.killpg(process.pid, signal.SIGINT)
         errors = process.stderr.read()
     assert process.returncode == 128 + signal.SIGINT and "Traceback" not in errors
+
+
+@pytest.mark.extended
+def test_a_commands_worker_sets_the_idle_threads_before_torch_reads_them(instructed):
+    variables = {name: value for name, value in os.environ.items() if "OMP_" not in name}
+    command = [sys.executable, "-m", "tuneproof", "chat", "base", "see a red cat", "--results", instructed.results]
+    result = subprocess.run(command, env=variables | {"OMP_DISPLAY_ENV": "verbose"}, capture_output=True, text=True)
+    assert (result.returncode, "GOMP_SPINCOUNT = '5000'" in result.stderr) == (0, True)
+    assert "GOMP_SPINCOUNT = '300000'" not in result.stderr
+
+
+@pytest.mark.extended
+def test_rendering_an_example_for_check_does_not_import_peft():
+    script = "import sys, tuneproof.workers.commands.check; sys.exit('peft' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", script]).returncode == 0

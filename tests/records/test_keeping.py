@@ -7,7 +7,7 @@ from importlib import metadata
 import pytest
 
 from harness import GRPO, OPD, SFT, Project, invoke, verify
-from tuneproof.leaderboard.render import tables
+from tuneproof.leaderboard.render import phrases
 from tuneproof.runtime import software
 
 
@@ -88,4 +88,4 @@ def test_a_run_that_is_asked_for_is_scored_again_and_its_earlier_score_is_dated(
     board = clone.run(only=["colours/few"])
     assert marked(board).keys() == {"sft", "pupil"}
     [row], [old] = ([each for each in listed if each.run == "few"] for listed in (board.rows, board.superseded))
-    assert old.date <= row.date >= today and old.items == row.items and row.date in tables.caption(board)
+    assert old.date <= row.date >= today and old.items == row.items and row.date in phrases.caption(board)

@@ -10,7 +10,8 @@ from tuneproof.errors import Exit, InputError
 from tuneproof.leaderboard.items import Item, NothingToCompare, ScoredRun, rows_by_item
 from tuneproof.leaderboard.pairing import Pair, pair_runs, size_of_test_set, unscored_namesakes
 from tuneproof.leaderboard.render.items import item_block, reply_fields
-from tuneproof.leaderboard.render.tables import Cell, TextTable, lift_text
+from tuneproof.leaderboard.render.phrases import lift_text
+from tuneproof.leaderboard.render.tables import Cell, TextTable
 from tuneproof.leaderboard.render.terminal import console_for, print_table
 from tuneproof.leaderboard.rows import rounded
 from tuneproof.leaderboard.schema import Comparison

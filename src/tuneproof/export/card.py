@@ -7,7 +7,8 @@ import numpy as np
 
 from tuneproof.export.snippet import snippet
 from tuneproof.leaderboard.render.files import escaped, markdown_conclusion, markdown_table, prose
-from tuneproof.leaderboard.render.tables import OUTCOMES, Cell, TextTable, interval_end, lift_text
+from tuneproof.leaderboard.render.phrases import OUTCOMES, interval_end, lift_text
+from tuneproof.leaderboard.render.tables import Cell, TextTable
 from tuneproof.leaderboard.schema import Conclusion, ScoreRow
 from tuneproof.leaderboard.stats.statistics import ROUNDING, paired_lift
 from tuneproof.records.files import Record

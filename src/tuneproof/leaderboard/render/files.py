@@ -8,16 +8,8 @@ from typing import Any
 
 from tuneproof.leaderboard.board import Leaderboard
 from tuneproof.leaderboard.render.page.render import render_page
-from tuneproof.leaderboard.render.tables import (
-    CODE,
-    TextTable,
-    across_tasks,
-    caption,
-    conclusion_heading,
-    sections,
-    superseded,
-    unscored,
-)
+from tuneproof.leaderboard.render.phrases import caption, conclusion_heading
+from tuneproof.leaderboard.render.tables import CODE, TextTable, across_tasks, sections, superseded, unscored
 from tuneproof.leaderboard.schema import Conclusion, LeaderboardData, ScoreRow
 from tuneproof.storage import write_atomically
 from tuneproof.streams import inert

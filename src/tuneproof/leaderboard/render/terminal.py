@@ -9,7 +9,8 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from tuneproof.leaderboard.board import Leaderboard
-from tuneproof.leaderboard.render.tables import TextTable, across_tasks, caption, conclusion_heading, sections, unscored
+from tuneproof.leaderboard.render.phrases import caption, conclusion_heading
+from tuneproof.leaderboard.render.tables import TextTable, across_tasks, sections, unscored
 from tuneproof.streams import harmless
 
 UNWRAPPED = 10_000

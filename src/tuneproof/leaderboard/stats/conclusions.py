@@ -10,7 +10,7 @@ from typing import Literal
 from tuneproof.config.pipeline import WORDS
 from tuneproof.durations import budget_text, time_text
 from tuneproof.leaderboard.gathering import PipelineRuns
-from tuneproof.leaderboard.render.tables import interval_end, seconds_text, seen_sentence
+from tuneproof.leaderboard.render.phrases import interval_end, seconds_text, seen_sentence
 from tuneproof.leaderboard.rows import rounded
 from tuneproof.leaderboard.run_scores import RunScores
 from tuneproof.leaderboard.schema import Conclusion, ScoreRow, Transfer

@@ -39,7 +39,7 @@ class LaneCache:
 
     def add(self, computed: LayerMemory, paths: Sequence[list[int]]) -> None:
         """Start a lane for each path through a tree, given what that tree's pass kept."""
-        keys = {layer: parts for layer, parts in computed.items() if len(parts) == 2}
+        keys: LayerMemory = {layer: parts for layer, parts in computed.items() if len(parts) == 2}
         self.states.add({name: parts for name, parts in computed.items() if name not in keys}, len(self._own.spans))
         if self._plan.shared and not self._shared.spans:
             self._shared.add(keys, paths[:1], [range(self._plan.shared)])

@@ -130,7 +130,7 @@ def plain_attention_and_log_sum(
     queries: Tensor, keys: Tensor, values: Tensor, bias: Tensor, scale: float | None
 ) -> tuple[Tensor, Tensor]:
     # In bf16, a score of 40 would be off by up to 0.125.
-    wide = {} if keys.dtype == torch.float32 else {"out_dtype": torch.float32}
+    wide: dict[str, Any] = {} if keys.dtype == torch.float32 else {"out_dtype": torch.float32}
     scores = torch.bmm(queries.flatten(0, 1), keys.flatten(0, 1).mT, **wide).unflatten(0, keys.shape[:2])
     scores = bias.add(scores, alpha=scale or keys.shape[3] ** -0.5)
     return scores.softmax(-1).to(values.dtype) @ values, scores.logsumexp(-1, keepdim=True)

@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 from tuneproof.leaderboard.board import Leaderboard
 from tuneproof.leaderboard.render.page.plots import COLOURS, Axis, Line, LogAxis, Plot, Point
-from tuneproof.leaderboard.render.tables import LIMIT, has_several_models, measure_of, run_name, seconds_text
+from tuneproof.leaderboard.render.phrases import has_several_models, measure_of, run_name, seconds_text
+from tuneproof.leaderboard.render.tables import LIMIT
 from tuneproof.leaderboard.schema import ScoreRow
 from tuneproof.leaderboard.stats.costs import work_unit
 from tuneproof.leaderboard.stats.races import standings

@@ -13,7 +13,7 @@ from jinja2 import Environment, FileSystemLoader, StrictUndefined
 from markupsafe import Markup
 
 from tuneproof.leaderboard.board import Leaderboard
-from tuneproof.leaderboard.render import tables
+from tuneproof.leaderboard.render import phrases, tables
 from tuneproof.leaderboard.render.page import charts, words
 from tuneproof.leaderboard.render.page.curves import training_curves
 from tuneproof.leaderboard.render.page.plots import COLOURS, Plot
@@ -46,7 +46,7 @@ class Panel(NamedTuple):
 
 def render_page(leaderboard: Leaderboard) -> str:
     board = leaderboard.board
-    with_model = tables.has_several_models(board)
+    with_model = phrases.has_several_models(board)
     methods = set(map(words.method_key, board.rows))
     return fill(
         "page.html",
@@ -57,9 +57,9 @@ def render_page(leaderboard: Leaderboard) -> str:
         panels={panel.id: panel for panel in _panels(leaderboard, with_model)},
         unscored=tables.unscored(board),
         others=tables.across_tasks(board) + tables.superseded(board),
-        caption=tables.caption(board),
+        caption=phrases.caption(board),
         methods=[explained for method, explained in words.METHODS.items() if method in methods],
-        named_model=lambda row: tables.named_model(row, with_model),
+        named_model=lambda row: phrases.named_model(row, with_model),
         command=lambda row: wrong_answers_command(leaderboard, row, with_model),
     )
 
@@ -109,12 +109,12 @@ def _templates() -> Environment:
         words=words,
         method_words=words.method_words,
         colours=COLOURS,
-        outcomes=tables.OUTCOMES,
-        is_recommended=tables.is_recommended,
-        measure_of=tables.measure_of,
-        models_sentence=tables.models_sentence,
-        scored_by=tables.scored_by,
-        warning_count=tables.warning_count,
+        outcomes=phrases.OUTCOMES,
+        is_recommended=phrases.is_recommended,
+        measure_of=phrases.measure_of,
+        models_sentence=phrases.models_sentence,
+        scored_by=phrases.scored_by,
+        warning_count=phrases.warning_count,
     )
     return templates
 
@@ -135,7 +135,7 @@ def _rejections(board: LeaderboardData, with_model: bool) -> dict[str, list[Reje
 
 def _title(run: ScoreRow | RejectedRun, with_model: bool) -> str:
     variant = run.variant if isinstance(run, RejectedRun) else None
-    return " · ".join(filter(None, [f"{run.task} / {run.run}", tables.named_model(run, with_model), variant]))
+    return " · ".join(filter(None, [f"{run.task} / {run.run}", phrases.named_model(run, with_model), variant]))
 
 
 def _part(leaderboard: Leaderboard, section: tables.Section) -> Part:
