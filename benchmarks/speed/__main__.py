@@ -16,6 +16,7 @@ from typing import Any
 from timing import compare, timed_job
 from workloads import MODEL, WORKLOADS
 
+FOR_PEERS = ["sft", "grpo-banking", "grpo-gsm8k"]
 HEADINGS = [
     "Work",
     "trl, s",
@@ -74,8 +75,11 @@ def main() -> None:
     parser.add_argument("--python", default=sys.executable, help="the Python of the peer's environment")
     parser.add_argument("--model", default=MODEL)
     arguments = parser.parse_args()
+    if arguments.peer and not set(arguments.only) <= set(FOR_PEERS):
+        parser.error(f"with --peer, give --only and some of: {' '.join(FOR_PEERS)}")
+    headings = [heading.replace("trl", arguments.peer or "trl") for heading in HEADINGS]
     rate, chosen = product_rate(), {}
-    print(f"Measured product rate: {rate / 1e9:.0f} GFLOP/s\n\n| {' | '.join(HEADINGS)} |\n{'|---' * len(HEADINGS)}|")
+    print(f"Measured product rate: {rate / 1e9:.0f} GFLOP/s\n\n| {' | '.join(headings)} |\n{'|---' * len(HEADINGS)}|")
     with tempfile.TemporaryDirectory() as name:
         for key in arguments.only:
             workload = WORKLOADS[key]

@@ -1,9 +1,10 @@
-"""unsloth and axolotl, as their own guides set them up, on the rows and the settings of stock.py.
+"""unsloth and axolotl, on the rows and the settings of stock.py, so without activation checkpointing or vLLM.
 
 Each needs an older trl, and so an environment of its own. Only SFT and GRPO with the random reward are set up.
 This script answers as contender.py does.
 """
 
+import gc
 import json
 import os
 import random
@@ -57,6 +58,8 @@ def axolotl(stage: Any, batch: int, padding_free: bool = False) -> Any:
         "gradient_checkpointing": False,
         "attn_implementation": "sdpa",
         "batch_flattening": padding_free,
+        "curriculum_sampling": True,
+        "shuffle_merged_datasets": False,
         "sequence_len": 1024,
         "pad_to_sequence_len": False,
         "output_dir": str(folder),
@@ -79,6 +82,7 @@ def axolotl(stage: Any, batch: int, padding_free: bool = False) -> Any:
 def main(stage: Any, peer: str, **settings: Any) -> None:
     answers = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)
+    gc.set_threshold(100_000, 20, 100)  # As in contender.py.
     trainer = {"unsloth": unsloth, "axolotl": axolotl}[peer](stage, **settings)
     from contender import Meter
 

@@ -72,15 +72,22 @@ def timed_job(workload: Workload, arguments: Any, folder: Path) -> Path:
     return folder / "timed.json"
 
 
+def fastest(stack: ExitStack, job: Path, candidates: list[dict[str, Any]], python: str = sys.executable) -> Contender:
+    """Return the contender whose first step took the least time. The others are closed."""
+    tried = []
+    for settings in candidates:
+        contender = stack.enter_context(closing(Contender(job, settings, python)))
+        tried.append((contender.step()["seconds"], len(tried), contender))
+        for _, _, slower in sorted(tried)[1:]:
+            slower.close()
+    return min(tried)[2]
+
+
 def compare(job: Path, candidates: list[dict[str, Any]], arguments: Any) -> tuple[dict[str, Any], list[Any], list[Any]]:
     with ExitStack() as stack:
-        tried, peer = [], {"peer": arguments.peer} if arguments.peer else {}
-        for settings in candidates:
-            contender = stack.enter_context(closing(Contender(job, settings | peer, arguments.python)))
-            tried.append((contender.step()["seconds"], len(tried), contender))
-            for _, _, slower in sorted(tried)[1:]:
-                slower.close()
-        stock, ours = min(tried)[2], stack.enter_context(closing(Contender(job, None)))
+        peer = {"peer": arguments.peer} if arguments.peer else {}
+        stock = fastest(stack, job, [settings | peer for settings in candidates], arguments.python)
+        ours = stack.enter_context(closing(Contender(job, None)))
         ours.step()
         pairs = [(stock.step(), ours.step()) for _ in range(arguments.steps)]
     return stock.settings or {}, [pair[0] for pair in pairs], [pair[1] for pair in pairs]

@@ -16,13 +16,13 @@ import sys
 import tempfile
 import time
 from collections import defaultdict
-from contextlib import closing
+from contextlib import ExitStack
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
 import tomli_w
-from timing import Contender, timed_job
+from timing import fastest, timed_job
 from workloads import MODEL, WARM_UP, Workload, batches
 
 AUDIT = Path(__file__).parents[1] / "race"
@@ -41,17 +41,15 @@ def script_seconds(task: dict[str, Any], arguments: Any, folder: Path) -> float:
         ("SFT steps", RUNS["sft"], batches(4, 8) + batches(8, padding_free=True), trainings * RUNS["sft"]["steps"], 3),
         ("GRPO steps", RUNS["grpo"] | {"start_from": "warmup"}, batches(4, 8), trainings * RUNS["grpo"]["steps"], 2),
         ("scorings of an adapter", None, batches(24, 48), 2 * trainings, 1),
-        ("scorings of the prompt, in fifths", RUNS["prompt"], batches(6), 5 * len(SEEDS), 0),
+        ("scorings of the prompt", RUNS["prompt"], batches(2, 6, 24), len(SEEDS), 1),
     ]:
         warm_up = WARM_UP | {"steps": 32}
         workload = Workload(title, "banking77", run, settings, scored="warmup", task=task, warm_up=warm_up)
-        job, means = timed_job(workload, arguments, folder), []
-        for each in settings:
-            with closing(Contender(job, each)) as stock:
-                first, *later = [stock.step()["seconds"] for _ in range(1 + steps)]
-                means.append(fmean(later or [first]))
-        print(f"{times} {title}, of {min(means):.2f} s each", flush=True)
-        total += times * min(means)
+        with ExitStack() as stack:
+            stock = fastest(stack, timed_job(workload, arguments, folder), settings)
+            seconds = fmean(stock.step()["seconds"] for _ in range(steps))
+        print(f"{times} {title}, of {seconds:.2f} s each, with {stock.settings}", flush=True)
+        total += times * seconds
     return total
 
 
@@ -82,8 +80,14 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as racing, tempfile.TemporaryDirectory() as looping:
         ours = race_seconds(task, arguments, Path(racing))
         script = script_seconds(task, arguments, Path(looping))
-    print(f"The script takes {script:,.0f} s, and its best score is {best_of_the_grid():.1%}.")
-    print(f"The race, whose verdict is above, took {ours:.0f} s. It is {script / ours:.1f} times as fast.")
+        board = json.loads(Path(racing, "results", "race", "leaderboard.json").read_text())
+    (conclusion,), best = board["conclusions"], best_of_the_grid()
+    chosen = next(row for row in board["rows"] if row["run"] == conclusion["recommended"])
+    print(f"The script takes {script:,.0f} s, and its best score is {best:.1%}.")
+    print(f"The race took {ours:.0f} s, and recommends {chosen['run']}, with {chosen['score']:.1%}.")
+    if chosen["score"] < best - board["margin"]:
+        sys.exit("That is more than `margin` behind, so the times cannot be compared. Give a larger budget.")
+    print(f"It is {script / ours:.1f} times as fast.")
 
 
 if __name__ == "__main__":

@@ -304,6 +304,7 @@ def test_linear_attention_with_vllm(project, prove, tmp_path, backend):
     if backend == "trl":
         log = (project.stage("train", "grpo").folder / "log.txt").read_text()
         assert ("`chunk_gated_delta_rule` is falling back" not in log) == ON_A_CARD
+        assert project.evidence("grpo").notes["fast_path"] == "on"
 
 
 @pytest.mark.parametrize(

@@ -120,11 +120,12 @@ def model_sizes(config: dict[str, Any], parameters: int | None = None) -> ModelS
         parameters = None
     kinds = text.get("layer_types") or ()
     needs_eager_attention = text.get("attn_logit_softcapping") or text.get("model_type") == "gpt_oss"
+    has_other_recurrence = "linear_attention" in kinds and "linear_num_value_heads" not in text  # As Mamba has.
     return ModelSizes(
         parameters=parameters or embedding_parameters + attention_parameters + mlp_parameters,
         layers=layers,
         cached_layers=layers - sum(kind in LAYERS_WITHOUT_CACHE for kind in kinds),
-        suits_tree=set(kinds) <= set(TREE_LAYERS) and not needs_eager_attention,
+        suits_tree=set(kinds) <= set(TREE_LAYERS) and not (needs_eager_attention or has_other_recurrence),
         width=width,
         query_width=query_width,
         key_width=key_width,

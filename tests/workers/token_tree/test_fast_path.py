@@ -416,6 +416,13 @@ def test_samples_do_not_depend_on_the_budget(base, monkeypatch):
     assert samples[0] == samples[1]
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_values_that_are_narrower_than_keys_stay_on_the_tree(tmp_path, dtype):
+    heads = {"qk_nope_head_dim": 8, "qk_rope_head_dim": 8, "v_head_dim": 8, "num_key_value_heads": 4}
+    ranks = {"q_lora_rank": 8, "kv_lora_rank": 8, "first_k_dense_replace": 2}
+    assert tree_obstacle(load(tiny.make_model(tmp_path, "deepseek_v3", **heads, **ranks)).to(dtype)) is None
+
+
 @pytest.mark.parametrize(
     ("architecture", "settings", "obstacle"),
     [

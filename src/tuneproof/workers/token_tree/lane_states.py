@@ -37,7 +37,7 @@ class LaneStates:
         self._layer, before = convolution, self._buffers[convolution][: len(inputs_BQC)]
         window_BWC = torch.cat([before, inputs_BQC], 1)
         before.copy_(window_BWC[:, 1:])
-        return (window_BWC * convolution.weight[:, 0].T).sum(1, keepdim=True)
+        return (window_BWC * convolution.weight[:, 0].T).sum(1, keepdim=True, dtype=inputs_BQC.dtype)
 
     def apply_rule(self, rule: Callable[..., tuple[Tensor, Tensor]], inputs: RuleInputs) -> Tensor:
         """The state is most of what a step reads. transformers' loop makes four copies of it, and this makes none."""

@@ -119,7 +119,7 @@ def _attention_and_log_sum(
     queries: Tensor, keys: Tensor, values: Tensor, bias: Tensor, scale: float | None
 ) -> tuple[Tensor, Tensor]:
     """torch's public attention does not return the sum, which joining parts needs."""
-    if keys.is_cpu:
+    if keys.is_cpu and keys.shape == values.shape:
         flash = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
         output, log_sum = flash(queries, keys, values, attn_mask=bias, scale=scale)
         return output, log_sum[..., None]
@@ -130,8 +130,11 @@ def plain_attention_and_log_sum(
     queries: Tensor, keys: Tensor, values: Tensor, bias: Tensor, scale: float | None
 ) -> tuple[Tensor, Tensor]:
     # In bf16, a score of 40 would be off by up to 0.125.
-    wide: dict[str, Any] = {} if keys.dtype == torch.float32 else {"out_dtype": torch.float32}
-    scores = torch.bmm(queries.flatten(0, 1), keys.flatten(0, 1).mT, **wide).unflatten(0, keys.shape[:2])
+    if keys.is_cuda and keys.dtype != torch.float32:
+        scores = torch.bmm(queries.flatten(0, 1), keys.flatten(0, 1).mT, torch.float32).unflatten(0, keys.shape[:2])
+    else:
+        with torch.autocast(keys.device.type, enabled=False):
+            scores = queries.float() @ keys.float().mT
     scores = bias.add(scores, alpha=scale or keys.shape[3] ** -0.5)
     return scores.softmax(-1).to(values.dtype) @ values, scores.logsumexp(-1, keepdim=True)
 

@@ -21,7 +21,7 @@ from tuneproof.workers.token_tree.recurrence import RuleInputs
 SHORTEST_SHARED = 16
 """A state is large, so a fork gets one only after this many nodes. Otherwise each branch runs those nodes again."""
 CHUNK = 64
-"""The kernel pads each stretch to a multiple of its chunk, which is this long unless the stretches are shorter."""
+"""The kernel pads each stretch to a multiple of its chunk, which only on a CPU may be shorter than this."""
 
 
 class Batch(NamedTuple):
@@ -77,7 +77,8 @@ class TreeRecurrence:
         outputs = []
         for batch, *parts in zip(self._batches, *(part.split(sizes) for part in gathered), strict=True):
             query, key, value, g, beta = (part.unflatten(0, (len(batch.stretches), -1)) for part in parts)
-            initial, chunk = torch.stack([states[start] for start in batch.starts]), min(CHUNK, query.shape[1])
+            initial = torch.stack([states[start] for start in batch.starts])
+            chunk = min(CHUNK, query.shape[1]) if query.is_cpu else CHUNK
             output, final = rule(query, key, value, g=g, beta=beta, initial_state=initial, chunk_size=chunk)
             outputs.append(output.flatten(0, 1))
             states.update(zip((stretch[-1] for stretch in batch.stretches), final, strict=True))
