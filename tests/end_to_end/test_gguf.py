@@ -1,4 +1,4 @@
-"""Real GGUF files, made and run by llama.cpp. docs/export.md says what these tests need."""
+"""Real GGUF files, made and run by llama.cpp. benchmarks/measurements.md says what these tests need."""
 
 import os
 import subprocess

@@ -118,7 +118,7 @@ class ServedModel(Frozen):
     """A model behind a server."""
 
     served: str
-    """The salted digest of the server's address and its name for the model. Neither is for publishing."""
+    """The salted digest of the server's address, which is not for publishing, and of its name for the model."""
     context: int | None
     revision: str | None
     tokenizer: Model | None
