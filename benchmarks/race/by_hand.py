@@ -43,10 +43,12 @@ def prompts(standing: Standing, table: dict[str, Any]) -> list[dict[str, Any]]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("results", type=Path, help="the race's folder of results")
-    folder = parser.parse_args().results
+    parser.add_argument("runs", nargs="*", help="only these runs")
+    arguments = parser.parse_args()
+    folder = arguments.results
     [race] = [published.race for published in read_manifest(folder).races]
     pipeline = tomllib.loads((folder / "tuned.toml").read_text()) | {"name": f"{folder.name}-by-hand"}
-    for standing in race.standings:
+    for standing in (each for each in race.standings if each.run in (arguments.runs or [each.run])):
         table = pipeline["runs"][standing.run]
         tables = prompts(standing, table) if table["method"] == "prompt" else trainings(race, standing, table)
         for number, own in enumerate(tables):
