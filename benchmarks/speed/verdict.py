@@ -1,6 +1,6 @@
 """A whole verdict, against a script that loops over stock trl and `generate`.
 
-    python benchmarks/speed/verdict.py DATA 8m
+    python benchmarks/speed/verdict.py DATA 11m
 
 The task is the audit's, on ten intents. The script trains SFT and GRPO at four rates and three seeds, scores
 each training once, and scores a prompt of 16 shots for each seed. Its time is extrapolated: each kind of step and of
@@ -63,7 +63,7 @@ def best_of_the_grid() -> float:
 
 def race_seconds(task: dict[str, Any], arguments: Any, folder: Path) -> float:
     pipeline = {"name": "race", "model": arguments.model, "container": "none", "budget": arguments.budget}
-    pipeline |= {"seeds": SEEDS, "tasks": {"intents": task}, "runs": RUNS}
+    pipeline |= {"seeds": SEEDS, "tasks": {"intents": task | {"validation_size": 100}}, "runs": RUNS}
     (folder / "race.toml").write_text(tomli_w.dumps(pipeline))
     started = time.perf_counter()
     subprocess.run([sys.executable, "-m", "tuneproof", "run", "race.toml"], cwd=folder, check=True)
