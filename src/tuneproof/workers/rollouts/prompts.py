@@ -9,7 +9,6 @@ from tuneproof.tasks.contract import Environment
 from tuneproof.workers.models.chat_template import Tools
 from tuneproof.workers.models.rendering import Renderer
 from tuneproof.workers.models.rows import TokenRow
-from tuneproof.workers.models.vision import PromptImages
 
 
 class PromptBuilder:
@@ -44,6 +43,8 @@ class PromptBuilder:
         messages, opening = messages or example.messages, self.renderer.prefilled(prefill) if prefill else []
         if files := [self._images / name for message in messages for name in message.images]:
             text = self.renderer.prompt_text(messages, self.tools(example))
+            from tuneproof.workers.models.vision import PromptImages  # It imports peft, which takes seconds.
+
             pictures = PromptImages(self.renderer.processor, text, files, self._image_options)
             return TokenRow(ids := pictures.ids + opening, start=len(ids), pictures=pictures)
         ids = self.renderer.prompt(messages, self.tools(example)) + opening
