@@ -35,7 +35,7 @@ def as_they_are(*_: Any, **__: Any) -> tuple[Any, dict[str, Any]]:
     return lambda row, **_: row, {}
 
 
-def axolotl(stage: Any, batch: int, padding_free: bool = False) -> Any:
+def axolotl(stage: Any, batch: int) -> Any:
     import stock
     from axolotl.cli.config import load_cfg
     from axolotl.common.datasets import load_datasets, load_preference_datasets
@@ -57,7 +57,6 @@ def axolotl(stage: Any, batch: int, padding_free: bool = False) -> Any:
         "bf16": recipe.runtime.precision == "bf16",
         "gradient_checkpointing": False,
         "attn_implementation": "sdpa",
-        "batch_flattening": padding_free,
         "curriculum_sampling": True,
         "shuffle_merged_datasets": False,
         "sequence_len": 1024,

@@ -86,6 +86,8 @@ def fastest(stack: ExitStack, job: Path, candidates: list[dict[str, Any]], pytho
 def compare(job: Path, candidates: list[dict[str, Any]], arguments: Any) -> tuple[dict[str, Any], list[Any], list[Any]]:
     with ExitStack() as stack:
         peer = {"peer": arguments.peer} if arguments.peer else {}
+        if arguments.peer == "axolotl":  # It refuses padding-free batches without flash attention.
+            candidates = [settings for settings in candidates if "padding_free" not in settings]
         stock = fastest(stack, job, [settings | peer for settings in candidates], arguments.python)
         ours = stack.enter_context(closing(Contender(job, None)))
         ours.step()
